@@ -6,6 +6,9 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ureq::RequestBuilder;
+use ureq::typestate::WithoutBody;
+
 use crate::atomic::create_parent;
 use crate::http::{self, Failure, Response};
 use crate::{At, Error, rename_durably, sha256};
@@ -17,7 +20,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(300);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// One HTTP GET, to a file or to memory.
+/// One URL, fetched to a file or to memory.
 #[must_use = "nothing is downloaded before `save` or `read`"]
 pub struct Download {
     url: String,
@@ -33,6 +36,20 @@ pub struct Document {
     pub bytes: Vec<u8>,
     /// Where the server says that a paged answer goes on. It may name any host.
     pub next_page: Option<String>,
+}
+
+/// A response without its body.
+#[derive(Debug)]
+pub struct Head(Response);
+
+impl Head {
+    pub fn get(&self, header: &str) -> Option<&str> {
+        http::header(&self.0, header)
+    }
+
+    pub fn redirects(&self) -> bool {
+        self.0.status().is_redirection()
+    }
 }
 
 impl Download {
@@ -108,6 +125,29 @@ impl Download {
         retry(attempt, || 0)
     }
 
+    /// Asks for the headers alone. A redirect is an answer, and is not followed.
+    pub fn head(&self) -> Result<Head, Error> {
+        self.ask_head(0)
+    }
+
+    /// Asks how many bytes a download would bring, which the server need not say.
+    pub fn size(&self) -> Result<Option<u64>, Error> {
+        let head = self.ask_head(http::AGENT.config().max_redirects())?;
+        Ok(head.get("content-length").and_then(|it| it.parse().ok()))
+    }
+
+    fn ask_head(&self, redirects: u32) -> Result<Head, Error> {
+        let attempt = || {
+            let request = http::AGENT.head(&self.url).config();
+            let response = self.send(request.max_redirects(redirects).build())?;
+            match response.status().as_u16() {
+                200 | 300..400 => Ok(Head(response)),
+                _ => Err(Failure::of_status(&self.url, &response)),
+            }
+        };
+        retry(attempt, || 0)
+    }
+
     /// Tries once to make `partial` the whole, verified file.
     fn attempt(&self, partial: &Path) -> Result<(), Failure> {
         let kept = self.sha256.as_ref().map_or(0, |_| length(partial));
@@ -137,17 +177,21 @@ impl Download {
     }
 
     fn request(&self, from: u64) -> Result<Response, Failure> {
-        let mut request = http::AGENT
-            .get(&self.url)
+        let mut request = http::AGENT.get(&self.url);
+        if from > 0 {
+            request = request.header("range", format!("bytes={from}-"));
+        }
+        self.send(request)
+    }
+
+    fn send(&self, request: RequestBuilder<WithoutBody>) -> Result<Response, Failure> {
+        let mut request = request
             .config()
             .timeout_per_read(Some(self.stall_timeout))
             .timeout_per_write(Some(self.stall_timeout))
             .build();
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
-        }
-        if from > 0 {
-            request = request.header("range", format!("bytes={from}-"));
         }
         request
             .call()

@@ -11,7 +11,7 @@ mod lock;
 mod space;
 
 pub use atomic::{rename_durably, write_atomic};
-pub use download::{Document, Download};
+pub use download::{Document, Download, Head};
 pub use error::{At, Error};
 pub use hash::sha256;
 pub use lock::Lock;

@@ -2,6 +2,7 @@
 
 mod choose;
 mod error;
+mod file;
 mod reference;
 mod repository;
 
@@ -11,8 +12,9 @@ use files::Download;
 
 pub(crate) use choose::{Choice, choose};
 pub use error::Error;
+pub(crate) use file::{Contents, RemoteFile};
 pub(crate) use reference::Reference;
-pub(crate) use repository::{RemoteFile, Repository};
+pub(crate) use repository::Repository;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
+use super::file::{Contents, RemoteFile, is_hex};
 use super::{Error, Hub};
 
 /// The most that is read into memory: a page of a listing, or a file such as `tokenizer.json`.
@@ -26,15 +27,6 @@ pub(crate) struct Repository<'a> {
     gated: bool,
 }
 
-/// A file on the hub. Its path is safe to print, but never becomes a local one.
-#[derive(Debug)]
-pub(crate) struct RemoteFile {
-    pub(crate) path: String,
-    pub(crate) bytes: u64,
-    /// The hub knows it for large files.
-    pub(crate) sha256: Option<String>,
-}
-
 #[derive(Deserialize)]
 struct Info {
     id: String,
@@ -42,6 +34,12 @@ struct Info {
     /// `false`, or the way in which access is granted.
     #[serde(default)]
     gated: serde_json::Value,
+    siblings: Option<Vec<Sibling>>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
 }
 
 #[derive(Deserialize)]
@@ -79,7 +77,14 @@ impl<'a> Repository<'a> {
         }
         repository.revision = info.sha;
         repository.gated = info.gated.is_string() || info.gated == true;
-        repository.files = repository.list()?;
+        repository.files = match (repository.list(), info.siblings) {
+            // Some mirrors serve a commit's files and have no listing of them.
+            (Err(Error::Files(files::Error::Status { status: 404, .. })), Some(names)) => names
+                .into_iter()
+                .filter_map(|name| RemoteFile::new(name.rfilename, None))
+                .collect(),
+            (listing, _) => listing?,
+        };
         Ok(repository)
     }
 
@@ -87,13 +92,34 @@ impl<'a> Repository<'a> {
         self.files.iter().find(|file| file.path == path)
     }
 
+    /// What the listing said of a file, or else what the hub says when asked.
+    pub(crate) fn contents<'f>(&self, file: &'f RemoteFile) -> Result<&'f Contents, Error> {
+        if let Some(contents) = file.contents.get() {
+            return Ok(contents);
+        }
+        let route = self.route(file);
+        let download = self.hub.download(&route);
+        let found = download
+            .head()
+            .and_then(|head| match Contents::of_head(&head) {
+                Some(contents) => Ok(Some(contents)),
+                // Only the size is taken from where a redirect leads: a CDN's tag is no SHA-256.
+                None => Ok(download.size()?.map(|bytes| Contents::new(bytes, None))),
+            });
+        let found = found.map_err(|error| self.explain(error))?;
+        let contents = found.ok_or_else(|| self.bad_answer(&route, "it gives no size"))?;
+        Ok(file.contents.get_or_init(|| contents))
+    }
+
     /// Reads a small file into memory.
     pub(crate) fn read(&self, file: &RemoteFile) -> Result<Vec<u8>, Error> {
-        let route = self.route(file);
+        let (route, expected) = (self.route(file), self.contents(file)?);
         let document = self.hub.download(&route).read(MAX_DOCUMENT_BYTES);
         let bytes = document.map_err(|error| self.explain(error))?.bytes;
         let hash_differs = |hash: &String| *hash != hex::encode(Sha256::digest(&bytes));
-        if bytes.len() as u64 != file.bytes || file.sha256.as_ref().is_some_and(hash_differs) {
+        if bytes.len() as u64 != expected.bytes
+            || expected.sha256.as_ref().is_some_and(hash_differs)
+        {
             return Err(self.bad_answer(&route, "it is not the file that was listed"));
         }
         Ok(bytes)
@@ -101,15 +127,15 @@ impl<'a> Repository<'a> {
 
     /// Downloads a file into `folder`, going on from what an earlier try left there.
     pub(crate) fn save(&self, file: &RemoteFile, folder: &Path) -> Result<PathBuf, Error> {
-        let route = self.route(file);
+        let (route, expected) = (self.route(file), self.contents(file)?);
         let label = format!("Downloading {} {}", self.name, file.path);
         let download = self.hub.download(&route).label(label);
-        let (download, dest) = match &file.sha256 {
+        let (download, dest) = match &expected.sha256 {
             Some(hash) => (download.sha256(hash), folder.join(hash)),
             None => (download, folder.join(hex::encode(Sha256::digest(&route)))),
         };
         download.save(&dest).map_err(|error| self.explain(error))?;
-        if fs::metadata(&dest).at("read", &dest)?.len() != file.bytes {
+        if fs::metadata(&dest).at("read", &dest)?.len() != expected.bytes {
             return Err(self.bad_answer(&route, "it is not the file that was listed"));
         }
         Ok(dest)
@@ -172,24 +198,11 @@ impl<'a> Repository<'a> {
 }
 
 impl Entry {
-    /// Drops folders, and names that could redirect a request or take over a terminal.
+    /// Drops folders.
     fn into_file(self) -> Option<RemoteFile> {
-        let plain =
-            |part: &str| !matches!(part, "" | "." | "..") && !part.contains(char::is_control);
-        (self.r#type == "file" && self.path.split('/').all(plain)).then(|| RemoteFile {
-            path: self.path,
-            bytes: self.size,
-            // A gated repository shows asterisks here to those without access.
-            sha256: self.lfs.map(|lfs| lfs.oid).filter(|oid| is_hex(oid, 64)),
-        })
+        let contents = Contents::new(self.size, self.lfs.as_ref().map(|lfs| lfs.oid.as_str()));
+        RemoteFile::new(self.path, Some(contents)).filter(|_| self.r#type == "file")
     }
-}
-
-fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits
-        && text
-            .bytes()
-            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 fn percent_encode(path: &str) -> String {

@@ -12,7 +12,7 @@ use super::layout::Layout;
 use super::record::{Place, Record};
 use crate::convert::{self, Documents, Plan};
 use crate::gguf::{self, Header};
-use crate::hub::{self, Choice, Hub, Reference, RemoteFile, Repository};
+use crate::hub::{self, Choice, Contents, Hub, Reference, RemoteFile, Repository};
 use crate::model::check_shard_count;
 use crate::{Error, Model, Origin};
 
@@ -100,17 +100,20 @@ type Outcome = Result<(Model, Vec<Part>, Option<TempDir>), Error>;
 impl Fetch<'_> {
     fn download(&self, choice: &Choice) -> Outcome {
         check_shard_count(&self.name(&choice.tag), choice.shards.len() as u64)?;
-        let wanted: Vec<_> = choice.shards.iter().chain(&choice.projector).collect();
-        let stored: Vec<_> = wanted.iter().map(|file| self.stored(file)).collect();
-        let absent = wanted
+        let wanted = choice.shards.iter().copied().chain(choice.projector);
+        let wanted: Vec<_> = wanted.collect();
+        let contents = self.contents(&wanted)?;
+        let stored: Vec<_> = contents.iter().map(|file| self.stored(file)).collect();
+        let absent = contents
             .iter()
             .zip(&stored)
             .filter(|(_, part)| part.is_none());
-        self.check_room(total(absent.map(|(file, _)| **file)))?;
+        self.check_room(total(absent.map(|(file, _)| *file)))?;
 
         let mut parts = Vec::new();
-        for (file, part) in wanted.iter().zip(stored) {
-            parts.push(part.map_or_else(|| Part::new(self.save(file)?, file.sha256.clone()), Ok)?);
+        for ((file, contents), part) in wanted.iter().zip(contents).zip(stored) {
+            let new = || Part::new(self.save(file)?, contents.sha256.clone());
+            parts.push(part.map_or_else(new, Ok)?);
         }
         let paths: Vec<_> = parts.iter().map(|part| part.path.clone()).collect();
         let (shards, projector) = paths.split_at(choice.shards.len());
@@ -135,8 +138,13 @@ impl Fetch<'_> {
         Ok((model, parts, None))
     }
 
+    fn contents<'f>(&self, files: &[&'f RemoteFile]) -> Result<Vec<&'f Contents>, hub::Error> {
+        let contents = files.iter().map(|file| self.repository.contents(file));
+        contents.collect()
+    }
+
     /// Another tag or repository may have brought the same file.
-    fn stored(&self, file: &RemoteFile) -> Option<Part> {
+    fn stored(&self, file: &Contents) -> Option<Part> {
         let sha256 = file.sha256.clone()?;
         let path = self.layout.blob(&sha256);
         let held = Some(Lock::share(&path).ok()??);
@@ -183,7 +191,7 @@ impl Fetch<'_> {
             self.repository.file(name).ok_or_else(missing)
         };
         let files: Vec<_> = plan.shards.iter().map(listed).collect::<Result<_, _>>()?;
-        self.check_room(plan.room(total(files.iter().copied())))?;
+        self.check_room(plan.room(total(self.contents(&files)?)))?;
         let save = |file: &RemoteFile| Ok((file.path.clone(), self.save(file)?));
         files.into_iter().map(save).collect()
     }
@@ -233,6 +241,7 @@ impl Fetch<'_> {
     }
 }
 
-fn total<'a>(files: impl Iterator<Item = &'a RemoteFile>) -> u64 {
-    files.map(|file| file.bytes).fold(0, u64::saturating_add)
+fn total<'a>(files: impl IntoIterator<Item = &'a Contents>) -> u64 {
+    let sizes = files.into_iter().map(|file| file.bytes);
+    sizes.fold(0, u64::saturating_add)
 }

@@ -29,11 +29,26 @@ pub struct State {
     pub ignores_range: bool,
     /// Lists every file as this large.
     pub listed_size: Option<u64>,
+    /// Lists nothing, and tells of each file in this way.
+    pub unlisted: Option<Mirror>,
     pub requests: usize,
     /// The offset that each download asked for.
     pub offsets: Vec<usize>,
     /// The files that were served.
     pub served: Vec<String>,
+}
+
+/// How a hub without a listing answers a `HEAD` request for a file.
+#[derive(Clone, Copy)]
+pub enum Mirror {
+    /// With the file's length and tag.
+    Direct,
+    /// With a redirect that carries them.
+    Linked,
+    /// With a bare redirect, to a place that has a tag of its own.
+    Redirecting,
+    /// With neither.
+    Silent,
 }
 
 impl MockHub {
@@ -73,6 +88,12 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) {
     let lines = BufReader::new(stream).lines().map(Result::unwrap);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let mut state = state.lock().unwrap();
+    if head[0].starts_with("HEAD ") {
+        let answer = state.describe(&head);
+        let answer = answer.unwrap_or_else(|status| format!("{status} X\r\n"));
+        let answer = format!("HTTP/1.1 {answer}connection: close\r\n\r\n");
+        return stream.write_all(answer.as_bytes()).unwrap();
+    }
     let (mut status, mut header, mut body) = match state.answer(&head) {
         Ok((header, body)) => (200, header, body),
         Err(status) => (status, String::new(), Vec::new()),
@@ -109,13 +130,49 @@ impl State {
         let route = head[0].split(' ').nth(1).unwrap();
         if route.eq_ignore_ascii_case("/api/models/Org/Model") {
             let gated = self.gate.map_or(json!(false), |_| json!("manual"));
-            let info = json!({"id": "Org/Model", "sha": COMMIT, "gated": gated});
+            let names = self.files.keys().map(|path| json!({"rfilename": path}));
+            let names: Vec<_> = names.collect();
+            let info = json!({"id": "Org/Model", "sha": COMMIT, "gated": gated, "siblings": names});
             return Ok((String::new(), info.to_string().into()));
         }
-        if let Some(query) = route.strip_prefix(&format!("/api/models/Org/Model/tree/{COMMIT}?")) {
+        if let Some(query) = route.strip_prefix(&format!("/api/models/Org/Model/tree/{COMMIT}?"))
+            && self.unlisted.is_none()
+        {
             let cursor = query.split_once("cursor=");
             return Ok(self.page(cursor.map_or(0, |(_, number)| number.parse().unwrap())));
         }
+        let (path, mut body) = self.file(route, head)?;
+        if self.corrupt {
+            body.reverse();
+        }
+        self.served.push(path);
+        Ok((String::new(), body))
+    }
+
+    /// The status and the headers that answer a `HEAD` request, or else a status alone.
+    fn describe(&mut self, head: &[String]) -> Result<String, u16> {
+        self.requests += 1;
+        let route = head[0].split(' ').nth(1).unwrap();
+        let moved = route.strip_prefix("/cdn");
+        let (_, body) = self.file(moved.unwrap_or(route), head)?;
+        let size = self.listed_size.unwrap_or(body.len() as u64);
+        let direct = |tag| format!("200 X\r\ncontent-length: {size}\r\netag: \"{tag}\"\r\n");
+        let (hash, other) = (hex::encode(Sha256::digest(body)), "f".repeat(64));
+        let redirect =
+            format!("302 X\r\nlocation: /cdn{route}\r\ncontent-length: 9\r\netag: \"{other}\"\r\n");
+        Ok(match self.unlisted.unwrap() {
+            _ if moved.is_some() => direct(other),
+            Mirror::Direct => direct(hash),
+            Mirror::Linked => {
+                format!("{redirect}x-linked-size: {size}\r\nx-linked-etag: \"{hash}\"\r\n")
+            }
+            Mirror::Redirecting => redirect,
+            Mirror::Silent => "200 X\r\n".to_owned(),
+        })
+    }
+
+    /// The path and the contents of a file that this request may read.
+    fn file(&self, route: &str, head: &[String]) -> Result<(String, Vec<u8>), u16> {
         let path = route.strip_prefix(&format!("/Org/Model/resolve/{COMMIT}/"));
         let path = path.ok_or(404_u16)?.replace("%20", " ").replace("%23", "#");
         if let Some(token) = self.gate
@@ -123,12 +180,8 @@ impl State {
         {
             return Err(401);
         }
-        let mut body = self.files.get(&path).ok_or(404_u16)?.clone();
-        if self.corrupt {
-            body.reverse();
-        }
-        self.served.push(path);
-        Ok((String::new(), body))
+        let body = self.files.get(&path).ok_or(404_u16)?.clone();
+        Ok((path, body))
     }
 
     fn page(&self, start: usize) -> (String, Vec<u8>) {

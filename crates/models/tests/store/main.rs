@@ -5,6 +5,7 @@ mod faults;
 mod hub;
 mod llama;
 mod local;
+mod mirrors;
 mod pull;
 mod removal;
 mod shards;

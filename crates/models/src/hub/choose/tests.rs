@@ -2,11 +2,7 @@ use super::*;
 
 /// The tag, then the paths of the shards and of any projector.
 fn pick(paths: &str, tag: Option<&str>) -> Result<String, Error> {
-    let file = |path: &str| RemoteFile {
-        path: path.to_owned(),
-        bytes: 0,
-        sha256: None,
-    };
+    let file = |path: &str| RemoteFile::new(path.to_owned(), None).unwrap();
     let files: Vec<_> = paths.split_whitespace().map(file).collect();
     let choice = choose("o/m", &files, tag)?;
     let paths = choice.shards.into_iter().chain(choice.projector);
