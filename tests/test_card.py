@@ -42,9 +42,13 @@ def test_a_vm_that_runs_ahead_gives_what_native_gives(home, on_card, native):
         assert meter["bytes_written"] < 5e6, "the weights do not pass through the guest"
         assert meter["ops_declined"] == 0
 
-        # The device follows the server's sampler, whatever seed that picks.
-        server.greedy(PROMPT, 60, temperature=1.2, top_p=0.9)
-        assert server.status()["device"]["guesses_kept"] - meter["guesses_kept"] > 40
+        # The device follows the server's sampler, whatever seed that picks. After the penalty it
+        # holds its guesses back, for more tokens the busier the machine is.
+        server.greedy(PROMPT, 100, temperature=1.2, top_p=0.9)
+        after = server.status()["device"]
+        run, kept = (after[name] - meter[name] for name in ("graphs_guessed", "guesses_kept"))
+        assert kept > 20
+        assert run - kept <= 3
 
 
 def test_a_vm_on_a_card_is_saved_without_its_weights_or_a_guess(home, on_card):
