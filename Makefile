@@ -2,6 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PORT ?= 8080
 MINUTES ?= 20
 SEED ?= 1
+MODELS ?= $(foreach size,135M 360M 1.7B,HuggingFaceTB/SmolLM2-$(size)-Instruct)
 PREFIX ?= $(HOME)/.local
 
 # With the default shell, Apple's make looks for a program before it has set this.
@@ -13,7 +14,7 @@ VENV := target/venv
 DASHBOARD := crates/monitor/dashboard
 SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/engine/src/cross/*.sh crates/jail/tests/support/sandbox-exec)
 
-.PHONY: run build install test lint conformance dist soak setup-test
+.PHONY: run build install test lint conformance accuracy test-neon dist soak setup-test
 .NOTPARALLEL:
 
 run:
@@ -51,6 +52,12 @@ lint: setup-test $(VENV)/installed $(DASHBOARD)/node_modules/installed
 
 conformance: build
 	scripts/conformance $(NEARMETAL)
+
+accuracy: build
+	scripts/accuracy $(NEARMETAL) $(MODELS)
+
+test-neon:
+	scripts/test-neon
 
 dist: build
 	scripts/dist $(NEARMETAL) target/dist

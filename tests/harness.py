@@ -17,6 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 BINARY = ROOT / "target/release/nearmetal"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = f"{MODEL}:Q4_K_M"
+# For comparisons with native, whose kernels these are.
+ENGINE = ("--kernels", "engine")
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 

@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from ggufs import write_bert
-from harness import BINARY, MODEL, ROOT
+from harness import BINARY, ENGINE, MODEL, ROOT
 
 FAMILIES = ["llama", "qwen2", "qwen3", "qwen3moe", "gemma2", "gemma3", "gemma4", "phi3", "gpt-oss"]
 VERBOSE = ("--", "--verbosity", "4")
@@ -43,10 +43,15 @@ def test_a_quantised_model_leaves_no_op_to_the_guest(home, suites, tmp_path, fam
     prompt = list(range(3, 40))
     with home.serve(path, "--driver", "native") as server:
         native = server.tokens(prompt, 16)
-    with home.serve(
-        path, "--driver", "qemu" if family == "gpt-oss" else "process", *VERBOSE
-    ) as server:
+    with home.serve(path, "--driver", "process", *ENGINE) as server:
         assert server.tokens(prompt, 16) == native
+    driver = "qemu" if family == "gpt-oss" else "process"
+    with home.serve(path, "--driver", driver, *VERBOSE) as server:
+        ours = server.tokens(prompt, 16)
+        # Random weights give near ties, so the texts may part.
+        assert ours[0][1] == pytest.approx(native[0][1], abs=0.01)
+        longer = prompt + [token for token, _ in ours[:-1]]
+        assert server.tokens(longer, 1, cache_prompt=False) == ours[-1:]
         assert_all_on_the_device(server)
 
 
@@ -59,15 +64,17 @@ def test_bert_embeds_as_it_does_natively(home):
     with home.serve(path, "--driver", "native", "--", "--embeddings") as server:
         native = embed(server)
     assert numpy.linalg.norm(native) == pytest.approx(1)
-    with home.serve(path, "--driver", "process", *VERBOSE, "--embeddings") as server:
+    with home.serve(path, "--driver", "process", *ENGINE, "--", "--embeddings") as server:
         assert embed(server) == native
+    with home.serve(path, "--driver", "process", *VERBOSE, "--embeddings") as server:
+        assert embed(server) == pytest.approx(native, abs=1e-3)
         assert_all_on_the_device(server)
 
 
 def test_sampling_on_the_device_gives_natives_seeded_text(home):
     texts = []
     for driver in ("native", "process"):
-        with home.serve(MODEL, "--driver", driver, "--", "--backend-sampling") as server:
+        with home.serve(MODEL, *ENGINE, "--driver", driver, "--", "--backend-sampling") as server:
             texts.append(server.greedy("Once upon a time", 32, temperature=0.8, seed=7))
             meter = server.status()["device"]
     assert texts[0] == texts[1]

@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 import pytest
 
-from harness import BINARY, MODEL, NAME, Home, is_alive, wait_until
+from harness import BINARY, ENGINE, MODEL, NAME, Home, is_alive, wait_until
 
 SHORT = ["--rounds", "2", "--tokens", "8"]
 KEY = "key-of-the-mock"
@@ -67,7 +67,9 @@ def test_a_vm_is_measured_against_native(home, model_file, tmp_path):
     assert conditions["accel"] in ("kvm", "emulated")
     assert conditions["qemu"][0].isdigit()
     assert report["guest_memory_bytes"] > 0
-    assert report["greedy_equal"] is True
+    assert report["greedy_equal"] is (len(set(samples(report, "greedy"))) == 1)
+    assert conditions["kernels"] == "auto"
+    assert conditions["instructions"]
     assert conditions["synthetic"] is None
     assert report["several"] is None
 
@@ -96,7 +98,8 @@ def test_several_vms_run_a_synthetic_model_at_once(home, tmp_path):
     page = tmp_path / "report.html"
     workload = ["--rounds", "2", "--tokens", "32", "--prompt-tokens", "64", "--vms", "2"]
     call = ["bench", "--synthetic", "tiny", *workload, "--driver", "process", "--html", page]
-    report = home.json(*call)
+    report = home.json(*call, *ENGINE)
+    assert (report["conditions"]["kernels"], report["greedy_equal"]) == ("engine", True)
     assert report["conditions"]["synthetic"]["shape"] == "tiny"
     assert [len(speeds) for speeds in report["each_tok_s"].values()] == [2, 2]
     for sample in samples(report, "decode"):

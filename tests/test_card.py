@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from harness import MODEL, ROOT
+from harness import ENGINE, MODEL, ROOT
 
 PROMPT = "Once upon a time, in a small village,"
 
@@ -37,6 +37,7 @@ def test_a_vm_that_runs_ahead_gives_what_native_gives(home, on_card, native):
     # With this many threads, both sides also watch the mailbox in place of ringing.
     with home.serve(MODEL, "--threads", "3", *on_card) as server:
         assert conversation(server) == native
+        assert server.status()["kernels"] == "engine"
         meter = server.status()["device"]
         assert 36 <= meter["guesses_kept"] < meter["graphs_guessed"] - 3
         assert meter["bytes_written"] < 5e6, "the weights do not pass through the guest"
@@ -65,7 +66,7 @@ def test_a_vm_on_a_card_is_saved_without_its_weights_or_a_guess(home, on_card):
 
 
 def test_what_does_not_fit_the_card_stays_on_the_hosts_cpu(home, on_card, native):
-    flags = ["--device-memory", "190MB", "--threads", "1", "--", "--no-repack"]
+    flags = [*ENGINE, "--device-memory", "190MB", "--threads", "1", "--", "--no-repack"]
     with home.serve(MODEL, "--driver", "process", *on_card, *flags) as server:
         assert "layers that do not fit and stay on the host's CPU" in server.logs()
         assert server.tokens(PROMPT, 40) == native[0]
@@ -91,3 +92,7 @@ def test_a_gpu_that_is_not_there_is_refused_by_name_or_passed_over(home, engine,
     run = ["run", MODEL, "hi", "--driver", "process", "--engine", broken]
     assert "CUDA cannot be used" in home.run(*run, "--device", "cuda", status=1).stderr
     assert "Computing on the CPU. CUDA cannot be used" in home.run(*run, "--", "-n", "2").stderr
+    with home.serve(MODEL, "--driver", "process", *on_card, "--device-memory", "190MB") as server:
+        ((token, logprob),) = server.tokens(PROMPT, 1)
+        assert (token, logprob) == (native[0][0][0], pytest.approx(native[0][0][1], abs=0.2))
+        assert server.status()["device"]["kernel_steps"] > 0

@@ -1,15 +1,15 @@
-"""The device changes where the work is done, and nothing about its result."""
+"""On the engine's kernels, the device changes where the work is done, and nothing about its result."""
 
 import pytest
 from tokenizers import Tokenizer
 
-from harness import MODEL
+from harness import ENGINE, MODEL
 
 PROMPT = "The history of the printing press begins"
 
 
 def greedy(home, *settings):
-    with home.serve(MODEL, *settings) as server:
+    with home.serve(MODEL, *ENGINE, *settings) as server:
         return server.tokens(PROMPT, 128)
 
 
@@ -27,7 +27,7 @@ def test_an_arm64_guest_has_natives_greedy_tokens_both_booted_and_resumed(home):
     with home.serve(MODEL, "--driver", "native") as server:
         native = [token for token, _ in server.tokens(PROMPT, 64)]
     for resumed in (False, True):
-        with home.serve(MODEL, "--arch", "arm64") as server:
+        with home.serve(MODEL, *ENGINE, "--arch", "arm64") as server:
             assert [token for token, _ in server.tokens(PROMPT, 64)] == native
             status = server.status()
             assert status["resumed"] == resumed
@@ -37,15 +37,23 @@ def test_an_arm64_guest_has_natives_greedy_tokens_both_booted_and_resumed(home):
 
 
 def test_seeded_sampling_equals_natives(home):
-    # The last is past what the driver thins out.
-    settings = [{"top_k": 3}, {"repeat_penalty": 1.2}, {"top_p": 1, "min_p": 0}, {"top_k": 500}]
+    # The driver shortlists or thins out the candidates for the first five, and not for the rest.
+    settings = [
+        {"top_k": 3},
+        {"top_p": 1, "min_p": 0},
+        {"logit_bias": [[40000, 14], [260, -3], [28, False]]},
+        {"ignore_eos": False, "grammar": 'root ::= ([A-Z] [0-9] " "){99}'},
+        {"repeat_penalty": 1.2},
+        {"logit_bias": [[40000, 30], [40000, -30]]},
+        {"top_k": 500},
+    ]
 
     def sample(driver):
-        with home.serve(MODEL, "--driver", driver) as server:
+        with home.serve(MODEL, *ENGINE, "--driver", driver) as server:
             return [server.greedy(PROMPT, 24, temperature=1.5, seed=3, **it) for it in settings]
 
     native = sample("native")
-    assert len(set(native)) > 2
+    assert len(set(native)) > 4
     assert sample("qemu") == native
 
 

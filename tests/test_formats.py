@@ -42,6 +42,10 @@ def test_the_first_releases_home_opens_whole(old):
         headers = KEY | {"Host": "llm.example.com"}
         answer = server.http.post("/v1/embeddings", json={"input": "a b"}, headers=headers)
         assert len(answer.json()["data"][0]["embedding"]) == 64
+        assert server.status()["kernels"] == "engine"
+        assert "`nearmetal vm set prod --kernels auto`" in server.logs()
+        old.run("vm", "set", "prod", "--kernels", "auto")
+        assert [row["kernels"] for row in old.json("ps")][-1] == "auto"
     # Once the gateway has stopped, the one file is the whole ledger.
     for log in old.path.glob("ledger.sqlite-*"):
         log.unlink()

@@ -61,11 +61,13 @@ def lume(home, tmp_path):
     wait_until(lambda: not lume.servers(), "the guests' processes to end", timeout=10)
 
 
-def test_a_guest_is_cloned_secured_served_and_deleted(home, lume, vm, model_file):
+def test_a_guest_is_cloned_secured_served_and_deleted(home, lume, model_file):
+    with home.serve(MODEL, "--driver", "native") as server:
+        native = server.greedy(PROMPT, 16)
     lume.inject(matrix="true")
     awkward = "it's $(a) `b`; c"
     with home.serve(MODEL, *LUME, "--", "--reasoning-budget-message", awkward) as server:
-        assert server.greedy(PROMPT, 16) == vm.greedy(PROMPT, 16, cache_prompt=False)
+        assert server.greedy(PROMPT, 16) == native
         status, (disk, config) = server.status(), lume.guest()
         assert (status["driver"], status["accel"], status["warnings"]) == ("lume", "vz", [])
         rule = 1.5 * model_file.stat().st_size + 8e9

@@ -8,7 +8,7 @@ import pytest
 
 import ggufs
 import mock_hub
-from harness import MODEL, Home
+from harness import ENGINE, MODEL, Home
 
 PROMPT = "Once upon a time"
 SMOL_WIDTH = 576
@@ -50,7 +50,7 @@ def test_shards_and_a_projector_reach_every_driver(home, repository, tmp_path):
     assert model["bytes"] == sum(path.stat().st_size for path in repository.rglob("*.gguf"))
     seen = []
     for driver in ("native", "process", "qemu"):
-        with home.serve("vision", "--driver", driver) as server:
+        with home.serve("vision", *ENGINE, "--driver", driver) as server:
             assert server.tokens(PROMPT, 8) == whole, driver
             # The second image is 12 MB.
             seen.append([look_at(server, (255, 0, 0), 32), look_at(server, (0, 0, 255), 2000)])

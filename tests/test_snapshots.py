@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import BINARY, MODEL, NAME, Home, is_alive, wait_until
+from harness import BINARY, ENGINE, MODEL, NAME, Home, is_alive, wait_until
 
 PROMPT = "The quick brown fox jumps over the lazy dog. " * 12 + "Then"
 HEADER = struct.Struct("<8sIIQ")
@@ -132,18 +132,49 @@ def test_automatic_snapshots_keep_to_their_budget(home, tmp_path):
         assert "with its memory" in home.run("vm", "snapshot", "b", "asleep").stderr
 
 
-def rewrite(path, part, change):
-    """Changes a part of a snapshot, and makes its checksums hold again."""
+def rewrite(path, change):
+    """Changes a snapshot's bytes or its index, and makes its checksums hold again."""
     data = bytearray(path.read_bytes())
     magic, version, _, offset = HEADER.unpack_from(data)
     index = json.loads(data[offset:])
-    extent = index["parts"][part]
-    view = memoryview(data)[extent["offset"] :][: extent["bytes"]]
-    change(view)
-    extent["crc32"] = zlib.crc32(view)
+    parts = {
+        name: memoryview(data)[extent["offset"] :][: extent["bytes"]]
+        for name, extent in index["parts"].items()
+    }
+    change(index, parts)
+    for name, part in parts.items():
+        index["parts"][name]["crc32"] = zlib.crc32(part)
     text = json.dumps(index).encode()
     head = HEADER.pack(magic, version, zlib.crc32(text), offset)
     path.write_bytes(head + data[HEADER.size : offset] + text)
+
+
+def forget_kernels(value):
+    """The first release stored none."""
+    if isinstance(value, dict):
+        for key in ("kernels", "--kernels"):
+            value.pop(key, None)
+        for inner in value.values():
+            forget_kernels(inner)
+
+
+def test_a_snapshot_that_names_no_kernels_keeps_the_engines_until_it_is_moved(home, expected):
+    home.run("vm", "create", "old", "--model", MODEL, *ENGINE)
+    with home.serve("old") as server:
+        continuation(server, "old")
+        home.run("vm", "snapshot", "old", "t")
+        then = continuation(server, "old")
+        assert then != expected
+        rewrite(home.path / "vms/old/snapshots/t.snapshot", lambda index, _: forget_kernels(index))
+        home.run("vm", "clone", "old@t", "copy")
+        assert continuation(server, "copy") == then
+        assert row(home, "copy")["kernels"] == "engine"
+
+        # The KV cache is the engine's, so it does not come along.
+        home.run("vm", "set", "copy", "--kernels", "auto")
+        tokens, computed = continuation(server, "copy")
+        assert tokens == expected[0]
+        assert computed > 100
 
 
 def write_out_of_bounds(frames):
@@ -173,7 +204,7 @@ def test_a_damaged_snapshot_is_named_and_the_vm_starts_without_it(home):
             )
 
         path.write_bytes(good)
-        rewrite(path, "device", write_out_of_bounds)
+        rewrite(path, lambda _, parts: write_out_of_bounds(parts["device"]))
         error = home.run("vm", "restore", "a", "warm", status=1).stderr
         assert "stays as it was" in error
         assert "refused: a command breaks the rule" in error

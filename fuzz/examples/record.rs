@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
 
-use device::{Config, Session};
+use device::{Config, Kernels, Session};
 use fuzz::{Case, Guest, engine, form, use_packed_weight, work};
 use ggml_sys::Op;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -41,7 +41,7 @@ fn main() {
     );
 
     let cases = seeds.cases();
-    let mut guest = Guest::start();
+    let mut guest = Guest::start(Kernels::Auto);
     let cases: Vec<_> = cases.into_iter().filter(|case| guest.play(case)).collect();
     report(&cases);
     save(&corpus.join("device"), cases.iter().map(Case::encode));
@@ -89,6 +89,7 @@ impl Seeds {
             engine: engine(),
             files: Vec::new(),
             threads: 1,
+            kernels: Kernels::Auto,
             memory_quota: 1 << 36,
             gpu: None,
         };

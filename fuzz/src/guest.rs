@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use device::{Config, Error, Session};
+use device::{Config, Error, Kernels, Session};
 use ggml_sys::{FLAG_COMPUTE, Op};
 use wire::message::{
     Address, AllocSize, Allocate, CopyBytes, Define, Fill, Fixed, Free, Handle, MapFile, Optimize,
@@ -36,12 +36,13 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn start() -> Self {
+    pub fn start(kernels: Kernels) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let config = Config {
             engine: crate::engine(),
-            files: vec![model::write(dir.path())],
+            files: vec![model::write(dir.path(), kernels)],
             threads: 1,
+            kernels,
             memory_quota: QUOTA,
             gpu: None,
         };

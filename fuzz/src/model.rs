@@ -1,18 +1,21 @@
-//! The attached file: a few weights of every type that some CPU repacks.
+//! The attached file: a few weights of every type that we or some CPU of ggml's repack.
 
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use device::Attachment;
 use device::pack::{self, Weight};
-use ggml_sys::Type::{self, IQ4_NL, MXFP4, Q2_K, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0};
+use device::{Attachment, Kernels};
+use ggml_sys::Type::{self, *};
 use wire::message::Address;
 use zerocopy::FromZeros;
 
 use crate::case::{Entry, FILE, NOISE, repeat};
 
-const TYPES: [Type; 8] = [Q4_0, Q8_0, Q2_K, Q4_K, Q5_K, Q6_K, IQ4_NL, MXFP4];
+const TYPES: [Type; 16] = [
+    F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
+    MXFP4,
+];
 const SHAPES: [[u64; 4]; 4] = [
     [256, 16, 1, 1],
     [768, 40, 1, 1],
@@ -51,7 +54,7 @@ pub fn size() -> u64 {
 }
 
 /// Writes the file and its pack.
-pub fn write(dir: &Path) -> Attachment {
+pub fn write(dir: &Path, kernels: Kernels) -> Attachment {
     let (path, packed) = (dir.join("model"), dir.join("pack"));
     fs::write(&path, repeat(NOISE, size() as usize)).unwrap();
     let weights = WEIGHTS.iter().map(|Entry { tensor, .. }| Weight {
@@ -63,6 +66,7 @@ pub fn write(dir: &Path) -> Attachment {
         &crate::engine(),
         &path,
         weights.collect(),
+        kernels,
         File::create(&packed).unwrap(),
     )
     .unwrap();

@@ -1,10 +1,11 @@
-//! Real graphs, mutated, through the checker and into the real CPU kernels.
+//! Real graphs, mutated, through the checker and into the real CPU kernels: ours, and the engine's.
 
 #![no_main]
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use device::Kernels;
 use fuzz::{Case, Guest, Pool, form, mutate};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 
@@ -14,13 +15,18 @@ use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 static FORMS: [AtomicU8; 1 << 13] = [const { AtomicU8::new(0) }; 1 << 13];
 
 thread_local! {
-    static GUEST: RefCell<Guest> = RefCell::new(Guest::start());
+    static GUESTS: RefCell<[Guest; 2]> = RefCell::new(Kernels::ALL.map(Guest::start));
     static POOL: RefCell<Pool> = RefCell::default();
 }
 
 fuzz_target!(|bytes: &[u8]| {
     if let Some(case) = Case::decode(bytes)
-        && GUEST.with_borrow_mut(|guest| guest.play(&case))
+        && GUESTS.with_borrow_mut(|guests| {
+            guests
+                .each_mut()
+                .map(|guest| guest.play(&case))
+                .contains(&true)
+        })
         && let Some(outline) = case.outline()
     {
         for node in outline.tensors().iter().filter(|node| node.computes()) {

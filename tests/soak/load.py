@@ -1,4 +1,4 @@
-"""The clients. Each has a prompt of its own, and knows what native answers to it."""
+"""The clients. Each has a prompt of its own, and knows what a lone server answers to it."""
 
 import json
 import random
@@ -11,17 +11,15 @@ import httpx
 from .site import STORED, VMS
 
 TOKENS = 6
-# No two start alike, so a prompt is cached either whole or not at all.
 WORDS = "Paris Water Dogs Music Iron Bread Mars Snow Gold Chess Trees Bees Rome Fire Salt Ships"
 HANG_S = 240
 
 
 def references(site, count):
     prompts = [f"{word} 1 {word} 2 {word} 3 {word} 4 {word} 5" for word in WORDS.split()[:count]]
-    with site.home.serve(STORED, "--driver", "native", "--ctx", "512") as native:
-        # Afresh, and then from the cache.
-        known = [(it, {native.greedy(it, TOKENS) for _ in range(2)}) for it in prompts]
-    texts = [text for _, answers in known for text in answers]
+    with site.home.serve(STORED, "--driver", "process", "--ctx", "512") as alone:
+        known = [(it, alone.greedy(it, TOKENS)) for it in prompts]
+    texts = [text for _, text in known]
     assert len(set(texts)) == len(texts), f"two clients have the same answer: {known}"
     return known
 
@@ -32,7 +30,7 @@ class Refusal(Exception):
 
 class Client:
     def __init__(self, site, number, reference, seed):
-        self.site, self.number, (self.prompt, self.answers) = site, number, reference
+        self.site, self.number, (self.prompt, self.answer) = site, number, reference
         self.rng = random.Random(f"{seed} {number}")
         # A connection for each request, so that an idle gateway has none.
         limits = httpx.Limits(max_keepalive_connections=0)
@@ -82,13 +80,13 @@ class Client:
                     if "error" in event:
                         raise Refusal(event)
                     text += "".join(choice["text"] for choice in event["choices"])
-                    assert any(answer.startswith(text) for answer in self.answers), text
+                    assert self.answer.startswith(text), text
                     if manner == "cancel":
                         return "cancelled"
         raise AssertionError(f"stream {tag} ended with neither its end nor an error")
 
     def verify(self, text):
-        assert text in self.answers, f"{self.prompt!r} got {text!r}, not {self.answers}"
+        assert text == self.answer, f"{self.prompt!r} got {text!r}, not {self.answer!r}"
         return "ok"
 
 

@@ -3,7 +3,7 @@
 use ggml_sys::Op;
 use wire::message::{self, Address, Handle};
 
-use crate::{BufferInfo, Outline, Place, Refusal, Role, Rule, Slice, Tensor, slice};
+use crate::{BufferInfo, Outline, Place, Refusal, Role, Rule, Slice, Tensor, View, slice};
 
 /// The smallest page of any host. Memory is readable in whole pages.
 const PAGE: u64 = 4096;
@@ -47,6 +47,15 @@ impl Graph {
     /// One for each tensor. A tensor without elements has none.
     pub fn places(&self) -> &[Option<Place>] {
         &self.places
+    }
+
+    /// `None` for a tensor without elements.
+    pub fn view(&self, tensor: usize) -> Option<View> {
+        Some(View {
+            tensor,
+            layout: self.outline.tensors()[tensor].layout,
+            place: self.places[tensor]?,
+        })
     }
 
     pub fn slices(&self) -> &[Slice] {

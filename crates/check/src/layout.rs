@@ -95,7 +95,7 @@ impl Layout {
     }
 
     /// Whether each row is one run of bytes.
-    pub(crate) fn has_packed_rows(&self) -> bool {
+    pub fn has_packed_rows(&self) -> bool {
         self.is_contiguous_in(1)
     }
 

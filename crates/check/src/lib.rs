@@ -20,6 +20,7 @@ mod outline;
 mod place;
 mod rule;
 mod slice;
+mod view;
 
 pub use graph::Graph;
 pub use index::Indices;
@@ -29,3 +30,4 @@ pub use outline::{Outline, Tensor};
 pub use place::{BufferInfo, Place};
 pub use rule::{Refusal, Role, Rule};
 pub use slice::Slice;
+pub use view::View;

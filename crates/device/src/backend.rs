@@ -76,6 +76,19 @@ impl Backend {
         }
     }
 
+    /// Keeps a CPU to ggml's plain kernels. Its others are chosen by the size of the batch and the
+    /// number of threads, and each rounds in its own way.
+    pub fn ignore_batch_size(&self) {
+        const NAME: &CStr = c"ggml_backend_cpu_set_use_ref";
+        assert!(!self.is_card());
+        // SAFETY: the device is alive, that is the function's type, and no graph is running.
+        unsafe {
+            let set: Option<unsafe extern "C" fn(*mut sys::Backend, bool)> =
+                std::mem::transmute(call!((*self.device).reg, get_proc_address, NAME.as_ptr()));
+            set.expect("a CPU has reference kernels")(self.stream, true);
+        }
+    }
+
     /// For the graphs that follow.
     pub fn limit_threads(&self, most: u16) {
         if let Some((own, set)) = self.threads {

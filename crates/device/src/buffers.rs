@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use check::{BufferInfo, Place, Rule};
+use check::{BufferInfo, Place, Rule, View};
 use ggml_sys::Tensor;
+use kernels::Binding;
 use wire::message::{Address, Handle, Memory};
 
 use crate::Error;
@@ -323,6 +324,21 @@ impl Buffers {
         tensor.data = std::ptr::without_provenance_mut(NOWHERE);
         if let Some(card) = self.card.as_ref().filter(|_| backend.is_card()) {
             tensor.buffer = card.nothing().raw();
+        }
+    }
+
+    /// Where our kernels find a view of the host's memory.
+    pub fn binding(&self, view: &View) -> Binding {
+        let buffer = &self.table[&view.place.buffer];
+        let packed = match buffer {
+            Buffer::File { weights, range, .. } => {
+                weights.strips(range.start as u64 + view.place.offset, &view.layout)
+            }
+            _ => None,
+        };
+        Binding {
+            data: buffer.pointer(view.place),
+            packed: packed.map(std::ptr::from_ref),
         }
     }
 

@@ -32,6 +32,8 @@ pub enum Error {
     Message(#[from] message::Error),
     #[error("refused: {0}")]
     Graph(#[from] Refusal),
+    #[error("refused: {0}")]
+    Index(#[from] kernels::BadIndex),
     #[error("refused: a command breaks the rule on {0}")]
     Command(#[from] Rule),
     #[error("refused: the guest speaks version {0} of the protocol, and the device {VERSION}")]

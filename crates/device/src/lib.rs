@@ -4,23 +4,21 @@
 
 mod ahead;
 mod backend;
-mod bands;
 mod buffers;
 mod card;
 mod error;
+mod executor;
 mod ggml;
 mod meter;
 mod native;
 pub mod pack;
 pub mod persist;
-mod pieces;
 mod program;
 mod query;
 mod region;
 mod session;
 mod state;
 mod survey;
-mod traffic;
 pub mod turn;
 mod weights;
 
@@ -34,6 +32,7 @@ use wire::message::Request;
 
 pub use buffers::MAX_BUFFERS;
 pub use error::Error;
+pub use executor::Kernels;
 pub use ggml::Ggml;
 pub use meter::Meter;
 pub use session::{Config, Gpu, Session};

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
+use lower::{Action, Plan};
 use serde::Serialize;
 use wire::channel::Pause;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -35,6 +36,9 @@ pub struct Meter {
     pub transport_ns: u64,
     /// Weights, KV cache and inputs that graphs have read.
     pub bytes_read: u64,
+    /// Steps of graphs that our kernels have run, and those that were left to the engine's.
+    pub kernel_steps: u64,
+    pub engine_steps: u64,
     /// Graphs that were run before the guest asked, and those for which it then did ask.
     pub graphs_guessed: u64,
     pub guesses_kept: u64,
@@ -74,6 +78,16 @@ impl Meter {
     pub(crate) fn add_busy(&mut self, since: Instant, waited: Duration) {
         self.busy_ns += nanoseconds(since.elapsed().saturating_sub(waited));
         self.waiting_ns += nanoseconds(waited);
+    }
+
+    pub(crate) fn add_run(&mut self, plan: &Plan) {
+        let steps = plan.steps().iter();
+        let ours = steps
+            .filter(|step| matches!(step.action, Action::Kernel(_)))
+            .count();
+        self.kernel_steps += ours as u64;
+        self.engine_steps += (plan.steps().len() - ours) as u64;
+        self.bytes_read = self.bytes_read.saturating_add(plan.bytes());
     }
 
     pub(crate) fn add_checking(&mut self, since: Instant) {

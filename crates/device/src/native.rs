@@ -1,6 +1,5 @@
 //! A checked outline as ggml's own structures, which point at each other.
 
-use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -81,29 +80,19 @@ impl Native {
         &self.nodes
     }
 
-    /// Some of the nodes as a graph, which is good for as long as `self` lives.
-    pub fn graph(&mut self, nodes: Range<usize>) -> Graph {
+    /// All the nodes as a graph, which is good for as long as `self` lives.
+    pub fn graph(&mut self) -> Graph {
         // A back end may trust a uid to mean the same graph, so a guest must not choose it.
         static NEXT_UID: AtomicU64 = AtomicU64::new(1);
         Graph {
-            size: 0,
-            n_nodes: self.nodes[nodes.clone()]
-                .len()
-                .try_into()
-                .expect("a graph has few enough nodes"),
-            n_leafs: 0,
-            nodes: self.nodes.as_mut_ptr().wrapping_add(nodes.start),
-            grads: null_mut(),
-            grad_accs: null_mut(),
-            leafs: null_mut(),
             use_counts: self.use_counts.as_mut_ptr(),
             visited_hash_set: HashSet {
                 size: self.keys.len(),
                 used: self.used.as_mut_ptr(),
                 keys: self.keys.as_mut_ptr(),
             },
-            order: 0,
             uid: NEXT_UID.fetch_add(1, Ordering::Relaxed),
+            ..Graph::of(&mut self.nodes)
         }
     }
 }

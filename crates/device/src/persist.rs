@@ -54,7 +54,7 @@ pub(crate) fn save(state: &mut State, at: Option<Position>, out: impl Write) -> 
             save_buffer(state, &buffer, &mut out)?;
         }
         for (slot, program) in state.programs() {
-            let device = state.device_number(program.backend.is_card());
+            let device = state.device_number(program.executor.backend().is_card());
             let tensors = program.source().as_bytes();
             out.command(Handle::NONE, &Define { device, slot }, tensors)?;
         }

@@ -51,7 +51,7 @@ pub fn optimize(
             unsafe { (*native.tensor(number)).buffer = record.raw() };
         }
     }
-    let mut graph = native.graph(0..native.nodes().len());
+    let mut graph = native.graph();
     // SAFETY: the checker saw to the operands, and `native` keeps them alive.
     let pairs = unsafe { backend.optimize(&mut graph) };
     let order: Vec<u16> = native

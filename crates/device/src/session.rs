@@ -13,13 +13,14 @@ use wire::message::Request;
 use crate::ahead::Ahead;
 use crate::state::{Reply, State};
 use crate::turn::Turns;
-use crate::{Attachment, Error, Meter, persist};
+use crate::{Attachment, Error, Kernels, Meter, persist};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     pub engine: PathBuf,
     pub files: Vec<Attachment>,
     pub threads: u16,
+    pub kernels: Kernels,
     /// The most bytes of the host's memory that the guest may allocate. Attached files do not count.
     pub memory_quota: u64,
     pub gpu: Option<Gpu>,

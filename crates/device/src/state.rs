@@ -11,6 +11,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use crate::backend::Backend;
 use crate::buffers::{Buffers, NoRoom};
 use crate::card::Card;
+use crate::executor::{self, Engine, Executor};
 use crate::program::Program;
 use crate::turn::Turns;
 use crate::weights::Weights;
@@ -31,7 +32,7 @@ pub struct State {
     slots: [Option<Rc<Program>>; GRAPH_SLOTS as usize],
     pub buffers: Buffers,
     /// By the guest's numbers for them: the card, if there is one, and then the CPU.
-    backends: Vec<Rc<Backend>>,
+    executors: Vec<Rc<dyn Executor>>,
     files: Vec<Rc<Weights>>,
     /// What has been copied from the files into buffers that still exist.
     loads: Vec<Load>,
@@ -43,17 +44,17 @@ pub struct State {
 impl State {
     pub fn new(config: &Config) -> Result<Self, Error> {
         let ggml = Ggml::load(&config.engine)?;
-        let mut backends = vec![Rc::new(Backend::cpu(ggml, config.threads))];
+        let mut executors = vec![executor::for_cpu(ggml, config.threads, config.kernels)];
         let (mut card, mut card_quota) = (None, 0);
         if let Some(gpu) = &config.gpu {
-            backends.insert(0, Rc::new(Backend::card(ggml, &gpu.library)?));
-            card = Some(Card::new(Rc::clone(&backends[0]))?);
+            executors.insert(0, Rc::new(Engine::new(Backend::card(ggml, &gpu.library)?)));
+            card = Some(Card::new(Rc::clone(executors[0].backend()))?);
             card_quota = gpu.memory_quota;
         }
         Ok(Self {
             slots: Default::default(),
             buffers: Buffers::new(config.memory_quota, card, card_quota),
-            backends,
+            executors,
             files: config
                 .files
                 .iter()
@@ -74,7 +75,8 @@ impl State {
 
     pub fn obey(&mut self, command: Command<'_>, reply: Reply<'_>) -> Result<(), Error> {
         let device = command.device().unwrap_or(0);
-        let backend = &numbered(&self.backends, device).ok_or(Error::NoDevice(device))?;
+        let executor = &numbered(&self.executors, device).ok_or(Error::NoDevice(device))?;
+        let backend = executor.backend();
         let file = |number| numbered(&self.files, number).ok_or(Error::NoFile(number));
         match command {
             Command::Hello(hello) => reply(self.welcome(hello.version)?.as_bytes())?,
@@ -124,7 +126,7 @@ impl State {
                     .fill(fill.to, fill.size, fill.value.to_le_bytes()[0])?
             }
             Command::CopyBytes(copy) => self.buffers.copy(copy.from, copy.to, copy.size)?,
-            Command::Define(define, tensors) => self.define(define.slot, backend, tensors)?,
+            Command::Define(define, tensors) => self.define(define.slot, executor, tensors)?,
             Command::Run(run) => {
                 let program = self.program(run.slot)?;
                 // SAFETY: freeing a buffer empties the slots of the programs that use it.
@@ -161,7 +163,7 @@ impl State {
         if is_card {
             0
         } else {
-            self.backends.len() as u64 - 1
+            self.executors.len() as u64 - 1
         }
     }
 
@@ -200,8 +202,8 @@ impl State {
             return Err(Error::Version(version));
         }
         let mut welcome = Welcome::new_zeroed();
-        for (info, backend) in welcome.devices.iter_mut().zip(&self.backends) {
-            *info = backend.info();
+        for (info, executor) in welcome.devices.iter_mut().zip(&self.executors) {
+            *info = executor.backend().info();
             welcome.count += 1;
         }
         Ok(welcome)
@@ -219,13 +221,13 @@ impl State {
     fn define(
         &mut self,
         slot: u64,
-        backend: &Rc<Backend>,
+        executor: &Rc<dyn Executor>,
         tensors: &[Tensor],
     ) -> Result<(), Error> {
         let mut held = self.slots.iter().flatten();
-        let program = match held.find(|program| program.is(tensors, backend)) {
+        let program = match held.find(|program| program.is(tensors, executor)) {
             Some(program) => Rc::clone(program),
-            None => Program::new(tensors, backend, &self.buffers, &mut self.meter)?.into(),
+            None => Program::new(tensors, executor, &self.buffers, &mut self.meter)?.into(),
         };
         self.slots[slot_index(slot)?] = Some(program);
         self.meter.graphs_defined += 1;
@@ -252,7 +254,7 @@ impl State {
     }
 }
 
-fn numbered<T>(list: &[Rc<T>], number: u64) -> Option<Rc<T>> {
+fn numbered<T: ?Sized>(list: &[Rc<T>], number: u64) -> Option<Rc<T>> {
     list.get(usize::try_from(number).ok()?).cloned()
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use check::{BufferInfo, Place, Rule};
+use check::{BufferInfo, Layout, Place, Rule};
 use ggml_sys::Tensor;
 use serde::{Deserialize, Serialize};
 use wire::message::Address;
@@ -57,6 +57,11 @@ impl Weights {
     /// The repacked copy of `plain`, which lies at `offset` in the file, if there is one.
     pub fn repacked(&self, backend: &Backend, offset: u64, plain: &Tensor) -> Option<Tensor> {
         self.pack.as_ref()?.find(backend, offset, plain)
+    }
+
+    /// The same for our kernels.
+    pub fn strips(&self, offset: u64, layout: &Layout) -> Option<&[u8]> {
+        self.pack.as_ref()?.strips(offset, layout)
     }
 }
 

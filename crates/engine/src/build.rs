@@ -63,7 +63,7 @@ pub const BUILD_TOOLS: [Tool; 4] = [source::PIP, COMPILER, CMAKE, NINJA];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Programs {
     Serving,
-    /// Its own test suites too.
+    /// Its own test suites too, and its measure of a model's accuracy.
     Conformance,
     /// Those for serving, on any CPU of this architecture.
     Portable,
@@ -73,7 +73,13 @@ impl Programs {
     fn names(self) -> &'static [&'static str] {
         match self {
             Self::Serving | Self::Portable => &[SERVER, QUANTIZER],
-            Self::Conformance => &[SERVER, QUANTIZER, "test-backend-ops", "test-llama-archs"],
+            Self::Conformance => &[
+                SERVER,
+                QUANTIZER,
+                "test-backend-ops",
+                "test-llama-archs",
+                "llama-perplexity",
+            ],
         }
     }
 
@@ -91,7 +97,7 @@ pub fn output(cache: &Cache, programs: Programs) -> PathBuf {
     let cpu = variant::host().unwrap_or(std::env::consts::ARCH);
     let (cpu, suffix) = match programs {
         Programs::Serving => (cpu, ""),
-        Programs::Conformance => (cpu, "-conformance"),
+        Programs::Conformance => (cpu, "-checks"),
         Programs::Portable => ("portable", ""),
     };
     cache.path(format!("engines/{COMMIT}-r{RECIPE}-{cpu}{suffix}"))

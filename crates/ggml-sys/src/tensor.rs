@@ -114,3 +114,42 @@ pub struct Graph {
     /// Equal in two graphs only if they are the same graph. Zero promises nothing.
     pub uid: u64,
 }
+
+impl Graph {
+    /// A graph of `nodes` that has no use counts and no uid. It is good for as long as they are.
+    pub fn of(nodes: &mut [*mut Tensor]) -> Self {
+        Self {
+            size: 0,
+            n_nodes: nodes
+                .len()
+                .try_into()
+                .expect("a graph has few enough nodes"),
+            n_leafs: 0,
+            nodes: nodes.as_mut_ptr(),
+            grads: null_mut(),
+            grad_accs: null_mut(),
+            leafs: null_mut(),
+            use_counts: null_mut(),
+            visited_hash_set: HashSet {
+                size: 0,
+                used: null_mut(),
+                keys: null_mut(),
+            },
+            order: 0,
+            uid: 0,
+        }
+    }
+}
+
+/// `struct ggml_custom_op_params`: the parameters of a custom op.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CustomParams {
+    /// Each thread calls it with the node, its own index, the number of threads, and `userdata`.
+    pub fun: unsafe extern "C" fn(*mut Tensor, c_int, c_int, *mut c_void),
+    pub n_tasks: c_int,
+    pub userdata: *mut c_void,
+}
+
+/// As a number of tasks, one for each thread.
+pub const N_TASKS_MAX: c_int = -1;

@@ -28,6 +28,7 @@ fn claims() -> Claims {
         Tensor = "ggml_tensor": r#type buffer ne nb op op_params flags src view_src view_offs data name extra;
         HashSet = "ggml_hash_set": size used keys;
         Graph = "ggml_cgraph": size n_nodes n_leafs nodes grads grad_accs leafs use_counts visited_hash_set order uid;
+        CustomParams = "ggml_custom_op_params": fun n_tasks userdata;
         BufferTypeFns = "ggml_backend_buffer_type_i": get_name alloc_buffer get_alignment get_max_size get_alloc_size;
         BufferType = "ggml_backend_buffer_type": iface device context;
         BufferFns = "ggml_backend_buffer_i": free_buffer get_base init_tensor memset_tensor set_tensor get_tensor
@@ -59,6 +60,10 @@ fn claims() -> Claims {
         ("TENSOR_FLAG_COMPUTE", FLAG_COMPUTE),
     ];
     claims.extend(constants.map(|(name, value)| (format!("GGML_{name}"), value.into())));
+    claims.push((
+        "-GGML_N_TASKS_MAX".into(),
+        (-N_TASKS_MAX).try_into().unwrap(),
+    ));
     claims.push(("GGML_OP_COUNT".into(), Op::ALL.len() as u64));
     claims.extend(
         Op::ALL

@@ -6,7 +6,7 @@ use plan::units::show;
 use plan::{Anatomy, Memory, Room, Runner, Setup};
 
 use crate::gpu::{Effort, Hardware};
-use crate::{DeviceKind, DriverKind, Error, Host, Settings, Target};
+use crate::{DeviceKind, DriverKind, Error, Host, Kernels, Settings, Target};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
@@ -39,6 +39,7 @@ pub fn setup(settings: &Settings, header: Option<&Header>) -> Setup {
     setup.threads = settings.threads();
     setup.batch = header.map_or(setup.batch, |header| header.batch(ctx));
     setup.repacks = settings.repacks();
+    setup.has_own_kernels = settings.cpu_kernels() == Kernels::Auto;
     setup.card_quota = settings.device_memory;
     setup.with_flags(&settings.flags)
 }

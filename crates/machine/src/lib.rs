@@ -38,6 +38,7 @@ mod weights;
 pub mod worker;
 
 pub use admission::{TooLarge, Weight};
+pub use device::Kernels;
 pub use error::Error;
 pub use fleet::{Fleet, Limits};
 pub use host::Host;

@@ -7,7 +7,7 @@ use wire::boot::DEVICE_PREFIX;
 
 use crate::drivers::Launch;
 use crate::gpu::{Card, Hardware};
-use crate::{Error, fit};
+use crate::{Error, Kernels, Settings, fit};
 
 #[derive(Debug)]
 pub struct Placement {
@@ -34,6 +34,29 @@ impl Placement {
     /// Whether the host's CPU multiplies by any of the weights.
     pub fn uses_cpu(&self) -> bool {
         self.card().is_none() || self.split.on_cpu > 0
+    }
+
+    /// Those that multiply. A GPU has only the engine's.
+    pub fn kernels(&self, settings: &Settings) -> Kernels {
+        if self.uses_cpu() {
+            settings.cpu_kernels()
+        } else {
+            Kernels::Engine
+        }
+    }
+
+    /// Says in the VM's log how to move to our kernels, if a pin or a snapshot keeps it from them.
+    pub fn explain(&self, launch: &Launch<'_>, running: Kernels) {
+        let target = &launch.vm.target;
+        let command = match (&target.record, launch.settings.kernels) {
+            _ if !self.uses_cpu() || running == Kernels::Auto.resolved() => return,
+            (Some(_), _) => format!("vm set {} --kernels auto", target.name()),
+            (None, Kernels::Auto) => format!("stop {}", target.name()),
+            (None, Kernels::Engine) => return,
+        };
+        launch.vm.note(&format!(
+            "It keeps the engine's kernels, and so its text. To move to ours, which are faster, run `nearmetal {command}`"
+        ));
     }
 
     /// For llama-server. Unless it is named, llama.cpp may leave a device unused; and it always

@@ -14,7 +14,7 @@ use models::Removal;
 use crate::drivers::lume;
 use crate::named::{self, Registry};
 use crate::snapshot::Shelf;
-use crate::{Error, Host, weights};
+use crate::{Error, Host, Settings, weights};
 
 /// The folder of the cache that has a link to each home that has used it.
 const HOMES: &str = "homes";
@@ -82,28 +82,32 @@ impl Host {
             .chain([self.home.clone()])
         {
             let host = Self::new(home, self.cache.path(""));
-            let stored = host.store.list().into_iter().map(|model| (model, None));
+            let stored = host
+                .store
+                .list()
+                .into_iter()
+                .map(|model| (model, Settings::default()));
             // Our own home's damage has been reported by now, and another's is not ours to mend.
             let named = Registry::new(&host)
                 .environments()
                 .unwrap_or_default()
                 .into_iter();
-            for (model, prebuilt) in
-                stored.chain(named.map(|(_, it)| (it.model, it.settings.engine)))
-            {
-                let engine = match &prebuilt {
+            for (model, settings) in stored.chain(named.map(|(_, it)| (it.model, it.settings))) {
+                let engine = match &settings.engine {
                     Some(dir) => Engine::prebuilt(dir).ok(),
                     None => Engine::cached(&self.cache),
                 };
                 let Some(engine) = engine else { continue };
-                if prebuilt.is_some() {
+                if settings.engine.is_some() {
                     needed.extend(self.cache.images(&engine)?);
                     // It may be one of the cache's, by another path.
                     let name = engine.dir().file_name().unwrap_or_default();
                     needed.insert(self.cache.path("engines").join(name));
                 }
                 // One that another process has just removed needs nothing.
-                let pack = |shard: &PathBuf| weights::pack(&self.cache, &engine, shard).ok();
+                let pack = |shard: &PathBuf| {
+                    weights::pack(&self.cache, &engine, shard, settings.cpu_kernels()).ok()
+                };
                 needed.extend(model.shards.iter().filter_map(pack));
             }
         }

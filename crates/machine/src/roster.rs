@@ -154,7 +154,7 @@ impl Roster {
         let terms = Terms {
             shares: target.settings.shares().into(),
             threads,
-            // A number that was asked for is kept, as attention's rounding depends on it.
+            // A number that was asked for is kept, as the rounding of the engine's attention depends on it.
             fewest_threads: target.settings.threads.map_or(1, |_| threads),
             bytes_per_s: target.settings.bandwidth_limit.unwrap_or(0),
         };

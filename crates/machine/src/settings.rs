@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use device::Kernels;
 use engine::Arch;
 use serde::{Deserialize, Serialize};
 
@@ -103,6 +104,9 @@ impl TryFrom<String> for Span {
 pub struct Settings {
     pub driver: DriverKind,
     pub device: DeviceKind,
+    /// A stored VM that names none has always run on the engine's, and its text must not change.
+    #[serde(default = "engine_kernels")]
+    pub kernels: Kernels,
     /// A prebuilt engine, in place of the pinned one.
     pub engine: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
@@ -126,6 +130,10 @@ pub struct Settings {
     pub force: bool,
     /// For llama-server.
     pub flags: Vec<String>,
+}
+
+pub(crate) fn engine_kernels() -> Kernels {
+    Kernels::Engine
 }
 
 const DEFAULT_CTX: u32 = 4096;
@@ -174,6 +182,14 @@ impl Settings {
             .filter(|&tokens| tokens > 0);
         self.ctx
             .unwrap_or(trained.map_or(DEFAULT_CTX, |tokens| tokens.min(DEFAULT_CTX)))
+    }
+
+    /// Those that compute on the host's CPU.
+    pub fn cpu_kernels(&self) -> Kernels {
+        match self.driver.has_device() {
+            true => self.kernels.resolved(),
+            false => Kernels::Engine,
+        }
     }
 
     pub fn parallel(&self) -> u16 {

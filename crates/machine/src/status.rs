@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::drivers::Accel;
 use crate::snapshot::Manifest;
 use crate::vm::State;
-use crate::{DriverKind, Vm};
+use crate::{DriverKind, Kernels, Vm};
 
 /// A row of `nearmetal ps`.
 #[derive(Debug, Default, Serialize)]
@@ -18,6 +18,10 @@ pub struct Status {
     pub model: String,
     pub driver: DriverKind,
     pub accel: Accel,
+    /// Whose kernels it runs, once it has started.
+    pub kernels: Option<Kernels>,
+    /// The instruction set of ours.
+    pub instructions: Option<&'static str>,
     pub state: &'static str,
     /// Requests that it is answering.
     pub active: usize,
@@ -37,10 +41,12 @@ pub struct Status {
 
 impl Status {
     pub(crate) fn suspended(manifest: Manifest) -> Option<Self> {
+        let guest = manifest.state?.guest;
         Some(Self {
             name: manifest.target,
             model: manifest.model,
-            accel: manifest.state?.guest.accel,
+            accel: guest.accel,
+            kernels: Some(guest.kernels),
             state: "suspended",
             ..Self::default()
         })
@@ -61,6 +67,8 @@ impl Vm {
             model: self.target.model.name.clone(),
             driver: self.target.settings.driver,
             accel: facts.map(|facts| facts.accel).unwrap_or_default(),
+            kernels: facts.map(|facts| facts.kernels),
+            instructions: facts.and_then(|facts| Some(facts.kernels.isa()?.name())),
             state: match state {
                 State::Starting => "starting",
                 State::Running => "running",

@@ -11,7 +11,7 @@ use crate::drivers::{Launch, Started};
 use crate::pressure::Paging;
 use crate::roster::{Occasion, Roster};
 use crate::vm::{Facts, Failure, Fate, Place, State};
-use crate::{Error, RunDir, SocketPath, Vm, room, server, snapshot};
+use crate::{Error, Kernels, RunDir, SocketPath, Vm, room, server, snapshot};
 
 /// Loading reads all the weights once, perhaps from a slow disk.
 pub const START_DEADLINE: Duration = Duration::from_secs(15 * 60);
@@ -126,6 +126,7 @@ fn start(roster: &Roster, vm: &Arc<Vm>) -> Result<Started, Error> {
         accel: started.accel,
         guest_memory: started.guest_memory,
         meter: started.meter.take(),
+        kernels: started.kernels.unwrap_or(Kernels::Engine),
         is_resumed: started.is_resumed,
     });
     *vm.guest() = started.guest.take();

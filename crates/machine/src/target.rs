@@ -37,7 +37,14 @@ impl Target {
 
     /// Whether their VMs map the same files in the same way.
     pub(crate) fn shares_weights(&self, other: &Self) -> bool {
-        let way = |it: &Settings| (it.driver.has_device(), it.repacks(), it.device);
+        let way = |it: &Settings| {
+            (
+                it.driver.has_device(),
+                it.repacks(),
+                it.device,
+                it.cpu_kernels(),
+            )
+        };
         // A macOS guest reads them into its own memory.
         [self, other]
             .iter()

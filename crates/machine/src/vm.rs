@@ -17,7 +17,7 @@ use crate::fit::Footprint;
 use crate::group::{Group, Stop};
 use crate::roster::{Occasion, Roster};
 use crate::shares::Shares;
-use crate::{Error, Idle, Log, Refusal, RunDir, SocketPath, Span, Target, supervisor};
+use crate::{Error, Idle, Kernels, Log, Refusal, RunDir, SocketPath, Span, Target, supervisor};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum State {
@@ -96,6 +96,7 @@ pub(crate) struct Facts {
     pub accel: Accel,
     pub guest_memory: Option<u64>,
     pub meter: Option<File>,
+    pub kernels: Kernels,
     pub is_resumed: bool,
 }
 

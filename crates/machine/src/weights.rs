@@ -9,24 +9,24 @@ use engine::{Cache, Engine, Key};
 use files::{At, Lock};
 use models::gguf::Header;
 
-use crate::Error;
 use crate::drivers::Launch;
 use crate::worker::Job;
+use crate::{Error, Kernels};
 
 /// The folder of the cache that has a folder of [`versions`] for each file and engine.
 pub const PACKS: &str = "packs";
 
-/// One for each shard. `held` gains the locks that keep the packs from being pruned.
+/// One for each shard, with a pack if the CPU multiplies. `held` gains the locks that keep the packs from being pruned.
 pub fn attachments(
     launch: &Launch<'_>,
-    for_cpu: bool,
+    packed_for: Option<Kernels>,
     held: &mut Vec<Lock>,
 ) -> Result<Vec<Attachment>, Error> {
     let mut attachments = Vec::new();
     for path in launch.model.shards.iter().cloned() {
         let mut pack = None;
-        if launch.settings.repacks() && for_cpu {
-            let (file, lease) = repacked(launch, &path)?;
+        if let Some(kernels) = packed_for.filter(|_| launch.settings.repacks()) {
+            let (file, lease) = repacked(launch, &path, kernels)?;
             pack = Some(file);
             held.push(lease);
         }
@@ -44,16 +44,22 @@ pub fn versions(cache: &Cache, engine: &Engine, shard: &Path) -> PathBuf {
 }
 
 /// The entry for what is at `shard` now.
-pub fn pack(cache: &Cache, engine: &Engine, shard: &Path) -> Result<PathBuf, Error> {
+pub fn pack(
+    cache: &Cache,
+    engine: &Engine,
+    shard: &Path,
+    kernels: Kernels,
+) -> Result<PathBuf, Error> {
     let version = engine
         .key()?
         .file(shard)?
         .bytes(engine::cpu_flags())
+        .bytes(kernels.name())
         .bytes(MAGIC);
     Ok(versions(cache, engine, shard).join(version.name()))
 }
 
-fn repacked(launch: &Launch<'_>, shard: &Path) -> Result<(PathBuf, Lock), Error> {
+fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(PathBuf, Lock), Error> {
     const FILE: &str = "weights";
     let Launch {
         host,
@@ -62,11 +68,12 @@ fn repacked(launch: &Launch<'_>, shard: &Path) -> Result<(PathBuf, Lock), Error>
         ..
     } = launch;
     host.announce()?;
-    let entry = pack(&host.cache, engine, shard)?;
+    let entry = pack(&host.cache, engine, shard, kernels)?;
     let lease = Cache::lease(&entry, "another repacking of the model", |dir| {
         // A file that has been overwritten would otherwise leave its old pack behind, every time.
+        let current = Kernels::ALL.map(|kernels| pack(&host.cache, engine, shard, kernels).ok());
         Cache::sweep(&versions(&host.cache, engine, shard), "pack", |it| {
-            it == entry
+            current.iter().flatten().any(|entry| entry == it)
         })?;
 
         if shard == model.path {
@@ -82,6 +89,7 @@ fn repacked(launch: &Launch<'_>, shard: &Path) -> Result<(PathBuf, Lock), Error>
             engine: engine.dir().into(),
             model: shard.into(),
             weights: weights.collect(),
+            kernels,
             out: command.read(shard).inherit(out.into()),
         })?;
         launch.group.run("packer", command)

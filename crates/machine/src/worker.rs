@@ -10,7 +10,7 @@ use engine::Engine;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Host};
+use crate::{Error, Host, Kernels};
 
 /// The arguments that make this program call [`main`], before the descriptor's number.
 pub const ARGUMENTS: [&str; 2] = ["internal", "worker"];
@@ -34,6 +34,7 @@ pub(crate) enum Job {
         engine: PathBuf,
         model: PathBuf,
         weights: Vec<Weight>,
+        kernels: Kernels,
         out: RawFd,
     },
     Serve {
@@ -87,8 +88,9 @@ pub fn main(description: RawFd) -> Result<(), Error> {
             engine,
             model,
             weights,
+            kernels,
             out,
-        } => device::pack::write(&engine, &model, weights, take(out)?.into())?,
+        } => device::pack::write(&engine, &model, weights, kernels, take(out)?.into())?,
         Job::Serve {
             config,
             memory,

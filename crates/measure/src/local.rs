@@ -163,6 +163,8 @@ impl Local {
                 host_memory_bytes: system::resident(&pids),
                 guest_memory_bytes: status.guest_memory_bytes,
                 accel: status.accel,
+                kernels: status.kernels,
+                instructions: status.instructions,
                 // llama-server calls itself bNUMBER-COMMIT.
                 engine_commit: fingerprint.and_then(|build| Some(build.split_once('-')?.1.into())),
                 ..Footprint::default()

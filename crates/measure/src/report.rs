@@ -1,6 +1,6 @@
 //! What the samples come to. These types are the JSON that `bench` prints.
 
-use machine::DriverKind;
+use machine::{DriverKind, Kernels};
 use serde::Serialize;
 
 use crate::breakdown::Breakdown;
@@ -130,6 +130,8 @@ pub struct Footprint {
     pub one_server_bytes: Option<u64>,
     pub guest_memory_bytes: Option<u64>,
     pub accel: Option<String>,
+    pub kernels: Option<Kernels>,
+    pub instructions: Option<String>,
     pub engine_commit: Option<String>,
 }
 
@@ -157,6 +159,8 @@ pub struct Conditions {
     pub kernel: String,
     pub driver: Option<DriverKind>,
     pub accel: Option<String>,
+    pub kernels: Option<Kernels>,
+    pub instructions: Option<String>,
     pub qemu: Option<String>,
     pub threads: Option<u16>,
     pub ctx: Option<u32>,
@@ -185,6 +189,8 @@ impl Conditions {
             kernel: system::kernel(),
             driver: None,
             accel: None,
+            kernels: None,
+            instructions: None,
             qemu: None,
             threads: None,
             ctx: None,
@@ -207,6 +213,10 @@ impl Report {
             .engine_commit
             .clone_from(&footprints.native.engine_commit);
         conditions.accel.clone_from(&footprints.vm.accel);
+        conditions.kernels = footprints.vm.kernels;
+        conditions
+            .instructions
+            .clone_from(&footprints.vm.instructions);
         let paired = |speeds: Sides<Vec<f64>>| Comparison::paired(&speeds.native, &speeds.vm);
         let mut speeds = Speeds::new(
             paired(samples.decode.values(|sample| sample.tok_s)),

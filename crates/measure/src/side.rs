@@ -4,6 +4,7 @@ use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use gateway::Client;
+use machine::Kernels;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -30,6 +31,8 @@ pub enum Side {
 #[derive(Debug, Default, Deserialize)]
 pub struct Status {
     pub accel: Option<String>,
+    pub kernels: Option<Kernels>,
+    pub instructions: Option<String>,
     pub guest_memory_bytes: Option<u64>,
     pub pids: Vec<u32>,
     pub device: Option<Meter>,

@@ -193,6 +193,8 @@ impl Report {
             c.driver.map(|driver| driver.to_string()),
             named("accel", c.accel.clone()),
             named("QEMU", c.qemu.clone()),
+            named("kernels", c.kernels.map(|kernels| kernels.to_string())),
+            c.instructions.clone(),
         ];
         let settings = c
             .threads

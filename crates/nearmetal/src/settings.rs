@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use engine::Arch;
-use machine::{DeviceKind, DriverKind, Idle, Settings, Span};
+use machine::{DeviceKind, DriverKind, Idle, Kernels, Settings, Span};
 
 use crate::WrongCall;
 
@@ -24,6 +24,9 @@ pub struct SettingsArgs {
     /// What computes: a GPU if one can be used, or the one named [default: auto]
     #[arg(long, value_parser = device())]
     device: Option<DeviceKind>,
+    /// Whose kernels compute: ours where we have them, or only llama.cpp's, for its very bits [default: auto]
+    #[arg(long, value_parser = kernels())]
+    kernels: Option<Kernels>,
     /// A prebuilt llama.cpp, or `current` for the pinned one
     #[arg(long, value_name = "DIR")]
     engine: Option<PathBuf>,
@@ -98,6 +101,7 @@ impl SettingsArgs {
         let settings = Settings {
             driver: self.driver.unwrap_or(old.driver),
             device: self.device.unwrap_or(old.device),
+            kernels: self.kernels.unwrap_or(old.kernels),
             engine: prebuilt(self.engine.or(old.engine)).map(absolute),
             kernel: self.kernel.or(old.kernel).map(absolute),
             arch: self.arch.or(old.arch),
@@ -141,6 +145,10 @@ pub fn prebuilt(engine: Option<PathBuf>) -> Option<PathBuf> {
 
 pub fn device() -> impl TypedValueParser<Value = DeviceKind> {
     one_of(DeviceKind::ALL, DeviceKind::name)
+}
+
+pub fn kernels() -> impl TypedValueParser<Value = Kernels> {
+    one_of(Kernels::ALL, Kernels::name)
 }
 
 pub fn arch() -> impl TypedValueParser<Value = Arch> {

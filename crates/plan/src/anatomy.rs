@@ -3,6 +3,7 @@
 use models::Model;
 use models::gguf::{Array, Header, TensorInfo, TensorType, Value};
 
+use crate::Setup;
 use crate::cache::{self, Layer};
 
 const EMBEDDINGS: &str = "token_embd.weight";
@@ -153,8 +154,18 @@ impl Weight {
         self.role == Role::Tied || self.name == OUTPUT
     }
 
-    /// Whether ggml multiplies it from a rearranged copy on this kind of CPU.
-    pub fn is_repacked(&self) -> bool {
+    /// Whether one of our kernels multiplies by it.
+    pub fn has_own_kernel(&self, setup: &Setup) -> bool {
+        const TYPES: &str =
+            "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4";
+        setup.has_own_kernels && TYPES.split(' ').any(|name| name == self.tensor_type.name)
+    }
+
+    /// Whether it is multiplied from a rearranged copy on this kind of CPU.
+    pub fn is_repacked(&self, setup: &Setup) -> bool {
+        if setup.has_own_kernels {
+            return self.role != Role::Table && self.dims.len() > 1 && self.has_own_kernel(setup);
+        }
         let types: &[_] = if cfg!(target_arch = "aarch64") {
             &["Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4"]
         } else {

@@ -44,6 +44,8 @@ pub struct Observation {
 pub struct Calibration {
     hardware: String,
     driver: Runner,
+    #[serde(default)]
+    has_own_kernels: bool,
     threads: u16,
     model: String,
     bandwidth: f64,
@@ -66,6 +68,7 @@ impl Calibration {
         let calibration = Self {
             hardware: seen.hardware,
             driver: setup.runner,
+            has_own_kernels: setup.has_own_kernels,
             threads: setup.threads,
             model: seen.model,
             bandwidth: seen.bandwidth,
@@ -83,7 +86,7 @@ impl Calibration {
     }
 }
 
-/// The latest for each driver on each piece of hardware, the newest first.
+/// The latest for each driver and kind of kernels on each piece of hardware, the newest first.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Calibrations {
     version: u32,
@@ -118,7 +121,8 @@ impl Calibrations {
             Err(Error::Damaged(_)) => Vec::new(),
             loaded => loaded?.runs,
         };
-        runs.retain(|old| (&old.hardware, old.driver) != (&run.hardware, run.driver));
+        let kind = |it: &Calibration| (it.hardware.clone(), it.driver, it.has_own_kernels);
+        runs.retain(|old| kind(old) != kind(&run));
         runs.insert(0, run);
         let text = serde_json::to_vec_pretty(&Self {
             version: VERSION,
@@ -131,9 +135,15 @@ impl Calibrations {
     /// `hardware` as it was measured, if it has been. Another driver's run gives all but the fixed
     /// cost, which is then left as assumed.
     pub fn machine(&self, hardware: &str, processor: Processor, setup: &Setup) -> Option<Machine> {
-        let mut runs = self.runs.iter().filter(|run| run.hardware == hardware);
+        let runs = self.runs.iter().filter(|run| run.hardware == hardware);
         let own = runs.clone().find(|run| run.driver == setup.runner);
-        let run = own.or_else(|| runs.next())?;
+        // Of runs that are equally unlike, this takes the first.
+        let run = runs.min_by_key(|run| {
+            (
+                run.has_own_kernels != setup.has_own_kernels,
+                run.driver != setup.runner,
+            )
+        })?;
         let mut machine = Machine::new(processor, Source::Measured.of(run.bandwidth));
         machine.calibrated_with = Some(run.model.clone());
         machine.efficiency = Source::Measured.of(run.efficiency);

@@ -93,7 +93,7 @@ impl Memory {
 }
 
 fn repacked(model: &Anatomy, setup: &Setup) -> f64 {
-    let is_copied = |weight: &&Weight| setup.repacks && weight.is_repacked();
+    let is_copied = |weight: &&Weight| setup.repacks && weight.is_repacked(setup);
     let (copied, plain): (Vec<_>, Vec<_>) = model.weights.iter().partition(is_copied);
     let bytes = |weights: &[&Weight]| weights.iter().fold(0.0, |sum, it| sum + it.bytes);
     match setup.runner {

@@ -26,6 +26,8 @@ pub struct Setup {
     /// The most tokens in one graph.
     pub batch: u32,
     pub repacks: bool,
+    /// Whether a CPU computes with our kernels, and not only with the engine's.
+    pub has_own_kernels: bool,
     /// The most that it may take of a card.
     pub card_quota: Option<u64>,
     pub(crate) key_bytes: f64,
@@ -44,6 +46,7 @@ impl Setup {
             threads: 1,
             batch: BATCH,
             repacks: true,
+            has_own_kernels: false,
             card_quota: None,
             key_bytes: 2.0,
             value_bytes: 2.0,

@@ -11,6 +11,9 @@ const CACHE_WORK: f64 = 1.0;
 /// The arithmetic for each further token of a step, where the first one's is 1.
 const BATCH_WORK: f64 = 1.0;
 
+/// The arithmetic of our kernel for a weight that does not overlap with reading it, where the engine's is 1.
+const OWN_WORK: f64 = 0.2;
+
 /// A layer's small ops, and its threads' waits for each other. It shows in models under 1B.
 const LAYER_WORK: f64 = 2.5e6;
 
@@ -30,7 +33,7 @@ impl Step {
         for weight in &model.weights {
             bytes += model.read(weight, streams);
             let tokens = 1.0 + BATCH_WORK * (streams - 1.0);
-            work += model.read(weight, 1.0) * work_for_a_byte(weight) * tokens;
+            work += model.read(weight, 1.0) * work_for_a_byte(weight, setup) * tokens;
         }
         for layer in &model.layers {
             let read = layer.read(setup, depth.into()) * streams;
@@ -68,12 +71,18 @@ impl Step {
 }
 
 /// Fitted on a CPU with AVX-512, with repacking where a type has it.
-fn work_for_a_byte(weight: &Weight) -> f64 {
-    match weight.tensor_type.name {
+fn work_for_a_byte(weight: &Weight, setup: &Setup) -> f64 {
+    let engines = match weight.tensor_type.name {
         "Q4_K" | "F32" | "BF16" => 1.0,
         "Q6_K" | "Q8_0" | "IQ4_NL" => 1.1,
         "Q4_0" | "Q5_K" | "F16" | "IQ4_XS" | "MXFP4" => 1.25,
         // Q5_0, Q5_1, and those of under four bits.
         _ => 2.0,
-    }
+    };
+    engines
+        * if weight.has_own_kernel(setup) {
+            OWN_WORK
+        } else {
+            1.0
+        }
 }

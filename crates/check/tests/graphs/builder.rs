@@ -96,6 +96,23 @@ impl Builder {
         view
     }
 
+    /// A dense view of all of `of`.
+    pub fn reshape(&mut self, of: u16, shape: &[u64]) -> u16 {
+        let r#type = Type::from_raw(self[of].r#type).unwrap();
+        let view = self.node(Op::Reshape, &[of], r#type, shape);
+        (self[view].address, self[view].view_src) = (self[of].address, of);
+        view
+    }
+
+    /// Gives each tensor the use count that ggml would.
+    pub fn count_uses(&mut self) {
+        let operands = Vec::from_iter(self.tensors.iter().flat_map(|tensor| tensor.src));
+        for (number, tensor) in (0..).zip(&mut self.tensors) {
+            let uses = operands.iter().filter(|&&operand| operand == number);
+            tensor.uses = uses.count().try_into().unwrap();
+        }
+    }
+
     /// Sets the parameters of the last tensor.
     pub fn params(&mut self, params: &[i32]) {
         let last = self.last();

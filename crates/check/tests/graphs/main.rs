@@ -1,5 +1,6 @@
 //! Sends graphs, good and bad, through the checker's public face.
 
+#[allow(dead_code, reason = "other crates' tests use the rest")]
 mod builder;
 mod faults;
 mod kernels;

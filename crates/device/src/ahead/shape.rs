@@ -105,8 +105,8 @@ impl Shape {
             }
         }
         let on_card = |place: &Place| {
-            let info = state.buffers.info_for(&program.backend, place.buffer);
-            program.backend.is_card() && info.is_some()
+            let backend = program.executor.backend();
+            backend.is_card() && state.buffers.info_for(backend, place.buffer).is_some()
         };
         let suits = shape.inputs.contains(&Input::Tokens)
             && shape.results.len() <= MAX_RESULTS

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::path::PathBuf;
 
-use device::{Attachment, Config, Error, Session};
+use device::{Attachment, Config, Error, Kernels, Session};
 use ggml_sys::{Op, Type};
 use wire::message::{
     Address, Allocate, Define, Fixed, Free, Handle, MapFile, Read, Request, Run, Tensor, Write,
@@ -22,11 +22,12 @@ pub fn engine() -> PathBuf {
         .into()
 }
 
-pub fn config(files: Vec<Attachment>) -> Config {
+pub fn config(kernels: Kernels, files: Vec<Attachment>) -> Config {
     Config {
         engine: engine(),
         files,
         threads: 2,
+        kernels,
         memory_quota: QUOTA,
         gpu: None,
     }
@@ -58,12 +59,12 @@ pub struct Guest {
 
 impl Guest {
     pub fn new() -> Self {
-        Self::with_files(Vec::new()).unwrap()
+        Self::with(Kernels::Auto, Vec::new()).unwrap()
     }
 
     /// Has allocated the buffer that a [`Builder`] puts tensors in.
-    pub fn with_files(files: Vec<Attachment>) -> Result<Self, Error> {
-        let session = Session::new(&config(files), None)?;
+    pub fn with(kernels: Kernels, files: Vec<Attachment>) -> Result<Self, Error> {
+        let session = Session::new(&config(kernels, files), None)?;
         let mut guest = Self { session };
         assert_eq!(guest.allocate(SIZE), MEMORY);
         Ok(guest)

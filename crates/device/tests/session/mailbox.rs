@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::thread::{self, JoinHandle};
 
-use device::{Error, Meter};
+use device::{Error, Kernels, Meter};
 use ggml_sys::{Op, Type};
 use wire::channel::{self, CAPACITY, Channel, NUMBER, REQUESTS};
 use wire::mailbox;
@@ -33,7 +33,7 @@ impl Link {
         let (doorbell, far) = UnixStream::pair().unwrap();
         channel::announce(&doorbell, &mailbox::IN_ORDER).unwrap();
         let [its_memory, its_meter] = [&memory, &meter].map(|file| file.try_clone().unwrap());
-        let config = config(Vec::new());
+        let config = config(Kernels::Auto, Vec::new());
         let mut link = Self {
             channel: Channel::guest(&memory, doorbell.try_clone().unwrap().into()).unwrap(),
             device: thread::spawn(move || {

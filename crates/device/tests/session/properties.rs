@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 
 use check::Layout;
+use device::Kernels;
 use ggml_sys::{Op, Type};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -146,7 +147,8 @@ fn a_damaged_node_is_refused_or_writes_only_its_result() {
         failure_persistence: None,
         ..ProptestConfig::with_cases(CASES)
     };
-    let (guest, ran) = (RefCell::new(Guest::new()), RefCell::new(Vec::new()));
+    let guests = Kernels::ALL.map(|kernels| Guest::with(kernels, Vec::new()).unwrap());
+    let (guests, ran) = (RefCell::new(guests), RefCell::new(Vec::new()));
     let outcome = TestRunner::new(config).run(&cases, |(op, changes, index)| {
         let mut graph = sample(op).unwrap();
         changes
@@ -154,7 +156,10 @@ fn a_damaged_node_is_refused_or_writes_only_its_result() {
             .for_each(|change| damage(&mut graph, change));
         let used = lay_out(&mut graph);
         let has_result = span(&graph[graph.last()]) > 0;
-        if used <= SIZE && try_to_run(&mut guest.borrow_mut(), &graph, used, index) && has_result {
+        let runs = |guest: &mut Guest| used <= SIZE && try_to_run(guest, &graph, used, index);
+        let [ours, engines] = guests.borrow_mut().each_mut().map(runs);
+        assert_eq!(ours, engines, "only one kind of kernels refused it");
+        if ours && has_result {
             ran.borrow_mut().push(op);
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use device::pack::{self, Weight};
-use device::{Attachment, Error};
+use device::{Attachment, Error, Kernels};
 use ggml_sys::Op;
 use ggml_sys::Type::{F32, I32, Q4_0};
 use ggml_sys::backend::USAGE_COMPUTE;
@@ -74,12 +74,12 @@ fn token(number: u8) -> impl Iterator<Item = f32> {
 const VALUES: Values = Values(1);
 const OTHERS: Values = Values(2);
 
-struct Model(TempDir);
+struct Model(TempDir, Kernels);
 
 impl Model {
     /// A file of [`VALUES`], with a pack of `packed`. If they differ, results show which was read.
-    fn new(packed: Values) -> Self {
-        let model = Self(tempfile::tempdir().unwrap());
+    fn new(packed: Values, kernels: Kernels) -> Self {
+        let model = Self(tempfile::tempdir().unwrap(), kernels);
         fs::write(model.path(), packed.file()).unwrap();
         let weights = [
             (STACK, vec![COLUMNS, ROWS, EXPERTS]),
@@ -94,6 +94,7 @@ impl Model {
             &engine(),
             &model.path(),
             weights.into(),
+            kernels,
             File::create(model.pack()).unwrap(),
         )
         .unwrap();
@@ -111,10 +112,13 @@ impl Model {
 
     /// Has mapped the file, less its header, as [`FILE`].
     fn guest(&self, pack: Option<PathBuf>) -> Result<Guest, Error> {
-        let mut guest = Guest::with_files(vec![Attachment {
-            path: self.path(),
-            pack,
-        }])?;
+        let mut guest = Guest::with(
+            self.1,
+            vec![Attachment {
+                path: self.path(),
+                pack,
+            }],
+        )?;
         assert_eq!(guest.map(0, MATRIX, LENGTH - MATRIX)?, FILE);
         Ok(guest)
     }
@@ -148,7 +152,7 @@ fn assert_multiplies(guest: &mut Guest, values: Values) {
 
 #[test]
 fn a_range_lies_in_an_attached_file() {
-    let mut guest = Model::new(VALUES).guest(None).unwrap();
+    let mut guest = Model::new(VALUES, Kernels::Auto).guest(None).unwrap();
     let range = guest.map(0, MATRIX - 2, 4).unwrap();
     assert_eq!(guest.read(at(range, 0), 4).unwrap(), b"##\x00\x3c");
     assert_refused(guest.read(at(range, 1), 4), "rule on extent:");
@@ -160,7 +164,7 @@ fn a_range_lies_in_an_attached_file() {
 
 #[test]
 fn a_load_lies_in_its_file_and_in_a_writable_buffer() {
-    let mut guest = Model::new(VALUES).packed_guest();
+    let mut guest = Model::new(VALUES, Kernels::Auto).packed_guest();
     let small = guest.allocate(4);
     let mut load = |buffer, file, offset, size| {
         let to = at(buffer, 0);
@@ -182,7 +186,7 @@ fn a_load_lies_in_its_file_and_in_a_writable_buffer() {
 
 #[test]
 fn a_file_is_never_written() {
-    let model = Model::new(VALUES);
+    let model = Model::new(VALUES, Kernels::Auto);
     let mut guest = model.packed_guest();
     let (to, from, size) = (at(FILE, 0), at(MEMORY, 0), LENGTH - MATRIX);
     guest
@@ -218,68 +222,90 @@ fn a_file_is_never_written() {
 
 #[test]
 fn a_repacked_product_agrees_with_the_plain_one() {
-    let model = Model::new(VALUES);
-    assert_multiplies(&mut model.guest(None).unwrap(), VALUES);
-    assert_multiplies(&mut model.packed_guest(), VALUES);
+    for kernels in Kernels::ALL {
+        let model = Model::new(VALUES, kernels);
+        assert_multiplies(&mut model.guest(None).unwrap(), VALUES);
+        assert_multiplies(&mut model.packed_guest(), VALUES);
+    }
 }
 
 #[test]
 fn one_weight_is_multiplied_from_the_pack_and_gathered_from_the_file() {
-    let mut guest = Model::new(OTHERS).packed_guest();
-    let mut graph = product(&mut guest, 1);
-    let ids = guest.input(&mut graph, I32, &[1], &[5]);
-    graph.node(Op::GetRows, &[0, ids], F32, &[COLUMNS]);
-    assert_eq!(
-        guest.compute(&graph).unwrap(),
-        Vec::from_iter(VALUES.row(5))
-    );
-    assert_eq!(guest.floats(graph[2]), Vec::from_iter(OTHERS.times(0, 0)));
+    for kernels in Kernels::ALL {
+        let mut guest = Model::new(OTHERS, kernels).packed_guest();
+        let mut graph = product(&mut guest, 1);
+        let ids = guest.input(&mut graph, I32, &[1], &[5]);
+        graph.node(Op::GetRows, &[0, ids], F32, &[COLUMNS]);
+        assert_eq!(
+            guest.compute(&graph).unwrap(),
+            Vec::from_iter(VALUES.row(5))
+        );
+        assert_eq!(guest.floats(graph[2]), Vec::from_iter(OTHERS.times(0, 0)));
+    }
 }
 
 #[test]
 fn a_weight_in_another_shape_comes_from_the_file() {
-    let mut guest = Model::new(OTHERS).packed_guest();
-    let mut graph = Builder::default();
-    let taller = graph.weight(Q4_0, &[COLUMNS, 2 * ROWS]);
-    let x = guest.input(&mut graph, F32, &[COLUMNS], &Vec::from_iter(token(0)));
-    graph.node(Op::MulMat, &[taller, x], F32, &[2 * ROWS]);
-    let expected = Vec::from_iter(VALUES.times(0, 0).chain(VALUES.times(1, 0)));
-    assert_eq!(guest.compute(&graph).unwrap(), expected);
+    for kernels in Kernels::ALL {
+        let mut guest = Model::new(OTHERS, kernels).packed_guest();
+        let mut graph = Builder::default();
+        let taller = graph.weight(Q4_0, &[COLUMNS, 2 * ROWS]);
+        let x = guest.input(&mut graph, F32, &[COLUMNS], &Vec::from_iter(token(0)));
+        graph.node(Op::MulMat, &[taller, x], F32, &[2 * ROWS]);
+        let expected = Vec::from_iter(VALUES.times(0, 0).chain(VALUES.times(1, 0)));
+        assert_eq!(guest.compute(&graph).unwrap(), expected);
+    }
+}
+
+#[test]
+fn the_top_rows_of_a_weight_come_from_our_pack() {
+    let mut guest = Model::new(OTHERS, Kernels::Auto).packed_guest();
+    for (first, values) in [(0, OTHERS), (1, VALUES)] {
+        let mut graph = Builder::default();
+        let rows = graph.weight(Q4_0, &[COLUMNS, 3]);
+        graph[rows].address.offset = first * MATRIX_BYTES / ROWS;
+        let x = guest.input(&mut graph, F32, &[COLUMNS], &Vec::from_iter(token(0)));
+        graph.node(Op::MulMat, &[rows, x], F32, &[3]);
+        let expected = values.times(0, 0).skip(first.try_into().unwrap()).take(3);
+        assert_eq!(guest.compute(&graph).unwrap(), Vec::from_iter(expected));
+    }
 }
 
 #[test]
 fn repacked_experts_are_in_range_and_named_once() {
-    let mut guest = Model::new(OTHERS).packed_guest();
-    let mut graph = Builder::default();
-    let stack = graph.weight(Q4_0, &[COLUMNS, ROWS, EXPERTS]);
-    graph[stack].address.offset = STACK - MATRIX;
-    let x = guest.input(&mut graph, F32, &[COLUMNS], &Vec::from_iter(token(0)));
-    let scores = guest.input(&mut graph, F32, &[EXPERTS], &[2f32, 3., 4., 1.]);
-    let ranking = graph.node(Op::Argsort, &[scores], I32, &[EXPERTS]);
-    let ids = graph.head(ranking, 2);
-    let mut faked = graph.clone();
-    graph.node(Op::MulMatId, &[stack, x, ids], F32, &[ROWS, 2]);
-    let chosen =
-        |a: u64, b: u64| Vec::from_iter(OTHERS.times(1 + a, 0).chain(OTHERS.times(1 + b, 0)));
-    assert_eq!(guest.compute(&graph).unwrap(), chosen(3, 0));
+    for kernels in Kernels::ALL {
+        let mut guest = Model::new(OTHERS, kernels).packed_guest();
+        let mut graph = Builder::default();
+        let stack = graph.weight(Q4_0, &[COLUMNS, ROWS, EXPERTS]);
+        graph[stack].address.offset = STACK - MATRIX;
+        let x = guest.input(&mut graph, F32, &[COLUMNS], &Vec::from_iter(token(0)));
+        let scores = guest.input(&mut graph, F32, &[EXPERTS], &[2f32, 3., 4., 1.]);
+        let ranking = graph.node(Op::Argsort, &[scores], I32, &[EXPERTS]);
+        let ids = graph.head(ranking, 2);
+        let mut faked = graph.clone();
+        graph.node(Op::MulMatId, &[stack, x, ids], F32, &[ROWS, 2]);
+        let chosen =
+            |a: u64, b: u64| Vec::from_iter(OTHERS.times(1 + a, 0).chain(OTHERS.times(1 + b, 0)));
+        assert_eq!(guest.compute(&graph).unwrap(), chosen(3, 0));
 
-    let forged = guest.input(&mut faked, I32, &[2], &[1, 2]);
-    let copy = faked.node(Op::Dup, &[forged], I32, &[2]);
-    faked[copy].address = faked[ids].address;
-    faked.node(Op::MulMatId, &[stack, x, ids], F32, &[ROWS, 2]);
-    assert_eq!(guest.compute(&faked).unwrap(), chosen(1, 2));
-    for (values, words) in [
-        ([1, 1], "names expert 1 twice"),
-        ([1, 4], "4 is outside 0..4"),
-    ] {
-        guest.write(faked[forged].address, &values).unwrap();
-        assert_refused(guest.run(0), words);
+        let forged = guest.input(&mut faked, I32, &[2], &[1, 2]);
+        let copy = faked.node(Op::Dup, &[forged], I32, &[2]);
+        faked[copy].address = faked[ids].address;
+        faked.node(Op::MulMatId, &[stack, x, ids], F32, &[ROWS, 2]);
+        assert_eq!(guest.compute(&faked).unwrap(), chosen(1, 2));
+        for (values, words) in [
+            ([1, 1], "names expert 1 twice"),
+            ([1, 4], "4 is outside 0..4"),
+        ] {
+            guest.write(faked[forged].address, &values).unwrap();
+            assert_refused(guest.run(0), words);
+        }
     }
 }
 
 #[test]
 fn a_damaged_pack_is_named() {
-    let model = Model::new(VALUES);
+    let model = Model::new(VALUES, Kernels::Auto);
     let whole = fs::read(model.pack()).unwrap();
     let (body, magic) = (&whole[..whole.len() - 16], &pack::MAGIC);
     let counting = |entries: u64| [body, &entries.to_ne_bytes(), magic].concat();
@@ -300,16 +326,18 @@ fn a_damaged_pack_is_named() {
 
 #[test]
 fn a_damaged_entry_leaves_its_weight_to_the_file() {
-    const ENTRY: usize = 56;
-    let model = Model::new(OTHERS);
-    assert_multiplies(&mut model.packed_guest(), OTHERS);
-    let whole = fs::read(model.pack()).unwrap();
-    let entry = whole.len() - 16 - 2 * ENTRY;
-    // The matrix's rows, type and layout; then its start: misaligned, past the end, and far past it.
-    for (field, byte) in [(16, 16), (40, 99), (44, 99), (48, 1), (49, 16), (55, 0xff)] {
-        let mut damaged = whole.clone();
-        damaged[entry + field] = byte;
-        fs::write(model.pack(), damaged).unwrap();
-        assert_multiplies(&mut model.packed_guest(), VALUES);
+    for kernels in Kernels::ALL {
+        const ENTRY: usize = 56;
+        let model = Model::new(OTHERS, kernels);
+        assert_multiplies(&mut model.packed_guest(), OTHERS);
+        let whole = fs::read(model.pack()).unwrap();
+        let entry = whole.len() - 16 - 2 * ENTRY;
+        // The matrix's rows, type and layout; then its start: misaligned, past the end, and far past it.
+        for (field, byte) in [(16, 4), (40, 99), (44, 99), (48, 1), (49, 16), (55, 0xff)] {
+            let mut damaged = whole.clone();
+            damaged[entry + field] = byte;
+            fs::write(model.pack(), damaged).unwrap();
+            assert_multiplies(&mut model.packed_guest(), VALUES);
+        }
     }
 }

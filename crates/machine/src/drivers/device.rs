@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use device::{Attachment, Config, Gpu, Meter};
+use device::{Attachment, Config, Gpu, Kernels, Meter};
 use engine::Engine;
 
 use super::Launch;
@@ -12,6 +12,10 @@ use crate::gpu::Card;
 use crate::group::Group;
 use crate::worker::Job;
 use crate::{Error, Host, Settings, log};
+
+/// How long OpenMP's idle threads spin: under a millisecond. Our kernels do their own waiting, and
+/// between tokens the default would keep a core from the guest.
+const SPINS: &str = "10000";
 
 /// The guest's ends of a device.
 pub struct Socket {
@@ -25,6 +29,7 @@ pub struct Device<'a> {
     pub engine: &'a Engine,
     pub settings: &'a Settings,
     pub threads: u16,
+    pub kernels: Kernels,
     pub card: Option<&'a Card>,
     pub files: Vec<Attachment>,
     /// These three are as in [`device::Links`].
@@ -37,6 +42,7 @@ impl<'a> Device<'a> {
     pub fn new(
         launch: &Launch<'a>,
         card: Option<&'a Card>,
+        kernels: Kernels,
         files: Vec<Attachment>,
     ) -> Result<Self, Error> {
         Ok(Self {
@@ -44,6 +50,7 @@ impl<'a> Device<'a> {
             engine: launch.engine,
             settings: launch.settings,
             threads: launch.threads,
+            kernels,
             card,
             files,
             control: None,
@@ -61,6 +68,9 @@ impl<'a> Device<'a> {
             for path in (self.files.iter()).flat_map(|file| file.pack.iter().chain([&file.path])) {
                 command.read(path);
             }
+            if self.kernels == Kernels::Auto {
+                command.env("GOMP_SPINCOUNT", SPINS);
+            }
             let gpu = self.card.map(|card| {
                 card.backend.grant(command);
                 Gpu {
@@ -73,6 +83,7 @@ impl<'a> Device<'a> {
                     engine: self.engine.dir().into(),
                     files: self.files,
                     threads: self.threads,
+                    kernels: self.kernels,
                     memory_quota: self.settings.host_quota(self.card.is_some()),
                     gpu,
                 },

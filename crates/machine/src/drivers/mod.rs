@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::gpu::{Effort, Hardware};
 use crate::group::Group;
 use crate::roster::Roster;
-use crate::{DeviceKind, DriverKind, Error, Host, Settings, Vm, server};
+use crate::{DeviceKind, DriverKind, Error, Host, Kernels, Settings, Vm, server};
 
 pub(crate) trait Driver {
     /// Fails, before anything slow is done, if this host cannot run it.
@@ -126,6 +126,8 @@ pub(crate) struct Started {
     pub guest_memory: Option<u64>,
     /// The device's, if there is one.
     pub meter: Option<File>,
+    /// Those that its device runs.
+    pub kernels: Option<Kernels>,
     /// If it can be saved.
     pub guest: Option<qemu::Guest>,
     pub is_resumed: bool,

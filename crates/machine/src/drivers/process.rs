@@ -27,9 +27,12 @@ impl Driver for Process {
         check_system()?;
         let mut held = launch.hold()?;
         let placement = Placement::choose(launch)?;
-        let files = weights::attachments(launch, placement.uses_cpu(), &mut held)?;
-        let (socket, meter) =
-            Device::new(launch, placement.card(), files)?.start(mailbox()?, launch.group)?;
+        let kernels = placement.kernels(launch.settings);
+        let files =
+            weights::attachments(launch, placement.uses_cpu().then_some(kernels), &mut held)?;
+        placement.explain(launch, kernels);
+        let (socket, meter) = Device::new(launch, placement.card(), kernels, files)?
+            .start(mailbox()?, launch.group)?;
         let mut command = launch.server()?;
         let names: Vec<_> = server::files(launch).map(|(name, _)| name).collect();
         plug(
@@ -40,6 +43,7 @@ impl Driver for Process {
         launch.group.spawn("server", command)?;
         Ok(Started {
             meter: Some(meter),
+            kernels: Some(kernels),
             _held: held,
             ..Started::default()
         })
@@ -82,6 +86,7 @@ pub fn attach(
     host: &Host,
     engine: &Engine,
     card: Option<&Card>,
+    settings: &Settings,
     mut command: jail::Command,
 ) -> Result<(ExitStatus, String), Error> {
     check_system()?;
@@ -91,8 +96,9 @@ pub fn attach(
     let device = Device {
         host,
         engine,
-        settings: &Settings::default(),
-        threads: 1,
+        settings,
+        threads: settings.threads(),
+        kernels: settings.kernels,
         card,
         files: Vec::new(),
         control: None,

@@ -167,7 +167,8 @@ impl Subject<'_> {
         let base = self.registry.base(self.name);
         let now = Conditions::of(self.host, &record.clone().target())?;
         let fits = Snapshot::open(&base).and_then(|it| it.check(&now).and_then(|()| it.verify()));
-        if fits.is_ok() && record.settings.device == old.settings.device {
+        let computing = |it: &Record| (it.settings.device, it.settings.kernels);
+        if fits.is_ok() && computing(&record) == computing(&old) {
             // Only a start shows whether it still fits the hardware.
             match self.switch(record.clone(), Some(&base)) {
                 Err(Error::Named(Named::Stays { .. })) => {}

@@ -35,6 +35,7 @@ impl Conditions {
             ("the engine", pins::engine(host, settings)?),
             ("the device's protocol", wire::message::VERSION.to_string()),
             ("--driver", settings.driver.to_string()),
+            ("--kernels", settings.kernels.to_string()),
             ("--arch", settings.arch().to_string()),
             ("--ctx", shown(settings.ctx)),
             ("--parallel", settings.parallel().to_string()),

@@ -10,7 +10,7 @@ use engine::{Arch, Bundle, Engine, Image, Kernel, Programs};
 use files::At;
 use machine::drivers::{lume, process};
 use machine::gpu::{Effort, Hardware};
-use machine::{DeviceKind, Host, RunDir};
+use machine::{DeviceKind, Host, Kernels, RunDir, Settings};
 
 use crate::{output, settings};
 
@@ -43,13 +43,21 @@ pub enum Command {
     },
     /// Say whether llama.cpp's log shows a capped, an unlocked or a native Metal GPU
     Metal { log: PathBuf },
-    /// Run one of llama.cpp's test suites against the device
+    /// Run one of llama.cpp's test programs against the device
     Attach {
         #[arg(long, default_value = "cpu", value_parser = settings::device())]
         device: DeviceKind,
         /// A prebuilt engine that holds the suite
         #[arg(long)]
         engine: Option<PathBuf>,
+        #[arg(long, default_value = "auto", value_parser = settings::kernels())]
+        kernels: Kernels,
+        /// The device's
+        #[arg(long, default_value_t = 1)]
+        threads: u16,
+        /// A file that the program may read
+        #[arg(long)]
+        read: Vec<PathBuf>,
         program: String,
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
@@ -94,6 +102,9 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
         Command::Attach {
             device,
             engine,
+            kernels,
+            threads,
+            read,
             program,
             arguments,
         } => {
@@ -109,7 +120,16 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
                 .write(scratch.path())
                 .current_dir(scratch.path())
                 .env("TMPDIR", scratch.path());
-            let (status, log) = process::attach(host, &engine, hardware.card(), command)?;
+            for file in read {
+                command.read(&file);
+            }
+            let settings = Settings {
+                kernels,
+                threads: Some(threads),
+                ..Settings::default()
+            };
+            let (status, log) =
+                process::attach(host, &engine, hardware.card(), &settings, command)?;
             progress::note(log.trim_end());
             return Ok(if status.success() {
                 ExitCode::SUCCESS

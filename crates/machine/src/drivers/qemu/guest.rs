@@ -11,9 +11,10 @@ use wire::boot::Wake;
 use zerocopy::IntoBytes;
 
 use super::monitor::{MAX_STATE_BYTES, Monitor};
-use crate::Error;
 use crate::drivers::Accel;
+use crate::settings::engine_kernels;
 use crate::snapshot::{self, Conditions, Draft, Part, Saved, Snapshot, pages};
+use crate::{Error, Kernels};
 
 /// Enough to write tens of gigabytes to a slow disk.
 const DEVICE_DEADLINE: Duration = Duration::from_secs(10 * 60);
@@ -26,6 +27,9 @@ pub struct Shape {
     pub private_bytes: u64,
     /// Whether its device has the repacked weights.
     pub is_packed: bool,
+    /// Those that computed its KV cache, and so go on with it.
+    #[serde(default = "engine_kernels")]
+    pub kernels: Kernels,
 }
 
 #[derive(Debug)]

@@ -90,6 +90,7 @@ impl<'a> Starter<'a> {
                 board: Board::of(arch).name.into(),
                 private_bytes: self.memory.private,
                 is_packed: self.placement.uses_cpu(),
+                kernels: self.placement.kernels(self.launch.settings),
             };
             let spawned = self.spawn(shape, shared_memory("mailbox", SHARED)?, Some(image))?;
             await_greeting(&spawned.link, group, deadline)?;
@@ -142,12 +143,15 @@ impl<'a> Starter<'a> {
     ) -> Result<Spawned, Error> {
         let (launch, group) = (self.launch, self.launch.group);
         group.clear();
-        let files = weights::attachments(launch, shape.is_packed, &mut self.held)?;
+        let kernels = shape.kernels.resolved();
+        let files =
+            weights::attachments(launch, shape.is_packed.then_some(kernels), &mut self.held)?;
+        self.placement.explain(launch, kernels);
         let (device, control) = UnixStream::pair()?;
         let (socket, meter) = Device {
             control: Some(control),
             resumes: image.is_none(),
-            ..Device::new(launch, self.placement.card(), files)?
+            ..Device::new(launch, self.placement.card(), kernels, files)?
         }
         .start(shared.try_clone()?, group)?;
 
@@ -189,7 +193,7 @@ impl<'a> Starter<'a> {
     }
 
     fn finish(&mut self, spawned: Spawned, snapshot: Option<&Snapshot>) -> Result<Started, Error> {
-        let accel = spawned.shape.accel;
+        let (accel, kernels) = (spawned.shape.accel, spawned.shape.kernels.resolved());
         let guest_memory = Some(spawned.shape.private_bytes + SHARED);
         let card = self.placement.card();
         let quota = self.launch.settings.host_quota(card.is_some());
@@ -213,6 +217,7 @@ impl<'a> Starter<'a> {
             accel,
             guest_memory,
             meter: Some(spawned.meter),
+            kernels: Some(kernels),
             guest: Some(guest),
             is_resumed: snapshot.is_some(),
             ready: None,

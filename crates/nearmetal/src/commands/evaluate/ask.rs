@@ -47,7 +47,7 @@ fn body(kind: &Kind, case: &Case, max_tokens: u32) -> Value {
         Kind::Remote { name } => body["model"] = name.as_str().into(),
         Kind::Vm(target) => {
             body["model"] = target.name().into();
-            // Rounding, and so the answer, would depend on which case the clone had before.
+            // With the engine's kernels, the answer would depend on which case the clone had before.
             body["cache_prompt"] = false.into();
         }
     }

@@ -72,7 +72,7 @@ impl<'a> Pool<'a> {
 async fn clones(host: &Host, target: &Target, wanted: usize) -> Result<Vec<Gateway>> {
     let mut target = target.clone();
     if target.settings.threads.is_none() {
-        // Or rounding, and so an answer, would depend on how many others were busy at the time.
+        // With the engine's kernels, an answer would otherwise depend on how many others were busy.
         let each = usize::from(target.settings.threads()) / wanted;
         target.settings.threads = Some(each.max(1).try_into()?);
     }

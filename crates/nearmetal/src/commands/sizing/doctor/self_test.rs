@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use machine::drivers::lume::Installed;
-use machine::{DeviceKind, DriverKind, Host, Settings};
+use machine::{DeviceKind, DriverKind, Host, Kernels, Settings};
 use measure::Tried;
 use serde::Serialize;
 
@@ -47,6 +47,8 @@ pub async fn run(host: &Host, model: &str) -> Result<Vec<Attempt>> {
     let settings = |driver| Settings {
         driver,
         device,
+        // So that each driver's text can be compared with native's.
+        kernels: Kernels::Engine,
         ..Settings::default()
     };
     // A model that cannot be had is no driver's fault.

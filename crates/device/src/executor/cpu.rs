@@ -1,0 +1,95 @@
+//! Runs a plan on our CPU kernels, and leaves to ggml the steps that have none.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use kernels::{Isa, Memory, Runner};
+use lower::{Action, Kernel, Piece, Plan, Step};
+
+use super::engine::Nodes;
+use super::{Engine, Executable, Executor};
+use crate::Error;
+use crate::backend::Backend;
+use crate::buffers::Buffers;
+use crate::turn::Lane;
+
+#[derive(Debug)]
+pub struct Cpu {
+    fallback: Engine,
+    /// All its graphs share this working memory.
+    runner: Rc<RefCell<Runner>>,
+}
+
+#[derive(Debug)]
+struct Compiled {
+    plan: Plan,
+    memory: Memory,
+    fallback: Nodes,
+    runner: Rc<RefCell<Runner>>,
+}
+
+impl Cpu {
+    pub fn new(fallback: Engine, isa: Isa, threads: u16) -> Self {
+        fallback.backend().ignore_batch_size();
+        Self {
+            fallback,
+            runner: Rc::new(Runner::new(isa, threads.into()).into()),
+        }
+    }
+}
+
+impl Executor for Cpu {
+    fn backend(&self) -> &Rc<Backend> {
+        self.fallback.backend()
+    }
+
+    fn lane(&self) -> Lane {
+        Lane::Cpu
+    }
+
+    fn compile(
+        &self,
+        graph: &check::Graph,
+        buffers: &Buffers,
+    ) -> Result<Box<dyn Executable>, Error> {
+        Ok(Box::new(Compiled {
+            fallback: self.fallback.bind(graph, buffers)?,
+            plan: Plan::new(graph, graph.slices(), Some(kernels::supports)),
+            // SAFETY: the graph's places are in these buffers, and a pack is mapped read-only.
+            memory: unsafe { Memory::new(graph, |view| buffers.binding(view)) },
+            runner: Rc::clone(&self.runner),
+        }))
+    }
+}
+
+impl Executable for Compiled {
+    fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    unsafe fn run(&self, piece: &Piece, threads: u16) -> Result<(), Error> {
+        let backend = &*self.fallback.backend;
+        backend.limit_threads(threads);
+        let steps = &self.plan.steps()[piece.steps.clone()];
+        for steps in steps.chunk_by(|a, b| kernel(a).is_some() == kernel(b).is_some()) {
+            let (kernels, band) = (steps.iter().filter_map(kernel), piece.band.clone());
+            // SAFETY: as the caller promises, and all three fields are of one graph.
+            unsafe {
+                match kernel(&steps[0]) {
+                    Some(_) => {
+                        (self.runner.borrow_mut()).run(kernels, band, &self.memory, backend)?
+                    }
+                    None => self.fallback.run(steps, band)?,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn kernel(step: &Step) -> Option<&Kernel> {
+    match &step.action {
+        Action::Kernel(kernel) => Some(kernel),
+        Action::Engine(_) => None,
+    }
+}

@@ -1,0 +1,172 @@
+//! Runs nodes on a ggml back end, for a CPU or a GPU.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use ggml_sys::{Graph, Op, Tensor};
+use lower::{Action, Piece, Plan, Step};
+
+use super::{Executable, Executor, bands};
+use crate::Error;
+use crate::backend::Backend;
+use crate::buffers::Buffers;
+use crate::native::Native;
+use crate::turn::Lane;
+
+#[derive(Debug)]
+pub struct Engine(Rc<Backend>);
+
+/// A graph as ggml's structures, bound to memory.
+#[derive(Debug)]
+pub struct Nodes {
+    pub backend: Rc<Backend>,
+    /// It points into the two fields below.
+    graph: Graph,
+    native: Native,
+    /// Stand-ins for weights, in their products only: a repacked tensor cannot be gathered from.
+    _repacked: Vec<Tensor>,
+}
+
+#[derive(Debug)]
+struct Compiled {
+    plan: Plan,
+    nodes: Nodes,
+}
+
+impl Engine {
+    pub fn new(backend: Backend) -> Self {
+        Self(Rc::new(backend))
+    }
+
+    pub fn bind(&self, checked: &check::Graph, buffers: &Buffers) -> Result<Nodes, Error> {
+        let backend = &self.0;
+        let (tensors, places) = (checked.outline().tensors(), checked.places());
+        let mut native = Native::new(checked.outline());
+        let is_product = |tensor: &check::Tensor| matches!(tensor.op, Op::MulMat | Op::MulMatId);
+        let mut repacked: Vec<Tensor> =
+            Vec::with_capacity(tensors.iter().filter(|tensor| is_product(tensor)).count());
+        for (number, (tensor, &place)) in tensors.iter().zip(places).enumerate() {
+            // SAFETY: nothing else refers to it. Its operands are other tensors, before it.
+            let node = unsafe { &mut *native.tensor(number) };
+            buffers.bind(backend, node, place);
+            let Some(place) = place else { continue };
+            if let Some(root) = tensor.view_src.and_then(|root| places[usize::from(root)]) {
+                node.view_offs = place.offset.saturating_sub(root.offset);
+            }
+            // SAFETY: the checker saw to its operands, and `native` keeps them alive.
+            if tensor.computes() && !unsafe { backend.supports(node) } {
+                return Err(Error::Unsupported(tensor.op));
+            }
+            // A card may work in room after a result. A quantised row's padding is within the slack.
+            if backend.is_card() && tensor.computes() && !tensor.layout.r#type.is_quantized() {
+                // SAFETY: as above.
+                let size = unsafe { backend.alloc_size(node) };
+                buffers.place(place.address(), size, true)?;
+            }
+            if is_product(tensor)
+                && check::suits_repacked(tensor, tensors)
+                && let Some(place) = tensor.src[0].and_then(|weight| places[usize::from(weight)])
+                // SAFETY: it has a place, so it exists, and `native` keeps it alive.
+                && let Some(twin) = buffers.repacked(backend, place, unsafe { &*node.src[0] })
+            {
+                let plain = std::mem::replace(
+                    &mut node.src[0],
+                    repacked.as_mut_ptr().wrapping_add(repacked.len()),
+                );
+                repacked.push(twin);
+                // SAFETY: as above; and the vector has room for every product, so the twin stays put.
+                if !unsafe { backend.supports(node) } {
+                    node.src[0] = plain;
+                }
+            }
+        }
+        Ok(Nodes {
+            backend: Rc::clone(backend),
+            graph: native.graph(),
+            native,
+            _repacked: repacked,
+        })
+    }
+}
+
+impl Executor for Engine {
+    fn backend(&self) -> &Rc<Backend> {
+        &self.0
+    }
+
+    fn lane(&self) -> Lane {
+        if self.0.is_card() {
+            Lane::Card
+        } else {
+            Lane::Cpu
+        }
+    }
+
+    fn compile(
+        &self,
+        graph: &check::Graph,
+        buffers: &Buffers,
+    ) -> Result<Box<dyn Executable>, Error> {
+        let plan = match self.lane() {
+            Lane::Card => Plan::new(graph, &[graph.uncut()], None),
+            Lane::Cpu => Plan::new(graph, graph.slices(), None),
+        };
+        let nodes = self.bind(graph, buffers)?;
+        Ok(Box::new(Compiled { plan, nodes }))
+    }
+}
+
+impl Executable for Compiled {
+    fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    unsafe fn run(&self, piece: &Piece, threads: u16) -> Result<(), Error> {
+        self.nodes.backend.limit_threads(threads);
+        // SAFETY: as the caller promises.
+        unsafe {
+            self.nodes
+                .run(&self.plan.steps()[piece.steps.clone()], piece.band.clone())
+        }
+    }
+}
+
+impl Nodes {
+    /// Runs those of `steps` that are the engine's. Neighbours go to ggml together, for it to fuse.
+    ///
+    /// # Safety
+    /// As for [`Executable::run`], of which these must be some steps and the band.
+    pub unsafe fn run(&self, steps: &[Step], band: Option<Range<u64>>) -> Result<(), Error> {
+        let compute = |nodes: &[*mut Tensor]| {
+            // The uid stays, which is sound as a GPU always gets the same nodes.
+            let mut graph = Graph {
+                nodes: nodes.as_ptr().cast_mut(),
+                n_nodes: nodes
+                    .len()
+                    .try_into()
+                    .expect("a graph has few enough nodes"),
+                ..self.graph
+            };
+            // SAFETY: the graph is checked, and the caller promises the rest.
+            unsafe { self.backend.compute(&mut graph) }
+        };
+        let ranges = steps.iter().filter_map(|step| match &step.action {
+            Action::Engine(nodes) => Some(nodes.clone()),
+            Action::Kernel(_) => None,
+        });
+        let mut ranges = ranges.peekable();
+        while let Some(mut range) = ranges.next() {
+            while let Some(next) = ranges.next_if(|next| next.start == range.end) {
+                range.end = next.end;
+            }
+            match (&self.native.nodes()[range], band.clone()) {
+                // SAFETY: `native` keeps the node and its operands alive, and the plan cut the band.
+                (&[.., node], Some(queries)) => {
+                    unsafe { bands::with(&*node, queries, |band| compute(&[band])) }?
+                }
+                (nodes, _) => compute(nodes)?,
+            }
+        }
+        Ok(())
+    }
+}

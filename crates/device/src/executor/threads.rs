@@ -1,0 +1,42 @@
+//! Lends ggml's threads to our kernels, by running a graph of one custom op.
+
+use std::ffi::{c_int, c_void};
+
+use ggml_sys::{CustomParams, FLAG_COMPUTE, Graph, N_TASKS_MAX, Op, Tensor};
+use kernels::Threads;
+
+use crate::backend::Backend;
+
+type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+impl Threads for Backend {
+    fn run(&self, mut work: Work<'_>) {
+        unsafe extern "C" fn call(_: *mut Tensor, index: c_int, count: c_int, work: *mut c_void) {
+            let [index, count] = [index, count].map(|n| n.try_into().expect("ggml counts from 0"));
+            // SAFETY: this is the argument below, which outlives the graph's run.
+            unsafe { (*work.cast::<Work<'_>>())(index, count) }
+        }
+        assert!(!self.is_card(), "only a CPU has threads");
+        let mut node = Tensor {
+            ne: [1; 4],
+            op: Op::Custom as u32,
+            flags: FLAG_COMPUTE,
+            ..Tensor::ZERO
+        };
+        let params = CustomParams {
+            fun: call,
+            n_tasks: N_TASKS_MAX,
+            userdata: (&raw mut work).cast(),
+        };
+        let mut nodes = [&raw mut node];
+        // SAFETY: a tensor's parameters have room for these, and ggml's custom op only calls the
+        // function. It touches no buffer.
+        let outcome = unsafe {
+            (&raw mut (*nodes[0]).op_params)
+                .cast::<CustomParams>()
+                .write_unaligned(params);
+            self.compute(&mut Graph::of(&mut nodes))
+        };
+        outcome.expect("the op needs no memory, and nothing interrupts it");
+    }
+}

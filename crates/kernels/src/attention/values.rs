@@ -1,0 +1,195 @@
+//! The weighted sum of the values, in fixed point.
+//!
+//! A row's weights add up to 1, so its sum is no greater than its greatest value. Values are nearly
+//! always under [`USUAL_PEAK`], and then have a fixed unit. Past that, a row takes its unit from
+//! the values that it weighs, and from no others.
+
+use super::blocks::is_hidden;
+use super::cache::{Cells, Decoded, Head};
+use super::{Scratch, Task};
+use crate::math;
+use crate::simd::{LANES, Lanes, Simd, unpad};
+
+const USUAL_PEAK: f32 = 256.0;
+
+/// What values up to `peak` are multiplied by, so that their sum stays under 2^30. NaN if none will do.
+fn units_in_one(peak: f32) -> f32 {
+    let power = f32::from_bits(peak.max(USUAL_PEAK / 2.0).to_bits() & f32::INFINITY.to_bits());
+    if peak.is_finite() {
+        (1 << 29) as f32 / power
+    } else {
+        f32::NAN
+    }
+}
+
+/// Stores the task's results.
+#[inline(always)]
+pub fn sum<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
+    let (values, queries) = (&task.operands.values, task.queries.len());
+    let (start, width) = (task.start_in(values), values.ne[0].div_ceil(LANES));
+    let Scratch {
+        blocks,
+        decoded,
+        vectors,
+        scores,
+        shares,
+    } = scratch;
+    decoded.resize(width, Default::default());
+    vectors.clear();
+    vectors.resize(task.rows() * width, Lanes::default());
+
+    let (usual, shared_heads) = (units_in_one(0.0), task.shared_heads());
+    let mut peak = s.splat_word(0);
+    for index in 0..blocks.len() {
+        let (block, scores) = (blocks.get(index), &scores[index * task.rows()..]);
+        let cells = Cells::new(values, &block);
+        for shared in shared_heads.clone() {
+            let (start, heads) = (start + shared * values.nb[2], task.heads_of(shared));
+            if let Some(halves) = cells.halves(start).filter(|_| task.reads_once()) {
+                let row = heads.start;
+                peak = add(
+                    s,
+                    &mut vectors[row * width..][..width],
+                    &scores[row],
+                    shares[row] * usual,
+                    &halves,
+                    peak,
+                );
+                continue;
+            }
+            cells.decode(s, start, decoded);
+            peak = highest(s, peak, decoded);
+            for head in heads {
+                for (row, mask) in (head * queries..).zip(block.masks) {
+                    if !is_hidden(mask) {
+                        add(
+                            s,
+                            &mut vectors[row * width..][..width],
+                            &scores[row],
+                            shares[row] * usual,
+                            &decoded[..],
+                            peak,
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    let is_usual = math::highest(s, peak) < USUAL_PEAK;
+    for row in 0..task.rows() {
+        let (query, head) = (
+            task.queries.start + row % queries,
+            task.heads.start + row / queries,
+        );
+        let units = if is_usual {
+            usual
+        } else {
+            sum_with_care(s, task, scratch, row)
+        };
+        let factor = if scratch.shares[row].is_nan() {
+            f32::NAN
+        } else {
+            1.0 / units
+        };
+        let result = &task.operands.result;
+        // SAFETY: a result is writable and its rows share no bytes. Only this task has this row, and
+        // as the step is sound, none reads it.
+        let out = unsafe {
+            result
+                .bytes
+                .get_mut::<f32>(result.offset([head, query, task.sequence]), result.ne[0])
+        };
+        for (sum, out) in scratch.vectors[row * width..]
+            .iter()
+            .zip(out.chunks_mut(LANES))
+        {
+            unpad(
+                s.store(s.mul(s.to_floats(s.bits(s.load(&sum.0))), s.splat(factor))),
+                out,
+            );
+        }
+    }
+}
+
+/// Sums one row again, from only the values that it weighs. Returns how many units 1 has.
+#[inline(always)]
+fn sum_with_care<S: Simd>(s: S, task: &Task, scratch: &mut Scratch, row: usize) -> f32 {
+    let Scratch {
+        blocks,
+        decoded,
+        vectors,
+        scores,
+        shares,
+    } = scratch;
+    let (values, queries, width) = (&task.operands.values, task.queries.len(), decoded.len());
+    let shared = (task.heads.start + row / queries) / task.operands.group;
+    let start = task.start_in(values) + shared * values.nb[2];
+    let sums = &mut vectors[row * width..][..width];
+    sums.fill(Lanes::default());
+    let (mut peak, mut units) = (s.splat_word(0), None);
+    for _ in ["measure", "sum"] {
+        for index in 0..blocks.len() {
+            let (block, weights) = (blocks.get(index), &scores[index * task.rows() + row]);
+            if is_hidden(&block.masks[row % queries]) {
+                continue;
+            }
+            Cells::new(values, &block).decode(s, start, decoded);
+            for key in (0..LANES).filter(|&key| weights.0[key] == 0.0) {
+                decoded
+                    .iter_mut()
+                    .for_each(|columns| columns[key] = Lanes::default());
+            }
+            match units {
+                None => peak = highest(s, peak, decoded),
+                Some(units) => _ = add(s, sums, weights, shares[row] * units, &decoded[..], peak),
+            }
+        }
+        units = Some(units_in_one(math::highest(s, peak)));
+    }
+    units.unwrap_or(f32::NAN)
+}
+
+#[inline(always)]
+fn highest<S: Simd>(s: S, mut peak: S::Words, values: &Decoded) -> S::Words {
+    for columns in values {
+        for lanes in columns {
+            peak = math::peak(s, peak, s.load(&lanes.0));
+        }
+    }
+    peak
+}
+
+/// Adds a block's values to `sums`, whose bits are integers. Returns `peak`, raised by those values;
+/// that costs nothing where the result is unused.
+#[inline(always)]
+fn add<S: Simd>(
+    s: S,
+    sums: &mut [Lanes],
+    exponentials: &Lanes,
+    factor: f32,
+    values: &(impl Head + ?Sized),
+    mut peak: S::Words,
+) -> S::Words {
+    let weights = s.store(s.mul(s.load(&exponentials.0), s.splat(factor)));
+    // In memory, a weight is spread over a vector by its load. From a register that takes a shuffle.
+    let weights = std::hint::black_box(&weights);
+    in_runs!(sums.len(), |first, N| {
+        let (out, mut run) = (&mut sums[first..][..N], [s.splat_word(0); N]);
+        for index in 0..N {
+            run[index] = s.bits(s.load(&out[index].0));
+        }
+        for (key, &weight) in weights.iter().enumerate() {
+            let columns = values.load::<S, N>(s, first, key);
+            for index in 0..N {
+                peak = math::peak(s, peak, columns[index]);
+                run[index] =
+                    s.wrapping_add(run[index], s.round(s.mul(s.splat(weight), columns[index])));
+            }
+        }
+        for index in 0..N {
+            out[index].0 = s.store(s.with_bits(run[index]));
+        }
+    });
+    peak
+}

@@ -1,0 +1,202 @@
+//! The types of weights that have a product kernel, each in a small file of its own.
+//!
+//! A tile is one block from each of 16 rows, interleaved so that a row is a vector's lane and
+//! nothing is summed across lanes. A strip is the tiles of 16 whole rows. A packed tensor is the
+//! strips of each matrix in turn, with the last of each filled up by rows of zeros.
+
+mod floats;
+mod iq4;
+mod mxfp4;
+mod parts;
+mod q2_k;
+mod q3_k;
+mod q4_0;
+mod q4_k;
+mod q5_0;
+mod q5_k;
+mod q6_k;
+mod q8_0;
+mod with_min;
+
+use ggml_sys::Type;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::inputs::{Form, Input};
+use crate::simd::{Isa, LANES, Lanes, Simd, Vectorized};
+
+const WHOLE: &str = "it is whole, aligned blocks";
+
+/// One block from each of 16 rows. It has the size of those blocks.
+trait Tile: FromBytes + IntoBytes + Immutable + KnownLayout {
+    type Input: Input;
+
+    /// Takes a block as GGUF stores it.
+    fn set_row(&mut self, lane: usize, block: &[u8]);
+
+    /// Adds the product with each of `N` tokens to that token's sum.
+    fn accumulate<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        inputs: [&Self::Input; N],
+        sums: &mut [S::Floats; N],
+    );
+
+    /// The scalar reference for one row and one token, straight from GGUF's block.
+    fn reference(block: &[u8], input: &Self::Input, sum: f32) -> f32;
+}
+
+/// The kernels for one type of weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    pub(crate) input: Form,
+    set_row: fn(&mut [u8], usize, &[u8]),
+    multiply: fn(Isa, Strip<'_>),
+    reference: fn(&[u8], &[f32]) -> f32,
+}
+
+/// The products of one strip with some rows of an input.
+pub(crate) struct Strip<'a> {
+    pub tiles: &'a [u8],
+    /// All rows, in the format's form.
+    pub inputs: &'a [u8],
+    pub rows: &'a [usize],
+    /// One for each of `rows`.
+    pub sums: &'a mut [Lanes],
+}
+
+impl Format {
+    /// How many rows a strip has.
+    pub const ROWS: usize = LANES;
+
+    pub fn of(r#type: Type) -> Option<Self> {
+        Some(match r#type {
+            Type::F32 => Self::new::<floats::F32>(),
+            Type::F16 => Self::new::<floats::F16>(),
+            Type::BF16 => Self::new::<floats::Bf16>(),
+            Type::Q4_0 => Self::new::<q4_0::Q4_0>(),
+            Type::Q4_1 => Self::new::<with_min::Q4_1>(),
+            Type::Q5_0 => Self::new::<q5_0::Q5_0>(),
+            Type::Q5_1 => Self::new::<with_min::Q5_1>(),
+            Type::Q8_0 => Self::new::<q8_0::Q8_0>(),
+            Type::Q2_K => Self::new::<q2_k::Q2K>(),
+            Type::Q3_K => Self::new::<q3_k::Q3K>(),
+            Type::Q4_K => Self::new::<q4_k::Q4K>(),
+            Type::Q5_K => Self::new::<q5_k::Q5K>(),
+            Type::Q6_K => Self::new::<q6_k::Q6K>(),
+            Type::IQ4_NL => Self::new::<iq4::Nl>(),
+            Type::IQ4_XS => Self::new::<iq4::Xs>(),
+            Type::MXFP4 => Self::new::<mxfp4::Mxfp4>(),
+            _ => return None,
+        })
+    }
+
+    fn new<T: Tile>() -> Self {
+        Self {
+            input: T::Input::FORM,
+            set_row: |strip, lane, row| {
+                let tiles = <[T]>::mut_from_bytes(strip).expect(WHOLE);
+                for (tile, block) in tiles
+                    .iter_mut()
+                    .zip(row.chunks_exact(size_of::<T>() / LANES))
+                {
+                    tile.set_row(lane, block);
+                }
+            },
+            multiply: |isa, strip| {
+                let tiles = <[T]>::ref_from_bytes(strip.tiles).expect(WHOLE);
+                isa.run(Multiply { tiles, strip });
+            },
+            reference: |row, input| {
+                let blocks = row.chunks_exact(size_of::<T>() / LANES);
+                let inputs = input
+                    .chunks_exact(T::Input::COLUMNS)
+                    .map(T::Input::reference);
+                (blocks.zip(inputs))
+                    .fold(0.0, |sum, (block, input)| T::reference(block, &input, sum))
+            },
+        }
+    }
+
+    /// Makes a strip of up to 16 rows, in `buffer`. It is as long as 16 rows.
+    pub fn pack<'a, 'b>(
+        &self,
+        rows: impl Iterator<Item = &'a [u8]>,
+        buffer: &'b mut Vec<u32>,
+    ) -> &'b [u8] {
+        buffer.clear();
+        for (lane, row) in rows.enumerate() {
+            buffer.resize(row.len() * LANES / size_of::<u32>(), 0);
+            (self.set_row)(buffer.as_mut_bytes(), lane, row);
+        }
+        buffer.as_bytes()
+    }
+
+    /// The scalar reference: what the kernels make of one row of weights and one token, bit for bit.
+    pub fn reference(&self, row: &[u8], input: &[f32]) -> f32 {
+        (self.reference)(row, input)
+    }
+
+    pub(crate) fn multiply(&self, isa: Isa, strip: Strip<'_>) {
+        (self.multiply)(isa, strip);
+    }
+}
+
+struct Multiply<'a, T> {
+    tiles: &'a [T],
+    strip: Strip<'a>,
+}
+
+impl<T: Tile> Vectorized for Multiply<'_, T> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Strip {
+            inputs,
+            mut rows,
+            mut sums,
+            ..
+        } = self.strip;
+        let inputs = <[T::Input]>::ref_from_bytes(inputs).expect(WHOLE);
+        while !rows.is_empty() {
+            let done = match rows.len() {
+                1 => multiply::<S, T, 1>(s, self.tiles, inputs, rows, sums),
+                2 => multiply::<S, T, 2>(s, self.tiles, inputs, rows, sums),
+                7.. if S::TOKENS == 8 => multiply::<S, T, 8>(s, self.tiles, inputs, rows, sums),
+                _ => multiply::<S, T, 4>(s, self.tiles, inputs, rows, sums),
+            };
+            (rows, sums) = (&rows[done..], &mut sums[done..]);
+        }
+    }
+}
+
+/// Multiplies by the first `N` of `rows`, the last of which repeats if they are fewer. Returns how
+/// many it has done.
+#[inline(always)]
+fn multiply<S: Simd, T: Tile, const N: usize>(
+    s: S,
+    tiles: &[T],
+    inputs: &[T::Input],
+    rows: &[usize],
+    out: &mut [Lanes],
+) -> usize {
+    let count = rows.len().min(N);
+    let mut tokens = [inputs; N];
+    for (token, input) in tokens.iter_mut().enumerate() {
+        *input = &inputs[rows[token.min(count - 1)] * tiles.len()..][..tiles.len()];
+    }
+    let mut sums = [s.splat(0.0); N];
+    for column in 0..tiles.len() {
+        let mut blocks = [&tokens[0][column]; N];
+        for token in 1..N {
+            blocks[token] = &tokens[token][column];
+        }
+        tiles[column].accumulate(s, blocks, &mut sums);
+    }
+    let mut stored = [Lanes::default(); N];
+    for token in 0..N {
+        stored[token].0 = s.store(sums[token]);
+    }
+    for (out, sum) in out.iter_mut().zip(stored) {
+        *out = sum;
+    }
+    count
+}

@@ -1,0 +1,145 @@
+//! Q4_K: 8 groups of 32 weights, each `scale * group_scale * code - min_scale * group_min`.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::Tile;
+use super::parts::{
+    Halves, Words, add_scaled, add_total, bits, dot, field, half, half_bits, plus_total, set_lane,
+    stream, stream_halves,
+};
+use crate::inputs::Block256;
+use crate::simd::Simd;
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Q4K {
+    head: Head,
+    /// An even group is in the low halves of 8 words, and the next in their high halves.
+    codes: [[Words; 8]; 4],
+}
+
+/// The first 16 bytes of a block, which Q5_K has too.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Head {
+    scale: Halves,
+    min_scale: Halves,
+    /// The groups' scales and mins, of 6 bits each.
+    groups: [Words; 3],
+}
+
+impl Head {
+    pub fn set_row(&mut self, lane: usize, block: &[u8]) {
+        (self.scale[lane], self.min_scale[lane]) = (half_bits(block), half_bits(&block[2..]));
+        set_lane(&mut self.groups, lane, &block[4..]);
+    }
+
+    /// The groups' scales (0) or mins (1), a byte for each.
+    #[inline(always)]
+    pub fn unpack<S: Simd>(&self, s: S, which: usize) -> [S::Words; 2] {
+        let (own, shared) = (
+            stream(s, &self.groups[which], true),
+            stream(s, &self.groups[2], which == 0),
+        );
+        [
+            field(s, own, 0, 6, 0),
+            s.or(field(s, shared, 4 * which, 4, 0), field(s, own, 6, 2, 4)),
+        ]
+    }
+
+    /// `totals` are the products with the codes, times the groups' scales.
+    #[inline(always)]
+    pub fn finish<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        totals: [S::Words; N],
+        inputs: [&Block256; N],
+        sums: &mut [S::Floats; N],
+    ) {
+        let scale = stream_halves(s, &self.scale);
+        for token in 0..N {
+            add_total(
+                s,
+                &mut sums[token],
+                totals[token],
+                scale,
+                inputs[token].scale,
+            );
+        }
+        let (mins, mut totals) = (self.unpack(s, 1), [s.splat_word(0); N]);
+        unrolled!(pair in [0, 1, 2, 3] {
+            let mins = s.and(s.shift_right(mins[pair / 2], pair % 2 * 8), s.splat_word(0x00ff_00ff));
+            for token in 0..N {
+                totals[token] = s.dot_pairs(totals[token], mins, inputs[token].sums[pair]);
+            }
+        });
+        let scale = s.sub(s.splat(0.0), s.load_halves(&self.min_scale));
+        for token in 0..N {
+            add_total(
+                s,
+                &mut sums[token],
+                totals[token],
+                scale,
+                inputs[token].scale,
+            );
+        }
+    }
+
+    pub fn reference(block: &[u8], code: impl Fn(usize) -> i32, input: &Block256, sum: f32) -> f32 {
+        let of_group = |which: usize, column: usize| match (column / 32, &block[4 + 4 * which..]) {
+            (group @ ..4, own) => bits(own[group], 0, 6),
+            (group, own) => bits(block[8 + group], 4 * which, 4) + 16 * bits(own[group - 4], 6, 2),
+        };
+        let total = input.dot(|column| of_group(0, column) * code(column));
+        let sum = plus_total(sum, total, half(block), input.scale);
+        plus_total(
+            sum,
+            input.dot(|column| of_group(1, column)),
+            0.0 - half(&block[2..]),
+            input.scale,
+        )
+    }
+}
+
+/// The low 4 bits of a column's code.
+pub fn low_bits(bytes: &[u8], column: usize) -> i32 {
+    bits(
+        bytes[column / 64 * 32 + column % 32],
+        column / 32 % 2 * 4,
+        4,
+    )
+}
+
+impl Tile for Q4K {
+    type Input = Block256;
+
+    fn set_row(&mut self, lane: usize, block: &[u8]) {
+        self.head.set_row(lane, block);
+        set_lane(self.codes.as_flattened_mut(), lane, &block[16..]);
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        inputs: [&Block256; N],
+        sums: &mut [S::Floats; N],
+    ) {
+        let (scales, mut totals) = (self.head.unpack(s, 0), [s.splat_word(0); N]);
+        for (pair, words) in self.codes.iter().enumerate() {
+            unrolled!(odd in [0, 1] {
+                let (group, mut partials) = (2 * pair + odd, [s.dot_start([0; 2]); N]);
+                unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
+                    let codes = field(s, stream(s, &words[word], word % 2 == odd), 4 * odd, 4, 0);
+                    dot(s, &mut partials, codes, inputs, 8 * group + word);
+                });
+                add_scaled(s, &mut totals, partials, scales[group / 4], group % 4);
+            });
+        }
+        self.head.finish(s, totals, inputs, sums);
+    }
+
+    fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {
+        Head::reference(block, |column| low_bits(&block[16..], column), input, sum)
+    }
+}

@@ -1,0 +1,198 @@
+//! The bytes behind a graph's views. Each access is checked against its view once more.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use check::{Graph, View};
+use ggml_sys::Type;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::BadIndex;
+
+/// Where a tensor lies.
+#[derive(Clone, Copy, Debug)]
+pub struct Binding {
+    /// The first byte of its place.
+    pub data: *mut u8,
+    /// Its [packed](crate::Format::pack) copy, if it has one.
+    pub packed: Option<*const [u8]>,
+}
+
+/// Where each tensor of one graph lies.
+#[derive(Debug)]
+pub struct Memory(Vec<Option<Binding>>);
+
+// SAFETY: it is only addresses, which are followed under the promises of `Runner::run`.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// # Safety
+    /// Each `data` must be the address of its view's place, and each `packed` be read-only.
+    pub unsafe fn new(graph: &Graph, mut bind: impl FnMut(&View) -> Binding) -> Self {
+        let views = (0..graph.places().len()).map(|tensor| graph.view(tensor));
+        Self(views.map(|view| view.as_ref().map(&mut bind)).collect())
+    }
+
+    pub(crate) fn tensor(&self, view: &View) -> Tensor<'_> {
+        let binding = self.0[view.tensor].expect("the view is of this graph");
+        Tensor {
+            number: view.tensor,
+            r#type: view.layout.r#type,
+            ne: view.layout.ne.map(to_usize),
+            nb: view.layout.nb.map(to_usize),
+            bytes: Bytes {
+                start: binding.data,
+                len: to_usize(view.place.size),
+                owner: PhantomData,
+            },
+            // SAFETY: it is read-only, and mapped while kernels run.
+            packed: binding.packed.map(|packed| unsafe { &*packed }),
+        }
+    }
+}
+
+pub(crate) fn to_usize(n: u64) -> usize {
+    usize::try_from(n).expect("hosts have 64-bit addresses")
+}
+
+/// Memory of which threads may write disjoint parts at once.
+#[derive(Clone, Copy)]
+pub(crate) struct Bytes<'a> {
+    start: *mut u8,
+    len: usize,
+    owner: PhantomData<&'a ()>,
+}
+
+// SAFETY: whoever writes a part promises that no other thread is using it.
+unsafe impl Sync for Bytes<'_> {}
+
+impl<'a> Bytes<'a> {
+    pub fn of(bytes: &'a mut [u8]) -> Self {
+        Self {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            owner: PhantomData,
+        }
+    }
+
+    /// `count` elements, from the byte at `offset`.
+    #[inline(always)]
+    pub fn get<T: FromBytes + Immutable>(&self, offset: usize, count: usize) -> &'a [T] {
+        // SAFETY: it is in bounds and aligned, any bytes are a `T`, and writers keep out of its way.
+        unsafe { &*self.part(offset, count) }
+    }
+
+    /// # Safety
+    /// The bytes must be writable, and no other reference to them may exist while this one does.
+    #[inline(always)]
+    pub unsafe fn get_mut<T: FromBytes + IntoBytes>(
+        &self,
+        offset: usize,
+        count: usize,
+    ) -> &'a mut [T] {
+        // SAFETY: it is in bounds and aligned, any bytes are a `T`, and the caller promises the rest.
+        unsafe { &mut *self.part(offset, count) }
+    }
+
+    /// For a prefetch, so it is not checked.
+    #[inline(always)]
+    pub fn address(&self, offset: usize) -> *const u8 {
+        self.start.wrapping_add(offset)
+    }
+
+    #[inline(always)]
+    fn part<T>(&self, offset: usize, count: usize) -> *mut [T] {
+        let start = self.start.wrapping_add(offset).cast::<T>();
+        assert!(
+            offset <= self.len
+                && count <= (self.len - offset) / size_of::<T>()
+                && start.is_aligned()
+        );
+        std::ptr::slice_from_raw_parts_mut(start, count)
+    }
+}
+
+/// A row's index in each of the upper three dimensions.
+pub(crate) type Row = [usize; 3];
+
+/// A view, with its bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Tensor<'a> {
+    number: usize,
+    pub r#type: Type,
+    pub ne: [usize; 4],
+    pub nb: [usize; 4],
+    pub bytes: Bytes<'a>,
+    pub packed: Option<&'a [u8]>,
+}
+
+impl<'a> Tensor<'a> {
+    pub fn rows(&self) -> usize {
+        self.ne[1..].iter().product()
+    }
+
+    /// The row with this number, counting through all planes.
+    #[inline(always)]
+    pub fn row(&self, number: usize) -> Row {
+        let plane = number / self.ne[1];
+        [number % self.ne[1], plane % self.ne[2], plane / self.ne[2]]
+    }
+
+    #[inline(always)]
+    pub fn offset(&self, [row, plane, cube]: Row) -> usize {
+        row * self.nb[1] + plane * self.nb[2] + cube * self.nb[3]
+    }
+
+    /// The offset of the row that stands for `row` of a larger tensor, over which this one repeats.
+    #[inline(always)]
+    pub fn repeated_offset(&self, row: Row) -> usize {
+        let wrap = |axis: usize| match self.ne[axis + 1] {
+            count if row[axis] < count => row[axis],
+            count => row[axis] % count,
+        };
+        self.offset([wrap(0), wrap(1), wrap(2)])
+    }
+
+    /// A whole row of a type that is not quantised. Rows repeat.
+    #[inline(always)]
+    pub fn elements<T: FromBytes + Immutable>(&self, row: Row) -> &'a [T] {
+        self.bytes.get(self.repeated_offset(row), self.ne[0])
+    }
+
+    /// How many bytes so many elements of a row take.
+    #[inline(always)]
+    pub fn bytes_for(&self, elements: usize) -> usize {
+        elements / to_usize(self.r#type.block_elements()) * to_usize(self.r#type.block_bytes())
+    }
+
+    /// An element of an I32 or I64 tensor.
+    #[inline(always)]
+    pub fn integer(&self, row: Row, column: usize) -> i64 {
+        let offset = self.offset(row) + column * self.nb[0];
+        match self.r#type {
+            Type::I64 => self.bytes.get::<i64>(offset, 1)[0],
+            _ => self.bytes.get::<i32>(offset, 1)[0].into(),
+        }
+    }
+
+    /// An element that must name one of `limit` things, or lie in `none`.
+    #[inline(always)]
+    pub fn index(
+        &self,
+        row: Row,
+        column: usize,
+        limit: usize,
+        none: Range<i64>,
+    ) -> Result<Option<usize>, BadIndex> {
+        let value = self.integer(row, column);
+        match usize::try_from(value) {
+            Ok(index) if index < limit => Ok(Some(index)),
+            _ if none.contains(&value) => Ok(None),
+            _ => Err(BadIndex {
+                tensor: self.number,
+                value,
+                limit,
+            }),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Multiplies strips of weights by slabs of input, and finishes their results.
+
+use std::ops::Range;
+
+use check::View;
+use lower::{Product, Project};
+
+use super::routes::{Routes, Slab};
+use crate::formats::Strip;
+use crate::inputs::Form;
+use crate::memory::{Memory, Tensor};
+use crate::simd::{Isa, LANES, Lanes, Simd, Vectorized, padded, unpad};
+use crate::{Format, math};
+
+#[derive(Debug, Default)]
+pub struct Scratch {
+    /// The strip of weights that have no packed copy.
+    strip: Vec<u32>,
+    /// For each route of a slab.
+    sums: Vec<Lanes>,
+    gates: Vec<Lanes>,
+    /// For each route of a slab, the offsets of its rows of the result and of the addend.
+    offsets: Vec<[usize; 2]>,
+}
+
+/// A step's work, as a list of items: for each slab, for each product, each strip.
+pub struct Strips<'a> {
+    isa: Isa,
+    memory: &'a Memory,
+    products: &'a [Product],
+    inputs: [&'a [u8]; Form::ALL.len()],
+    routes: &'a Routes,
+    in_a_slab: usize,
+}
+
+impl<'a> Strips<'a> {
+    pub fn new(
+        isa: Isa,
+        memory: &'a Memory,
+        step: &'a Project,
+        inputs: [&'a [u8]; Form::ALL.len()],
+        routes: &'a Routes,
+    ) -> Self {
+        let products = &step.products[..];
+        let in_a_slab = products
+            .iter()
+            .map(|it| strips(&memory.tensor(&it.weights)))
+            .sum();
+        Self {
+            isa,
+            memory,
+            products,
+            inputs,
+            routes,
+            in_a_slab,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.routes.slabs.len() * self.in_a_slab
+    }
+
+    pub fn run(&self, items: Range<usize>, scratch: &mut Scratch) {
+        let slabs = items.start / self.in_a_slab..items.end.div_ceil(self.in_a_slab);
+        let mut first = slabs.start * self.in_a_slab;
+        for slab in &self.routes.slabs[slabs] {
+            for product in self.products {
+                let count = strips(&self.memory.tensor(&product.weights));
+                let strips =
+                    items.start.saturating_sub(first)..items.end.saturating_sub(first).min(count);
+                if !strips.is_empty() {
+                    self.isa.run(Run {
+                        all: self,
+                        product,
+                        slab,
+                        strips,
+                        scratch,
+                    });
+                }
+                first += count;
+            }
+        }
+    }
+
+    fn matrix(&self, weights: &View) -> Matrix<'a> {
+        let tensor = self.memory.tensor(weights);
+        let format = Format::of(tensor.r#type).expect("the step is supported");
+        Matrix {
+            tensor,
+            format,
+            row_bytes: tensor.bytes_for(tensor.ne[0]),
+        }
+    }
+
+    #[inline(always)]
+    fn multiply(
+        &self,
+        matrix: &Matrix,
+        slab: &Slab,
+        strip: usize,
+        buffer: &mut Vec<u32>,
+        sums: &mut [Lanes],
+    ) {
+        let Some(plane) = slab.matrix else {
+            return sums.fill(Lanes::default());
+        };
+        let strip = Strip {
+            tiles: matrix.strip(plane, strip, buffer),
+            inputs: self.inputs[matrix.format.input as usize],
+            rows: &self.routes.inputs[slab.routes.clone()],
+            sums,
+        };
+        matrix.format.multiply(self.isa, strip);
+    }
+}
+
+/// How many strips each of its matrices has.
+fn strips(weights: &Tensor) -> usize {
+    weights.ne[1].div_ceil(LANES)
+}
+
+struct Matrix<'a> {
+    tensor: Tensor<'a>,
+    format: Format,
+    row_bytes: usize,
+}
+
+impl Matrix<'_> {
+    fn strip<'a>(&'a self, plane: usize, strip: usize, buffer: &'a mut Vec<u32>) -> &'a [u8] {
+        let Self {
+            tensor,
+            format,
+            row_bytes,
+        } = self;
+        if let Some(packed) = tensor.packed {
+            let bytes = LANES * row_bytes;
+            return &packed[(plane * strips(tensor) + strip) * bytes..][..bytes];
+        }
+        let rows = (strip * LANES..tensor.ne[1]).take(LANES);
+        format.pack(
+            rows.map(|row| tensor.bytes.get(tensor.offset([row, plane, 0]), *row_bytes)),
+            buffer,
+        )
+    }
+}
+
+/// Some strips of one product, with one slab.
+struct Run<'a> {
+    all: &'a Strips<'a>,
+    product: &'a Product,
+    slab: &'a Slab,
+    strips: Range<usize>,
+    scratch: &'a mut Scratch,
+}
+
+impl Vectorized for Run<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Self {
+            all,
+            product,
+            slab,
+            strips,
+            ..
+        } = self;
+        let Scratch {
+            strip: buffer,
+            sums,
+            gates,
+            offsets,
+        } = self.scratch;
+        let weights = all.matrix(&product.weights);
+        let gate = product.gate.as_ref().map(|view| all.matrix(view));
+        let result = all.memory.tensor(&product.result);
+        let addend = product.addend.as_ref().map(|view| all.memory.tensor(view));
+        offsets.clear();
+        for &(_, number) in &all.routes.results[slab.routes.clone()] {
+            let row = result.row(number);
+            offsets.push([
+                result.offset(row),
+                addend.map_or(0, |it| it.repeated_offset(row)),
+            ]);
+        }
+        sums.resize(offsets.len(), Lanes::default());
+        gates.resize(offsets.len(), Lanes::default());
+
+        for strip in strips {
+            all.multiply(&weights, slab, strip, buffer, sums);
+            if let Some(gate) = &gate {
+                all.multiply(gate, slab, strip, buffer, gates);
+                for (sum, gate) in sums.iter_mut().zip(&*gates) {
+                    sum.0 = s.store(math::gated(s, s.load(&gate.0), s.load(&sum.0)));
+                }
+            }
+            let (skipped, count) = (
+                strip * size_of::<Lanes>(),
+                (result.ne[0] - strip * LANES).min(LANES),
+            );
+            for (sum, [to, from]) in sums.iter().zip(&*offsets) {
+                let mut sum = s.load(&sum.0);
+                if let Some(addend) = &addend {
+                    sum = s.add(
+                        sum,
+                        s.load(&padded(addend.bytes.get(from + skipped, count), 0.0)),
+                    );
+                }
+                // SAFETY: a result is writable and its elements share no bytes. Only this item has
+                // these, and as the step is sound, no other reads them.
+                unpad(s.store(sum), unsafe {
+                    result.bytes.get_mut(to + skipped, count)
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Shares out each loop of a kernel among borrowed threads.
+//!
+//! One thread leads: it runs the steps, and posts their loops. The others help with whatever is
+//! posted. Items are claimed and not dealt, so a thread that loses its core holds up little.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+/// How long a thread spins before it sleeps. The gaps between loops are far shorter.
+const SPIN: Duration = Duration::from_micros(200);
+
+/// A pool of threads. Ours would compete for cores with ggml's, so ggml lends its own.
+pub trait Threads {
+    /// Calls `work(index, count)` once on each of `count` threads, and waits for them all.
+    fn run(&self, work: &(dyn Fn(usize, usize) + Sync));
+}
+
+/// `T` is each thread's scratch space.
+pub struct Team<T: 'static> {
+    /// Valid while `unfinished` is above 0.
+    job: AtomicPtr<Job<'static, T>>,
+    unclaimed: AtomicUsize,
+    unfinished: AtomicUsize,
+    grain: AtomicUsize,
+    is_dismissed: AtomicBool,
+    sleepers: AtomicUsize,
+    bed: Mutex<()>,
+    alarm: Condvar,
+}
+
+struct Job<'a, T> {
+    count: usize,
+    work: &'a (dyn Fn(Range<usize>, &mut T) + Sync),
+}
+
+pub struct Leader<'a, T: 'static> {
+    team: &'a Team<T>,
+    scratch: MutexGuard<'a, T>,
+    threads: usize,
+}
+
+impl<T: Send + 'static> Team<T> {
+    /// Runs `lead` on the first thread, while the rest help. A panic aborts the process, as others
+    /// may be using the panicking thread's stack.
+    pub fn lead<R: Send>(
+        threads: &dyn Threads,
+        scratch: &[Mutex<T>],
+        lead: impl FnOnce(Leader<'_, T>) -> R + Send,
+    ) -> R {
+        let team = Self {
+            job: AtomicPtr::default(),
+            unclaimed: 0.into(),
+            unfinished: 0.into(),
+            grain: 1.into(),
+            is_dismissed: false.into(),
+            sleepers: 0.into(),
+            bed: Mutex::default(),
+            alarm: Condvar::new(),
+        };
+        let (lead, outcome) = (Mutex::new(Some(lead)), Mutex::new(None));
+        threads.run(&|index, count| {
+            let threads = count.min(scratch.len());
+            match scratch.get(index).map(lock) {
+                Some(scratch) if index == 0 => {
+                    let leader = Leader {
+                        team: &team,
+                        scratch,
+                        threads,
+                    };
+                    *lock(&outcome) = lock(&lead).take().map(|lead| or_abort(|| lead(leader)));
+                    team.is_dismissed.store(true, SeqCst);
+                    team.wake();
+                }
+                Some(mut scratch) => or_abort(|| team.help(threads, &mut scratch)),
+                None => {}
+            }
+        });
+        lock(&outcome).take().expect("a pool has a first thread")
+    }
+
+    fn help(&self, threads: usize, scratch: &mut T) {
+        while !self.is_dismissed.load(SeqCst) {
+            self.work(threads, scratch);
+            self.wait(|| self.unclaimed.load(SeqCst) > 0 || self.is_dismissed.load(SeqCst));
+        }
+    }
+
+    /// Claims ever smaller runs of items, so that all threads finish at about the same time.
+    fn work(&self, threads: usize, scratch: &mut T) {
+        loop {
+            let grain = self.grain.load(Relaxed);
+            let share = |left: usize| (left / (2 * threads)).max(grain).min(left);
+            let claim = |left| (left > 0).then(|| left - share(left));
+            let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, claim) else {
+                return;
+            };
+            // SAFETY: the job was posted before its items were, and the leader keeps it until they
+            // have all been counted as finished, which ours have not.
+            let job = unsafe { &*self.job.load(Relaxed) };
+            let (start, count) = (job.count - left, share(left));
+            (job.work)(start..start + count, scratch);
+            if self.unfinished.fetch_sub(count, SeqCst) == count {
+                self.wake();
+            }
+        }
+    }
+
+    /// Whoever makes `is_ready` true must then [wake](Self::wake) the sleepers.
+    fn wait(&self, is_ready: impl Fn() -> bool) {
+        let mut start = None;
+        loop {
+            for _ in 0..64 {
+                if is_ready() {
+                    return;
+                }
+                std::hint::spin_loop();
+            }
+            if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+                break;
+            }
+        }
+        let bed = lock(&self.bed);
+        self.sleepers.fetch_add(1, SeqCst);
+        drop(self.alarm.wait_while(bed, |()| !is_ready()));
+        self.sleepers.fetch_sub(1, Release);
+    }
+
+    fn wake(&self) {
+        if self.sleepers.load(SeqCst) > 0 {
+            drop(lock(&self.bed));
+            self.alarm.notify_all();
+        }
+    }
+}
+
+impl<T: Send> Leader<'_, T> {
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Calls `work` with disjoint runs that cover `0..count`, and waits for them all. `grain` is the
+    /// fewest items that are worth handing to another thread.
+    pub fn for_each(
+        &mut self,
+        count: usize,
+        grain: usize,
+        work: impl Fn(Range<usize>, &mut T) + Sync,
+    ) {
+        let (team, grain) = (self.team, grain.max(1));
+        if count <= grain || self.threads == 1 {
+            return work(0..count, &mut self.scratch);
+        }
+        let mut job = Job { count, work: &work };
+        team.job.store((&raw mut job).cast(), Relaxed);
+        team.grain.store(grain, Relaxed);
+        team.unfinished.store(count, Relaxed);
+        team.unclaimed.store(count, SeqCst);
+        team.wake();
+        team.work(self.threads, &mut self.scratch);
+        team.wait(|| team.unfinished.load(SeqCst) == 0);
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic aborts")
+}
+
+fn or_abort<R>(work: impl FnOnce() -> R) -> R {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| std::process::abort())
+}

@@ -1,0 +1,27 @@
+//! Lowers a checked graph to a [`Plan`]: a list of fused steps, with the points where it may pause.
+//!
+//! A plan names no hardware. An executor says which [`Kernel`]s it has, and every other node is left
+//! to ggml.
+//!
+//! Three things are kept apart. The matchers find patterns, and decide only what is computed.
+//! [`Kernel::is_sound`] then decides whether a match is safe to run, from its views alone. The
+//! guest's use counts say which intermediates need not be stored, so a guest that lies about them
+//! spoils nothing but its own results.
+
+#![forbid(unsafe_code)]
+
+mod attention;
+mod kernel;
+mod nodes;
+mod plan;
+mod project;
+mod rope;
+mod rows;
+mod traffic;
+
+pub use attention::Attention;
+pub use kernel::Kernel;
+pub use plan::{Action, Piece, Plan, Section, Step};
+pub use project::{Product, Project};
+pub use rope::Rope;
+pub use rows::{Output, Pipeline, RowOp, Rows};

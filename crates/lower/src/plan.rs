@@ -1,0 +1,218 @@
+//! A graph as a list of steps, and the pieces into which a turn's budget cuts that list.
+
+use std::ops::Range;
+
+use check::{Graph, Indices, Slice, Tensor};
+use ggml_sys::Op;
+
+use crate::nodes::{Match, Nodes};
+use crate::{Kernel, attention, project, rows, traffic};
+
+/// A CPU multiplies about this many pairs in the time that it takes to read a byte.
+const PRODUCTS_A_BYTE: u64 = 4;
+
+/// The fewest queries in a band. With fewer, ggml would use another kernel, which rounds otherwise.
+const BAND: u64 = 64;
+
+/// All that an executor needs to run a graph again and again.
+#[derive(Debug)]
+pub struct Plan {
+    steps: Vec<Step>,
+    sections: Vec<Section>,
+    tokens: u64,
+}
+
+/// Steps that may run once `indices` have passed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Section {
+    pub indices: Vec<Indices>,
+    pub steps: Range<usize>,
+}
+
+#[derive(Debug)]
+pub struct Step {
+    pub action: Action,
+    /// The weights, KV cache and inputs that it reads.
+    bytes: u64,
+    /// Its time, as the bytes that could be read in that.
+    cost: u64,
+    /// Only products and attention have a pause after them, so none falls inside a fusion of ggml's.
+    may_pause: bool,
+    /// The queries of an attention that can be run in bands.
+    queries: Option<u64>,
+}
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "most steps are kernels")]
+pub enum Action {
+    Kernel(Kernel),
+    /// One node for ggml, with the views before it. They are counted among the nodes alone.
+    Engine(Range<usize>),
+}
+
+/// The work between two pauses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Piece {
+    pub steps: Range<usize>,
+    /// If it is only some of the queries of one attention. Each query's result depends on no other.
+    pub band: Option<Range<u64>>,
+    pub bytes: u64,
+}
+
+impl Plan {
+    /// `slices` must be those of `graph`. `has` tells whether the executor has a kernel.
+    pub fn new(graph: &Graph, slices: &[Slice], has: Option<fn(&Kernel) -> bool>) -> Self {
+        let (nodes, tensors) = (Nodes::new(graph), graph.outline().tensors());
+        let order = Vec::from_iter((0..tensors.len()).filter(|&it| tensors[it].is_node));
+        let (mut steps, mut sections) = (Vec::new(), Vec::new());
+        for slice in slices {
+            let (first_step, numbers) = (steps.len(), &order[slice.nodes.clone()]);
+            let computes = |number: &usize| tensors[*number].computes();
+            let mut queue = Vec::from_iter(numbers.iter().copied().filter(computes));
+            let mut pending = &mut queue[..];
+            while let Some(&node) = pending.first() {
+                let (action, taken) = match has.and_then(|has| fuse(&nodes, pending, has)) {
+                    Some(found) => (Action::Kernel(found.kernel), found.nodes),
+                    None => {
+                        let index = numbers.partition_point(|&it| it < node);
+                        let views = numbers[..index].iter().rev().take_while(|it| !computes(it));
+                        let end = slice.nodes.start + index + 1;
+                        (Action::Engine(end - 1 - views.count()..end), vec![node])
+                    }
+                };
+                steps.push(Step::new(action, &taken, tensors));
+                pending = without(pending, &taken);
+            }
+            sections.push(Section {
+                indices: slice.indices.clone(),
+                steps: first_step..steps.len(),
+            });
+        }
+        let first_product = tensors.iter().find(|it| it.op == Op::MulMat);
+        Self {
+            steps,
+            sections,
+            tokens: first_product.map_or(0, |node| node.layout.ne[1]),
+        }
+    }
+
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    pub fn sections(&self) -> &[Section] {
+        &self.sections
+    }
+
+    /// The weights, KV cache and inputs that one run reads.
+    pub fn bytes(&self) -> u64 {
+        let bytes = self.steps.iter().map(|step| step.bytes);
+        bytes.fold(0, u64::saturating_add)
+    }
+
+    /// How many columns its first product has: about the tokens of its batch.
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
+    /// The piece of `section` that follows `last`. It ends at the first pause past `budget`.
+    ///
+    /// Attention's cost grows with the context, so that one step of a long prompt could keep other
+    /// devices waiting for seconds. One that is past the budget by itself is cut into bands.
+    pub fn next_piece(&self, section: &Section, last: Option<&Piece>, budget: u64) -> Piece {
+        if let Some(last) = last
+            && let Some(done) = self.unfinished(last)
+        {
+            return self.band(last.steps.start, done);
+        }
+        let start = last.map_or(section.steps.start, |last| last.steps.end);
+        let (mut end, mut bytes, mut cost) = (start, 0u64, 0u64);
+        for step in &self.steps[start..section.steps.end] {
+            if step.queries.is_some() && step.cost > budget {
+                if end == start {
+                    return self.band(start, 0);
+                }
+                break;
+            }
+            end += 1;
+            bytes = bytes.saturating_add(step.bytes);
+            cost = cost.saturating_add(step.cost);
+            if step.may_pause && cost > budget {
+                break;
+            }
+        }
+        Piece {
+            steps: start..end,
+            band: None,
+            bytes,
+        }
+    }
+
+    /// Whether nothing of `section` follows `last`.
+    pub fn is_done(&self, section: &Section, last: Option<&Piece>) -> bool {
+        last.map_or(section.steps.is_empty(), |last| {
+            last.steps.end == section.steps.end && self.unfinished(last).is_none()
+        })
+    }
+
+    /// The first query that is left after a band, if any is.
+    fn unfinished(&self, piece: &Piece) -> Option<u64> {
+        let done = piece.band.as_ref()?.end;
+        (Some(done) < self.steps[piece.steps.start].queries).then_some(done)
+    }
+
+    /// The last band takes what is left over, and counts the step's bytes.
+    fn band(&self, index: usize, start: u64) -> Piece {
+        let step = &self.steps[index];
+        let queries = step.queries.expect("only attention has bands");
+        let is_last = queries - start < 2 * BAND;
+        Piece {
+            steps: index..index + 1,
+            band: Some(start..if is_last { queries } else { start + BAND }),
+            bytes: if is_last { step.bytes } else { 0 },
+        }
+    }
+}
+
+impl Step {
+    fn new(action: Action, nodes: &[usize], tensors: &[Tensor]) -> Self {
+        let (mut bytes, mut cost, mut may_pause) = (0u64, 0u64, false);
+        for node in nodes.iter().map(|&number| &tensors[number]) {
+            let read = traffic::bytes_read(node, tensors);
+            let products = traffic::products(node, tensors);
+            bytes = bytes.saturating_add(read);
+            cost = cost.saturating_add(read.max(products.unwrap_or(0) / PRODUCTS_A_BYTE));
+            may_pause |= products.is_some();
+        }
+        let first = &tensors[nodes[0]];
+        let [.., queries, sequences] = first.layout.ne;
+        // In ggml's band, a second sequence's results would not follow the first's.
+        let has_bands = first.op == Op::FlashAttnExt
+            && queries >= 2 * BAND
+            && (sequences == 1 || matches!(action, Action::Kernel(_)));
+        Self {
+            action,
+            bytes,
+            cost,
+            may_pause,
+            queries: has_bands.then_some(queries),
+        }
+    }
+}
+
+/// The best kernel for the first of `pending`, with whichever later nodes it takes along.
+fn fuse(nodes: &Nodes, pending: &[usize], has: fn(&Kernel) -> bool) -> Option<Match> {
+    (attention::matches(nodes, pending[0]).into_iter())
+        .chain(project::matches(nodes, pending))
+        .chain(rows::matches(nodes, pending))
+        .find(|found| has(&found.kernel) && found.kernel.is_sound())
+}
+
+/// The rest of `pending`, in order. `taken` is in order too, and lies near its start.
+fn without<'a>(pending: &'a mut [usize], taken: &[usize]) -> &'a mut [usize] {
+    let reach = pending.partition_point(|node| Some(node) <= taken.last());
+    pending[..reach].sort_by_key(|node| !taken.contains(node));
+    &mut pending[taken.len()..]
+}
