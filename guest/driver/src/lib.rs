@@ -18,6 +18,7 @@ mod mapping;
 mod query;
 mod registry;
 mod sampler;
+mod shortlist;
 mod slots;
 mod top_k;
 

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use wire::message::Sampler;
 
-use crate::{driver, symbol, top_k};
+use crate::{driver, shortlist, symbol, top_k};
 
 pub type Raw = *mut c_void;
 
@@ -33,6 +33,7 @@ pub extern "C" fn llama_sampler_init_top_k(k: i32) -> Raw {
         let sampler = real::<extern "C" fn(i32) -> Raw>(c"llama_sampler_init_top_k")(k);
         if let Ok(k @ 1..) = k.try_into() {
             top_k::note(sampler, k);
+            shortlist::note_top_k(sampler, k);
         }
         sampler
     }

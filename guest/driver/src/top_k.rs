@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::sampler::{Raw, real};
+use crate::shortlist;
 
 /// Past this it sorts by buckets, and not with a heap.
 const MOST: usize = 128;
@@ -58,13 +59,16 @@ unsafe extern "C" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidat
     type Apply = unsafe extern "C" fn(Raw, *mut Candidates);
     // SAFETY: that is its type.
     static REAL: LazyLock<Apply> = LazyLock::new(|| unsafe { real(c"llama_sampler_apply") });
+    if sampler.is_null() {
+        return;
+    }
+    shortlist::note_applied(sampler);
     let k = WIDEST.load(Relaxed);
     // SAFETY: a sampler that is not null is alive, and may change the candidates as it likes.
     unsafe {
-        if !sampler.is_null()
-            && kind(sampler) == KIND.load(Relaxed)
+        if kind(sampler) == KIND.load(Relaxed)
             && let list = &mut *candidates
-            && (k <= MOST && k < list.size && !list.sorted)
+            && !list.sorted
         {
             list.size = thin(std::slice::from_raw_parts_mut(list.data, list.size), k);
         }
@@ -72,31 +76,68 @@ unsafe extern "C" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidat
     }
 }
 
-/// Moves to the front, in order, each that is among the best `k` of those up to it. Returns how many.
+/// Moves the contenders to the front, and returns how many they are.
 fn thin(candidates: &mut [Candidate], k: usize) -> usize {
-    const INFINITY: i32 = f32::INFINITY.to_bits().cast_signed();
-    let rank = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
-    let is_nan = |it: &Candidate| it.logit_bits & i32::MAX > INFINITY;
-    // The sampler's heap begins as these, and with a NaN it is not in order. It takes no later one.
-    if candidates[..k].iter().any(is_nan) {
+    let Some(kept) = contenders(candidates, |it| it.logit_bits, k, &[]) else {
         return candidates.len();
+    };
+    for (to, &from) in kept.iter().enumerate() {
+        candidates[to] = candidates[from];
     }
-    let ranks = candidates[..k]
-        .iter()
-        .map(|it| Reverse(rank(it.logit_bits)));
-    let mut best = BinaryHeap::from_iter(ranks);
-    let (mut kept, mut next) = (k, k);
-    while let Some(mut least) = best.peek_mut() {
-        let Reverse(floor) = *least;
-        let is_better = |it: &Candidate| rank(it.logit_bits) > floor && !is_nan(it);
-        let Some(found) = candidates[next..].iter().position(is_better) else {
-            break;
-        };
-        candidates[kept] = candidates[next + found];
-        *least = Reverse(rank(candidates[kept].logit_bits));
-        (kept, next) = (kept + 1, next + found + 1);
+    kept.len()
+}
+
+/// The places, in order, of each item that is among the best `k` of those up to it. Those at the
+/// places in `biased` may yet change, so they are all kept, and crowd out no other.
+/// `None` if nothing may be dropped.
+pub fn contenders<T>(
+    items: &[T],
+    bits: impl Fn(&T) -> i32,
+    k: usize,
+    biased: &[usize],
+) -> Option<Vec<usize>> {
+    const INFINITY: i32 = f32::INFINITY.to_bits().cast_signed();
+    let rank = |it: &T| bits(it) ^ ((bits(it) >> 31) & i32::MAX);
+    let magnitude = |place: usize| items.get(place).map(|it| bits(it) & i32::MAX);
+    let mut kept = Vec::from_iter(
+        (0..items.len())
+            .filter(|it| !biased.contains(it))
+            .take(k.min(MOST)),
+    );
+    // The sampler's heap begins as the first, and with a NaN it is not in order. It takes no later
+    // NaN. A bias could make one of an infinity.
+    if kept.len() < k
+        || kept.iter().any(|&it| magnitude(it) > Some(INFINITY))
+        || biased
+            .iter()
+            .any(|&it| magnitude(it).is_none_or(|it| it >= INFINITY))
+    {
+        return None;
     }
-    kept
+    let mut best = BinaryHeap::from_iter(kept.iter().map(|&it| Reverse(rank(&items[it]))));
+    let mut next = kept.last()? + 1;
+    while let Some(mut least) = best.peek_mut()
+        && let Reverse(floor) = *least
+        && let Some(skipped) = first(&items[next..], |it| rank(it) > floor)
+    {
+        let found = next + skipped;
+        if magnitude(found) <= Some(INFINITY) && !biased.contains(&found) {
+            *least = Reverse(rank(&items[found]));
+            kept.push(found);
+        }
+        next = found + 1;
+    }
+    kept.extend(biased);
+    kept.sort();
+    Some(kept)
+}
+
+/// `position`, with few branches: an emulator ends a block of translated code at each.
+fn first<T>(items: &[T], is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
+    const RUN: usize = 16;
+    let is_barren = |run: &&[T; RUN]| !run.iter().fold(false, |any, it| any | is_wanted(it));
+    let start = RUN * items.as_chunks().0.iter().take_while(is_barren).count();
+    Some(start + items[start..].iter().position(is_wanted)?)
 }
 
 #[cfg(test)]
@@ -128,5 +169,19 @@ mod tests {
         ];
         assert_eq!(thinned(&logits, 2), [0, 1, 2, 5, 7]);
         assert_eq!(thinned(&logits, 5).len(), logits.len());
+    }
+
+    #[test]
+    fn a_biased_token_is_kept_and_crowds_out_no_other() {
+        let mut logits = [0.0f32; 40];
+        (logits[0], logits[1], logits[20], logits[21], logits[38]) = (9.0, 1.0, 8.0, 2.0, 3.0);
+        let kept = |logits: &[f32], biased: &[usize]| {
+            contenders(logits, |it| it.to_bits().cast_signed(), 1, biased)
+        };
+        assert_eq!(kept(&logits, &[]), Some(vec![0]));
+        assert_eq!(kept(&logits, &[0, 5, 20]), Some(vec![0, 1, 5, 20, 21, 38]));
+        assert_eq!(kept(&logits, &[40]), None);
+        logits[5] = f32::INFINITY;
+        assert_eq!(kept(&logits, &[5]), None);
     }
 }
