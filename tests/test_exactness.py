@@ -1,4 +1,4 @@
-"""On the engine's kernels, the device changes where the work is done, and nothing about its result."""
+"""On the engine's kernels, the device changes where the work is done, and not its result."""
 
 import pytest
 from tokenizers import Tokenizer

@@ -10,7 +10,7 @@ use crate::{Kernel, Pipeline};
 /// Bounds the quantised copy of the input.
 const MAX_INPUT: u64 = 1 << 27;
 /// Bounds the list of which input row goes to which matrix.
-const MAX_RESULT_ROWS: u64 = 1 << 24;
+const MAX_RESULT_ROWS: u64 = 1 << 22;
 /// Q, K and V.
 const MAX_PRODUCTS: usize = 3;
 /// How many nodes are searched for further products of the input.
@@ -103,8 +103,8 @@ fn project(
 fn weights(nodes: &Nodes, node: usize) -> Option<View> {
     let (tensor, weights) = (nodes.tensor(node), nodes.operand(node, 0)?);
     let suits = match tensor.op {
-        // With the second parameter, the node is a Hadamard transform.
-        Op::MulMat => weights.layout.ne[2..] == [1, 1] && tensor.params[1] == 0,
+        // A hint that the weights are a Hadamard matrix changes nothing about the product.
+        Op::MulMat => weights.layout.ne[2..] == [1, 1],
         Op::MulMatId => nodes.operand(node, 2)?.layout.has_packed_rows(),
         _ => false,
     };

@@ -7,7 +7,7 @@ use crate::nodes::{Match, Nodes};
 use crate::{Kernel, Rope};
 
 /// Bounds the row that a thread keeps in its scratch space.
-const MAX_WIDTH: u64 = 1 << 20;
+const MAX_WIDTH: u64 = 1 << 18;
 /// Bounds the list of cells that is checked before a write to the cache.
 const MAX_CELLS: u64 = 1 << 24;
 const MAX_OPS: usize = 8;

@@ -14,7 +14,7 @@ use models::Removal;
 use crate::drivers::lume;
 use crate::named::{self, Registry};
 use crate::snapshot::Shelf;
-use crate::{Error, Host, Settings, weights};
+use crate::{Error, Host, weights};
 
 /// The folder of the cache that has a link to each home that has used it.
 const HOMES: &str = "homes";
@@ -86,29 +86,27 @@ impl Host {
                 .store
                 .list()
                 .into_iter()
-                .map(|model| (model, Settings::default()));
+                .map(|model| (model, None));
             // Our own home's damage has been reported by now, and another's is not ours to mend.
             let named = Registry::new(&host)
                 .environments()
                 .unwrap_or_default()
                 .into_iter();
-            for (model, settings) in stored.chain(named.map(|(_, it)| (it.model, it.settings))) {
-                let engine = match &settings.engine {
+            for (model, prebuilt) in stored.chain(named.map(|(_, it)| (it.model, it.settings.engine))) {
+                let engine = match &prebuilt {
                     Some(dir) => Engine::prebuilt(dir).ok(),
                     None => Engine::cached(&self.cache),
                 };
                 let Some(engine) = engine else { continue };
-                if settings.engine.is_some() {
+                if prebuilt.is_some() {
                     needed.extend(self.cache.images(&engine)?);
                     // It may be one of the cache's, by another path.
                     let name = engine.dir().file_name().unwrap_or_default();
                     needed.insert(self.cache.path("engines").join(name));
                 }
                 // One that another process has just removed needs nothing.
-                let pack = |shard: &PathBuf| {
-                    weights::pack(&self.cache, &engine, shard, settings.cpu_kernels()).ok()
-                };
-                needed.extend(model.shards.iter().filter_map(pack));
+                let packs = |shard: &PathBuf| weights::packs(&self.cache, &engine, shard);
+                needed.extend(model.shards.iter().flat_map(packs));
             }
         }
         Ok(needed)

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use device::Attachment;
-use device::pack::{MAGIC, Weight};
+use device::pack::{LAYOUT, MAGIC, Weight};
 use engine::{Cache, Engine, Key};
 use files::{At, Lock};
 use models::gguf::Header;
@@ -43,8 +43,13 @@ pub fn versions(cache: &Cache, engine: &Engine, shard: &Path) -> PathBuf {
     cache.path(PACKS).join(place.name())
 }
 
-/// The entry for what is at `shard` now.
-pub fn pack(
+/// The entries for what is at `shard` now, one for each kind of kernels. None if it cannot be read.
+pub fn packs(cache: &Cache, engine: &Engine, shard: &Path) -> Vec<PathBuf> {
+    let entry = |kernels| pack(cache, engine, shard, kernels).ok();
+    Kernels::ALL.into_iter().filter_map(entry).collect()
+}
+
+fn pack(
     cache: &Cache,
     engine: &Engine,
     shard: &Path,
@@ -55,6 +60,7 @@ pub fn pack(
         .file(shard)?
         .bytes(engine::cpu_flags())
         .bytes(kernels.name())
+        .bytes(LAYOUT.to_le_bytes())
         .bytes(MAGIC);
     Ok(versions(cache, engine, shard).join(version.name()))
 }
@@ -71,9 +77,9 @@ fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(Path
     let entry = pack(&host.cache, engine, shard, kernels)?;
     let lease = Cache::lease(&entry, "another repacking of the model", |dir| {
         // A file that has been overwritten would otherwise leave its old pack behind, every time.
-        let current = Kernels::ALL.map(|kernels| pack(&host.cache, engine, shard, kernels).ok());
+        let current = packs(&host.cache, engine, shard);
         Cache::sweep(&versions(&host.cache, engine, shard), "pack", |it| {
-            current.iter().flatten().any(|entry| entry == it)
+            current.iter().any(|entry| entry == it)
         })?;
 
         if shard == model.path {

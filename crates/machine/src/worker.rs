@@ -15,7 +15,7 @@ use crate::{Error, Host, Kernels};
 /// The arguments that make this program call [`main`], before the descriptor's number.
 pub const ARGUMENTS: [&str; 2] = ["internal", "worker"];
 
-/// What the device may take beyond its quota: ggml's work buffer, stacks and cached graphs.
+/// What the device may take beyond its quota: the kernels' working memory, stacks and cached graphs.
 const HEADROOM: u64 = 2 << 30;
 const STACK: u64 = 8 << 20;
 

@@ -175,6 +175,8 @@ unsafe fn shortlist(chain: Raw, context: Context, row: i32, call: &mut Call) -> 
     None
 }
 
+/// `None` if a sampler on the device has left the row with only some of its logits.
+///
 /// # Safety
 /// `context` must be alive, and decode nothing while the result is in use.
 unsafe fn logit_bits<'a>(context: Context, row: i32) -> Option<&'a [i32]> {
@@ -190,7 +192,8 @@ unsafe fn logit_bits<'a>(context: Context, row: i32) -> Option<&'a [i32]> {
             context,
             row
         );
-        (!logits.is_null()).then(|| std::slice::from_raw_parts(logits, words))
+        let sampled = call!(c"llama_get_sampled_logits_ith" as fn(Context, i32) -> *const i32, context, row);
+        (!logits.is_null() && sampled.is_null()).then(|| std::slice::from_raw_parts(logits, words))
     }
 }
 

@@ -23,7 +23,7 @@ pub fn mul_mat(node: &mut Node) -> Verdict {
         Q8_0 => &[F32, Q8_0],
         _ => &[F32],
     })?;
-    // With this hint the kernel ignores the weights, and runs a Hadamard transform on each row.
+    // With this hint ggml's kernel may ignore the weights, and run a Hadamard transform on each row.
     if node.flag(1)? {
         x.of(&[F32, F16])?
             .has(width.is_power_of_two(), "rows of a power of two")?;

@@ -21,8 +21,9 @@ use crate::backend::Backend;
 use crate::region::{HUGE_PAGE, Region};
 use crate::{Error, Ggml, Kernels, weights};
 
-/// Changes with the format, and is part of a pack's name in the cache.
+/// These change with the file's format and with our kernels' layout, and are part of a pack's name.
 pub const MAGIC: [u8; 8] = *b"nmpack01";
+pub const LAYOUT: u32 = kernels::Format::LAYOUT;
 const ALIGN: usize = 64;
 /// The number of our kernels' layout.
 const TILES: u32 = u32::MAX;

@@ -1,4 +1,4 @@
-//! A task's keys in blocks of 16, without those blocks that its mask hides.
+//! A task's keys in blocks of 16, without the blocks that none of its queries sees.
 
 use half::f16;
 
@@ -55,10 +55,6 @@ impl Blocks {
                 self.masks.push(padded(mask, HIDDEN));
             }
             let masks = &mut self.masks[first..];
-            if masks.iter().all(is_hidden) {
-                self.masks.truncate(first);
-                continue;
-            }
             let mut cells = [0; LANES];
             for (lane, key) in keys.enumerate() {
                 match listed.map_or(Ok(key), |listed| listed[key].try_into()) {
@@ -66,7 +62,10 @@ impl Blocks {
                     Err(_) => masks.iter_mut().for_each(|mask| mask[lane] = HIDDEN),
                 }
             }
-            self.cells.push(cells);
+            match masks.iter().all(is_hidden) {
+                true => self.masks.truncate(first),
+                false => self.cells.push(cells),
+            }
         }
     }
 

@@ -65,6 +65,8 @@ pub(crate) struct Strip<'a> {
 }
 
 impl Format {
+    /// Raised when any tile changes, so that an older pack in the cache is not taken for this layout.
+    pub const LAYOUT: u32 = 1;
     /// How many rows a strip has.
     pub const ROWS: usize = LANES;
 

@@ -170,6 +170,20 @@ fn attention_equals_its_reference_and_is_near_the_textbooks() {
 }
 
 #[test]
+fn a_block_without_cells_adds_nothing() {
+    let mut case = Case::default();
+    let q = case.leaf(F32, &[16], &[1f32; 16]);
+    let cache = case.leaf(F16, &[16], &[f16::ONE.to_bits(); 16]);
+    // The first leaves its scores in the scratch space.
+    let nodes = [0, -1].map(|last| {
+        let cells = case.leaf(I32, &[32], &[[0; 16], [last; 16]]);
+        let src = [q, cache, cache, Tensor::ABSENT, Tensor::ABSENT, cells];
+        (case.node(Op::FlashAttnExt, &src, &[16], &[]), vec![1.0; 16])
+    });
+    case.assert_yields(&nodes, ());
+}
+
+#[test]
 fn a_listed_cell_outside_the_cache_is_refused() {
     let mut case = Case::default();
     let q = case.leaf(F32, &[4], &[1f32; 4]);

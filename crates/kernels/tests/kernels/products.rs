@@ -72,6 +72,18 @@ fn the_common_types_all_have_a_kernel() {
 }
 
 #[test]
+fn a_changed_tile_needs_a_new_layout_number() {
+    let (mut digest, mut buffer) = (0u32, Vec::new());
+    for r#type in types() {
+        let block = size(r#type.block_bytes());
+        let bytes = Vec::from_iter((0..=250).cycle().take(Format::ROWS * block));
+        Format::of(r#type).unwrap().pack(bytes.chunks(block), &mut buffer);
+        digest = buffer.iter().fold(digest, |sum, word| sum.wrapping_mul(31).wrapping_add(*word));
+    }
+    assert_eq!((Format::LAYOUT, digest), (1, 0));
+}
+
+#[test]
 fn a_product_equals_its_reference_for_every_type_and_number_of_tokens() {
     for r#type in types() {
         for (seed, tokens) in (0..).zip([1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 23, 1, 1, 1]) {
