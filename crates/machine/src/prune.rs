@@ -82,17 +82,15 @@ impl Host {
             .chain([self.home.clone()])
         {
             let host = Self::new(home, self.cache.path(""));
-            let stored = host
-                .store
-                .list()
-                .into_iter()
-                .map(|model| (model, None));
+            let stored = host.store.list().into_iter().map(|model| (model, None));
             // Our own home's damage has been reported by now, and another's is not ours to mend.
             let named = Registry::new(&host)
                 .environments()
                 .unwrap_or_default()
                 .into_iter();
-            for (model, prebuilt) in stored.chain(named.map(|(_, it)| (it.model, it.settings.engine))) {
+            for (model, prebuilt) in
+                stored.chain(named.map(|(_, it)| (it.model, it.settings.engine)))
+            {
                 let engine = match &prebuilt {
                     Some(dir) => Engine::prebuilt(dir).ok(),
                     None => Engine::cached(&self.cache),

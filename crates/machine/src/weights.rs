@@ -49,12 +49,7 @@ pub fn packs(cache: &Cache, engine: &Engine, shard: &Path) -> Vec<PathBuf> {
     Kernels::ALL.into_iter().filter_map(entry).collect()
 }
 
-fn pack(
-    cache: &Cache,
-    engine: &Engine,
-    shard: &Path,
-    kernels: Kernels,
-) -> Result<PathBuf, Error> {
+fn pack(cache: &Cache, engine: &Engine, shard: &Path, kernels: Kernels) -> Result<PathBuf, Error> {
     let version = engine
         .key()?
         .file(shard)?

@@ -192,7 +192,11 @@ unsafe fn logit_bits<'a>(context: Context, row: i32) -> Option<&'a [i32]> {
             context,
             row
         );
-        let sampled = call!(c"llama_get_sampled_logits_ith" as fn(Context, i32) -> *const i32, context, row);
+        let sampled = call!(
+            c"llama_get_sampled_logits_ith" as fn(Context, i32) -> *const i32,
+            context,
+            row
+        );
         (!logits.is_null() && sampled.is_null()).then(|| std::slice::from_raw_parts(logits, words))
     }
 }

@@ -160,9 +160,10 @@ impl Nodes {
                 range.end = next.end;
             }
             match (&self.native.nodes()[range], band.clone()) {
-                // SAFETY: `native` keeps the node and its operands alive, and the plan cut the band.
                 (&[.., node], Some(queries)) => {
-                    unsafe { bands::with(&*node, queries, |band| compute(&[band])) }?
+                    // SAFETY: `native` keeps the node and its operands alive, and the plan cut the band.
+                    let run = unsafe { bands::with(&*node, queries, |band| compute(&[band])) };
+                    run?;
                 }
                 (nodes, _) => compute(nodes)?,
             }

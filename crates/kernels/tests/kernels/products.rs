@@ -77,10 +77,14 @@ fn a_changed_tile_needs_a_new_layout_number() {
     for r#type in types() {
         let block = size(r#type.block_bytes());
         let bytes = Vec::from_iter((0..=250).cycle().take(Format::ROWS * block));
-        Format::of(r#type).unwrap().pack(bytes.chunks(block), &mut buffer);
-        digest = buffer.iter().fold(digest, |sum, word| sum.wrapping_mul(31).wrapping_add(*word));
+        Format::of(r#type)
+            .unwrap()
+            .pack(bytes.chunks(block), &mut buffer);
+        digest = buffer
+            .iter()
+            .fold(digest, |sum, word| sum.wrapping_mul(31).wrapping_add(*word));
     }
-    assert_eq!((Format::LAYOUT, digest), (1, 0));
+    assert_eq!((Format::LAYOUT, digest), (1, 3_960_846_229));
 }
 
 #[test]
