@@ -44,9 +44,9 @@ def test_a_token_is_the_same_in_a_prompt_from_the_cache_or_decoded(vm, expected)
     assert vm.tokens(PROMPT + [token for token, _ in expected[:-2]], 2) == expected[-2:]
 
 
-@pytest.mark.parametrize("cache", ["--no-kv-unified", "--kv-unified"])
-def test_other_clients_of_the_vm_change_no_bit(home, expected, cache):
-    with home.serve(MODEL, *PROCESS, "--parallel", "3", "--", cache) as server:
+@pytest.mark.parametrize("layout", ["--no-kv-unified", "--kv-unified"])
+def test_other_clients_of_the_vm_change_no_bit(home, expected, layout):
+    with home.serve(MODEL, *PROCESS, "--parallel", "3", "--", layout) as server:
         # In a unified cache the prompt gets the cells that this one leaves, among the others'.
         server.tokens(OTHER, 1, id_slot=0)
         with server.endless(MODEL), server.endless(MODEL):
