@@ -75,6 +75,13 @@ def test_what_does_not_fit_the_card_stays_on_the_hosts_cpu(home, on_card, native
         assert meter["ops_declined"] == 0
 
 
+def test_the_layers_on_the_hosts_cpu_run_on_our_kernels(home, on_card, native):
+    with home.serve(MODEL, "--driver", "process", *on_card, "--device-memory", "190MB") as server:
+        ((token, logprob),) = server.tokens(PROMPT, 1)
+        assert (token, logprob) == (native[0][0][0], pytest.approx(native[0][0][1], abs=0.2))
+        assert server.status()["device"]["kernel_steps"] > 0
+
+
 def test_a_card_that_runs_out_of_memory_says_so(home, on_card):
     # The split is planned for flash attention, without which a batch needs far more.
     huge_batch = ["--ctx", "32k", "--", "-ub", "1280", "-fa", "off"]
@@ -92,7 +99,3 @@ def test_a_gpu_that_is_not_there_is_refused_by_name_or_passed_over(home, engine,
     run = ["run", MODEL, "hi", "--driver", "process", "--engine", broken]
     assert "CUDA cannot be used" in home.run(*run, "--device", "cuda", status=1).stderr
     assert "Computing on the CPU. CUDA cannot be used" in home.run(*run, "--", "-n", "2").stderr
-    with home.serve(MODEL, "--driver", "process", *on_card, "--device-memory", "190MB") as server:
-        ((token, logprob),) = server.tokens(PROMPT, 1)
-        assert (token, logprob) == (native[0][0][0], pytest.approx(native[0][0][1], abs=0.2))
-        assert server.status()["device"]["kernel_steps"] > 0
