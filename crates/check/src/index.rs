@@ -2,7 +2,7 @@
 
 use ggml_sys::Type;
 
-use crate::{Layout, Place, Refusal, Rule};
+use crate::{Layout, Place, Refusal, Rule, to_usize};
 
 /// The most experts among which [`Values::DistinctExperts`] can look for repeats.
 pub(crate) const MAX_DISTINCT: u64 = 64 * SEEN_WORDS as u64;
@@ -120,8 +120,4 @@ fn within(value: i64, least: i64, limit: u64) -> Result<(), Rule> {
         return Err(Rule::Index { value, limit });
     }
     Ok(())
-}
-
-fn to_usize(n: u64) -> usize {
-    usize::try_from(n).expect("hosts have 64-bit addresses")
 }

@@ -31,3 +31,8 @@ pub use place::{BufferInfo, Place};
 pub use rule::{Refusal, Role, Rule};
 pub use slice::Slice;
 pub use view::View;
+
+/// Sizes and offsets have 64 bits on the wire.
+pub fn to_usize(n: u64) -> usize {
+    usize::try_from(n).expect("hosts have 64-bit addresses")
+}

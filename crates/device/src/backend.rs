@@ -76,9 +76,9 @@ impl Backend {
         }
     }
 
-    /// Keeps a CPU to ggml's plain kernels. Its others are chosen by the size of the batch and the
+    /// For a CPU. ggml's other kernels are chosen by the size of the batch and the
     /// number of threads, and each rounds in its own way.
-    pub fn ignore_batch_size(&self) {
+    pub fn use_reference_kernels(&self) {
         const NAME: &CStr = c"ggml_backend_cpu_set_use_ref";
         assert!(!self.is_card());
         // SAFETY: the device is alive, that is the function's type, and no graph is running.

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use lower::{Action, Plan};
+use lower::Plan;
 use serde::Serialize;
 use wire::channel::Pause;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -81,12 +81,8 @@ impl Meter {
     }
 
     pub(crate) fn add_run(&mut self, plan: &Plan) {
-        let steps = plan.steps().iter();
-        let ours = steps
-            .filter(|step| matches!(step.action, Action::Kernel(_)))
-            .count();
-        self.kernel_steps += ours as u64;
-        self.engine_steps += (plan.steps().len() - ours) as u64;
+        self.kernel_steps += plan.kernels() as u64;
+        self.engine_steps += (plan.steps().len() - plan.kernels()) as u64;
         self.bytes_read = self.bytes_read.saturating_add(plan.bytes());
     }
 

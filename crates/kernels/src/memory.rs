@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use check::{Graph, View};
+use check::{Graph, View, to_usize};
 use ggml_sys::Type;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -49,10 +49,6 @@ impl Memory {
             packed: binding.packed.map(|packed| unsafe { &*packed }),
         }
     }
-}
-
-pub(crate) fn to_usize(n: u64) -> usize {
-    usize::try_from(n).expect("hosts have 64-bit addresses")
 }
 
 /// Memory of which threads may write disjoint parts at once.

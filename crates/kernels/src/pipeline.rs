@@ -12,7 +12,7 @@ pub struct Scratch {
     /// Its last vector is filled up with zeros.
     row: Vec<Lanes>,
     /// Each pair's cosine and sine.
-    turns: Vec<[f32; 2]>,
+    rotations: Vec<[f32; 2]>,
 }
 
 /// Runs a pipeline on one row after another.
@@ -20,8 +20,8 @@ pub struct Cursor<'a> {
     pipeline: &'a Pipeline,
     memory: &'a Memory,
     scratch: &'a mut Scratch,
-    /// The op and the plane for which `turns` were computed. A token's heads share them.
-    turned: Option<(usize, usize)>,
+    /// The op and the plane for which `rotations` were computed. A token's heads share them.
+    rotations_for: Option<(usize, usize)>,
 }
 
 impl<'a> Cursor<'a> {
@@ -32,13 +32,13 @@ impl<'a> Cursor<'a> {
             pipeline,
             memory,
             scratch,
-            turned: None,
+            rotations_for: None,
         }
     }
 
     #[inline(always)]
     pub fn run<S: Simd>(&mut self, s: S, index: Row) -> &[Lanes] {
-        let Scratch { row, turns } = &mut *self.scratch;
+        let Scratch { row, rotations } = &mut *self.scratch;
         let operand = |view| self.memory.tensor(view).elements::<f32>(index);
         let input = operand(&self.pipeline.input);
         for (lanes, values) in row.iter_mut().zip(input.chunks(LANES)) {
@@ -67,13 +67,13 @@ impl<'a> Cursor<'a> {
                 }
                 RowOp::RmsNorm { epsilon } => normalize(s, row, input.len(), *epsilon),
                 RowOp::Rope(rope) => {
-                    if self.turned.replace((number, index[1])) != Some((number, index[1])) {
-                        find_turns(rope, self.memory, index[1], turns);
+                    if self.rotations_for.replace((number, index[1])) != Some((number, index[1])) {
+                        find_rotations(rope, self.memory, index[1], rotations);
                     }
                     rotate(
                         rope,
                         &mut floats(row)[rope.start..][..2 * rope.pairs],
-                        turns,
+                        rotations,
                     );
                 }
             }
@@ -100,14 +100,14 @@ fn normalize<S: Simd>(s: S, row: &mut [Lanes], width: usize, epsilon: f32) {
     }
 }
 
-fn find_turns(rope: &Rope, memory: &Memory, plane: usize, turns: &mut Vec<[f32; 2]>) {
+fn find_rotations(rope: &Rope, memory: &Memory, plane: usize, rotations: &mut Vec<[f32; 2]>) {
     let divisors = rope
         .divisors
         .as_ref()
         .map(|view| memory.tensor(view).elements::<f32>([0; 3]));
     let mut angle = memory.tensor(&rope.positions).integer([0; 3], plane) as f32;
     let [low, high] = rope.ramp;
-    turns.clear();
+    rotations.clear();
     for pair in 0..rope.pairs {
         let unstretched = divisors.map_or(angle, |divisors| angle / divisors[pair]);
         let mut stretched = rope.stretch * unstretched;
@@ -117,24 +117,24 @@ fn find_turns(rope: &Rope, memory: &Memory, plane: usize, turns: &mut Vec<[f32; 
             stretched = stretched * (1.0 - kept) + unstretched * kept;
         }
         let (sine, cosine) = stretched.sin_cos();
-        turns.push([cosine * rope.magnitude, sine * rope.magnitude]);
+        rotations.push([cosine * rope.magnitude, sine * rope.magnitude]);
         angle *= rope.ratio;
     }
 }
 
 #[inline(always)]
-fn rotate(rope: &Rope, values: &mut [f32], turns: &[[f32; 2]]) {
-    let turn = |x: &mut f32, y: &mut f32, &[cosine, sine]: &[f32; 2]| {
+fn rotate(rope: &Rope, values: &mut [f32], rotations: &[[f32; 2]]) {
+    let rotate_pair = |x: &mut f32, y: &mut f32, &[cosine, sine]: &[f32; 2]| {
         (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
     };
     if rope.is_interleaved {
-        for ([x, y], by) in values.as_chunks_mut().0.iter_mut().zip(turns) {
-            turn(x, y, by);
+        for ([x, y], by) in values.as_chunks_mut().0.iter_mut().zip(rotations) {
+            rotate_pair(x, y, by);
         }
     } else {
         let (xs, ys) = values.split_at_mut(rope.pairs);
-        for ((x, y), by) in xs.iter_mut().zip(ys).zip(turns) {
-            turn(x, y, by);
+        for ((x, y), by) in xs.iter_mut().zip(ys).zip(rotations) {
+            rotate_pair(x, y, by);
         }
     }
 }

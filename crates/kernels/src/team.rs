@@ -28,8 +28,8 @@ pub struct Team<T: 'static> {
     grain: AtomicUsize,
     is_dismissed: AtomicBool,
     sleepers: AtomicUsize,
-    bed: Mutex<()>,
-    alarm: Condvar,
+    mutex: Mutex<()>,
+    condvar: Condvar,
 }
 
 struct Job<'a, T> {
@@ -58,8 +58,8 @@ impl<T: Send + 'static> Team<T> {
             grain: 1.into(),
             is_dismissed: false.into(),
             sleepers: 0.into(),
-            bed: Mutex::default(),
-            alarm: Condvar::new(),
+            mutex: Mutex::default(),
+            condvar: Condvar::new(),
         };
         let (lead, outcome) = (Mutex::new(Some(lead)), Mutex::new(None));
         threads.run(&|index, count| {
@@ -123,16 +123,16 @@ impl<T: Send + 'static> Team<T> {
                 break;
             }
         }
-        let bed = lock(&self.bed);
+        let guard = lock(&self.mutex);
         self.sleepers.fetch_add(1, SeqCst);
-        drop(self.alarm.wait_while(bed, |()| !is_ready()));
+        drop(self.condvar.wait_while(guard, |()| !is_ready()));
         self.sleepers.fetch_sub(1, Release);
     }
 
     fn wake(&self) {
         if self.sleepers.load(SeqCst) > 0 {
-            drop(lock(&self.bed));
-            self.alarm.notify_all();
+            drop(lock(&self.mutex));
+            self.condvar.notify_all();
         }
     }
 }

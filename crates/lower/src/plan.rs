@@ -20,6 +20,8 @@ pub struct Plan {
     steps: Vec<Step>,
     sections: Vec<Section>,
     tokens: u64,
+    bytes: u64,
+    kernels: usize,
 }
 
 /// Steps that may run once `indices` have passed.
@@ -92,6 +94,8 @@ impl Plan {
         }
         let first_product = tensors.iter().find(|it| it.op == Op::MulMat);
         Self {
+            bytes: (steps.iter().map(|step| step.bytes)).fold(0, u64::saturating_add),
+            kernels: steps.iter().filter_map(Step::kernel).count(),
             steps,
             sections,
             tokens: first_product.map_or(0, |node| node.layout.ne[1]),
@@ -108,8 +112,12 @@ impl Plan {
 
     /// The weights, KV cache and inputs that one run reads.
     pub fn bytes(&self) -> u64 {
-        let bytes = self.steps.iter().map(|step| step.bytes);
-        bytes.fold(0, u64::saturating_add)
+        self.bytes
+    }
+
+    /// How many of its steps are kernels.
+    pub fn kernels(&self) -> usize {
+        self.kernels
     }
 
     /// How many columns its first product has: about the tokens of its batch.
@@ -177,6 +185,13 @@ impl Plan {
 }
 
 impl Step {
+    pub fn kernel(&self) -> Option<&Kernel> {
+        match &self.action {
+            Action::Kernel(kernel) => Some(kernel),
+            Action::Engine(_) => None,
+        }
+    }
+
     fn new(action: Action, nodes: &[usize], tensors: &[Tensor]) -> Self {
         let (mut bytes, mut cost, mut may_pause) = (0u64, 0u64, false);
         for node in nodes.iter().map(|&number| &tensors[number]) {

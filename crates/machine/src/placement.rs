@@ -36,7 +36,7 @@ impl Placement {
         self.card().is_none() || self.split.on_cpu > 0
     }
 
-    /// Those that multiply. A GPU has only the engine's.
+    /// The kernels that multiply. A GPU has only the engine's.
     pub fn kernels(&self, settings: &Settings) -> Kernels {
         if self.uses_cpu() {
             settings.cpu_kernels()

@@ -184,7 +184,7 @@ impl Settings {
             .unwrap_or(trained.map_or(DEFAULT_CTX, |tokens| tokens.min(DEFAULT_CTX)))
     }
 
-    /// Those that compute on the host's CPU.
+    /// The kernels that compute on the host's CPU.
     pub fn cpu_kernels(&self) -> Kernels {
         match self.driver.has_device() {
             true => self.kernels.resolved(),

@@ -16,7 +16,8 @@ use crate::{Error, Kernels};
 /// The folder of the cache that has a folder of [`versions`] for each file and engine.
 pub const PACKS: &str = "packs";
 
-/// One for each shard, with a pack if the CPU multiplies. `held` gains the locks that keep the packs from being pruned.
+/// One for each shard, with a pack if the CPU multiplies. `held` gains the locks that keep the
+/// packs from being pruned.
 pub fn attachments(
     launch: &Launch<'_>,
     packed_for: Option<Kernels>,

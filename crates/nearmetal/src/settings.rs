@@ -147,7 +147,7 @@ pub fn device() -> impl TypedValueParser<Value = DeviceKind> {
     one_of(DeviceKind::ALL, DeviceKind::name)
 }
 
-pub fn kernels() -> impl TypedValueParser<Value = Kernels> {
+fn kernels() -> impl TypedValueParser<Value = Kernels> {
     one_of(Kernels::ALL, Kernels::name)
 }
 

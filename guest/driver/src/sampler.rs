@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use wire::message::Sampler;
 
-use crate::{driver, shortlist, symbol, top_k};
+use crate::{driver, shortlist, top_k};
 
 pub type Raw = *mut c_void;
 
@@ -18,11 +18,28 @@ fn settings() -> MutexGuard<'static, Sampler> {
     SETTINGS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Calls llama.cpp's own function of that name and type.
+macro_rules! call {
+    ($name:literal as fn($($type:ty),*) -> $result:ty, $($argument:expr),*) => {{
+        use std::sync::LazyLock;
+        static REAL: LazyLock<unsafe extern "C" fn($($type),*) -> $result> =
+            // SAFETY: that is its type.
+            LazyLock::new(|| unsafe { $crate::symbol(libc::RTLD_NEXT, $name) });
+        REAL($($argument),*)
+    }};
+}
+pub(crate) use call;
+
 /// # Safety
-/// `F` must be the type of llama.cpp's function.
-pub unsafe fn real<F>(name: &CStr) -> F {
-    // SAFETY: as the caller promises.
-    unsafe { symbol(libc::RTLD_NEXT, name) }
+/// `sampler` must outlive the result.
+pub unsafe fn name<'a>(sampler: Raw) -> &'a CStr {
+    // SAFETY: that is its type, and a live sampler keeps its name.
+    unsafe {
+        CStr::from_ptr(call!(
+            c"llama_sampler_name" as fn(Raw) -> *const c_char,
+            sampler
+        ))
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -30,7 +47,7 @@ pub extern "C" fn llama_sampler_init_top_k(k: i32) -> Raw {
     settings().top_k = k.try_into().unwrap_or(0);
     // SAFETY: that is its type, and with a k above 0 it makes a top-k sampler.
     unsafe {
-        let sampler = real::<extern "C" fn(i32) -> Raw>(c"llama_sampler_init_top_k")(k);
+        let sampler = call!(c"llama_sampler_init_top_k" as fn(i32) -> Raw, k);
         if let Ok(k @ 1..) = k.try_into() {
             top_k::note(sampler, k);
             shortlist::note_top_k(sampler, k);
@@ -43,22 +60,40 @@ pub extern "C" fn llama_sampler_init_top_k(k: i32) -> Raw {
 pub extern "C" fn llama_sampler_init_top_p(p: f32, least: usize) -> Raw {
     settings().top_p = p.to_bits();
     // SAFETY: that is its type.
-    unsafe { real::<extern "C" fn(f32, usize) -> Raw>(c"llama_sampler_init_top_p")(p, least) }
+    unsafe {
+        call!(
+            c"llama_sampler_init_top_p" as fn(f32, usize) -> Raw,
+            p,
+            least
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_min_p(p: f32, least: usize) -> Raw {
     settings().min_p = p.to_bits();
     // SAFETY: that is its type.
-    unsafe { real::<extern "C" fn(f32, usize) -> Raw>(c"llama_sampler_init_min_p")(p, least) }
+    unsafe {
+        call!(
+            c"llama_sampler_init_min_p" as fn(f32, usize) -> Raw,
+            p,
+            least
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_temp_ext(temperature: f32, range: f32, power: f32) -> Raw {
-    type Init = extern "C" fn(f32, f32, f32) -> Raw;
     settings().temperature = temperature.to_bits();
     // SAFETY: that is its type.
-    unsafe { real::<Init>(c"llama_sampler_init_temp_ext")(temperature, range, power) }
+    unsafe {
+        call!(
+            c"llama_sampler_init_temp_ext" as fn(f32, f32, f32) -> Raw,
+            temperature,
+            range,
+            power
+        )
+    }
 }
 
 /// The server calls this just before it computes the end of a prompt, and it picks the seed.
@@ -67,16 +102,14 @@ pub extern "C" fn llama_sampler_init_temp_ext(temperature: f32, range: f32, powe
 /// As for llama.cpp's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_reset(sampler: Raw) {
-    type Of<T> = unsafe extern "C" fn(Raw) -> T;
     const NO_SEED: u32 = u32::MAX;
     // SAFETY: those are their types, and a sampler that is not null is alive and has a name.
     let seed = unsafe {
-        real::<Of<()>>(c"llama_sampler_reset")(sampler);
-        let name = real::<Of<*const c_char>>(c"llama_sampler_name");
-        if sampler.is_null() || CStr::from_ptr(name(sampler)) != c"chain" {
+        call!(c"llama_sampler_reset" as fn(Raw) -> (), sampler);
+        if sampler.is_null() || name(sampler) != c"chain" {
             return;
         }
-        real::<Of<u32>>(c"llama_sampler_get_seed")(sampler)
+        call!(c"llama_sampler_get_seed" as fn(Raw) -> u32, sampler)
     };
     let hint = match seed {
         NO_SEED => Sampler::GREEDY,

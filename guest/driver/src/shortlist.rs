@@ -6,12 +6,12 @@
 //! grammar rejects the sampled token, the second attempt gets the whole vocabulary.
 
 use std::cell::RefCell;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 
-use crate::sampler::{Raw, real};
+use crate::sampler::{Raw, call, name};
 use crate::top_k;
 
 type Context = *mut c_void;
@@ -47,16 +47,6 @@ struct Call {
 
 thread_local! {
     static CALL: RefCell<Call> = RefCell::default();
-}
-
-/// Calls llama.cpp's own function of that name and type.
-macro_rules! call {
-    ($name:literal as fn($($type:ty),*) -> $result:ty, $($argument:expr),*) => {{
-        static REAL: LazyLock<unsafe extern "C" fn($($type),*) -> $result> =
-            // SAFETY: that is its type.
-            LazyLock::new(|| unsafe { real($name) });
-        REAL($($argument),*)
-    }};
 }
 
 pub fn note_top_k(sampler: Raw, k: usize) {
@@ -144,15 +134,11 @@ unsafe fn members(chain: Raw) -> impl Iterator<Item = Raw> {
 unsafe fn shortlist(chain: Raw, context: Context, row: i32, call: &mut Call) -> Option<()> {
     let (known, mut biased) = (known(), None);
     known.get(&chain.addr())?;
-    // SAFETY: as the caller promises. A sampler keeps its name, and a row has a logit for each word.
+    // SAFETY: as the caller promises.
     unsafe {
         for member in members(chain) {
-            let name = CStr::from_ptr(call!(
-                c"llama_sampler_name" as fn(Raw) -> *const c_char,
-                member
-            ));
             // One that does nothing has a `?` before its name, and one on the device a `+`.
-            match (name.to_bytes(), known.get(&member.addr())) {
+            match (name(member).to_bytes(), known.get(&member.addr())) {
                 ([b'?', ..], _) => {}
                 (b"logit-bias", Some(Known::Bias(tokens))) if biased.is_none() => {
                     biased = Some(&tokens[..])

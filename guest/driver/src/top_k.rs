@@ -6,10 +6,9 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::sampler::{Raw, real};
+use crate::sampler::{Raw, call};
 use crate::shortlist;
 
 /// Past this it sorts by buckets, and not with a heap.
@@ -56,9 +55,6 @@ pub unsafe fn note(sampler: Raw, k: usize) {
 /// As for llama.cpp's.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidates) {
-    type Apply = unsafe extern "C" fn(Raw, *mut Candidates);
-    // SAFETY: that is its type.
-    static REAL: LazyLock<Apply> = LazyLock::new(|| unsafe { real(c"llama_sampler_apply") });
     if sampler.is_null() {
         return;
     }
@@ -72,7 +68,11 @@ unsafe extern "C" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidat
         {
             list.size = thin(std::slice::from_raw_parts_mut(list.data, list.size), k);
         }
-        REAL(sampler, candidates);
+        call!(
+            c"llama_sampler_apply" as fn(Raw, *mut Candidates) -> (),
+            sampler,
+            candidates
+        );
     }
 }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use kernels::{Isa, Memory, Runner};
-use lower::{Action, Kernel, Piece, Plan, Step};
+use lower::{Piece, Plan, Step};
 
 use super::engine::Nodes;
 use super::{Engine, Executable, Executor};
@@ -30,7 +30,7 @@ struct Compiled {
 
 impl Cpu {
     pub fn new(fallback: Engine, isa: Isa, threads: u16) -> Self {
-        fallback.backend().ignore_batch_size();
+        fallback.backend().use_reference_kernels();
         Self {
             fallback,
             runner: Rc::new(Runner::new(isa, threads.into()).into()),
@@ -71,11 +71,11 @@ impl Executable for Compiled {
         let backend = &*self.fallback.backend;
         backend.limit_threads(threads);
         let steps = &self.plan.steps()[piece.steps.clone()];
-        for steps in steps.chunk_by(|a, b| kernel(a).is_some() == kernel(b).is_some()) {
-            let (kernels, band) = (steps.iter().filter_map(kernel), piece.band.clone());
+        for steps in steps.chunk_by(|a, b| a.kernel().is_some() == b.kernel().is_some()) {
+            let (kernels, band) = (steps.iter().filter_map(Step::kernel), piece.band.clone());
             // SAFETY: as the caller promises, and all three fields are of one graph.
             unsafe {
-                match kernel(&steps[0]) {
+                match steps[0].kernel() {
                     Some(_) => {
                         (self.runner.borrow_mut()).run(kernels, band, &self.memory, backend)?
                     }
@@ -84,12 +84,5 @@ impl Executable for Compiled {
             }
         }
         Ok(())
-    }
-}
-
-fn kernel(step: &Step) -> Option<&Kernel> {
-    match &step.action {
-        Action::Kernel(kernel) => Some(kernel),
-        Action::Engine(_) => None,
     }
 }

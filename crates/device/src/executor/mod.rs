@@ -48,7 +48,7 @@ impl Kernels {
         Isa::best().filter(|_| self == Self::Auto)
     }
 
-    /// Those that run on this CPU when these are asked for.
+    /// The engine's, on a CPU for which we have no kernels.
     pub fn resolved(self) -> Self {
         self.isa().map_or(Self::Engine, |_| Self::Auto)
     }

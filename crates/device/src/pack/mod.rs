@@ -12,7 +12,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use check::Layout;
+use check::{Layout, to_usize};
 use ggml_sys::{MAX_DIMS, Tensor, Type};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -65,7 +65,10 @@ pub fn write(
     out: File,
 ) -> Result<(), Error> {
     let unwritten = |cause| Error::io("write the repacked weights")(cause);
-    let backend = Backend::cpu(Ggml::load(engine)?, 1);
+    let repacker = match kernels.resolved() {
+        Kernels::Auto => None,
+        Kernels::Engine => Some(Backend::cpu(Ggml::load(engine)?, 1)),
+    };
     let model = weights::map(model)?;
     let mut out = Writer {
         file: BufWriter::with_capacity(HUGE_PAGE, out),
@@ -78,10 +81,10 @@ pub fn write(
             continue;
         };
         let start = out.written as u64;
-        let packed = match kernels.resolved() {
-            Kernels::Auto => tiles::write(&layout, bytes, |strip| out.write(strip))
+        let packed = match &repacker {
+            None => tiles::write(&layout, bytes, |strip| out.write(strip))
                 .map(|outcome| (TILES, outcome)),
-            Kernels::Engine => repacked::make(&backend, &layout, bytes)?
+            Some(backend) => repacked::make(backend, &layout, bytes)?
                 .map(|(number, it)| (number, out.write(it.bytes()))),
         };
         let Some((repacking, outcome)) = packed else {
@@ -154,10 +157,6 @@ fn dense(raw_type: u32, ne: [u64; MAX_DIMS]) -> Option<Layout> {
     Layout::check(raw_type, ne, nb)
         .ok()
         .filter(|layout| !layout.is_empty())
-}
-
-fn to_usize(n: u64) -> usize {
-    usize::try_from(n).expect("hosts have 64-bit addresses")
 }
 
 /// A mapped pack. The packer read a model, so what it wrote is not taken on trust.

@@ -2,10 +2,10 @@
 
 use std::ptr::null_mut;
 
-use check::Layout;
+use check::{Layout, to_usize};
 use ggml_sys::{MAX_SRC, Op, Tensor, Type};
 
-use super::{dense, to_usize};
+use super::dense;
 use crate::Error;
 use crate::backend::Backend;
 use crate::region::Region;

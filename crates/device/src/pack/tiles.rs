@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use check::Layout;
+use check::{Layout, to_usize};
 use kernels::Format;
-
-use super::to_usize;
 
 /// Passes each strip of a dense weight to `write`. `None` if we have no kernel for its type.
 pub fn write<E>(

@@ -55,6 +55,10 @@ impl Blocks {
                 self.masks.push(padded(mask, HIDDEN));
             }
             let masks = &mut self.masks[first..];
+            if masks.iter().all(is_hidden) {
+                self.masks.truncate(first);
+                continue;
+            }
             let mut cells = [0; LANES];
             for (lane, key) in keys.enumerate() {
                 match listed.map_or(Ok(key), |listed| listed[key].try_into()) {
@@ -62,7 +66,7 @@ impl Blocks {
                     Err(_) => masks.iter_mut().for_each(|mask| mask[lane] = HIDDEN),
                 }
             }
-            match masks.iter().all(is_hidden) {
+            match listed.is_some() && masks.iter().all(is_hidden) {
                 true => self.masks.truncate(first),
                 false => self.cells.push(cells),
             }

@@ -26,11 +26,12 @@ mod values;
 
 use std::ops::Range;
 
+use check::to_usize;
 use ggml_sys::Type;
 use lower::Attention;
 
 use self::blocks::Blocks;
-use crate::memory::{Memory, Tensor, to_usize};
+use crate::memory::{Memory, Tensor};
 use crate::simd::{LANES, Lanes, Simd, Vectorized};
 use crate::{BadIndex, Context};
 
@@ -47,7 +48,7 @@ pub struct Scratch {
     /// For each block and row, its scores, and later their exponentials.
     scores: Vec<Lanes>,
     /// For each row, what its exponentials are multiplied by to add up to 1.
-    shares: Vec<f32>,
+    normalizers: Vec<f32>,
 }
 
 pub fn supports(step: &Attention) -> bool {
@@ -155,15 +156,15 @@ impl Task<'_> {
     }
 
     /// The KV heads that it reads.
-    fn shared_heads(&self) -> Range<usize> {
+    fn kv_heads(&self) -> Range<usize> {
         self.heads.start / self.operands.group..self.heads.end.div_ceil(self.operands.group)
     }
 
     /// Those of its heads that read a KV head, counted from its first.
     #[inline(always)]
-    fn heads_of(&self, shared: usize) -> Range<usize> {
+    fn heads_of(&self, kv_head: usize) -> Range<usize> {
         let (Range { start, end }, group) = (self.heads.clone(), self.operands.group);
-        (shared * group).max(start) - start..((shared + 1) * group).min(end) - start
+        (kv_head * group).max(start) - start..((kv_head + 1) * group).min(end) - start
     }
 
     /// Whether only one of its rows reads each KV head, which is then not worth decoding first.

@@ -39,17 +39,17 @@ pub fn compute<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) -> [Lanes; MAX
         step.scale / step.cap
     });
     let mut peaks = [Lanes([f32::NEG_INFINITY; LANES]); MAX_ROWS];
-    let (start, shared_heads) = (task.start_in(keys), task.shared_heads());
+    let (start, kv_heads) = (task.start_in(keys), task.kv_heads());
     for index in 0..blocks.len() {
         let (block, scores) = (blocks.get(index), &mut scores[index * task.rows()..]);
         let cells = Cells::new(keys, &block);
-        for shared in shared_heads.clone() {
-            let start = start + shared * keys.nb[2];
+        for kv_head in kv_heads.clone() {
+            let start = start + kv_head * keys.nb[2];
             let halves = cells.halves(start).filter(|_| task.reads_once());
             if halves.is_none() {
                 cells.decode(s, start, decoded);
             }
-            for head in task.heads_of(shared) {
+            for head in task.heads_of(kv_head) {
                 for (row, mask) in (head * block.masks.len()..).zip(block.masks) {
                     if is_hidden(mask) {
                         continue;
@@ -112,14 +112,14 @@ fn slope(max_bias: f32, head: usize, heads: usize) -> f32 {
     }
 }
 
-/// Replaces each score by its exponential, a whole number up to [`ONE`], and finds the rows' shares.
+/// Replaces each score by its exponential, a whole number up to [`ONE`], and finds the normalizers.
 /// A row that sees no key has a share of 0, and one with a score that is not finite a share of NaN.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(s: S, task: &Task, scratch: &mut Scratch, peaks: &[Lanes; MAX_ROWS]) {
     let Scratch {
         blocks,
         scores,
-        shares,
+        normalizers,
         ..
     } = scratch;
     let (rows, queries) = (task.rows(), task.queries.len());
@@ -150,8 +150,8 @@ pub fn exponentiate<S: Simd>(s: S, task: &Task, scratch: &mut Scratch, peaks: &[
             }
         }
     }
-    shares.clear();
-    shares.extend(
+    normalizers.clear();
+    normalizers.extend(
         tops[..rows]
             .iter()
             .zip(&totals)

@@ -32,26 +32,26 @@ pub fn sum<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
         decoded,
         vectors,
         scores,
-        shares,
+        normalizers,
     } = scratch;
     decoded.resize(width, Default::default());
     vectors.clear();
     vectors.resize(task.rows() * width, Lanes::default());
 
-    let (usual, shared_heads) = (units_in_one(0.0), task.shared_heads());
+    let (usual, kv_heads) = (units_in_one(0.0), task.kv_heads());
     let mut peak = s.splat_word(0);
     for index in 0..blocks.len() {
         let (block, scores) = (blocks.get(index), &scores[index * task.rows()..]);
         let cells = Cells::new(values, &block);
-        for shared in shared_heads.clone() {
-            let (start, heads) = (start + shared * values.nb[2], task.heads_of(shared));
+        for kv_head in kv_heads.clone() {
+            let (start, heads) = (start + kv_head * values.nb[2], task.heads_of(kv_head));
             if let Some(halves) = cells.halves(start).filter(|_| task.reads_once()) {
                 let row = heads.start;
                 peak = add(
                     s,
                     &mut vectors[row * width..][..width],
                     &scores[row],
-                    shares[row] * usual,
+                    normalizers[row] * usual,
                     &halves,
                     peak,
                 );
@@ -66,7 +66,7 @@ pub fn sum<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
                             s,
                             &mut vectors[row * width..][..width],
                             &scores[row],
-                            shares[row] * usual,
+                            normalizers[row] * usual,
                             &decoded[..],
                             peak,
                         );
@@ -85,9 +85,9 @@ pub fn sum<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
         let units = if is_usual {
             usual
         } else {
-            sum_with_care(s, task, scratch, row)
+            sum_rescaled(s, task, scratch, row)
         };
-        let factor = if scratch.shares[row].is_nan() {
+        let factor = if scratch.normalizers[row].is_nan() {
             f32::NAN
         } else {
             1.0 / units
@@ -114,40 +114,50 @@ pub fn sum<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
 
 /// Sums one row again, from only the values that it weighs. Returns how many units 1 has.
 #[inline(always)]
-fn sum_with_care<S: Simd>(s: S, task: &Task, scratch: &mut Scratch, row: usize) -> f32 {
+fn sum_rescaled<S: Simd>(s: S, task: &Task, scratch: &mut Scratch, row: usize) -> f32 {
     let Scratch {
         blocks,
         decoded,
         vectors,
         scores,
-        shares,
+        normalizers,
     } = scratch;
     let (values, queries, width) = (&task.operands.values, task.queries.len(), decoded.len());
-    let shared = (task.heads.start + row / queries) / task.operands.group;
-    let start = task.start_in(values) + shared * values.nb[2];
+    let kv_head = (task.heads.start + row / queries) / task.operands.group;
+    let start = task.start_in(values) + kv_head * values.nb[2];
     let sums = &mut vectors[row * width..][..width];
     sums.fill(Lanes::default());
-    let (mut peak, mut units) = (s.splat_word(0), None);
-    for _ in ["measure", "sum"] {
-        for index in 0..blocks.len() {
-            let (block, weights) = (blocks.get(index), &scores[index * task.rows() + row]);
-            if is_hidden(&block.masks[row % queries]) {
-                continue;
-            }
-            Cells::new(values, &block).decode(s, start, decoded);
-            for key in (0..LANES).filter(|&key| weights.0[key] == 0.0) {
-                decoded
-                    .iter_mut()
-                    .for_each(|columns| columns[key] = Lanes::default());
-            }
-            match units {
-                None => peak = highest(s, peak, decoded),
-                Some(units) => _ = add(s, sums, weights, shares[row] * units, &decoded[..], peak),
-            }
-        }
-        units = Some(units_in_one(math::highest(s, peak)));
+    let weights = |index: usize| &scores[index * task.rows() + row];
+    let seen =
+        (0..blocks.len()).filter(|&index| !is_hidden(&blocks.get(index).masks[row % queries]));
+    let mut peak = s.splat_word(0);
+    for index in seen.clone() {
+        Cells::new(values, &blocks.get(index)).decode(s, start, decoded);
+        clear_unweighted(decoded, weights(index));
+        peak = highest(s, peak, decoded);
     }
-    units.unwrap_or(f32::NAN)
+    let units = units_in_one(math::highest(s, peak));
+    for index in seen {
+        Cells::new(values, &blocks.get(index)).decode(s, start, decoded);
+        clear_unweighted(decoded, weights(index));
+        add(
+            s,
+            sums,
+            weights(index),
+            normalizers[row] * units,
+            &decoded[..],
+            peak,
+        );
+    }
+    units
+}
+
+fn clear_unweighted(values: &mut Decoded, weights: &Lanes) {
+    for key in (0..LANES).filter(|&key| weights.0[key] == 0.0) {
+        for columns in &mut *values {
+            columns[key] = Lanes::default();
+        }
+    }
 }
 
 #[inline(always)]

@@ -88,6 +88,7 @@ pub fn nibbles<S: Simd>(s: S, words: &[Words; 4], index: usize) -> S::Words {
 
 pub trait Quantized {
     fn codes(&self, word: usize) -> Codes;
+    fn scale(&self) -> f32;
 }
 
 impl Quantized for Block32 {
@@ -95,12 +96,22 @@ impl Quantized for Block32 {
     fn codes(&self, word: usize) -> Codes {
         self.codes[word]
     }
+
+    #[inline(always)]
+    fn scale(&self) -> f32 {
+        self.scale
+    }
 }
 
 impl Quantized for Block256 {
     #[inline(always)]
     fn codes(&self, word: usize) -> Codes {
         self.codes[word]
+    }
+
+    #[inline(always)]
+    fn scale(&self) -> f32 {
+        self.scale
     }
 }
 
@@ -133,19 +144,36 @@ pub fn add_scaled<S: Simd, const N: usize>(
     }
 }
 
-/// `sum + total * (scale * input_scale)`.
+/// Each token's partial product with a group of 16 codes that are 32 too high, before any is added.
 #[inline(always)]
-pub fn add_total<S: Simd>(
+pub fn offsets<S: Simd, const N: usize>(
     s: S,
-    sum: &mut S::Floats,
-    total: S::Words,
-    scale: S::Floats,
-    input_scale: f32,
-) {
-    *sum = s.mul_add(s.to_floats(total), s.mul(scale, s.splat(input_scale)), *sum);
+    inputs: [&Block256; N],
+    group: usize,
+) -> [S::Words; N] {
+    let mut partials = [s.splat_word(0); N];
+    for token in 0..N {
+        partials[token] = s.dot_start(inputs[token].offsets[group]);
+    }
+    partials
 }
 
-/// The scalar reference for [`add_total`].
+/// Adds `total * (scale * input_scale)` to each token's sum.
+#[inline(always)]
+pub fn add_totals<S: Simd, const N: usize>(
+    s: S,
+    sums: &mut [S::Floats; N],
+    totals: [S::Words; N],
+    scale: S::Floats,
+    inputs: [&impl Quantized; N],
+) {
+    for token in 0..N {
+        let scale = s.mul(scale, s.splat(inputs[token].scale()));
+        sums[token] = s.mul_add(s.to_floats(totals[token]), scale, sums[token]);
+    }
+}
+
+/// The scalar reference for [`add_totals`].
 pub fn plus_total(sum: f32, total: i32, scale: f32, input_scale: f32) -> f32 {
     (total as f32).mul_add(scale * input_scale, sum)
 }
@@ -172,15 +200,10 @@ pub fn accumulate_centered<S: Simd, const N: usize>(
     unrolled!(word in [0, 4, 1, 5, 2, 6, 3, 7] {
         dot(s, &mut partials, tile.codes(s, word), inputs, word);
     });
-    for token in 0..N {
-        add_total(
-            s,
-            &mut sums[token],
-            s.dot_total(partials[token]),
-            scale,
-            inputs[token].scale,
-        );
+    for partial in &mut partials {
+        *partial = s.dot_total(*partial);
     }
+    add_totals(s, sums, partials, scale, inputs);
 }
 
 /// Accumulates a block whose weights are `scale * code`, with codes that are signed bytes.
@@ -202,13 +225,5 @@ pub fn accumulate_signed<S: Simd, const N: usize>(
             totals[token] = s.dot_signed(totals[token], codes, inputs[token].codes[word]);
         }
     });
-    for token in 0..N {
-        add_total(
-            s,
-            &mut sums[token],
-            totals[token],
-            scale,
-            inputs[token].scale,
-        );
-    }
+    add_totals(s, sums, totals, scale, inputs);
 }

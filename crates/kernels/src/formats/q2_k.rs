@@ -4,8 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tile;
 use super::parts::{
-    Halves, Words, add_scaled, add_total, bits, dot, field, half, half_bits, plus_total, set_lane,
-    stream, stream_halves,
+    Halves, Words, add_scaled, add_totals, bits, dot, field, half, half_bits, offsets, plus_total,
+    set_lane, stream, stream_halves,
 };
 use crate::inputs::Block256;
 use crate::simd::Simd;
@@ -57,31 +57,15 @@ impl Tile for Q2K {
                     dot(s, &mut partials, field(s, codes, 0, 2, 0), inputs, 8 * run + word);
                 });
                 add_scaled(s, &mut totals, partials, field(s, groups, 0, 4, 0), group);
-                for token in 0..N {
-                    partials[token] = s.dot_start(inputs[token].offsets[4 * quarter + group]);
-                }
+                let partials = offsets(s, inputs, 4 * quarter + group);
                 add_scaled(s, &mut mins, partials, field(s, groups, 4, 4, 0), group);
             });
         }
         // The input's offsets are its sums, times -32.
         let min_scale = s.mul(s.load_halves(&self.min_scale), s.splat(1.0 / 32.0));
         let scale = stream_halves(s, &self.scale);
-        for token in 0..N {
-            add_total(
-                s,
-                &mut sums[token],
-                totals[token],
-                scale,
-                inputs[token].scale,
-            );
-            add_total(
-                s,
-                &mut sums[token],
-                mins[token],
-                min_scale,
-                inputs[token].scale,
-            );
-        }
+        add_totals(s, sums, totals, scale, inputs);
+        add_totals(s, sums, mins, min_scale, inputs);
     }
 
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {

@@ -4,8 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tile;
 use super::parts::{
-    Halves, Words, add_scaled, add_total, bits, dot, field, half, half_bits, plus_total, set_lane,
-    stream, stream_halves,
+    Halves, Words, add_scaled, add_totals, bits, dot, field, half, half_bits, offsets, plus_total,
+    set_lane, stream, stream_halves,
 };
 use super::q2_k::low_bits;
 use crate::inputs::Block256;
@@ -53,10 +53,7 @@ impl Tile for Q3K {
                 s.lookup(&TOPS, field(s, tops, 0, 2, 0)),
             );
             unrolled!(group in [0, 1, 2, 3] {
-                let mut partials = [s.splat_word(0); N];
-                for token in 0..N {
-                    partials[token] = s.dot_start(inputs[token].offsets[4 * quarter + group]);
-                }
+                let mut partials = offsets(s, inputs, 4 * quarter + group);
                 unrolled!(step in [0, 1, 2, 3] {
                     let (word, run) = (group % 2 * 4 + step, 2 * quarter + group / 2);
                     let low = s.shift_right(stream(s, &self.low[quarter / 2][word], group < 2), run % 4 * 2);
@@ -67,15 +64,7 @@ impl Tile for Q3K {
                 add_scaled(s, &mut totals, partials, scales, group);
             });
         }
-        for token in 0..N {
-            add_total(
-                s,
-                &mut sums[token],
-                totals[token],
-                scale,
-                inputs[token].scale,
-            );
-        }
+        add_totals(s, sums, totals, scale, inputs);
     }
 
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {

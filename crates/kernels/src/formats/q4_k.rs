@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tile;
 use super::parts::{
-    Halves, Words, add_scaled, add_total, bits, dot, field, half, half_bits, plus_total, set_lane,
+    Halves, Words, add_scaled, add_totals, bits, dot, field, half, half_bits, plus_total, set_lane,
     stream, stream_halves,
 };
 use crate::inputs::Block256;
@@ -57,15 +57,7 @@ impl Head {
         sums: &mut [S::Floats; N],
     ) {
         let scale = stream_halves(s, &self.scale);
-        for token in 0..N {
-            add_total(
-                s,
-                &mut sums[token],
-                totals[token],
-                scale,
-                inputs[token].scale,
-            );
-        }
+        add_totals(s, sums, totals, scale, inputs);
         let (mins, mut totals) = (self.unpack(s, 1), [s.splat_word(0); N]);
         unrolled!(pair in [0, 1, 2, 3] {
             let mins = s.and(s.shift_right(mins[pair / 2], pair % 2 * 8), s.splat_word(0x00ff_00ff));
@@ -74,15 +66,7 @@ impl Head {
             }
         });
         let scale = s.sub(s.splat(0.0), s.load_halves(&self.min_scale));
-        for token in 0..N {
-            add_total(
-                s,
-                &mut sums[token],
-                totals[token],
-                scale,
-                inputs[token].scale,
-            );
-        }
+        add_totals(s, sums, totals, scale, inputs);
     }
 
     pub fn reference(block: &[u8], code: impl Fn(usize) -> i32, input: &Block256, sum: f32) -> f32 {

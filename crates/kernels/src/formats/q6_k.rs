@@ -4,8 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tile;
 use super::parts::{
-    Halves, Words, add_scaled, add_total, bits, dot, field, half, half_bits, plus_total, set_lane,
-    stream, stream_halves,
+    Halves, Words, add_scaled, add_totals, bits, dot, field, half, half_bits, offsets, plus_total,
+    set_lane, stream, stream_halves,
 };
 use crate::inputs::Block256;
 use crate::simd::Simd;
@@ -50,10 +50,7 @@ impl Tile for Q6K {
         let (scale, mut totals) = (stream_halves(s, &self.scale), [s.splat_word(0); N]);
         for (index, half) in self.halves.iter().enumerate() {
             unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
-                let mut partials = [s.splat_word(0); N];
-                for token in 0..N {
-                    partials[token] = s.dot_start(inputs[token].offsets[8 * index + group]);
-                }
+                let mut partials = offsets(s, inputs, 8 * index + group);
                 unrolled!(step in [0, 1, 2, 3] {
                     let word = 4 * group + step;
                     let low = field(s, stream(s, &half.low[word % 16], word % 2 == word / 16), word / 16 * 4, 4, 0);
@@ -64,15 +61,7 @@ impl Tile for Q6K {
                 add_scaled(s, &mut totals, partials, scales, group % 4);
             });
         }
-        for token in 0..N {
-            add_total(
-                s,
-                &mut sums[token],
-                totals[token],
-                scale,
-                inputs[token].scale,
-            );
-        }
+        add_totals(s, sums, totals, scale, inputs);
     }
 
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {

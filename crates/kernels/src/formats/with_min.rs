@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tile;
 use super::parts::{
-    Halves, Unpack, Words, accumulate_centered, add_total, half, half_bits, nibble, nibbles,
+    Halves, Unpack, Words, accumulate_centered, add_totals, half, half_bits, nibble, nibbles,
     plus_total, set_lane, stream_halves,
 };
 use super::q5_0::FiveBits;
@@ -41,10 +41,11 @@ fn accumulate<S: Simd, const N: usize>(
     let scale = stream_halves(s, scale);
     accumulate_centered(s, codes, scale, inputs, sums);
     let middle = s.mul_add(scale, s.splat(16.0), s.load_halves(min));
+    let mut totals = [s.splat_word(0); N];
     for token in 0..N {
-        let total = s.splat_word(inputs[token].sum.cast_unsigned());
-        add_total(s, &mut sums[token], total, middle, inputs[token].scale);
+        totals[token] = s.splat_word(inputs[token].sum.cast_unsigned());
     }
+    add_totals(s, sums, totals, middle, inputs);
 }
 
 fn reference(block: &[u8], code: fn(&[u8], usize) -> i32, input: &Block32, sum: f32) -> f32 {

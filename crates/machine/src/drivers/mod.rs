@@ -126,7 +126,7 @@ pub(crate) struct Started {
     pub guest_memory: Option<u64>,
     /// The device's, if there is one.
     pub meter: Option<File>,
-    /// Those that its device runs.
+    /// Its device's, if there is one.
     pub kernels: Option<Kernels>,
     /// If it can be saved.
     pub guest: Option<qemu::Guest>,

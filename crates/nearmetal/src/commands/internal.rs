@@ -10,7 +10,7 @@ use engine::{Arch, Bundle, Engine, Image, Kernel, Programs};
 use files::At;
 use machine::drivers::{lume, process};
 use machine::gpu::{Effort, Hardware};
-use machine::{DeviceKind, Host, Kernels, RunDir, Settings};
+use machine::{DeviceKind, Host, RunDir, Settings};
 
 use crate::{output, settings};
 
@@ -50,8 +50,6 @@ pub enum Command {
         /// A prebuilt engine that holds the suite
         #[arg(long)]
         engine: Option<PathBuf>,
-        #[arg(long, default_value = "auto", value_parser = settings::kernels())]
-        kernels: Kernels,
         /// The device's
         #[arg(long, default_value_t = 1)]
         threads: u16,
@@ -102,7 +100,6 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
         Command::Attach {
             device,
             engine,
-            kernels,
             threads,
             read,
             program,
@@ -124,7 +121,6 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
                 command.read(&file);
             }
             let settings = Settings {
-                kernels,
                 threads: Some(threads),
                 ..Settings::default()
             };

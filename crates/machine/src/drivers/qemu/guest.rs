@@ -27,7 +27,7 @@ pub struct Shape {
     pub private_bytes: u64,
     /// Whether its device has the repacked weights.
     pub is_packed: bool,
-    /// Those that computed its KV cache, and so go on with it.
+    /// A guest resumes on the kernels that computed its KV cache.
     #[serde(default = "engine_kernels")]
     pub kernels: Kernels,
 }
