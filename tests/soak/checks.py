@@ -26,6 +26,13 @@ def answers(client, name):
     wait_until(lambda: client.ask(name) == "ok" or time.sleep(1), f"{name} to answer")
 
 
+def descriptors(pid):
+    """Each by its kind or its path, without the numbers that change. One may close meanwhile."""
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield re.sub(r"\d+", "", os.readlink(fd))
+
+
 def weigh(site, client):
     """The gateway and the VM that is left alone, at rest and with all four VMs up."""
     for name in VMS:
@@ -41,10 +48,7 @@ def weigh(site, client):
     pids = [site.server.process.pid, *steady["pids"]]
     for name, pid in zip(["gateway", "device", "qemu"], pids, strict=True):
         memory = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-        # Each by its kind or its path, without the numbers that change.
-        fds = Counter(
-            re.sub(r"\d+", "", os.readlink(fd)) for fd in Path(f"/proc/{pid}/fd").iterdir()
-        )
+        fds = Counter(descriptors(pid))
         print(f"{name}: {fds.total()} descriptors, {memory[1]} KiB")
         found[name] = {"pid": pid, "fds": fds, "kib": int(memory[1])}
     return found
