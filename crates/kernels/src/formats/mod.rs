@@ -3,6 +3,9 @@
 //! A tile is one block from each of 16 rows, interleaved so that a row is a vector's lane and
 //! nothing is summed across lanes. A strip is the tiles of 16 whole rows. A packed tensor is the
 //! strips of each matrix in turn, with the last of each filled up by rows of zeros.
+//!
+//! A tile should lie in the order that its kernel reads it: skipping about in one can cost a quarter
+//! of the bandwidth.
 
 mod floats;
 mod iq4;
@@ -50,23 +53,24 @@ trait Tile: FromBytes + IntoBytes + Immutable + KnownLayout {
 pub struct Format {
     pub(crate) input: Form,
     set_row: fn(&mut [u8], usize, &[u8]),
-    multiply: fn(Isa, Strip<'_>),
+    multiply: fn(Isa, Pair<'_>),
     reference: fn(&[u8], &[f32]) -> f32,
 }
 
-/// The products of one strip with some rows of an input.
-pub(crate) struct Strip<'a> {
-    pub tiles: &'a [u8],
+/// The products of two strips with some rows of an input. A core reads about a tenth faster from two
+/// distant places than from one.
+pub(crate) struct Pair<'a> {
+    pub strips: [&'a [u8]; 2],
     /// All rows, in the format's form.
     pub inputs: &'a [u8],
     pub rows: &'a [usize],
-    /// One for each of `rows`.
-    pub sums: &'a mut [Lanes],
+    /// For each strip, one for each of `rows`.
+    pub sums: [&'a mut [Lanes]; 2],
 }
 
 impl Format {
     /// Raised when any tile changes, so that an older pack in the cache is not taken for this layout.
-    pub const LAYOUT: u32 = 1;
+    pub const LAYOUT: u32 = 2;
     /// How many rows a strip has.
     pub const ROWS: usize = LANES;
 
@@ -104,9 +108,9 @@ impl Format {
                     tile.set_row(lane, block);
                 }
             },
-            multiply: |isa, strip| {
-                let tiles = <[T]>::ref_from_bytes(strip.tiles).expect(WHOLE);
-                isa.run(Multiply { tiles, strip });
+            multiply: |isa, pair| {
+                let strips = (pair.strips).map(|it| <[T]>::ref_from_bytes(it).expect(WHOLE));
+                isa.run(Multiply { strips, pair });
             },
             reference: |row, input| {
                 let blocks = row.chunks_exact(size_of::<T>() / LANES);
@@ -138,35 +142,55 @@ impl Format {
         (self.reference)(row, input)
     }
 
-    pub(crate) fn multiply(&self, isa: Isa, strip: Strip<'_>) {
-        (self.multiply)(isa, strip);
+    pub(crate) fn multiply(&self, isa: Isa, pair: Pair<'_>) {
+        (self.multiply)(isa, pair);
     }
 }
 
 struct Multiply<'a, T> {
-    tiles: &'a [T],
-    strip: Strip<'a>,
+    strips: [&'a [T]; 2],
+    pair: Pair<'a>,
 }
 
 impl<T: Tile> Vectorized for Multiply<'_, T> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Strip {
-            inputs,
-            mut rows,
-            mut sums,
-            ..
-        } = self.strip;
-        let inputs = <[T::Input]>::ref_from_bytes(inputs).expect(WHOLE);
-        while !rows.is_empty() {
-            let done = match rows.len() {
-                1 => multiply::<S, T, 1>(s, self.tiles, inputs, rows, sums),
-                2 => multiply::<S, T, 2>(s, self.tiles, inputs, rows, sums),
-                7.. if S::TOKENS == 8 => multiply::<S, T, 8>(s, self.tiles, inputs, rows, sums),
-                _ => multiply::<S, T, 4>(s, self.tiles, inputs, rows, sums),
-            };
-            (rows, sums) = (&rows[done..], &mut sums[done..]);
+        let Self { strips, pair } = self;
+        let inputs = <[T::Input]>::ref_from_bytes(pair.inputs).expect(WHOLE);
+        if let &[row] = pair.rows {
+            let columns = strips[0].len();
+            return multiply_both(s, strips, &inputs[row * columns..][..columns], pair.sums);
         }
+        for (tiles, mut sums) in strips.into_iter().zip(pair.sums) {
+            let mut rows = pair.rows;
+            while !rows.is_empty() {
+                let done = match rows.len() {
+                    ..=2 => multiply::<S, T, 2>(s, tiles, inputs, rows, sums),
+                    7.. if S::TOKENS == 8 => multiply::<S, T, 8>(s, tiles, inputs, rows, sums),
+                    _ => multiply::<S, T, 4>(s, tiles, inputs, rows, sums),
+                };
+                (rows, sums) = (&rows[done..], &mut sums[done..]);
+            }
+        }
+    }
+}
+
+/// One token waits only for its weights, so it takes a tile from each strip in turn.
+#[inline(always)]
+fn multiply_both<S: Simd, T: Tile>(
+    s: S,
+    strips: [&[T]; 2],
+    input: &[T::Input],
+    out: [&mut [Lanes]; 2],
+) {
+    let mut sums = [[s.splat(0.0)]; 2];
+    for ((first, second), block) in strips[0].iter().zip(strips[1]).zip(input) {
+        for (tile, sum) in [first, second].into_iter().zip(&mut sums) {
+            tile.accumulate(s, [block], sum);
+        }
+    }
+    for (out, [sum]) in out.into_iter().zip(sums) {
+        out[0].0 = s.store(sum);
     }
 }
 

@@ -11,7 +11,7 @@ pub type Words = [u32; LANES];
 pub type Halves = [u16; LANES];
 
 /// How far ahead of its loads a kernel asks for weights.
-const PREFETCH: usize = 4096;
+const PREFETCH: usize = 1536;
 
 /// Copies a row's bytes into its lane of `words`.
 #[inline(always)]
@@ -19,6 +19,12 @@ pub fn set_lane(words: &mut [Words], lane: usize, bytes: &[u8]) {
     for (word, &bytes) in words.iter_mut().zip(bytes.as_chunks().0) {
         word[lane] = u32::from_le_bytes(bytes);
     }
+}
+
+/// `count` bits of each byte of that word of a row, from bit `start`.
+#[inline(always)]
+pub fn word_bits(bytes: &[u8], word: usize, start: usize, count: usize) -> u32 {
+    (u32::from_le_bytes(bytes.as_chunks().0[word]) >> start) & (((1 << count) - 1) * 0x0101_0101)
 }
 
 #[inline(always)]

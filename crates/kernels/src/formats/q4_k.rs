@@ -4,8 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tile;
 use super::parts::{
-    Halves, Words, add_scaled, add_totals, bits, dot, field, half, half_bits, plus_total, set_lane,
-    stream, stream_halves,
+    Halves, Words, add_scaled, add_totals, bits, dot, field, half, half_bits, nibbles, plus_total,
+    set_lane, stream, stream_halves, word_bits,
 };
 use crate::inputs::Block256;
 use crate::simd::Simd;
@@ -14,8 +14,8 @@ use crate::simd::Simd;
 #[repr(C)]
 pub struct Q4K {
     head: Head,
-    /// An even group is in the low halves of 8 words, and the next in their high halves.
-    codes: [[Words; 8]; 4],
+    /// The [`nibbles`] of each pair of groups.
+    codes: [[[Words; 4]; 2]; 4],
 }
 
 /// The first 16 bytes of a block, which Q5_K has too.
@@ -94,12 +94,23 @@ pub fn low_bits(bytes: &[u8], column: usize) -> i32 {
     )
 }
 
+/// Copies the low 4 bits of a group's codes into a lane, as [`nibbles`] reads them.
+#[inline(always)]
+pub fn set_low_bits(words: &mut [Words; 4], lane: usize, bytes: &[u8], group: usize) {
+    let low = |word| word_bits(bytes, group / 2 * 8 + word, group % 2 * 4, 4);
+    for (index, word) in words.iter_mut().enumerate() {
+        word[lane] = low(index) | low(index + 4) << 4;
+    }
+}
+
 impl Tile for Q4K {
     type Input = Block256;
 
     fn set_row(&mut self, lane: usize, block: &[u8]) {
         self.head.set_row(lane, block);
-        set_lane(self.codes.as_flattened_mut(), lane, &block[16..]);
+        for (group, words) in self.codes.as_flattened_mut().iter_mut().enumerate() {
+            set_low_bits(words, lane, &block[16..], group);
+        }
     }
 
     #[inline(always)]
@@ -113,9 +124,8 @@ impl Tile for Q4K {
         for (pair, words) in self.codes.iter().enumerate() {
             unrolled!(odd in [0, 1] {
                 let (group, mut partials) = (2 * pair + odd, [s.dot_start([0; 2]); N]);
-                unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
-                    let codes = field(s, stream(s, &words[word], word % 2 == odd), 4 * odd, 4, 0);
-                    dot(s, &mut partials, codes, inputs, 8 * group + word);
+                unrolled!(word in [0, 4, 1, 5, 2, 6, 3, 7] {
+                    dot(s, &mut partials, nibbles(s, &words[odd], word), inputs, 8 * group + word);
                 });
                 add_scaled(s, &mut totals, partials, scales[group / 4], group % 4);
             });

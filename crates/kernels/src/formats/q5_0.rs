@@ -21,8 +21,8 @@ pub struct Q5_0 {
 #[repr(C)]
 pub struct FiveBits {
     /// Bit `w` of byte `b` is the top bit of column `4 * w + b`.
-    high: Words,
-    low: [Words; 4],
+    pub high: Words,
+    pub low: [Words; 4],
 }
 
 impl FiveBits {

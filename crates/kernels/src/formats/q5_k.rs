@@ -3,8 +3,9 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tile;
-use super::parts::{Words, add_scaled, bits, dot, field, set_lane, stream};
-use super::q4_k::{Head, low_bits};
+use super::parts::{Unpack, add_scaled, bits, dot, word_bits};
+use super::q4_k::{Head, low_bits, set_low_bits};
+use super::q5_0::FiveBits;
 use crate::inputs::Block256;
 use crate::simd::Simd;
 
@@ -12,9 +13,8 @@ use crate::simd::Simd;
 #[repr(C)]
 pub struct Q5K {
     head: Head,
-    /// Each byte has a bit for each group.
-    high: [Words; 8],
-    low: [[Words; 8]; 4],
+    /// Of each pair of groups.
+    codes: [[FiveBits; 2]; 4],
 }
 
 impl Tile for Q5K {
@@ -22,8 +22,11 @@ impl Tile for Q5K {
 
     fn set_row(&mut self, lane: usize, block: &[u8]) {
         self.head.set_row(lane, block);
-        set_lane(&mut self.high, lane, &block[16..]);
-        set_lane(self.low.as_flattened_mut(), lane, &block[48..]);
+        for (group, codes) in self.codes.as_flattened_mut().iter_mut().enumerate() {
+            let high = |word| word_bits(&block[16..], word, group, 1) << word;
+            codes.high[lane] = (0..8).map(high).fold(0, |all, word| all | word);
+            set_low_bits(&mut codes.low, lane, &block[48..], group);
+        }
     }
 
     #[inline(always)]
@@ -34,16 +37,14 @@ impl Tile for Q5K {
         sums: &mut [S::Floats; N],
     ) {
         let (scales, mut totals) = (self.head.unpack(s, 0), [s.splat_word(0); N]);
-        for (pair, words) in self.low.iter().enumerate() {
+        for (pair, codes) in self.codes.iter().enumerate() {
             // A partial product has room for only 16 columns of these codes.
             unrolled!(part in [0, 1, 2, 3] {
                 let (odd, mut partials) = (part / 2, [s.dot_start([0; 2]); N]);
                 let group = 2 * pair + odd;
                 unrolled!(step in [0, 1, 2, 3] {
-                    let word = part % 2 * 4 + step;
-                    let low = field(s, stream(s, &words[word], word % 2 == odd), 4 * odd, 4, 0);
-                    let high = s.shift_right(stream(s, &self.high[word], word == group), 2 * pair);
-                    dot(s, &mut partials, s.or(low, field(s, high, odd, 1, 4)), inputs, 8 * group + word);
+                    let word = part % 2 * 2 + step / 2 + step % 2 * 4;
+                    dot(s, &mut partials, codes[odd].codes(s, word), inputs, 8 * group + word);
                 });
                 add_scaled(s, &mut totals, partials, scales[group / 4], group % 4);
             });

@@ -1,7 +1,7 @@
 //! Products of weights with one input.
 //!
 //! First the threads take the input's rows through its pipeline, and quantise them. Then they claim
-//! strips of weights. A strip is multiplied by a slab of rows that stays in the L2 cache.
+//! pairs of strips of weights. A strip is multiplied by a slab of rows that stays in the L2 cache.
 
 mod routes;
 mod strips;
@@ -23,7 +23,7 @@ use crate::{BadIndex, Context, Format, rows};
 /// The most bytes of input in a slab.
 const SLAB_BYTES: usize = 256 << 10;
 /// The fewest multiplications that are worth handing to another thread.
-const GRAIN: usize = 1 << 15;
+const GRAIN: usize = 1 << 16;
 
 /// What the threads of a step all read.
 #[derive(Debug, Default)]
@@ -93,7 +93,7 @@ pub fn run(context: &mut Context, step: &Project, shared: &mut Shared) -> Result
         &shared.inputs[form].as_bytes()[..input.rows() * row_bytes[form]]
     });
     let strips = Strips::new(isa, memory, step, inputs, &shared.routes);
-    let grain = GRAIN / (Format::ROWS * input.ne[0] * input.rows().min(slab));
+    let grain = GRAIN / (2 * Format::ROWS * input.ne[0] * input.rows().min(slab));
     (context.leader).for_each(strips.count(), grain, |items, scratch| {
         strips.run(items, &mut scratch.project)
     });

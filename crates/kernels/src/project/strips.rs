@@ -6,7 +6,7 @@ use check::View;
 use lower::{Product, Project};
 
 use super::routes::{Routes, Slab};
-use crate::formats::Strip;
+use crate::formats::Pair;
 use crate::inputs::Form;
 use crate::memory::{Memory, Tensor};
 use crate::simd::{Isa, LANES, Lanes, Simd, Vectorized, padded, unpad};
@@ -14,16 +14,17 @@ use crate::{Format, math};
 
 #[derive(Debug, Default)]
 pub struct Scratch {
-    /// The strip of weights that have no packed copy.
-    strip: Vec<u32>,
-    /// For each route of a slab.
-    sums: Vec<Lanes>,
-    gates: Vec<Lanes>,
+    /// The strips of weights that have no packed copy.
+    strips: [Vec<u32>; 2],
+    /// For each strip of a pair, and each route of a slab.
+    sums: [Vec<Lanes>; 2],
+    gates: [Vec<Lanes>; 2],
     /// For each route of a slab, the offsets of its rows of the result and of the addend.
     offsets: Vec<[usize; 2]>,
 }
 
-/// A step's work, as a list of items: for each slab, for each product, each strip.
+/// A step's work, as a list of items: for each slab, for each product, each pair of strips.
+/// A pair has one from each half of a matrix.
 pub struct Strips<'a> {
     isa: Isa,
     memory: &'a Memory,
@@ -44,7 +45,7 @@ impl<'a> Strips<'a> {
         let products = &step.products[..];
         let in_a_slab = products
             .iter()
-            .map(|it| strips(&memory.tensor(&it.weights)))
+            .map(|it| pairs(&memory.tensor(&it.weights)))
             .sum();
         Self {
             isa,
@@ -65,15 +66,15 @@ impl<'a> Strips<'a> {
         let mut first = slabs.start * self.in_a_slab;
         for slab in &self.routes.slabs[slabs] {
             for product in self.products {
-                let count = strips(&self.memory.tensor(&product.weights));
-                let strips =
+                let count = pairs(&self.memory.tensor(&product.weights));
+                let pairs =
                     items.start.saturating_sub(first)..items.end.saturating_sub(first).min(count);
-                if !strips.is_empty() {
+                if !pairs.is_empty() {
                     self.isa.run(Run {
                         all: self,
                         product,
                         slab,
-                        strips,
+                        pairs,
                         scratch,
                     });
                 }
@@ -97,26 +98,33 @@ impl<'a> Strips<'a> {
         &self,
         matrix: &Matrix,
         slab: &Slab,
-        strip: usize,
-        buffer: &mut Vec<u32>,
-        sums: &mut [Lanes],
+        strips: [usize; 2],
+        [first, second]: &mut [Vec<u32>; 2],
+        sums: &mut [Vec<Lanes>; 2],
     ) {
         let Some(plane) = slab.matrix else {
-            return sums.fill(Lanes::default());
+            return sums.iter_mut().flatten().for_each(|it| it.0 = [0.0; LANES]);
         };
-        let strip = Strip {
-            tiles: matrix.strip(plane, strip, buffer),
+        let pair = Pair {
+            strips: [
+                matrix.strip(plane, strips[0], first),
+                matrix.strip(plane, strips[1], second),
+            ],
             inputs: self.inputs[matrix.format.input as usize],
             rows: &self.routes.inputs[slab.routes.clone()],
-            sums,
+            sums: sums.each_mut().map(Vec::as_mut_slice),
         };
-        matrix.format.multiply(self.isa, strip);
+        matrix.format.multiply(self.isa, pair);
     }
 }
 
 /// How many strips each of its matrices has.
 fn strips(weights: &Tensor) -> usize {
     weights.ne[1].div_ceil(LANES)
+}
+
+fn pairs(weights: &Tensor) -> usize {
+    strips(weights).div_ceil(2)
 }
 
 struct Matrix<'a> {
@@ -144,12 +152,12 @@ impl Matrix<'_> {
     }
 }
 
-/// Some strips of one product, with one slab.
+/// Some pairs of one product, with one slab.
 struct Run<'a> {
     all: &'a Strips<'a>,
     product: &'a Product,
     slab: &'a Slab,
-    strips: Range<usize>,
+    pairs: Range<usize>,
     scratch: &'a mut Scratch,
 }
 
@@ -160,11 +168,11 @@ impl Vectorized for Run<'_> {
             all,
             product,
             slab,
-            strips,
+            pairs: items,
             ..
         } = self;
         let Scratch {
-            strip: buffer,
+            strips: buffers,
             sums,
             gates,
             offsets,
@@ -181,35 +189,51 @@ impl Vectorized for Run<'_> {
                 addend.map_or(0, |it| it.repeated_offset(row)),
             ]);
         }
-        sums.resize(offsets.len(), Lanes::default());
-        gates.resize(offsets.len(), Lanes::default());
+        for sums in sums.iter_mut().chain(&mut *gates) {
+            sums.resize(offsets.len(), Lanes::default());
+        }
 
-        for strip in strips {
-            all.multiply(&weights, slab, strip, buffer, sums);
+        let (half, last) = (pairs(&weights.tensor), strips(&weights.tensor) - 1);
+        for first in items {
+            // A strip that is left over goes with itself, and is stored once.
+            let is_alone = first + half > last;
+            let pair = [first, if is_alone { first } else { first + half }];
+            all.multiply(&weights, slab, pair, buffers, sums);
             if let Some(gate) = &gate {
-                all.multiply(gate, slab, strip, buffer, gates);
-                for (sum, gate) in sums.iter_mut().zip(&*gates) {
+                all.multiply(gate, slab, pair, buffers, gates);
+                for (sum, gate) in sums.iter_mut().flatten().zip(gates.iter().flatten()) {
                     sum.0 = s.store(math::gated(s, s.load(&gate.0), s.load(&sum.0)));
                 }
             }
-            let (skipped, count) = (
-                strip * size_of::<Lanes>(),
-                (result.ne[0] - strip * LANES).min(LANES),
-            );
-            for (sum, [to, from]) in sums.iter().zip(&*offsets) {
-                let mut sum = s.load(&sum.0);
-                if let Some(addend) = &addend {
-                    sum = s.add(
-                        sum,
-                        s.load(&padded(addend.bytes.get(from + skipped, count), 0.0)),
-                    );
-                }
-                // SAFETY: a result is writable and its elements share no bytes. Only this item has
-                // these, and as the step is sound, no other reads them.
-                unpad(s.store(sum), unsafe {
-                    result.bytes.get_mut(to + skipped, count)
-                });
+            for (&strip, sums) in pair[usize::from(is_alone)..].iter().zip(&*sums) {
+                store(s, &result, addend.as_ref(), strip, sums, offsets);
             }
         }
+    }
+}
+
+/// Writes one strip's part of each route's row of the result.
+#[inline(always)]
+fn store<S: Simd>(
+    s: S,
+    result: &Tensor,
+    addend: Option<&Tensor>,
+    strip: usize,
+    sums: &[Lanes],
+    offsets: &[[usize; 2]],
+) {
+    let skipped = strip * size_of::<Lanes>();
+    let count = (result.ne[0] - strip * LANES).min(LANES);
+    for (sum, [to, from]) in sums.iter().zip(offsets) {
+        let mut sum = s.load(&sum.0);
+        if let Some(addend) = addend {
+            let values = padded(addend.bytes.get(from + skipped, count), 0.0);
+            sum = s.add(sum, s.load(&values));
+        }
+        // SAFETY: a result is writable and its elements share no bytes. Only this item has these,
+        // and as the step is sound, no other reads them.
+        unpad(s.store(sum), unsafe {
+            result.bytes.get_mut(to + skipped, count)
+        });
     }
 }

@@ -84,7 +84,7 @@ fn a_changed_tile_needs_a_new_layout_number() {
             .iter()
             .fold(digest, |sum, word| sum.wrapping_mul(31).wrapping_add(*word));
     }
-    assert_eq!((Format::LAYOUT, digest), (1, 3_960_846_229));
+    assert_eq!((Format::LAYOUT, digest), (2, 1_367_911_160));
 }
 
 #[test]
