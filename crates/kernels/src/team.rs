@@ -1,12 +1,13 @@
 //! Shares out each loop of a kernel among borrowed threads.
 //!
 //! One thread leads: it runs the steps, and posts their loops. The others help with whatever is
-//! posted. Items are claimed and not dealt, so a thread that loses its core holds up little.
+//! posted. Each thread has a part of the items, so that it reads memory in one sweep. When that is
+//! done it steals from the others, so a thread that loses its core holds up little.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, fence};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -23,13 +24,22 @@ pub trait Threads {
 pub struct Team<T: 'static> {
     /// Valid while `unfinished` is above 0.
     job: AtomicPtr<Job<'static, T>>,
-    unclaimed: AtomicUsize,
+    /// One for each thread.
+    parts: Vec<Part>,
     unfinished: AtomicUsize,
     grain: AtomicUsize,
     is_dismissed: AtomicBool,
     sleepers: AtomicUsize,
     mutex: Mutex<()>,
     condvar: Condvar,
+}
+
+/// Claiming from one part does not take another's cache line from its thread.
+#[derive(Default)]
+#[repr(align(128))]
+struct Part {
+    /// How many items are left, at its end.
+    unclaimed: AtomicUsize,
 }
 
 struct Job<'a, T> {
@@ -53,7 +63,7 @@ impl<T: Send + 'static> Team<T> {
     ) -> R {
         let team = Self {
             job: AtomicPtr::default(),
-            unclaimed: 0.into(),
+            parts: scratch.iter().map(|_| Part::default()).collect(),
             unfinished: 0.into(),
             grain: 1.into(),
             is_dismissed: false.into(),
@@ -75,37 +85,39 @@ impl<T: Send + 'static> Team<T> {
                     team.is_dismissed.store(true, SeqCst);
                     team.wake();
                 }
-                Some(mut scratch) => or_abort(|| team.help(threads, &mut scratch)),
+                Some(mut scratch) => or_abort(|| team.help(index, threads, &mut scratch)),
                 None => {}
             }
         });
         lock(&outcome).take().expect("a pool has a first thread")
     }
 
-    fn help(&self, threads: usize, scratch: &mut T) {
+    fn help(&self, index: usize, threads: usize, scratch: &mut T) {
+        let unclaimed = &self.parts[index].unclaimed;
         while !self.is_dismissed.load(SeqCst) {
-            self.work(threads, scratch);
-            self.wait(|| self.unclaimed.load(SeqCst) > 0 || self.is_dismissed.load(SeqCst));
+            self.work(index, threads, scratch);
+            self.wait(|| unclaimed.load(SeqCst) > 0 || self.is_dismissed.load(SeqCst));
         }
     }
 
     /// Claims ever smaller runs of items, so that all threads finish at about the same time.
-    fn work(&self, threads: usize, scratch: &mut T) {
-        loop {
-            let grain = self.grain.load(Relaxed);
-            let share = |left: usize| (left / (2 * threads)).max(grain).min(left);
-            let claim = |left| (left > 0).then(|| left - share(left));
-            let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, claim) else {
-                return;
-            };
-            // SAFETY: the job was posted before its items were, and the leader keeps it until they
-            // have all been counted as finished, which ours have not.
-            let job = unsafe { &*self.job.load(Relaxed) };
-            let (start, count) = (job.count - left, share(left));
-            (job.work)(start..start + count, scratch);
-            if self.unfinished.fetch_sub(count, SeqCst) == count {
-                self.wake();
+    fn work(&self, index: usize, threads: usize, scratch: &mut T) {
+        let (grain, mut finished) = (self.grain.load(Relaxed), 0);
+        let share = |left: usize| (left / 2).max(grain).min(left);
+        let claim = |left| (left > 0).then(|| left - share(left));
+        for part in (index..threads).chain(0..index) {
+            let unclaimed = &self.parts[part].unclaimed;
+            while let Ok(left) = unclaimed.fetch_update(Acquire, Relaxed, claim) {
+                // SAFETY: the job was posted before its items were, and the leader keeps it until
+                // they have all been counted as finished, which ours have not.
+                let job = unsafe { &*self.job.load(Relaxed) };
+                let start = items(job.count, part, threads).end - left;
+                (job.work)(start..start + share(left), scratch);
+                finished += share(left);
             }
+        }
+        if finished > 0 && self.unfinished.fetch_sub(finished, SeqCst) == finished {
+            self.wake();
         }
     }
 
@@ -158,11 +170,21 @@ impl<T: Send> Leader<'_, T> {
         team.job.store((&raw mut job).cast(), Relaxed);
         team.grain.store(grain, Relaxed);
         team.unfinished.store(count, Relaxed);
-        team.unclaimed.store(count, SeqCst);
+        for (index, part) in team.parts[..self.threads].iter().enumerate() {
+            let items = items(count, index, self.threads);
+            part.unclaimed.store(items.len(), Release);
+        }
+        // Either a helper sees its items, or we see that it sleeps.
+        fence(SeqCst);
         team.wake();
-        team.work(self.threads, &mut self.scratch);
+        team.work(0, self.threads, &mut self.scratch);
         team.wait(|| team.unfinished.load(SeqCst) == 0);
     }
+}
+
+/// Those of `count` items that are in a thread's part.
+fn items(count: usize, part: usize, threads: usize) -> Range<usize> {
+    (count * part).div_ceil(threads)..(count * (part + 1)).div_ceil(threads)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
