@@ -42,3 +42,16 @@ fn a_thread_is_found_by_its_name_with_the_time_that_it_has_run() {
         "{times:?}"
     );
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn only_a_team_that_needs_every_cpu_is_pinned() {
+    let cpus = || platform::pinnable_cpus().unwrap();
+    let all = cpus();
+    for (index, cpu) in all.iter().enumerate() {
+        platform::place_thread(index, all.len());
+        assert_eq!(cpus(), std::slice::from_ref(cpu));
+    }
+    platform::place_thread(0, 1);
+    assert_eq!(cpus(), all);
+}

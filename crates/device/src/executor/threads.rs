@@ -13,6 +13,7 @@ impl Threads for Backend {
     fn run(&self, mut work: Work<'_>) {
         unsafe extern "C" fn call(_: *mut Tensor, index: c_int, count: c_int, work: *mut c_void) {
             let [index, count] = [index, count].map(|n| n.try_into().expect("ggml counts from 0"));
+            platform::place_thread(index, count);
             // SAFETY: this is the argument below, which outlives the graph's run.
             unsafe { (*work.cast::<Work<'_>>())(index, count) }
         }

@@ -13,9 +13,9 @@ use crate::group::Group;
 use crate::worker::Job;
 use crate::{Error, Host, Settings, log};
 
-/// How long OpenMP's idle threads spin: under a millisecond. Our kernels do their own waiting, and
-/// between tokens the default would keep a core from the guest.
-const SPINS: &str = "10000";
+/// How long OpenMP's idle threads spin: about 10 µs. Our kernels do their own waiting, and between
+/// tokens a thread that spins keeps a core from the guest.
+const SPINS: &str = "300";
 
 /// The guest's ends of a device.
 pub struct Socket {

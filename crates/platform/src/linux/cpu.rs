@@ -1,6 +1,8 @@
+use std::cell::Cell;
 use std::fs;
+use std::sync::LazyLock;
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::proc;
 
@@ -51,4 +53,23 @@ pub fn pinnable_cpus() -> Option<Vec<(usize, String)>> {
     };
     let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| ours.is_set(cpu));
     Some(cpus.map(with_core).collect())
+}
+
+/// Places the calling thread, which is one of a team of `count`. A team that needs all our CPUs is
+/// pinned: Linux often wakes two of its threads on one CPU, and takes milliseconds to part them. A
+/// smaller team may run anywhere.
+pub fn place_thread(index: usize, count: usize) {
+    static OURS: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(None).ok());
+    thread_local!(static PLACE: Cell<(usize, usize)> = const { Cell::new((0, 0)) });
+    let is_new = PLACE.replace((index, count)) != (index, count);
+    let Some(mut cpus) = OURS.filter(|_| is_new) else {
+        return;
+    };
+    let ours = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)));
+    if ours.len() == count {
+        cpus.clear();
+        cpus.set(ours[index]);
+    }
+    // A thread that is refused is only slower.
+    let _ = sched_setaffinity(None, &cpus);
 }
