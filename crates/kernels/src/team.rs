@@ -2,7 +2,8 @@
 //!
 //! One thread leads: it runs the steps, and posts their loops. The others help with whatever is
 //! posted. Each thread has a part of the items, so that it reads memory in one sweep. When that is
-//! done it steals from the others, so a thread that loses its core holds up little.
+//! done it steals from the others, so a thread that loses its core holds up only the run that it
+//! has claimed.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -14,4 +14,6 @@ mod mailbox;
 mod memory;
 mod properties;
 mod queries;
+#[cfg(target_os = "linux")]
+mod threads;
 mod weights;
