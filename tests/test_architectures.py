@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from ggufs import write_bert
-from harness import BINARY, ENGINE, MODEL, ROOT
+from harness import BINARY, ENGINE, MODEL, ROOT, wait_until
 
 FAMILIES = ["llama", "qwen2", "qwen3", "qwen3moe", "gemma2", "gemma3", "gemma4", "phi3", "gpt-oss"]
 VERBOSE = ("--", "--verbosity", "4")
@@ -22,6 +22,8 @@ def suites():
 
 def assert_all_on_the_device(server):
     assert server.status()["device"]["ops_declined"] == 0
+    # A thread of its own writes the server's log, which may lag behind the answers.
+    wait_until(lambda: "stop processing" in server.logs(), "the log of a request")
     # llama.cpp starts another split wherever it has to go back to the CPU.
     assert set(re.findall(r"graph.* splits = ([^,]*),", server.logs())) == {"1"}
 
