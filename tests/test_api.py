@@ -193,9 +193,10 @@ def test_the_largest_requests_do_not_bring_the_guest_down(vm):
     pids, limit = vm.status()["pids"], 2**20 + 16 * 4096
     words = (b'{"prompt": "', b"1 ", b'"}')
     objects = (b'{"prompt": "Hi", "max_tokens": 1, "unused": [', b"{},", b"{}]}")
+    # Enough of them to reach each of the server's threads, none of which may keep what it took.
     with ThreadPoolExecutor() as pool:
-        statuses = pool.map(lambda kind: send(*kind, limit), [words, objects, words])
-    assert list(statuses) == [400, 200, 400]
+        statuses = pool.map(lambda kind: send(*kind, limit), [words, objects] * 4)
+    assert list(statuses) == [400, 200] * 4
     assert send(*words, limit + 1) == 413
     assert vm.status()["pids"] == pids
 
