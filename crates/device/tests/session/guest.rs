@@ -62,9 +62,13 @@ impl Guest {
         Self::with(Kernels::Auto, Vec::new()).unwrap()
     }
 
-    /// Has allocated the buffer that a [`Builder`] puts tensors in.
     pub fn with(kernels: Kernels, files: Vec<Attachment>) -> Result<Self, Error> {
-        let session = Session::new(&config(kernels, files), None)?;
+        Self::from_config(&config(kernels, files))
+    }
+
+    /// Has allocated the buffer that a [`Builder`] puts tensors in.
+    pub fn from_config(config: &Config) -> Result<Self, Error> {
+        let session = Session::new(config, None)?;
         let mut guest = Self { session };
         assert_eq!(guest.allocate(SIZE), MEMORY);
         Ok(guest)
