@@ -193,7 +193,7 @@ def test_the_largest_requests_do_not_bring_the_guest_down(vm):
     pids, limit = vm.status()["pids"], 2**20 + 16 * 4096
     words = (b'{"prompt": "', b"1 ", b'"}')
     objects = (b'{"prompt": "Hi", "max_tokens": 1, "unused": [', b"{},", b"{}]}")
-    # Enough of them to reach each of the server's threads, none of which may keep what it took.
+    # Eight requests exhaust the guest if the server's threads keep the memory that they used.
     with ThreadPoolExecutor() as pool:
         statuses = pool.map(lambda kind: send(*kind, limit), [words, objects] * 4)
     assert list(statuses) == [400, 200] * 4

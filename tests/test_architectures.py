@@ -22,7 +22,7 @@ def suites():
 
 def assert_all_on_the_device(server):
     assert server.status()["device"]["ops_declined"] == 0
-    # A thread of its own writes the server's log, which may lag behind the answers.
+    # The server writes its log from a separate thread, so the log may lag behind the answers.
     wait_until(lambda: "stop processing" in server.logs(), "the log of a request")
     # llama.cpp starts another split wherever it has to go back to the CPU.
     assert set(re.findall(r"graph.* splits = ([^,]*),", server.logs())) == {"1"}

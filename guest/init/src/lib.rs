@@ -78,7 +78,7 @@ fn run() -> Result<ExitStatus> {
         .args(orders.arguments)
         .envs(environment)
         .env("LD_LIBRARY_PATH", boot::LIBRARY_DIR)
-        // With an arena for each thread, each would keep the memory of its largest request.
+        // With a malloc arena of its own, each HTTP thread keeps the memory of its largest request.
         .env("MALLOC_ARENA_MAX", "1")
         .env(boot::LINK_FD, link.as_raw_fd().to_string())
         .stdin(Stdio::null())

@@ -38,8 +38,8 @@ impl Threads for Backend {
                 .write_unaligned(params);
             self.compute(&mut Graph::of(&mut nodes))
         };
-        // The helpers keep their places, to wake there. This thread has other work, and the helpers
-        // that it starts later would inherit its one CPU.
+        // Unpins the leader, as a team of one: it has other work, and threads that it starts later
+        // would inherit its affinity. The helpers stay pinned, so that each wakes on its own CPU.
         platform::place_thread(0, 1);
         outcome.expect("the op needs no memory, and nothing interrupts it");
     }
