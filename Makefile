@@ -11,8 +11,8 @@ export PATH := $(CURDIR)/target/tools:$(HOME)/.cargo/bin:/opt/homebrew/opt/rustu
 
 NEARMETAL := target/release/nearmetal
 VENV := target/venv
-DASHBOARD := crates/monitor/dashboard
-SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/engine/src/cross/*.sh crates/jail/tests/support/sandbox-exec)
+DASHBOARD := crates/serve/monitor/dashboard
+SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/data/engine/src/cross/*.sh crates/base/jail/tests/support/sandbox-exec)
 
 .PHONY: run build install test lint conformance accuracy test-neon dist soak setup-test
 .NOTPARALLEL:

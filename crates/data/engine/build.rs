@@ -15,8 +15,8 @@ const CROSS_RUST: &str = "target/cross-rust";
 
 const SOURCES: [&str; 5] = [
     "guest",
-    "crates/wire",
-    "crates/ggml-sys",
+    "crates/compute/wire",
+    "crates/compute/ggml-sys",
     "Cargo.toml",
     "Cargo.lock",
 ];
@@ -68,7 +68,7 @@ fn carry(name: &str, built: Option<PathBuf>) {
 }
 
 fn main() {
-    let root = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../..");
+    let root = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../../..");
     let host = variable("TARGET").into_string().expect("it is ASCII");
     let is_linux = variable("CARGO_CFG_TARGET_OS") == "linux";
     let own = Rust {

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use eval::{Error, MAX_CASES, MAX_FILE_BYTES, Suite};
 
-const CSV: &str = include_str!("../../../tests/cases/sample.csv");
-const JSONL: &str = include_str!("../../../tests/cases/sample.jsonl");
+const CSV: &str = include_str!("../../../../tests/cases/sample.csv");
+const JSONL: &str = include_str!("../../../../tests/cases/sample.jsonl");
 
 fn parse(bytes: impl AsRef<[u8]>) -> Result<Suite, Error> {
     Suite::parse(Path::new("cases"), bytes.as_ref())
