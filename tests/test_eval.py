@@ -135,8 +135,9 @@ def test_four_run_at_once_and_are_timed(home, parrot, write):
 def test_a_spreadsheets_file_asks_what_its_jsonl_twin_asks(home, parrot, tmp_path):
     saved = tmp_path / "saved.csv"
     saved.write_text((SAMPLES / "sample.csv").read_text("utf-8"), "cp1252", newline="\r\n")
+    assert "choose CSV UTF-8" in home.run("eval", saved, "parrot", status=1).stderr
+    saved.write_text((SAMPLES / "sample.csv").read_text("utf-8"), "utf-8-sig", newline="\r\n")
     done = home.run("eval", saved, "parrot", "--max-parallel", "1", "--json")
-    assert "Windows-1252" in done.stderr
     assert [line for line, _ in verdicts(json.loads(done.stdout)[0])] == [2, 3, 4, 6, 7]
 
     home.run("eval", SAMPLES / "sample.jsonl", "parrot", "--max-parallel", "1")

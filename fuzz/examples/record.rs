@@ -9,7 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
 
-use device::{Config, Kernels, Session};
+use control::{Config, Kernels};
+use device::{Session};
 use fuzz::{Case, Guest, engine, form, use_packed_weight, work};
 use ggml_sys::Op;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};

@@ -6,7 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use device::{Config, Error, Kernels, Session};
+use control::{Config, Kernels};
+use device::{Error, Session};
 use ggml_sys::{FLAG_COMPUTE, Op};
 use wire::message::{
     Address, AllocSize, Allocate, CopyBytes, Define, Fill, Fixed, Free, Handle, MapFile, Optimize,

@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use device::pack::{self, Weight};
-use device::{Attachment, Kernels};
+use control::Weight;
+use device::pack;
+use control::{Attachment, Kernels};
 use ggml_sys::Type::{self, *};
 use wire::message::Address;
 use zerocopy::FromZeros;

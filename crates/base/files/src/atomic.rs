@@ -38,7 +38,7 @@ fn sync(path: &Path) -> Result<(), Error> {
 }
 
 /// Makes sure that the folder of `path` exists, and returns it.
-pub(crate) fn create_parent(path: &Path) -> Result<&Path, Error> {
+pub fn create_parent(path: &Path) -> Result<&Path, Error> {
     let folder = path
         .parent()
         .filter(|folder| !folder.as_os_str().is_empty())

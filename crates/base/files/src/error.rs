@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 
 const MAKE_ROOM: &str = "; free some disk space, as `nearmetal prune` may, and try again";
 
-/// A failed file operation or download.
+/// A failed file operation.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {action} {}: {cause}{}", path.display(), next_step(cause))]
@@ -27,23 +27,14 @@ pub enum Error {
         needed: u64,
         free: u64,
     },
-    #[error(
-        "cannot download {url}: {cause}; check the network and any proxy settings, then try again"
-    )]
-    Network { url: String, cause: String },
-    #[error("cannot download {url}: the server answered with status {status}")]
-    Status { url: String, status: u16 },
-    #[error("cannot download {url}: it is larger than the {limit} bytes that are allowed")]
-    TooLarge { url: String, limit: u64 },
-    #[error(
-        "{url} has the SHA-256 {found} instead of {expected}, so it was discarded; \
-         try again, and check any mirror or proxy on the way"
-    )]
-    Hash {
-        url: String,
-        expected: String,
-        found: String,
+    #[error("{} is damaged: {cause}; {remedy}", path.display())]
+    Damaged {
+        path: PathBuf,
+        cause: String,
+        remedy: &'static str,
     },
+    #[error("{} has version {version}, which is newer than this nearmetal reads; upgrade it", path.display())]
+    Newer { path: PathBuf, version: u64 },
 }
 
 fn next_step(cause: &io::Error) -> &'static str {

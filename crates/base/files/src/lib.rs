@@ -1,18 +1,19 @@
-//! Locks, atomic writes, hashes and downloads that survive being interrupted. All of it blocks.
+//! Locks, atomic writes, hashes, text and versioned formats. All of it blocks.
 
 #![forbid(unsafe_code)]
 
 mod atomic;
-mod download;
 mod error;
+mod format;
 mod hash;
-mod http;
 mod lock;
 mod space;
+mod text;
 
-pub use atomic::{rename_durably, write_atomic};
-pub use download::{Document, Download, Head};
+pub use atomic::{create_parent, rename_durably, write_atomic};
 pub use error::{At, Error};
+pub use format::Format;
 pub use hash::sha256;
 pub use lock::Lock;
 pub use space::{Freed, check_room, children, remove, size};
+pub use text::{NotText, decode};

@@ -21,7 +21,7 @@ impl Lock {
         if let Some(lock) = Self::try_acquire(path)? {
             return Ok(lock);
         }
-        progress::note(format_args!("Waiting for {waiting_for}"));
+        tracing::info!("Waiting for {waiting_for}");
         loop {
             let lock = Self(create(path)?);
             lock.0.lock().at("lock", path)?;

@@ -15,6 +15,9 @@ use macos as os;
 #[cfg(any(target_os = "macos", test))]
 mod posix;
 
+mod instructions;
+
+pub use instructions::InstructionSet;
 pub use os::cpu::{can_virtualise, cpu_cache, cpu_flags, cpu_name, pinnable_cpus, place_thread};
 pub use os::file::{descriptor_path, sealed, shared_memory};
 pub use os::memory::{available_memory, proportional_memory, total_memory};

@@ -9,35 +9,32 @@ mod card;
 mod error;
 mod executor;
 mod ggml;
-mod meter;
 mod native;
 pub mod pack;
-pub mod persist;
+mod persist;
+mod probe;
 mod program;
 mod query;
 mod region;
 mod session;
 mod state;
-mod survey;
-pub mod turn;
+mod turn;
 mod weights;
+pub mod worker;
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use control::Config;
 use wire::channel::{self, Channel};
 use wire::message::Request;
 
 pub use buffers::MAX_BUFFERS;
 pub use error::Error;
-pub use executor::Kernels;
 pub use ggml::Ggml;
-pub use meter::Meter;
-pub use session::{Config, Gpu, Session};
-pub use survey::Survey;
-pub use weights::Attachment;
+pub use session::Session;
 
 /// All that joins a device to the world.
 #[derive(Debug)]

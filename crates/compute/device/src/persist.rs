@@ -6,11 +6,12 @@
 //! The first holds a [`Head`]. Each other holds a handle and one command; if that command makes a
 //! buffer, this is its handle. A device that is in the middle of an exchange sends only the end.
 
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{BufReader, BufWriter, Read, Write};
 use std::ops::Range;
 
+use control::frame_length;
 use ggml_sys::backend::USAGE_COMPUTE;
-use wire::channel::{CAPACITY, Position};
+use wire::channel::Position;
 use wire::message::{
     self, Address, Allocate, Command, Define, Fixed, Handle, MapFile, Request, SetUsage,
 };
@@ -21,9 +22,6 @@ use crate::Error;
 use crate::buffers::Listed;
 use crate::state::State;
 
-/// A command is no longer than a guest's can be.
-pub const MAX_FRAME: usize = size_of::<Handle>() + CAPACITY;
-
 /// Small enough to stay in the CPU's cache between its copies.
 const CHUNK: usize = 256 << 10;
 
@@ -32,14 +30,6 @@ const CHUNK: usize = 256 << 10;
 struct Head {
     position: Position,
     last_handle: Handle,
-}
-
-/// The length of the next frame, which is 0 at the end.
-pub fn frame_length(mut from: impl Read) -> io::Result<usize> {
-    let mut length = 0u64;
-    from.read_exact(length.as_mut_bytes())?;
-    let length = usize::try_from(length).ok().filter(|&n| n <= MAX_FRAME);
-    length.ok_or_else(|| io::Error::other("a frame is too long"))
 }
 
 pub(crate) fn save(state: &mut State, at: Option<Position>, out: impl Write) -> Result<(), Error> {

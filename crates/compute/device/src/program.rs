@@ -7,8 +7,11 @@ use wire::message;
 
 use crate::buffers::Buffers;
 use crate::executor::{Executable, Executor};
-use crate::turn::{Turns, Work};
-use crate::{Error, Meter};
+use crate::turn::Turns;
+use control::Meter;
+use control::turn::Work;
+
+use crate::Error;
 
 #[derive(Debug)]
 pub struct Program {
@@ -71,7 +74,7 @@ impl Program {
             }
             let mut last = None;
             while !plan.is_done(section, last.as_ref()) {
-                let budget = turns.take(self.executor.lane(), work, || buffers.finish());
+                let budget = turns.take(self.executor.resource(), work, || buffers.finish());
                 let piece = last.insert(plan.next_piece(section, last.as_ref(), budget));
                 // SAFETY: the section's indices have passed, the caller keeps the buffers alive, and
                 // as we borrow them mutably no reference into them exists.
@@ -80,7 +83,9 @@ impl Program {
                 work.bytes = work.bytes.saturating_sub(piece.bytes);
             }
         }
-        meter.add_run(plan);
+        meter.kernel_steps += plan.kernels() as u64;
+        meter.engine_steps += (plan.steps().len() - plan.kernels()) as u64;
+        meter.bytes_read = meter.bytes_read.saturating_add(plan.bytes());
         Ok(())
     }
 }

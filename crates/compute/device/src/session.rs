@@ -3,36 +3,16 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use control::{Config, Meter};
 use wire::channel::{Pause, Position};
 use wire::message::Request;
 
 use crate::ahead::Ahead;
 use crate::state::{Reply, State};
 use crate::turn::Turns;
-use crate::{Attachment, Error, Kernels, Meter, persist};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Config {
-    pub engine: PathBuf,
-    pub files: Vec<Attachment>,
-    pub threads: u16,
-    pub kernels: Kernels,
-    /// The most bytes of the host's memory that the guest may allocate. Attached files do not count.
-    pub memory_quota: u64,
-    pub gpu: Option<Gpu>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Gpu {
-    /// Its ggml back end.
-    pub library: PathBuf,
-    /// The most bytes of its memory that the guest may allocate. Weights count, being copies.
-    pub memory_quota: u64,
-}
+use crate::{Error, persist};
 
 /// The device, whatever carries its messages: a VM, a process or a test.
 #[derive(Debug)]

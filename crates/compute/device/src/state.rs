@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
+use control::{Config, Meter};
 use ggml_sys::backend::USAGE_COMPUTE;
 use wire::channel;
 use wire::message::{Command, GRAPH_SLOTS, Handle, Load, Request, Tensor, VERSION, Welcome};
@@ -15,7 +16,7 @@ use crate::executor::{self, Engine, Executor};
 use crate::program::Program;
 use crate::turn::Turns;
 use crate::weights::Weights;
-use crate::{Config, Error, Ggml, Meter, query};
+use crate::{Error, Ggml, query};
 
 /// A guest cannot make the device say more than this many different things.
 const MAX_NOTES: usize = 256;
@@ -198,7 +199,7 @@ impl State {
     }
 
     fn welcome(&self, version: u64) -> Result<Welcome, Error> {
-        if version != VERSION.into() {
+        if version != u64::from(VERSION) {
             return Err(Error::Version(version));
         }
         let mut welcome = Welcome::new_zeroed();

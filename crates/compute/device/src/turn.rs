@@ -1,7 +1,4 @@
-//! How a device asks the scheduler for the hardware, and what the two say to each other.
-//!
-//! A device that has the hardware to itself gets a standing grant. It then only gives notice of
-//! its turns and never waits, until the grant is recalled.
+//! The device's side of scheduling: it waits for turns, and reports what it used of them.
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -10,99 +7,30 @@ use std::os::unix::net::UnixStream;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use control::Meter;
+use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
 use libloading::os::unix::Library;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
-
-use crate::Meter;
-
-/// A turn ends at the first pause after this long. Starting threads for it costs about 4 ms.
-pub const TURN: Duration = Duration::from_millis(40);
+use zerocopy::{FromBytes, IntoBytes};
 
 /// The cost of the piece between two pauses, as bytes that could be read in its time. A device that
 /// is alone pauses too, or a long prompt would keep a newcomer waiting.
 const SHARED_PIECE: u64 = 64 << 20;
 const LONE_PIECE: u64 = 2 << 30;
 
-/// Hardware that is shared out by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
-#[repr(u32)]
-pub enum Lane {
-    Cpu,
-    Card,
-}
-
-/// What is left of the graph that a device is about to run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Work {
-    pub bytes: u64,
-    /// In its batch. A few means decoding.
-    pub tokens: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
-#[repr(u32)]
-pub enum Next {
-    Rest,
-    /// It waits for a [`Grant`].
-    Ask,
-    /// It goes ahead, by its standing grant.
-    Take,
-}
-
-/// From a device. It ends the turn that the device had, if any.
-#[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Notice {
-    /// Bytes that it read in that turn.
-    pub spent: u64,
-    pub next: Next,
-    pub lane: Lane,
-    pub work: Work,
-}
-
-/// From the scheduler.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Grant {
-    /// The turn also ends when it has read this much.
-    pub bytes: u64,
-    /// The most that it may compute on.
-    pub threads: u64,
-}
-
-impl Grant {
-    /// For this turn and all later ones.
-    pub const STANDING: Self = Self {
-        bytes: u64::MAX,
-        threads: u64::MAX,
-    };
-    /// For this turn, whatever it reads.
-    pub const TURN: Self = Self {
-        bytes: u64::MAX - 1,
-        ..Self::STANDING
-    };
-    /// For no turn: it only takes a standing grant back.
-    pub const RECALL: Self = Self {
-        bytes: 0,
-        threads: 0,
-    };
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Turns {
     /// Without one, every turn is granted.
     scheduler: Option<UnixStream>,
     meter: Option<File>,
-    standing: Option<Lane>,
+    standing: Option<Resource>,
     held: Option<Turn>,
     waited: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Turn {
-    lane: Lane,
+    resource: Resource,
     since: Instant,
     grant: Grant,
     spent: u64,
@@ -119,33 +47,35 @@ impl Turns {
 
     /// Waits until the device may compute, and returns the cost of the piece that it may run.
     /// `finish` waits for the work that it has begun.
-    pub fn take(&mut self, lane: Lane, work: Work, finish: impl FnOnce()) -> u64 {
+    pub fn take(&mut self, resource: Resource, work: Work, finish: impl FnOnce()) -> u64 {
         let lasts = |turn: &Turn| {
-            turn.lane == lane && turn.since.elapsed() < TURN && turn.spent < turn.grant.bytes
+            turn.resource == resource
+                && turn.since.elapsed() < TURN
+                && turn.spent < turn.grant.bytes
         };
         let turn = self.held.filter(lasts).unwrap_or_else(|| {
             if self.held.is_some() {
                 finish();
             }
             // The scheduler went with its gateway. That is no reason for this VM to end.
-            let grant = self.ask(lane, work).unwrap_or_else(|_| {
+            let grant = self.ask(resource, work).unwrap_or_else(|_| {
                 self.scheduler = None;
                 Grant::STANDING
             });
-            self.standing = (grant == Grant::STANDING).then_some(lane);
+            self.standing = (grant == Grant::STANDING).then_some(resource);
             Turn {
-                lane,
+                resource,
                 since: Instant::now(),
                 grant,
                 spent: 0,
             }
         });
         self.held = Some(turn);
-        match (lane, turn.grant) {
+        match (resource, turn.grant) {
             // A card compiles a graph whole.
-            (Lane::Card, _) => u64::MAX,
-            (Lane::Cpu, Grant::STANDING) => LONE_PIECE,
-            (Lane::Cpu, Grant { bytes, .. }) => SHARED_PIECE.min(bytes - turn.spent),
+            (Resource::Gpu, _) => u64::MAX,
+            (Resource::Cpu, Grant::STANDING) => LONE_PIECE,
+            (Resource::Cpu, Grant { bytes, .. }) => SHARED_PIECE.min(bytes - turn.spent),
         }
     }
 
@@ -172,21 +102,21 @@ impl Turns {
     pub fn give_back(&mut self) -> Duration {
         if let Some(turn) = self.held {
             // A failure shows at the next turn.
-            drop(self.notify(Next::Rest, turn.lane, Work::default()));
+            drop(self.notify(Next::Idle, turn.resource, Work::default()));
         }
         std::mem::take(&mut self.waited)
     }
 
-    fn ask(&mut self, lane: Lane, work: Work) -> io::Result<Grant> {
+    fn ask(&mut self, resource: Resource, work: Work) -> io::Result<Grant> {
         if self.standing.is_some() && self.is_recalled()? {
             self.standing = None;
         }
-        if self.standing == Some(lane) {
-            self.notify(Next::Take, lane, work)?;
+        if self.standing == Some(resource) {
+            self.notify(Next::Take, resource, work)?;
             return Ok(Grant::STANDING);
         }
         let start = Instant::now();
-        self.notify(Next::Ask, lane, work)?;
+        self.notify(Next::Ask, resource, work)?;
         let publish = |flag| {
             self.meter
                 .iter()
@@ -206,15 +136,15 @@ impl Turns {
         Ok(rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())))? > 0)
     }
 
-    fn notify(&mut self, next: Next, lane: Lane, work: Work) -> io::Result<()> {
+    fn notify(&mut self, next: Next, resource: Resource, work: Work) -> io::Result<()> {
         let ended = self.held.take();
-        if self.standing.is_none() && ended.is_some_and(|turn| turn.lane == Lane::Cpu) {
+        if self.standing.is_none() && ended.is_some_and(|turn| turn.resource == Resource::Cpu) {
             dismiss_threads();
         }
         let notice = Notice {
             spent: ended.map_or(0, |turn| turn.spent),
             next,
-            lane,
+            resource,
             work,
         };
         self.link()?.write_all(notice.as_bytes())

@@ -2,24 +2,17 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use check::{BufferInfo, Layout, Place, Rule};
+use control::Attachment;
 use ggml_sys::Tensor;
-use serde::{Deserialize, Serialize};
 use wire::message::Address;
 
 use crate::backend::Backend;
 use crate::pack::Pack;
 use crate::region::Region;
 use crate::{Error, buffers};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Attachment {
-    pub path: PathBuf,
-    /// What [`crate::pack::write`] made of it. Without one, weights are used as the file has them.
-    pub pack: Option<PathBuf>,
-}
 
 /// An attached file. It is only ever mapped, never parsed.
 #[derive(Debug)]

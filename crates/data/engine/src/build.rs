@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use files::Lock;
 use ggml_sys::COMMIT;
-use progress::Task;
+use terminal::Progress;
 
 use crate::tool::Tool;
 use crate::{Cache, Error, QUANTIZER, SERVER, cache, os, source, variant};
@@ -121,7 +121,7 @@ pub fn ensure(cache: &Cache, programs: Programs) -> Result<PathBuf, Error> {
         configure(&source, &build, options)?;
 
         let minutes = minutes(18);
-        progress::note(format_args!("Building llama.cpp {COMMIT}, once. {minutes}"));
+        tracing::info!("Building llama.cpp {COMMIT}, once. {minutes}");
         let targets = (programs.variants().into_iter())
             .map(|name| format!("ggml-cpu-{name}"))
             .chain(programs.names().iter().map(|&name| name.into()));
@@ -187,7 +187,7 @@ pub(crate) fn compile(
         },
         |line| {
             if let Some((done, total)) = steps(line) {
-                task.get_or_insert_with(|| Task::steps(title, total))
+                task.get_or_insert_with(|| Progress::steps(title, total))
                     .set(done);
             }
         },

@@ -7,6 +7,8 @@ use ggml_sys::COMMIT;
 pub enum Error {
     #[error(transparent)]
     Files(#[from] files::Error),
+    #[error(transparent)]
+    Download(#[from] net::Error),
     #[error("{} is not installed, and it is needed to {}; install it, such as with `{}`", .0.program, .0.purpose, .0.install_command())]
     MissingTool(crate::tool::Tool),
     #[error("cannot run {program}: {cause}")]
@@ -52,7 +54,7 @@ pub enum Error {
     Package {
         file: PathBuf,
         variable: &'static str,
-        cause: Box<files::Error>,
+        cause: Box<net::Error>,
     },
     #[error(
         "there is no kernel for the guest: {0}; name a readable one with --kernel, or use --driver process"

@@ -195,9 +195,9 @@ fn build(cache: &Cache, api: Api, entry: PathBuf) -> Result<PathBuf, Error> {
         options.extend(OPTIONS.iter().map(OsString::from));
 
         let minutes = build::minutes(90);
-        progress::note(format_args!(
+        tracing::info!(
             "Building the {api} back end, once. {minutes}; --device cpu does without it"
-        ));
+        );
         let objects = project.join("build");
         build::configure(&project, &objects, options)?;
         build::compile(&objects, "Building the GPU back end", [api.target().into()])?;

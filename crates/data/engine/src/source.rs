@@ -45,7 +45,7 @@ pub fn tree(cache: &Cache) -> Result<PathBuf, Error> {
 }
 
 fn download(dir: &Path) -> Result<(), Error> {
-    progress::note(format_args!("Downloading llama.cpp {COMMIT} (79 MB)"));
+    tracing::info!("Downloading llama.cpp {COMMIT} (79 MB)");
     // With the hash, pip checks the archive before it runs any code in it.
     let requirements = dir.join("requirements.txt");
     files::write_atomic(

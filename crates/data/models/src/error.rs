@@ -64,16 +64,6 @@ pub enum Error {
     )]
     Lost { name: String, path: PathBuf },
     #[error(
-        "the model record {} is damaged: {cause}; delete it or pull the model again",
-        path.display()
-    )]
-    DamagedRecord { path: PathBuf, cause: String },
-    #[error(
-        "the model record {} has version {version}, which this nearmetal cannot read; upgrade it",
-        path.display()
-    )]
-    NewerRecord { path: PathBuf, version: u64 },
-    #[error(
         "the model {name} has a file of the kind {role:?}, which this nearmetal cannot serve; upgrade it"
     )]
     UnknownRole { name: String, role: String },

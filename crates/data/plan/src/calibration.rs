@@ -1,29 +1,21 @@
 //! What `bench` has learnt about this host, kept for `plan`.
 
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use files::{At, Lock};
+use files::{Error, Format, Lock};
 use serde::{Deserialize, Serialize};
 
 use crate::speed::Step;
 use crate::{Anatomy, Machine, Processor, Runner, Setup, Source};
 
 const FILE: &str = "calibration.json";
-const VERSION: u32 = 1;
+const FORMAT: Format = Format {
+    version: 1,
+    remedy: "run `nearmetal bench MODEL` to replace it",
+};
 
 /// A smaller model runs from the processor's caches, and says nothing about others.
 const LEAST_BYTES: f64 = 64e6;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Files(#[from] files::Error),
-    #[error("{} has version {version}, and this nearmetal reads {VERSION}; upgrade, or delete it and run `nearmetal bench` again", path.display())]
-    Newer { path: PathBuf, version: u32 },
-    #[error("{} is damaged; run `nearmetal bench MODEL` to replace it", .0.display())]
-    Damaged(PathBuf),
-}
 
 /// One side of a benchmark with one client.
 #[derive(Clone, Debug)]
@@ -97,39 +89,28 @@ impl Calibrations {
     /// Empty before the first benchmark.
     pub fn load(home: &Path) -> Result<Self, Error> {
         let path = home.join(FILE);
-        let bytes = match std::fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
-            read => read.at("read", &path)?,
-        };
-        #[derive(Deserialize)]
-        struct Head {
-            version: u32,
+        let stored: Self = FORMAT.read(&path)?.unwrap_or_default();
+        if !stored.runs.iter().all(Calibration::is_sound) {
+            return Err(FORMAT.damaged(&path, "it has a figure that is out of range"));
         }
-        if let Ok(Head { version }) = serde_json::from_slice(&bytes)
-            && version > VERSION
-        {
-            return Err(Error::Newer { path, version });
-        }
-        let stored = serde_json::from_slice::<Self>(&bytes).ok();
-        let stored = stored.filter(|stored| stored.runs.iter().all(Calibration::is_sound));
-        stored.ok_or(Error::Damaged(path))
+        Ok(stored)
     }
 
     pub fn add(home: &Path, run: Calibration) -> Result<(), Error> {
         let _lock = Lock::acquire(&home.join("calibration.lock"), "another benchmark")?;
         let mut runs = match Self::load(home) {
-            Err(Error::Damaged(_)) => Vec::new(),
+            Err(Error::Damaged { .. }) => Vec::new(),
             loaded => loaded?.runs,
         };
         let kind = |it: &Calibration| (it.hardware.clone(), it.driver, it.has_own_kernels);
         runs.retain(|old| kind(old) != kind(&run));
         runs.insert(0, run);
         let text = serde_json::to_vec_pretty(&Self {
-            version: VERSION,
+            version: FORMAT.version,
             runs,
         });
         let text = text.expect("numbers and text are always JSON");
-        Ok(files::write_atomic(home.join(FILE), text)?)
+        files::write_atomic(home.join(FILE), text)
     }
 
     /// `hardware` as it was measured, if it has been. Another driver's run gives all but the fixed

@@ -21,7 +21,7 @@ mod split;
 pub mod units;
 
 pub use anatomy::Anatomy;
-pub use calibration::{Calibration, Calibrations, Error, Observation};
+pub use calibration::{Calibration, Calibrations, Observation};
 pub use forecast::{Alternative, Batched, Claim, Limit, Load, Plan};
 pub use guest::{Allowance, guest_bytes};
 pub use hardware::{Figure, Hardware, Machine, Processor, Source};

@@ -7,11 +7,11 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use machine::named::{Order, Outcome};
-use machine::text::printable;
 use machine::{RunDir, SocketPath};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use terminal::printable;
 use tokio::net::UnixStream;
 
 use crate::events::Events;

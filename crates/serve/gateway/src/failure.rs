@@ -8,8 +8,8 @@ use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use machine::Refusal;
-use machine::text::printable;
 use serde_json::{Value, json};
+use terminal::printable;
 
 /// A longer error from a VM or a remote is not parsed, but quoted in part.
 const MAX_REPORT_BYTES: usize = 64 << 10;

@@ -186,7 +186,7 @@ impl Gateway {
         for start in autostarted {
             // One VM that is broken must not keep all the others down after a reboot.
             if let Err(error) = ready(start).await {
-                progress::note(format_args!("Warning: {error}"));
+                tracing::warn!("{error}");
             }
         }
         self.shared.up.store(true, Ordering::Relaxed);

@@ -60,7 +60,7 @@ pub async fn find(shared: &Arc<Shared>, caller: &Caller, name: &str) -> Result<A
         let word = shown(&name);
         let found = look_up(&shared, &name).map_err(|cause| {
             // The cause names paths of the host, which are not the caller's business.
-            progress::note(format_args!("Warning: {cause}"));
+            tracing::warn!("{cause}");
             not_found(format!(
                 "the model {word} cannot be opened; the gateway's log says why"
             ))
@@ -83,7 +83,7 @@ pub async fn find(shared: &Arc<Shared>, caller: &Caller, name: &str) -> Result<A
 /// All that `caller` may use. It blocks.
 pub fn list(shared: &Shared, caller: &Caller) -> Vec<Answerer> {
     let remotes = Remotes::new(&shared.home).list().unwrap_or_else(|cause| {
-        progress::note(format_args!("Warning: {cause}"));
+        tracing::warn!("{cause}");
         Vec::new()
     });
     let mut targets = shared.fleet.targets();

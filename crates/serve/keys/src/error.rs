@@ -1,6 +1,5 @@
 //! Why a key cannot be changed, and why a request is turned away.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::{Limit, Name};
@@ -13,17 +12,6 @@ pub enum Error {
     Exists(Name),
     #[error("there is no key called {0}; `nearmetal key ls` lists them")]
     Unknown(Name),
-    #[error("{} is damaged: {cause}; restore it from a backup, or remove it and add the keys again", path.display())]
-    Damaged {
-        path: PathBuf,
-        cause: serde_json::Error,
-    },
-    #[error("{} has version {found}, which is newer than this nearmetal's {known}; upgrade nearmetal", path.display())]
-    Newer {
-        path: PathBuf,
-        found: u32,
-        known: u32,
-    },
     #[error("the system has no random numbers for a key: {0}")]
     Random(getrandom::Error),
     #[error(transparent)]

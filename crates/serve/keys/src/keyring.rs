@@ -91,7 +91,7 @@ impl Keyring {
         let was_warned = std::mem::replace(&mut state.warned, error.is_some());
         if let Some(error) = error {
             if !was_warned {
-                progress::note(format_args!("Warning: no key is accepted, as {error}"));
+                tracing::warn!("no key is accepted, as {error}");
             }
             return Err(Denied::Unreadable);
         }

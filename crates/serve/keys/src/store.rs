@@ -1,25 +1,23 @@
 //! `keys.json`, which only the home's owner can read.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use files::{At, Lock};
+use files::{At, Format, Lock};
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::{Error, Grant, Key, Name};
 
-const VERSION: u32 = 1;
+const FORMAT: Format = Format {
+    version: 1,
+    remedy: "restore it from a backup, or remove it and add the keys again",
+};
 
 #[derive(Debug)]
 pub struct Store {
     pub(crate) path: PathBuf,
-}
-
-#[derive(Deserialize)]
-struct Versioned {
-    version: u32,
 }
 
 #[derive(Deserialize)]
@@ -68,7 +66,7 @@ impl Store {
         let _alone = Lock::acquire(&self.path.with_extension("lock"), "another change of keys")?;
         let mut keys = self.list()?;
         let result = edit(&mut keys)?;
-        let contents = json!({"version": VERSION, "keys": keys});
+        let contents = json!({"version": FORMAT.version, "keys": keys});
         files::write_atomic(&self.path, format!("{contents:#}\n"))?;
         Ok(result)
     }
@@ -80,22 +78,10 @@ impl Store {
         }
     }
 
-    pub(crate) fn read(&self, file: &File) -> Result<Vec<Key>, Error> {
-        let text = io::read_to_string(file).at("read", &self.path)?;
-        let text = text.trim_start_matches('\u{feff}');
-        let damaged = |cause| Error::Damaged {
-            path: self.path.clone(),
-            cause,
-        };
-        let Versioned { version } = serde_json::from_str(text).map_err(damaged)?;
-        if version > VERSION {
-            return Err(Error::Newer {
-                path: self.path.clone(),
-                found: version,
-                known: VERSION,
-            });
-        }
-        let Contents { keys } = serde_json::from_str(text).map_err(damaged)?;
+    pub(crate) fn read(&self, mut file: &File) -> Result<Vec<Key>, Error> {
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).at("read", &self.path)?;
+        let Contents { keys } = FORMAT.parse(&self.path, &bytes)?;
         Ok(keys)
     }
 }

@@ -11,15 +11,6 @@ pub enum Error {
         path: PathBuf,
         cause: rusqlite::Error,
     },
-    #[error(
-        "the ledger {} has version {found}, which is newer than this nearmetal's {known}; upgrade nearmetal",
-        path.display()
-    )]
-    Newer {
-        path: PathBuf,
-        found: u32,
-        known: u32,
-    },
     #[error(transparent)]
     Files(#[from] files::Error),
 }

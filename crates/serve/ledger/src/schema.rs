@@ -4,13 +4,16 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use files::{At, Lock};
+use files::{At, Format, Lock};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Transaction, params};
 
 use crate::time::{micros, nanos};
 use crate::{Error, Record};
 
-const VERSION: u32 = 1;
+const FORMAT: Format = Format {
+    version: 1,
+    remedy: "restore it from a backup, or move it away to begin a new one",
+};
 
 pub fn path(home: &Path) -> PathBuf {
     home.join("ledger.sqlite")
@@ -25,15 +28,9 @@ pub fn open(path: &Path) -> Result<Option<Connection>, Error> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let db = Connection::open_with_flags(path, flags).map_err(Error::at(path))?;
     let version = db.pragma_query_value(None, "user_version", |row| row.get(0));
-    match version.map_err(Error::at(path))? {
-        0 => Ok(None),
-        VERSION => Ok(Some(db)),
-        found => Err(Error::Newer {
-            path: path.into(),
-            found,
-            known: VERSION,
-        }),
-    }
+    let version: u32 = version.map_err(Error::at(path))?;
+    FORMAT.check_version(path, version.into())?;
+    Ok((version > 0).then_some(db))
 }
 
 pub fn open_or_create(path: &Path) -> Result<Connection, Error> {
@@ -57,7 +54,8 @@ fn create(path: &Path) -> Result<Connection, Error> {
         .at("create", path)?;
     let tables = include_str!("schema.sql");
     let script = format!(
-        "PRAGMA journal_mode = WAL; BEGIN; {tables} PRAGMA user_version = {VERSION}; COMMIT"
+        "PRAGMA journal_mode = WAL; BEGIN; {tables} PRAGMA user_version = {}; COMMIT",
+        FORMAT.version
     );
     Connection::open(path)
         .and_then(|db| db.execute_batch(&script).map(|()| db))

@@ -101,9 +101,7 @@ impl Ledger {
         let health = self.health();
         if let Some(error) = health.error {
             let missing = health.waiting as u64 + health.lost;
-            progress::note(format_args!(
-                "Warning: {missing} requests are missing from the ledger: {error}"
-            ));
+            tracing::warn!("{missing} requests are missing from the ledger: {error}");
         }
     }
 
@@ -171,25 +169,24 @@ impl Writer {
         let error = self.commit().map_err(Error::at(&self.path)).err();
         let error = error.map(|error| error.to_string());
         let mut health = self.health.lock();
-        let news = match (&health.error, &error) {
-            (None, Some(error)) => Some(format!(
-                "Warning: {error}. Up to {MAX_WAITING} requests are kept in memory until then"
-            )),
-            (Some(_), None) => Some(format!(
-                "The ledger is being written again; {} requests were lost",
-                health.lost
-            )),
-            _ => None,
-        };
+        let (was_failing, lost) = (health.error.is_some(), health.lost);
         let worked = error.is_none();
         if worked {
             health.waiting -= self.unwritten.len();
             self.unwritten.clear();
         }
-        health.error = error;
-        // A note can block on a full pipe, and `record` takes this lock.
+        health.error.clone_from(&error);
+        // Logging can block on a full pipe, and `record` takes this lock.
         drop(health);
-        news.into_iter().for_each(progress::note);
+        match (was_failing, error) {
+            (false, Some(error)) => tracing::warn!(
+                "{error}. Up to {MAX_WAITING} requests are kept in memory until then"
+            ),
+            (true, None) => {
+                tracing::info!("The ledger is being written again; {lost} requests were lost")
+            }
+            _ => {}
+        }
         worked
     }
 

@@ -163,7 +163,7 @@ impl ServerHandler for Server {
                 _ => "failed",
             };
             let time = started.elapsed();
-            progress::note(format_args!("{tool:?} {verdict} after {time:.1?}"));
+            tracing::info!("{tool:?} {verdict} after {time:.1?}");
         }
         outcome
     }

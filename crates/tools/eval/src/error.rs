@@ -36,14 +36,8 @@ pub struct Problem {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    #[error("the text is not {0}; save the file as UTF-8")]
-    Encoding(&'static str),
-    #[error("there is a NUL or a broken character here; remove it, and save the file as UTF-8")]
-    Nul,
-    #[error(
-        "this line is not UTF-8, though others are, so the file mixes encodings; retype its accented letters and save it as UTF-8"
-    )]
-    MixedEncodings,
+    #[error("{0} (in Excel, choose CSV UTF-8)")]
+    Encoding(files::NotText),
     #[error("the case that starts here is not valid JSON: {0}")]
     Json(String),
     #[error(r#"a case is a JSON object, such as {{"prompt": "2+2?", "contains": "4"}}"#)]

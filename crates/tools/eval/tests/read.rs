@@ -46,13 +46,11 @@ fn encodings_and_line_ends_change_nothing() {
         for end in ["\n", "\r\n", "\r", "\r\r\n"] {
             let text = sample.replace('\n', end);
             let marked = format!("\u{feff}{text}");
-            let saved: [Vec<u8>; 6] = [
+            let saved: [Vec<u8>; 4] = [
                 text.trim_end().into(),
                 marked.clone().into(),
                 marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
                 marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-                text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-                text.chars().map(|c| u8::try_from(c).unwrap()).collect(),
             ];
             for bytes in saved {
                 assert_eq!(meaning(&bytes), meaning(sample));
@@ -63,12 +61,11 @@ fn encodings_and_line_ends_change_nothing() {
 }
 
 #[test]
-fn windows_1252_is_assumed_aloud_and_only_for_western_text() {
-    let suite = parse(b"prompt,equals\n\x93caf\xe9\x94 \x80\x9f,1").unwrap();
-    assert_eq!(suite.cases[0].prompt, "“café” €Ÿ");
-    assert!(suite.notes[0].contains("Windows-1252; if line 2 should not say \"“café”\""));
+fn other_encodings_are_refused_by_line_and_never_guessed() {
+    refused(b"prompt,equals\r\n\x93caf\xe9\x94,1", 2, "choose CSV UTF-8");
+    refused(b"p\0r\0o\0", 1, "UTF-16 with a byte-order mark");
     refused(b"prompt,equals\r\xcf\xf0\xe8\xe2\xe5\xf2,1", 2, "as UTF-8");
-    refused(b"prompt,equals\ncaf\xc3\xa9,1\ncaf\xe9,1", 3, "mixes");
+    refused(b"prompt,equals\ncaf\xc3\xa9,1\ncaf\xe9,1", 3, "as UTF-8");
     refused(b"\xff\xfe\0\0p\0\0\0", 1, "as UTF-8");
 }
 
@@ -183,7 +180,7 @@ fn ambiguous_json_is_refused_with_its_cause() {
 fn a_schema_opens_no_file() {
     let sample = concat!(
         env!("CARGO_MANIFEST_DIR"),
-        "/../../tests/cases/sample.jsonl"
+        "/../../../tests/cases/sample.jsonl"
     );
     let case = serde_json::json!({"prompt": "a", "schema": {"$ref": format!("file://{sample}")}});
     refused(case.to_string(), 1, "nothing is fetched");

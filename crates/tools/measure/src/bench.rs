@@ -1,6 +1,6 @@
 //! A whole run: notes the conditions, starts the sides, and has them sampled.
 
-use machine::gpu::{Effort, Hardware, Survey};
+use machine::gpu::{Effort, GpuInfo, Hardware};
 use machine::{DriverKind, fit};
 use plan::{Anatomy, Memory};
 use serde::Serialize;
@@ -140,7 +140,7 @@ fn reach(mut remote: Remote, conditions: &mut Conditions) -> Result<Side, Error>
 
 /// The last to start would otherwise get part of the card, and the sides would not be alike. `up`
 /// has each kind of server, and how many of it.
-fn check_card_holds(card: &Survey, up: &[(Local, u16)]) -> Result<(), Error> {
+fn check_card_holds(card: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
     let (mut servers, mut needed) = (0, 0_u64);
     for (local, count) in up {
         let header = local.model.header()?;
@@ -187,7 +187,7 @@ impl Local {
     }
 
     /// The card that both sides will compute on, if any, with its bandwidth.
-    fn survey_card(&self) -> Result<Option<Survey>, Error> {
+    fn survey_card(&self) -> Result<Option<GpuInfo>, Error> {
         let engine = self.host.engine(self.settings.engine.as_deref())?;
         let hardware = Hardware::find(&self.host, &engine, self.settings.device, Effort::Measure)?;
         Ok(hardware.card().map(|card| card.survey.clone()))

@@ -1,5 +1,6 @@
 //! Compares two results of `llama-bench`, taken wherever the user likes.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -225,16 +226,9 @@ fn objects(text: &str) -> Result<Vec<Map<String, Value>>, String> {
     Ok(tests)
 }
 
-/// PowerShell saves UTF-16. All that matters is ASCII, so unmarked UTF-16 shows by its zeros, and
-/// a path in some other encoding does no harm.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] | [_, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, _, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into(),
-    };
-    let units: Vec<_> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-    String::from_utf16_lossy(&units)
+/// PowerShell saves UTF-16. All that matters is ASCII, so a path in another encoding does no harm.
+fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 #[cfg(test)]
@@ -285,7 +279,7 @@ mod tests {
             pretty.clone().into_bytes(),
             format!("\u{feff}{}", pretty.replace('\n', "\r\n")).into(),
             utf16(&format!("\u{feff}{pretty}"), u16::to_le_bytes),
-            utf16(&pretty, u16::to_be_bytes),
+            utf16(&format!("\u{feff}{pretty}"), u16::to_be_bytes),
             format!(
                 "load: {{ok}} [1/2]\n{}\nwarming {{\n{}\nbuild: 1\n",
                 vm()[0],

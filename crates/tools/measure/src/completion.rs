@@ -154,7 +154,7 @@ pub fn complaint(body: &Value) -> String {
 
 /// Someone else's text, as one short line that is safe to show.
 pub fn quote(text: &str) -> String {
-    machine::text::printable(text.as_bytes())
+    terminal::printable(text)
         .replace(['\n', '\t'], " ")
         .chars()
         .take(MAX_QUOTE_CHARS)

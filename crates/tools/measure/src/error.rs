@@ -11,8 +11,6 @@ pub enum Error {
     Machine(#[from] machine::Error),
     #[error(transparent)]
     Models(#[from] models::Error),
-    #[error(transparent)]
-    Plan(#[from] plan::Error),
     #[error("the host is out of descriptors, threads or memory: {0}")]
     Resources(#[from] io::Error),
     #[error(

@@ -131,7 +131,7 @@ impl Local {
     /// Starts that are not timed, and fill every cache for the one that is. It is also when memory
     /// is read: with both sides up, each would be charged half of the pages that they share.
     pub(crate) async fn rehearse(&self, vms: u16) -> Result<Footprint, Error> {
-        progress::note(format_args!("Starting the {} side", self.settings.driver));
+        tracing::info!("Starting the {} side", self.settings.driver);
         if vms == 1 {
             return self.weigh(1, cold_limits()).await;
         }

@@ -129,7 +129,7 @@ pub fn alternate<S: ?Sized, T, const N: usize>(
     rounds: u32,
     mut sample: impl FnMut(&S, u32) -> Result<T, Error>,
 ) -> Result<[Vec<T>; N], Error> {
-    let mut task = progress::Task::steps(label, u64::from(rounds) + 1);
+    let mut task = terminal::Progress::steps(label, u64::from(rounds) + 1);
     let mut samples: [Vec<T>; N] = std::array::from_fn(|_| Vec::new());
     for round in 0..=rounds {
         let mut order: Vec<_> = sides.into_iter().zip(&mut samples).collect();

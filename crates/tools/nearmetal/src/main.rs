@@ -7,7 +7,7 @@ mod commands;
 mod output;
 mod settings;
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -25,9 +25,10 @@ use commands::{internal, serving};
 pub struct WrongCall(String);
 
 fn main() -> ExitCode {
+    terminal::init_log();
     let outcome = match Cli::parse().command {
         // In its jail there is no home to find, and no use for a runtime.
-        Command::Internal(internal::Command::Worker { job }) => machine::worker::main(job)
+        Command::Internal(internal::Command::Worker { job }) => device::worker::main(job)
             .map(|()| ExitCode::SUCCESS)
             .map_err(Into::into),
         command => run(command),
@@ -40,7 +41,8 @@ fn main() -> ExitCode {
         {
             return ExitCode::SUCCESS;
         }
-        progress::note(format_args!("error: {error}"));
+        // Whatever `RUST_LOG` says. A closed stderr changes nothing.
+        drop(writeln!(std::io::stderr(), "error: {error}"));
         ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
     })
 }

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use machine::text::printable;
 use serde::Serialize;
+use terminal::one_line;
 
 pub fn write(bytes: &[u8]) -> io::Result<()> {
     let mut out = io::stdout().lock();
@@ -43,12 +43,4 @@ pub fn table<const N: usize>(
             .collect();
         line(text.trim_end())
     })
-}
-
-/// For what a caller or a model wrote, which must not be able to add lines to a report.
-pub fn one_line(text: &str) -> std::borrow::Cow<'_, str> {
-    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-        return text.into();
-    }
-    printable(text.as_bytes()).replace(['\n', '\t'], " ").into()
 }

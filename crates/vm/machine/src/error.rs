@@ -14,8 +14,6 @@ pub enum Error {
     #[error(transparent)]
     Models(#[from] models::Error),
     #[error(transparent)]
-    Device(#[from] device::Error),
-    #[error(transparent)]
     Named(#[from] crate::named::Error),
     #[error(transparent)]
     Snapshot(#[from] crate::snapshot::Error),

@@ -4,17 +4,17 @@ use std::fmt;
 use std::io::Seek;
 use std::sync::Arc;
 
-pub use device::Survey;
+pub use control::GpuInfo;
 use engine::{Api, Engine, GpuBackend};
 
 use crate::group::Group;
-use crate::worker::Job;
 use crate::{DeviceKind, Error, Host};
+use control::Job;
 
 #[derive(Clone, Debug)]
 pub struct Card {
     pub api: Api,
-    pub survey: Survey,
+    pub survey: GpuInfo,
     pub(crate) backend: GpuBackend,
 }
 
@@ -83,9 +83,9 @@ impl Card {
         };
         let mut answer = platform::shared_memory("survey", 4096)?;
         let out = answer.try_clone()?;
-        let command = Job::command(host, engine, |command| {
+        let command = crate::worker::command(engine, |command| {
             backend.grant(command);
-            Job::Survey {
+            Job::ProbeGpu {
                 engine: engine.dir().into(),
                 library: backend.library.clone(),
                 measure: effort == Effort::Measure,

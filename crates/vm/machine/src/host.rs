@@ -8,8 +8,8 @@ use models::{Model, Store};
 
 use crate::gpu::{Effort, Hardware};
 use crate::group::Group;
-use crate::worker::Job;
 use crate::{DeviceKind, Error, Settings};
+use control::Job;
 
 /// Left to itself, the quantiser takes a whole tensor at once, which can be gigabytes.
 const QUANTIZER_BUFFER_MIB: &str = "32";
@@ -33,11 +33,6 @@ impl Host {
         }
     }
 
-    /// This program and no later release of it: the device must match the driver that we carry.
-    pub(crate) fn program(&self) -> Result<PathBuf, Error> {
-        platform::program().map_err(Error::Program)
-    }
-
     /// The engine in `prebuilt` if its ABI is ours, or else the pinned one, built if need be.
     pub fn engine(&self, prebuilt: Option<&Path>) -> Result<Engine, Error> {
         let Some(dir) = prebuilt else {
@@ -46,7 +41,7 @@ impl Host {
         let engine = Engine::prebuilt(dir)?;
         Arc::<Group>::default().run(
             "engine probe",
-            Job::command(self, &engine, |_| Job::Probe {
+            crate::worker::command(&engine, |_| Job::CheckEngine {
                 engine: engine.dir().into(),
             })?,
         )?;

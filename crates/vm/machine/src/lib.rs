@@ -32,13 +32,12 @@ mod socket;
 mod status;
 mod supervisor;
 mod target;
-pub mod text;
 mod vm;
 mod weights;
 pub mod worker;
 
 pub use admission::{TooLarge, Weight};
-pub use device::Kernels;
+pub use control::Kernels;
 pub use error::Error;
 pub use fleet::{Fleet, Limits};
 pub use host::Host;

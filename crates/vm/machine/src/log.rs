@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use crate::text::printable;
+use terminal::printable;
 
 /// The source of the device's lines.
 pub const DEVICE: &str = "device";

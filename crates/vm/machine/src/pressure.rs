@@ -41,10 +41,10 @@ fn look(roster: &Weak<Roster>, was_pressed: bool) -> Option<bool> {
     let roster = roster.upgrade()?;
     let pressure = roster.pressure();
     match (pressure, was_pressed) {
-        (Some(sign), false) => progress::note(format_args!(
-            "Warning: {sign}; idle VMs are suspended, and no other is started"
-        )),
-        (None, true) => progress::note("The memory pressure has passed"),
+        (Some(sign), false) => {
+            tracing::warn!("{sign}; idle VMs are suspended, and no other is started")
+        }
+        (None, true) => tracing::info!("The memory pressure has passed"),
         _ => {}
     }
     pressure.inspect(|&sign| suspend_one(&roster, sign));

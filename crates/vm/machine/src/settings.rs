@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use device::Kernels;
+use control::Kernels;
 use engine::Arch;
 use serde::{Deserialize, Serialize};
 
@@ -104,8 +104,7 @@ impl TryFrom<String> for Span {
 pub struct Settings {
     pub driver: DriverKind,
     pub device: DeviceKind,
-    /// A stored VM that names none has always run on the engine's, and its text must not change.
-    #[serde(default = "engine_kernels")]
+    #[serde(default = "Kernels::stored_default")]
     pub kernels: Kernels,
     /// A prebuilt engine, in place of the pinned one.
     pub engine: Option<PathBuf>,
@@ -130,10 +129,6 @@ pub struct Settings {
     pub force: bool,
     /// For llama-server.
     pub flags: Vec<String>,
-}
-
-pub(crate) fn engine_kernels() -> Kernels {
-    Kernels::Engine
 }
 
 const DEFAULT_CTX: u32 = 4096;

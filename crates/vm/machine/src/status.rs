@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use device::Meter;
+use control::Meter;
 use serde::Serialize;
 
 use crate::drivers::Accel;
@@ -68,7 +68,7 @@ impl Vm {
             driver: self.target.settings.driver,
             accel: facts.map(|facts| facts.accel).unwrap_or_default(),
             kernels: facts.map(|facts| facts.kernels),
-            instructions: facts.and_then(|facts| Some(facts.kernels.isa()?.name())),
+            instructions: facts.and_then(|facts| Some(facts.kernels.instruction_set()?.name())),
             state: match state {
                 State::Starting => "starting",
                 State::Running => "running",

@@ -77,7 +77,7 @@ fn start(roster: &Roster, vm: &Arc<Vm>) -> Result<Started, Error> {
         let name = vm.target.name();
         let news = format!("Starting {name} again, after: {}", failure.cause);
         vm.note(&news);
-        progress::note(news);
+        tracing::info!("{news}");
         vm.group.watch(failure.wait())?;
     }
     room::make(roster, vm)?;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use device::Meter;
+use control::Meter;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
@@ -284,7 +284,7 @@ impl Vm {
     /// Tells the user in the gateway's log, in the VM's and in `ps`.
     pub(crate) fn warn(&self, text: impl ToString) {
         let text = text.to_string();
-        progress::note(format_args!("Warning: {}: {text}", self.target.name()));
+        tracing::warn!("{}: {text}", self.target.name());
         self.note(&format!("Warning: {text}"));
         self.warnings().push(text);
     }

@@ -3,15 +3,15 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use device::Attachment;
-use device::pack::{LAYOUT, MAGIC, Weight};
+use control::Attachment;
+use control::{PACK_LAYOUT, PACK_MAGIC, Weight};
 use engine::{Cache, Engine, Key};
 use files::{At, Lock};
 use models::gguf::Header;
 
 use crate::drivers::Launch;
-use crate::worker::Job;
 use crate::{Error, Kernels};
+use control::Job;
 
 /// The folder of the cache that has a folder of [`versions`] for each file and engine.
 pub const PACKS: &str = "packs";
@@ -56,8 +56,8 @@ fn pack(cache: &Cache, engine: &Engine, shard: &Path, kernels: Kernels) -> Resul
         .file(shard)?
         .bytes(engine::cpu_flags())
         .bytes(kernels.name())
-        .bytes(LAYOUT.to_le_bytes())
-        .bytes(MAGIC);
+        .bytes(PACK_LAYOUT.to_le_bytes())
+        .bytes(PACK_MAGIC);
     Ok(versions(cache, engine, shard).join(version.name()))
 }
 
@@ -79,7 +79,7 @@ fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(Path
         })?;
 
         if shard == model.path {
-            progress::note(format_args!("Repacking {} for this CPU, once", model.name));
+            tracing::info!("Repacking {} for this CPU, once", model.name);
         }
         let out = File::create(dir.join(FILE)).at("create a file in", dir)?;
         let weights = Header::read(shard)?.tensors.into_iter().map(|t| Weight {
@@ -87,7 +87,7 @@ fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(Path
             r#type: t.ggml_type,
             dims: t.dims,
         });
-        let command = Job::command(host, engine, |command| Job::Pack {
+        let command = crate::worker::command(engine, |command| Job::Pack {
             engine: engine.dir().into(),
             model: shard.into(),
             weights: weights.collect(),

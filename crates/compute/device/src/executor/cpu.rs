@@ -11,7 +11,7 @@ use super::{Engine, Executable, Executor};
 use crate::Error;
 use crate::backend::Backend;
 use crate::buffers::Buffers;
-use crate::turn::Lane;
+use control::turn::Resource;
 
 #[derive(Debug)]
 pub struct Cpu {
@@ -43,8 +43,8 @@ impl Executor for Cpu {
         self.fallback.backend()
     }
 
-    fn lane(&self) -> Lane {
-        Lane::Cpu
+    fn resource(&self) -> Resource {
+        Resource::Cpu
     }
 
     fn compile(

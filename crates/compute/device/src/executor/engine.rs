@@ -11,7 +11,7 @@ use crate::Error;
 use crate::backend::Backend;
 use crate::buffers::Buffers;
 use crate::native::Native;
-use crate::turn::Lane;
+use control::turn::Resource;
 
 #[derive(Debug)]
 pub struct Engine(Rc<Backend>);
@@ -94,11 +94,11 @@ impl Executor for Engine {
         &self.0
     }
 
-    fn lane(&self) -> Lane {
+    fn resource(&self) -> Resource {
         if self.0.is_card() {
-            Lane::Card
+            Resource::Gpu
         } else {
-            Lane::Cpu
+            Resource::Cpu
         }
     }
 
@@ -107,9 +107,9 @@ impl Executor for Engine {
         graph: &check::Graph,
         buffers: &Buffers,
     ) -> Result<Box<dyn Executable>, Error> {
-        let plan = match self.lane() {
-            Lane::Card => Plan::new(graph, &[graph.uncut()], None),
-            Lane::Cpu => Plan::new(graph, graph.slices(), None),
+        let plan = match self.resource() {
+            Resource::Gpu => Plan::new(graph, &[graph.uncut()], None),
+            Resource::Cpu => Plan::new(graph, graph.slices(), None),
         };
         let nodes = self.bind(graph, buffers)?;
         Ok(Box::new(Compiled { plan, nodes }))

@@ -8,64 +8,26 @@ mod cpu;
 mod engine;
 mod threads;
 
-use std::fmt::{self, Debug};
+use std::fmt::Debug;
 use std::rc::Rc;
 
+use control::Kernels;
 use kernels::Isa;
 use lower::{Piece, Plan};
-use serde::{Deserialize, Serialize};
 
 use self::cpu::Cpu;
 pub use self::engine::Engine;
 use crate::backend::Backend;
 use crate::buffers::Buffers;
-use crate::turn::Lane;
 use crate::{Error, Ggml};
-
-/// Whose kernels compute.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kernels {
-    /// Ours where we have them, and the engine's for the rest.
-    #[default]
-    Auto,
-    /// Only the engine's, so that results are native llama.cpp's, bit for bit.
-    Engine,
-}
-
-impl Kernels {
-    pub const ALL: [Self; 2] = [Self::Auto, Self::Engine];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Engine => "engine",
-        }
-    }
-
-    /// The instruction set that our kernels use on this CPU. `None` if only the engine's run.
-    pub fn isa(self) -> Option<Isa> {
-        Isa::best().filter(|_| self == Self::Auto)
-    }
-
-    /// The engine's, on a CPU for which we have no kernels.
-    pub fn resolved(self) -> Self {
-        self.isa().map_or(Self::Engine, |_| Self::Auto)
-    }
-}
-
-impl fmt::Display for Kernels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
+use control::turn::Resource;
 
 pub trait Executor: Debug {
     /// The back end that holds its buffers, and says which ops it can run.
     fn backend(&self) -> &Rc<Backend>;
 
     /// The hardware for which it must have a turn.
-    fn lane(&self) -> Lane;
+    fn resource(&self) -> Resource;
 
     /// `graph` must have been checked against those of `buffers` that the back end knows.
     fn compile(
@@ -89,7 +51,7 @@ pub trait Executable: Debug {
 
 pub fn for_cpu(ggml: Ggml, threads: u16, kernels: Kernels) -> Rc<dyn Executor> {
     let engine = Engine::new(Backend::cpu(ggml, threads));
-    match kernels.isa() {
+    match Isa::best().filter(|_| kernels == Kernels::Auto) {
         Some(isa) => Rc::new(Cpu::new(engine, isa, threads)),
         None => Rc::new(engine),
     }

@@ -13,28 +13,19 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use check::{Layout, to_usize};
+use control::{Kernels, PACK_MAGIC, Weight};
 use ggml_sys::{MAX_DIMS, Tensor, Type};
-use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::backend::Backend;
 use crate::region::{HUGE_PAGE, Region};
-use crate::{Error, Ggml, Kernels, weights};
+use crate::{Error, Ggml, weights};
 
-/// These change with the file's format and with our kernels' layout, and are part of a pack's name.
-pub const MAGIC: [u8; 8] = *b"nmpack01";
-pub const LAYOUT: u32 = kernels::Format::LAYOUT;
+const _: () = assert!(control::PACK_LAYOUT == kernels::Format::LAYOUT);
+
 const ALIGN: usize = 64;
 /// The number of our kernels' layout.
 const TILES: u32 = u32::MAX;
-
-/// A tensor of the model file.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Weight {
-    pub offset: u64,
-    pub r#type: u32,
-    pub dims: Vec<u64>,
-}
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -101,7 +92,7 @@ pub fn write(
     }
     let trailer = Trailer {
         entries: entries.len() as u64,
-        magic: MAGIC,
+        magic: PACK_MAGIC,
     };
     out.write(&[entries.as_bytes(), trailer.as_bytes()].concat())
         .and_then(|()| out.file.flush())
@@ -170,7 +161,7 @@ impl Pack {
     pub fn new(region: Region) -> Option<Self> {
         let (rest, trailer) = Trailer::read_from_suffix(region.bytes())
             .ok()
-            .filter(|(_, trailer)| trailer.magic == MAGIC)?;
+            .filter(|(_, trailer)| trailer.magic == PACK_MAGIC)?;
         let entries = <[Entry]>::ref_from_suffix_with_elems(rest, trailer.entries.try_into().ok()?)
             .ok()?
             .1

@@ -3,7 +3,8 @@
 use std::fmt::Debug;
 use std::path::PathBuf;
 
-use device::{Attachment, Config, Error, Kernels, Session};
+use control::{Attachment, Config, Kernels};
+use device::{Error, Session};
 use ggml_sys::{Op, Type};
 use wire::message::{
     Address, Allocate, Define, Fixed, Free, Handle, MapFile, Read, Request, Run, Tensor, Write,

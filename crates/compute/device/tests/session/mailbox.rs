@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::thread::{self, JoinHandle};
 
-use device::{Error, Kernels, Meter};
+use control::{Kernels, Meter};
+use device::Error;
 use ggml_sys::{Op, Type};
 use wire::channel::{self, CAPACITY, Channel, NUMBER, REQUESTS};
 use wire::mailbox;

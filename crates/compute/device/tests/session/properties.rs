@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 
 use check::Layout;
-use device::Kernels;
+use control::Kernels;
 use ggml_sys::{Op, Type};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

@@ -1,6 +1,6 @@
 //! Where the device's threads may run.
 
-use device::{Config, Kernels};
+use control::{Config, Kernels};
 
 use crate::guest::{Guest, PRODUCT, config};
 

@@ -3,8 +3,10 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use device::pack::{self, Weight};
-use device::{Attachment, Error, Kernels};
+use control::Weight;
+use control::{Attachment, Kernels};
+use device::Error;
+use device::pack;
 use ggml_sys::Op;
 use ggml_sys::Type::{F32, I32, Q4_0};
 use ggml_sys::backend::USAGE_COMPUTE;
@@ -307,7 +309,7 @@ fn repacked_experts_are_in_range_and_named_once() {
 fn a_damaged_pack_is_named() {
     let model = Model::new(VALUES, Kernels::Auto);
     let whole = fs::read(model.pack()).unwrap();
-    let (body, magic) = (&whole[..whole.len() - 16], &pack::MAGIC);
+    let (body, magic) = (&whole[..whole.len() - 16], &control::PACK_MAGIC);
     let counting = |entries: u64| [body, &entries.to_ne_bytes(), magic].concat();
     for damaged in [
         whole[..whole.len() - 8].into(),

@@ -13,10 +13,9 @@ pub struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        let has_all = is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
-        has_all.then_some(Self(()))
+        platform::InstructionSet::Avx2
+            .is_present()
+            .then_some(Self(()))
     }
 
     #[target_feature(enable = "avx2,fma,f16c")]

@@ -6,7 +6,7 @@ use std::mem::transmute;
 
 use zerocopy::transmute as cast;
 
-use super::avx2::{Avx2, BYTE_TO_TOPS};
+use super::avx2::BYTE_TO_TOPS;
 use super::{LANES, Simd, Vectorized};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,12 +14,9 @@ pub struct Avx512<const VNNI: bool>(());
 
 impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
-        let has_all = is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl")
-            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
-        Avx2::detect().and(has_all.then_some(Self(())))
+        use platform::InstructionSet::{Avx512, Avx512Vnni};
+        let set = if VNNI { Avx512Vnni } else { Avx512 };
+        set.is_present().then_some(Self(()))
     }
 }
 

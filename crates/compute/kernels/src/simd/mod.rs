@@ -158,19 +158,6 @@ impl Isa {
         Self::all().next()
     }
 
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Kind::Vnni(_) => "AVX-512 VNNI",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx512(_) => "AVX-512",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx2(_) => "AVX2",
-            #[cfg(target_arch = "aarch64")]
-            Kind::Neon(_) => "NEON",
-        }
-    }
-
     pub(crate) fn run(self, work: impl Vectorized) {
         // SAFETY: each value is the proof that the CPU has what its function enables.
         unsafe {

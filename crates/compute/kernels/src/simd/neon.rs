@@ -13,7 +13,9 @@ pub struct Neon(());
 
 impl Neon {
     pub fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        platform::InstructionSet::Neon
+            .is_present()
+            .then_some(Self(()))
     }
 
     #[target_feature(enable = "dotprod")]

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use files::{At, Download};
+use files::At;
+use net::Download;
 
 use crate::kernel::compression;
 use crate::{Cache, Error};
@@ -83,7 +84,7 @@ impl Package {
         Ok(extract(&file, root).at("unpack", &file)?)
     }
 
-    fn download(self, mirror: &str, file: &Path) -> Result<(), files::Error> {
+    fn download(self, mirror: &str, file: &Path) -> Result<(), net::Error> {
         let mirror = mirror.trim_end_matches('/');
         Download::new(format!("{mirror}/pool/main/{}", self.path))
             .label(self.file_name())

@@ -45,9 +45,7 @@ pub fn ensure(cache: &Cache, toolchain: &Toolchain) -> Result<PathBuf, Error> {
         build::configure(&source, &objects, options)?;
 
         let minutes = build::minutes(16);
-        progress::note(format_args!(
-            "Building llama.cpp {COMMIT} for the arm64 guest, once. {minutes}"
-        ));
+        tracing::info!("Building llama.cpp {COMMIT} for the arm64 guest, once. {minutes}");
         let targets = [SERVER, "ggml-cpu"].map(String::from);
         build::compile(&objects, "Building the guest's server", targets)?;
         collect(&objects.join("bin"), out)

@@ -43,7 +43,7 @@ pub struct Toolchain(PathBuf);
 impl Toolchain {
     pub fn ensure(cache: &Cache) -> Result<Self, Error> {
         let make = |dir: &Path| {
-            progress::note("Downloading a compiler and libraries for the arm64 guest (105 MB)");
+            tracing::info!("Downloading a compiler and libraries for the arm64 guest (105 MB)");
             for package in SYSROOT {
                 package.unpack(cache, &dir.join("sysroot"))?;
             }

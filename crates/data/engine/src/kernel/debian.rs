@@ -55,7 +55,7 @@ pub fn cloud_kernel() -> Result<Vec<String>, Error> {
 /// Unpacks `packages` under `root`, and returns the kernel among their files.
 pub fn unpack(packages: &[String], root: &Path) -> Result<PathBuf, Error> {
     let names = packages.join(" and ");
-    progress::note(format_args!("Downloading {names} for the guest"));
+    tracing::info!("Downloading {names} for the guest");
     fs::create_dir(root).at("create", root)?;
     APT_GET
         .run(

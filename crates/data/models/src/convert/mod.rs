@@ -115,7 +115,7 @@ impl Plan {
         let file = BufWriter::with_capacity(1 << 20, File::create(out).at("create", out)?);
         let mut writer = Writer::new(file, &self.metadata, &specs).at("write", out)?;
         let label = format!("Converting {}", self.name);
-        let mut task = progress::Task::steps(label, tensors.len() as u64);
+        let mut task = terminal::Progress::steps(label, tensors.len() as u64);
         for tensor in &tensors {
             tensor.emit(|data| Ok(writer.append(data).at("write", out)?))?;
             task.advance(1);

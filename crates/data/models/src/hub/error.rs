@@ -5,6 +5,8 @@
 pub enum Error {
     #[error(transparent)]
     Files(#[from] files::Error),
+    #[error(transparent)]
+    Download(#[from] net::Error),
     #[error(
         "{repository} is gated (status {status}); accept its terms at {page}, \
          and set HF_TOKEN to a token of that account"

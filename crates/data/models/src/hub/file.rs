@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use files::Head;
+use net::Head;
 
 /// A file on the hub. Its path is safe to print, but never becomes a local one.
 #[derive(Debug)]

@@ -8,7 +8,7 @@ mod repository;
 
 use std::{env, fmt};
 
-use files::Download;
+use net::Download;
 
 pub(crate) use choose::{Choice, choose};
 pub use error::Error;

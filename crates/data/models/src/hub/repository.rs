@@ -79,7 +79,7 @@ impl<'a> Repository<'a> {
         repository.gated = info.gated.is_string() || info.gated == true;
         repository.files = match (repository.list(), info.siblings) {
             // Some mirrors serve a commit's files and have no listing of them.
-            (Err(Error::Files(files::Error::Status { status: 404, .. })), Some(names)) => names
+            (Err(Error::Download(net::Error::Status { status: 404, .. })), Some(names)) => names
                 .into_iter()
                 .filter_map(|name| RemoteFile::new(name.rfilename, None))
                 .collect(),
@@ -171,8 +171,8 @@ impl<'a> Repository<'a> {
         format!("{}/resolve/{}/{path}", self.name, self.revision)
     }
 
-    fn explain(&self, error: files::Error) -> Error {
-        let files::Error::Status { status, .. } = error else {
+    fn explain(&self, error: net::Error) -> Error {
+        let net::Error::Status { status, .. } = error else {
             return error.into();
         };
         let repository = self.name.clone();

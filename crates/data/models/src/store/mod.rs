@@ -219,7 +219,7 @@ impl Store {
     /// The record that a pull may overwrite. A damaged one counts as none, a newer one is refused.
     fn replaceable(&self, name: &str) -> Result<Option<Record>, Error> {
         match self.named(name) {
-            Err(Error::DamagedRecord { .. }) => Ok(None),
+            Err(Error::Files(files::Error::Damaged { .. })) => Ok(None),
             result => result,
         }
     }

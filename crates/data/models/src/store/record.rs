@@ -7,20 +7,23 @@ use std::io::ErrorKind;
 use std::ops::Not;
 use std::path::{Path, PathBuf};
 
-use files::At;
+use files::{At, Format};
 use serde::{Deserialize, Serialize};
 
 use super::layout::Layout;
 use crate::hub::Reference;
 use crate::{Error, Model, Origin, Task};
 
-const VERSION: u64 = 1;
+const FORMAT: Format = Format {
+    version: 1,
+    remedy: "delete it, or pull the model again",
+};
 const WEIGHTS: &str = "weights";
 const PROJECTOR: &str = "projector";
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct Record {
-    version: u64,
+    version: u32,
     pub(super) name: String,
     architecture: String,
     quantization: String,
@@ -52,11 +55,6 @@ pub(super) enum Place {
     Path(PathBuf),
 }
 
-#[derive(Deserialize)]
-struct Versioned {
-    version: u64,
-}
-
 impl Record {
     /// `places` says where each of the model's [files](Model::files) is kept.
     pub(super) fn new(
@@ -66,7 +64,7 @@ impl Record {
         let roles = model.shards.iter().map(|_| WEIGHTS).chain([PROJECTOR]);
         let files = model.files().zip(roles).zip(places);
         Ok(Self {
-            version: VERSION,
+            version: FORMAT.version,
             name: model.name.clone(),
             architecture: model.architecture.clone(),
             quantization: model.quantization.clone(),
@@ -93,25 +91,17 @@ impl Record {
     }
 
     pub(super) fn load(path: &Path) -> Result<Option<Self>, Error> {
-        let bytes = match fs::read(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            result => result.at("read", path)?,
+        let has_weights = |record: &Self| {
+            record
+                .files
+                .first()
+                .is_some_and(|file| file.role == WEIGHTS)
         };
-        let damaged = |cause: String| Error::DamagedRecord {
-            path: path.to_owned(),
-            cause,
-        };
-        let malformed = |cause: serde_json::Error| damaged(cause.to_string());
-        // The version first, as the rest of a newer record may have any shape.
-        let Versioned { version } = serde_json::from_slice(&bytes).map_err(malformed)?;
-        if version > VERSION {
-            let path = path.to_owned();
-            return Err(Error::NewerRecord { path, version });
-        }
-        let record: Self = serde_json::from_slice(&bytes).map_err(malformed)?;
-        match record.files.first() {
-            Some(file) if file.role == WEIGHTS => Ok(Some(record)),
-            _ => Err(damaged("it names no weights".into())),
+        match FORMAT.read(path)? {
+            Some(record) if !has_weights(&record) => {
+                Err(FORMAT.damaged(path, "it names no weights").into())
+            }
+            record => Ok(record),
         }
     }
 

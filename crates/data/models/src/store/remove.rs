@@ -31,7 +31,7 @@ impl Store {
             .map_or(model.into(), Reference::to_string);
         match self.named(&name) {
             Ok(Some(record)) => return Ok(record.name),
-            Err(Error::DamagedRecord { .. }) => return Ok(name),
+            Err(Error::Files(files::Error::Damaged { .. })) => return Ok(name),
             result => result?,
         };
         let path = fs::canonicalize(model).ok();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use axum::http::{HeaderMap, StatusCode};
 use keys::Caller;
 use ledger::{Outcome, Receipt, Record};
-use machine::text::printable;
+use terminal::printable;
 
 use super::tally::Tally;
 use crate::failure::Failure;
@@ -51,12 +51,12 @@ impl Account {
 
     pub fn tag(&mut self, headers: &HeaderMap) {
         if let Some(tag) = headers.get("x-nearmetal-tag") {
-            self.record.tag = printable(tag.as_bytes());
+            self.record.tag = printable(tag);
         }
     }
 
     pub fn ask_for(&mut self, target: &str) {
-        self.record.target = printable(target.as_bytes());
+        self.record.target = printable(target);
     }
 
     pub fn assign(&mut self, answerer: &Answerer) {

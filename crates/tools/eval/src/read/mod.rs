@@ -49,8 +49,7 @@ impl Suite {
             return Err(Error::TooLarge(path));
         }
         let mut builder = Builder::default();
-        let read = text::decode(bytes).and_then(|(text, note)| {
-            builder.notes.extend(note);
+        let read = text::decode(bytes).and_then(|text| {
             if json::is_json(&text) {
                 json::read(&text, &mut builder)
             } else {

@@ -42,9 +42,7 @@ pub async fn choose_threads(native: &Local, workload: Workload) -> Result<Choice
             trials: Vec::new(),
         });
     }
-    progress::note(format_args!(
-        "Trying the native servers with --threads {part} and {all}"
-    ));
+    tracing::info!("Trying the native servers with --threads {part} and {all}");
     let start = Instant::now();
     let with_part = speed(native, part, workload).await?;
     // A crawl could last for hours. Giving up stops its servers, which ends its requests.

@@ -91,7 +91,7 @@ impl Shape {
             offset += tensor.bytes();
         }
         let label = format!("Generating a {} model", self.name);
-        let task = progress::Task::bytes(label, offset - start);
+        let task = terminal::Progress::bytes(label, offset - start);
         let work = Mutex::new((pieces.into_iter(), task));
         let next = |done: usize| {
             let (pieces, task) = &mut *work.lock().unwrap_or_else(PoisonError::into_inner);

@@ -64,7 +64,7 @@ pub enum Command {
 
 pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
     match command {
-        Command::Worker { job } => machine::worker::main(job)?,
+        Command::Worker { job } => device::worker::main(job)?,
         Command::Engine { source: true, .. } => {
             output::line(engine::source_tree(&host.cache)?.display())?
         }
@@ -124,9 +124,8 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
                 threads: Some(threads),
                 ..Settings::default()
             };
-            let (status, log) =
-                process::attach(host, &engine, hardware.card(), &settings, command)?;
-            progress::note(log.trim_end());
+            let (status, log) = process::attach(&engine, hardware.card(), &settings, command)?;
+            tracing::info!("{}", log.trim_end());
             return Ok(if status.success() {
                 ExitCode::SUCCESS
             } else {

@@ -37,6 +37,6 @@ async fn blocking<T: Send + 'static>(
 
 fn warn_of_missing_protections() {
     for gap in jail::Protections::probe().missing() {
-        progress::note(format_args!("Warning: {gap}"));
+        tracing::warn!("{gap}");
     }
 }

@@ -4,14 +4,14 @@ use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use device::{Attachment, Config, Gpu, Kernels, Meter};
+use control::{Attachment, Config, GpuConfig, Kernels, Meter};
 use engine::Engine;
 
 use super::Launch;
 use crate::gpu::Card;
 use crate::group::Group;
-use crate::worker::Job;
-use crate::{Error, Host, Settings, log};
+use crate::{Error, Settings, log};
+use control::Job;
 
 /// How long OpenMP's idle threads spin: about 10 µs. Our kernels do their own waiting, and between
 /// tokens a thread that spins keeps a core from the guest.
@@ -25,7 +25,6 @@ pub struct Socket {
 
 /// A device that is about to start.
 pub struct Device<'a> {
-    pub host: &'a Host,
     pub engine: &'a Engine,
     pub settings: &'a Settings,
     pub threads: u16,
@@ -46,7 +45,6 @@ impl<'a> Device<'a> {
         files: Vec<Attachment>,
     ) -> Result<Self, Error> {
         Ok(Self {
-            host: launch.host,
             engine: launch.engine,
             settings: launch.settings,
             threads: launch.threads,
@@ -64,7 +62,7 @@ impl<'a> Device<'a> {
         let meter = platform::shared_memory("meter", size_of::<Meter>() as u64)?;
         let (doorbell, far_end) = UnixStream::pair()?;
         let (its_memory, its_meter) = (memory.try_clone()?, meter.try_clone()?);
-        let command = Job::command(self.host, self.engine, |command| {
+        let command = crate::worker::command(self.engine, |command| {
             for path in (self.files.iter()).flat_map(|file| file.pack.iter().chain([&file.path])) {
                 command.read(path);
             }
@@ -73,7 +71,7 @@ impl<'a> Device<'a> {
             }
             let gpu = self.card.map(|card| {
                 card.backend.grant(command);
-                Gpu {
+                GpuConfig {
                     library: card.backend.library.clone(),
                     memory_quota: self.settings.device_memory.unwrap_or(u64::MAX),
                 }

@@ -80,7 +80,7 @@ impl Launch<'_> {
         self.group.log.add("nearmetal", text.as_bytes());
         let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
         if *last != text && self.settings.device != DeviceKind::Cpu {
-            progress::note(&text);
+            tracing::info!("{text}");
             *last = text;
         }
     }

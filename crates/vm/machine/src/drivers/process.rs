@@ -83,7 +83,6 @@ fn plug(command: &mut jail::Command, socket: Socket, files: &[OsString]) -> Resu
 /// Runs any llama.cpp program with a device of its own, as its test suites need. Also returns the
 /// device's log.
 pub fn attach(
-    host: &Host,
     engine: &Engine,
     card: Option<&Card>,
     settings: &Settings,
@@ -94,7 +93,6 @@ pub fn attach(
     // A suite computes each case on its own CPU too, and two spinning thread pools starve each other.
     command.env("OMP_WAIT_POLICY", "passive");
     let device = Device {
-        host,
         engine,
         settings,
         threads: settings.threads(),

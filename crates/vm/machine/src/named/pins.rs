@@ -41,7 +41,7 @@ fn sha256(host: &Host, file: &Path) -> Result<String, Error> {
         return Ok(known);
     }
     if files::size(file)? > 4 << 30 {
-        progress::note(format_args!("Hashing {}, once", file.display()));
+        tracing::info!("Hashing {}, once", file.display());
     }
     let hash = files::sha256(file)?;
     // Without the note, it is only slower.

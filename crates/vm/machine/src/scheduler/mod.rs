@@ -14,7 +14,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use device::turn::Notice;
+use control::turn::Notice;
 use files::At;
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 

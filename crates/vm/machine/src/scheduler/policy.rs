@@ -10,7 +10,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use device::turn::{Grant, Lane, Next, Notice, TURN, Work};
+use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::pace::Pace;
@@ -52,10 +52,10 @@ enum Phase {
 struct Member {
     terms: Terms,
     phase: Phase,
-    lane: Lane,
+    resource: Resource,
     /// Those of its latest turn.
     threads: u16,
-    /// In seconds, for each lane.
+    /// In seconds, for each resource.
     had: [f64; 2],
     pace: Option<Pace>,
     standing: Standing,
@@ -77,7 +77,7 @@ pub struct Policy {
     /// For all that the CPU reads.
     pace: Option<Pace>,
     members: BTreeMap<u64, Member>,
-    /// For each lane, the latest virtual time at which a turn has begun.
+    /// For each resource, the latest virtual time at which a turn has begun.
     level: [f64; 2],
 }
 
@@ -95,15 +95,15 @@ impl Decision {
 }
 
 impl Member {
-    /// How much of its lane it takes.
+    /// How much of its resource it takes.
     fn width(&self) -> u32 {
         self.width_with(self.threads)
     }
 
     fn width_with(&self, threads: u16) -> u32 {
-        match self.lane {
-            Lane::Cpu => threads.into(),
-            Lane::Card => 1,
+        match self.resource {
+            Resource::Cpu => threads.into(),
+            Resource::Gpu => 1,
         }
     }
 
@@ -112,7 +112,7 @@ impl Member {
     }
 
     fn had(&self) -> f64 {
-        self.had[self.lane as usize]
+        self.had[self.resource as usize]
     }
 
     fn is_rival(&self, now: Instant) -> bool {
@@ -143,7 +143,7 @@ impl Policy {
         let member = Member {
             terms,
             phase: Phase::New,
-            lane: Lane::Cpu,
+            resource: Resource::Cpu,
             threads: terms.threads,
             had: [0.0; 2],
             pace: Pace::new(terms.bytes_per_s, now),
@@ -160,10 +160,11 @@ impl Policy {
         let Some(member) = self.members.get_mut(&id) else {
             return;
         };
-        let is_on_cpu = member.lane == Lane::Cpu;
+        let is_on_cpu = member.resource == Resource::Cpu;
         match member.phase {
             Phase::Running { since } => {
-                member.had[member.lane as usize] += member.price((now - since).min(OVERDUE * 10));
+                member.had[member.resource as usize] +=
+                    member.price((now - since).min(OVERDUE * 10));
                 if let Some(own) = &mut member.pace {
                     own.charge(notice.spent, since, OVERDUE * 3600);
                 }
@@ -172,16 +173,16 @@ impl Policy {
                 }
             }
             Phase::Resting { since } if self.is_tight && is_on_cpu => {
-                member.had[member.lane as usize] += member.price((now - since).min(LINGER));
+                member.had[member.resource as usize] += member.price((now - since).min(LINGER));
             }
             _ => {}
         }
-        member.lane = notice.lane;
-        let level = &mut self.level[notice.lane as usize];
+        member.resource = notice.resource;
+        let level = &mut self.level[notice.resource as usize];
         // A little credit, for a guest that is slower than `LINGER`.
-        member.had[notice.lane as usize] = member.had().max(*level - member.price(2 * TURN));
+        member.had[notice.resource as usize] = member.had().max(*level - member.price(2 * TURN));
         member.phase = match notice.next {
-            Next::Rest => Phase::Resting { since: now },
+            Next::Idle => Phase::Resting { since: now },
             Next::Ask => {
                 member.standing = Standing::None;
                 Phase::Waiting(notice.work)
@@ -200,21 +201,21 @@ impl Policy {
 
     pub fn decide(&mut self, now: Instant) -> Decision {
         let mut decision = Decision::default();
-        for lane in [Lane::Cpu, Lane::Card] {
-            self.share_out(lane, now, &mut decision);
+        for resource in [Resource::Cpu, Resource::Gpu] {
+            self.share_out(resource, now, &mut decision);
         }
         decision
     }
 
-    fn share_out(&mut self, lane: Lane, now: Instant, decision: &mut Decision) {
-        let (capacity, of_host) = match lane {
-            Lane::Cpu => (self.cores.into(), self.pace.as_ref()),
-            Lane::Card => (1, None),
+    fn share_out(&mut self, resource: Resource, now: Instant, decision: &mut Decision) {
+        let (capacity, of_host) = match resource {
+            Resource::Cpu => (self.cores.into(), self.pace.as_ref()),
+            Resource::Gpu => (1, None),
         };
         let mut members: Vec<_> = self
             .members
             .iter_mut()
-            .filter(|(_, it)| it.lane == lane)
+            .filter(|(_, it)| it.resource == resource)
             .collect();
         members.sort_by(|(_, a), (_, b)| a.had().total_cmp(&b.had()));
         let rivals = members.iter().filter(|(_, it)| it.is_rival(now));
@@ -246,7 +247,7 @@ impl Policy {
             .find(|(_, it)| is_waiting(it) && ready(it) == now);
         let ahead = next.map_or(f64::MIN, |(_, it)| it.had());
         let is_well_behind = |it: &Member| it.had() + it.price(TURN) < ahead;
-        let is_tight = self.is_tight && lane == Lane::Cpu;
+        let is_tight = self.is_tight && resource == Resource::Cpu;
         let lingers = |it: &Member| is_tight || (is_well_behind(it) && ready(it) == now);
         let mut used = 0;
         for (_, member) in &members {
@@ -301,7 +302,7 @@ impl Policy {
             decision.grants.push((id, grant));
             decision.review_by(now + OVERDUE);
             member.phase = Phase::Running { since: now };
-            self.level[lane as usize] = self.level[lane as usize].max(member.had());
+            self.level[resource as usize] = self.level[resource as usize].max(member.had());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use device::turn::{Grant, Lane, Next, Notice, TURN, Work};
+use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
 
 use super::policy::{Policy, Terms};
 
@@ -74,7 +74,7 @@ impl Device {
                 .longest_pause
                 .max(std::mem::take(&mut self.since_token));
             self.thinking = self.think;
-            Next::Rest
+            Next::Idle
         } else if self.has_standing || self.grabs {
             self.turn = Some((0, Grant::STANDING));
             Next::Take
@@ -85,7 +85,7 @@ impl Device {
         Some(Notice {
             spent,
             next,
-            lane: Lane::Cpu,
+            resource: Resource::Cpu,
             work: Work::default(),
         })
     }

@@ -79,12 +79,15 @@ impl Terms {
 fn full_name(host: &Host, target: &str) -> String {
     let remote = Remotes::new(&host.home).get(target).ok().flatten();
     let model = || Some(host.store.get(target).ok()??.name);
-    remote.map(|remote| remote.name).or_else(model).unwrap_or_else(|| {
-        progress::note(format_args!(
-            "Warning: no stored model or remote is called {target:?}; /v1/models lists the targets"
-        ));
-        target.into()
-    })
+    remote
+        .map(|remote| remote.name)
+        .or_else(model)
+        .unwrap_or_else(|| {
+            tracing::warn!(
+                "no stored model or remote is called {target:?}; /v1/models lists the targets"
+            );
+            target.into()
+        })
 }
 
 pub fn run(host: &Host, command: Command) -> Result<()> {
@@ -105,11 +108,11 @@ fn add(host: &Host, store: &Store, terms: Terms) -> Result<()> {
     output::line(store.add(terms.name, grant)?)?;
     let is_open = Config::load(&host.home).is_ok_and(|config| config.allow_anonymous_loopback);
     if is_first && !is_open {
-        progress::note(format_args!(
-            "Warning: now that there is a key, clients on this machine need one too. To move them \
+        tracing::warn!(
+            "now that there is a key, clients on this machine need one too. To move them \
              over one by one, set `allow_anonymous_loopback = true` in {} and restart the gateway",
             host.home.join("config.toml").display()
-        ));
+        );
     }
     Ok(())
 }
@@ -117,7 +120,7 @@ fn add(host: &Host, store: &Store, terms: Terms) -> Result<()> {
 fn rm(store: &Store, name: &Name) -> Result<()> {
     store.remove(name)?;
     if store.list()?.is_empty() {
-        progress::note("Warning: that was the last key, so clients on this machine now need none");
+        tracing::warn!("that was the last key, so clients on this machine now need none");
     }
     Ok(())
 }

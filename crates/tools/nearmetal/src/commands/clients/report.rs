@@ -10,7 +10,7 @@ use ledger::{By, Figures, Group, Money, Prices, Query, Saving, Usage, thousands}
 use serde::Serialize;
 use serde_json::json;
 
-use crate::output::one_line;
+use terminal::one_line;
 
 const FIGURES: [&str; 9] = [
     "REQUESTS",

@@ -9,7 +9,7 @@ use mcp::{Exchange, Pull, Stdio};
 
 pub async fn serve(host: Host, verbose: bool) -> Result<()> {
     if std::io::stdin().is_terminal() {
-        progress::note("Waiting for an MCP client on stdin; Ctrl-D ends it");
+        tracing::info!("Waiting for an MCP client on stdin; Ctrl-D ends it");
     }
     let home = host.home.clone();
     // Found for each call, as an agent's session outlasts a gateway.

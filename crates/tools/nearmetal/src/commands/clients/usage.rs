@@ -65,7 +65,7 @@ pub fn run(host: &Host, args: Usage) -> Result<()> {
         return Ok(output::write(&report.csv()?)?);
     }
     if usage.groups.is_empty() {
-        progress::note("The ledger has no such requests");
+        tracing::info!("The ledger has no such requests");
     }
     Ok(output::write(report.table().as_bytes())?)
 }
@@ -97,9 +97,7 @@ impl Usage {
         self.input_price.or(self.output_price)?;
         let or_free = |price: Option<Price>, side: &str| {
             price.unwrap_or_else(|| {
-                progress::note(format_args!(
-                    "Warning: there is no --{side}-price, so {side} tokens count as free"
-                ));
+                tracing::warn!("there is no --{side}-price, so {side} tokens count as free");
                 Price::FREE
             })
         };

@@ -13,8 +13,8 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use clap::{Args, value_parser};
 use eval::Suite;
-use machine::text::printable;
 use machine::{Host, Settings};
+use terminal::printable;
 
 use super::blocking;
 use crate::cli::Format;
@@ -59,7 +59,7 @@ pub async fn run(host: Host, args: Eval) -> Result<()> {
             // The file comes first: a slip in it should cost no download.
             let suite = Suite::read(&path).map_err(|error| anyhow!(safe(&error.to_string())))?;
             for note in suite.notes {
-                progress::note(format_args!("{}: {}", path.display(), safe(&note)));
+                tracing::info!("{}: {}", path.display(), safe(&note));
             }
             let most = suite.cases.len().min(args.max_parallel.into());
             Ok((suite.cases, subject::find(&host, words, &settings, most)?))
@@ -89,5 +89,5 @@ pub async fn run(host: Host, args: Eval) -> Result<()> {
 }
 
 fn safe(text: &str) -> String {
-    printable(text.as_bytes())
+    printable(text)
 }

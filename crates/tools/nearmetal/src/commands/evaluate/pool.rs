@@ -7,7 +7,7 @@ use eval::Case;
 use futures_util::future::join_all;
 use gateway::{Client, Gateway};
 use machine::{Fleet, Host, Settings, Target};
-use progress::Task;
+use terminal::Progress;
 
 use super::ask::{Answer, ask};
 use super::safe;
@@ -52,7 +52,7 @@ impl<'a> Pool<'a> {
     pub async fn ask_all(&self, cases: &[Case], max_tokens: u32) -> Vec<Answer> {
         let queue = RefCell::new(cases.iter().enumerate());
         let next = &|| queue.borrow_mut().next();
-        let task = &RefCell::new(Task::steps(&self.subject.word, cases.len() as u64));
+        let task = &RefCell::new(Progress::steps(&self.subject.word, cases.len() as u64));
         let answers = join_all(self.seats.iter().map(|client| async move {
             let mut answers = Vec::new();
             while let Some((index, case)) = next() {
@@ -86,11 +86,11 @@ async fn clones(host: &Host, target: &Target, wanted: usize) -> Result<Vec<Gatew
         }
     }
     if let Some(error) = refusal {
-        progress::note(format_args!(
+        tracing::info!(
             "Going on with {} of {wanted} clones: {}",
             clones.len(),
             safe(&error.to_string())
-        ));
+        );
     }
     Ok(clones)
 }

@@ -9,7 +9,8 @@ use serde::Serialize;
 use super::ask::Answer;
 use super::safe;
 use super::subject::{Kind, Subject};
-use crate::output::{self, one_line};
+use crate::output;
+use terminal::one_line;
 
 #[derive(Debug, Serialize)]
 pub struct Report<'a> {
@@ -165,12 +166,12 @@ pub fn explain_timings(reports: &[Report]) {
         .map(|report| report.parallel)
         .collect();
     match (clones.iter().min(), clones.iter().max()) {
-        (Some(least), Some(most)) if least < most => progress::note(format_args!(
-            "Warning: the targets had from {least} to {most} clones, so their timings do not compare; --max-parallel {least} evens that out"
-        )),
-        (_, Some(most @ 2..)) => progress::note(format_args!(
+        (Some(least), Some(most)) if least < most => tracing::warn!(
+            "the targets had from {least} to {most} clones, so their timings do not compare; --max-parallel {least} evens that out"
+        ),
+        (_, Some(most @ 2..)) => tracing::info!(
             "Timings are for each of {most} clones that share this host; --max-parallel 1 times one alone"
-        )),
+        ),
         _ => {}
     }
 }

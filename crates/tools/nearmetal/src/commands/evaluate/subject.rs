@@ -52,7 +52,7 @@ pub fn find(
     }
     let mut models = if models.is_empty() {
         if *settings != Settings::default() {
-            progress::note("Warning: VM settings apply only to models, and no target is one");
+            tracing::warn!("VM settings apply only to models, and no target is one");
         }
         Vec::new().into_iter()
     } else {
@@ -92,10 +92,10 @@ fn allowed(host: &Host, target: &Target, wanted: usize) -> Result<usize> {
     }
     let clones = lume::vacancies(host)?.clamp(1, wanted);
     if clones < wanted {
-        progress::note(format_args!(
+        tracing::info!(
             "macOS runs at most {} macOS guests, so clones run {clones} at a time, not {wanted}",
             lume::MOST_GUESTS
-        ));
+        );
     }
     Ok(clones)
 }
@@ -109,13 +109,13 @@ fn affordable(host: &Host, target: &Target, wanted: usize) -> Result<usize> {
     let (first, further) = (needs.alone(), needs.beside([target]));
     let clones = within(room.free(), first, further).min(wanted);
     if clones < wanted {
-        progress::note(format_args!(
+        tracing::info!(
             "Memory is short, so clones run {clones} at a time, not {wanted}: {} needs {}, and {} for each further clone, and {} is free",
             target.name(),
             show(first),
             show(further),
             show(room.free())
-        ));
+        );
     }
     Ok(clones)
 }

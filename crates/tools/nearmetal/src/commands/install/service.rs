@@ -81,10 +81,10 @@ fn remove(manager: Manager) -> Result<()> {
         bail!("no service is installed: there is no {}", path.display());
     }
     if let Err(cause) = manager.stop() {
-        progress::note(format_args!("Warning: {cause}"));
+        tracing::warn!("{cause}");
     }
     files::remove(&path)?;
-    progress::note(format_args!("Removed {}", path.display()));
+    tracing::info!("Removed {}", path.display());
     Ok(())
 }
 
@@ -139,9 +139,7 @@ impl Manager {
                 call(&["systemctl", "--user", "enable", SERVICE])?;
                 call(&["systemctl", "--user", "restart", SERVICE])?;
                 if let Err(cause) = call(&["loginctl", "enable-linger"]) {
-                    progress::note(format_args!(
-                        "Warning: it runs only while you are logged in, as {cause}"
-                    ));
+                    tracing::warn!("it runs only while you are logged in, as {cause}");
                 }
                 // A restart succeeds before the program has looked at its port or its targets.
                 std::thread::sleep(std::time::Duration::from_secs(2));
@@ -149,13 +147,13 @@ impl Manager {
                 if call(&["systemctl", "--user", "is-active", SERVICE]).is_err() {
                     bail!("the gateway has ended at once; `{LOG}` says why");
                 }
-                progress::note(format_args!("Started. Its log: {LOG}"));
+                tracing::info!("Started. Its log: {LOG}");
             }
             Self::Launchd => {
                 // It fails if there was none.
                 drop(self.stop());
                 call(&["launchctl", "bootstrap", &domain(), &text(self.file()?)?])?;
-                progress::note(format_args!("Started. Its log is {}", unit.log));
+                tracing::info!("Started. Its log is {}", unit.log);
             }
         }
         Ok(())

@@ -49,14 +49,11 @@ pub fn run(host: &Host, command: Command) -> Result<()> {
                 bail!("{name} is the name of a VM; choose another for the remote");
             }
             remotes.add(remote.clone())?;
-            progress::note(format_args!(
-                "Requests for the model {name} now go to {}",
-                remote.url
-            ));
+            tracing::info!("Requests for the model {name} now go to {}", remote.url);
             if let Some(variable) = key_env.filter(|name| std::env::var_os(name).is_none()) {
-                progress::note(format_args!(
-                    "Warning: {variable} is not set here; the gateway needs it in its environment"
-                ));
+                tracing::warn!(
+                    "{variable} is not set here; the gateway needs it in its environment"
+                );
             }
         }
         Command::Ls(Format { json: true }) => output::json(&remotes.list()?)?,

@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use clap::Args;
 use gateway::remote::Remotes;
 use gateway::{Client, Config, Gateway};
-use machine::text::printable;
 use machine::{Fleet, Host, Settings, Target};
 use serde_json::{Value, json};
+use terminal::printable;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, stdin};
 
 use crate::commands::{blocking, warn_of_missing_protections};
@@ -118,7 +118,7 @@ async fn piped_prompt() -> Result<String> {
 }
 
 async fn chat(client: &Client, target: &str) -> Result<()> {
-    progress::note("Type a message. /clear starts afresh; /bye or Ctrl-D leaves.");
+    tracing::info!("Type a message. /clear starts afresh; /bye or Ctrl-D leaves.");
     let mut lines = BufReader::new(stdin()).lines();
     let mut messages = Vec::new();
     loop {
@@ -133,7 +133,7 @@ async fn chat(client: &Client, target: &str) -> Result<()> {
                     Ok(text) => messages.push(message("assistant", &text)),
                     // The conversation so far is worth keeping.
                     Err(error) => {
-                        progress::note(format_args!("error: {error}"));
+                        tracing::error!("{error}");
                         messages.pop();
                     }
                 }
@@ -148,7 +148,7 @@ async fn answer(client: &Client, target: &str, messages: &[Value]) -> Result<Str
     let mut whole = String::new();
     while let Some(piece) = chat.next().await? {
         // The model is untrusted, and even a pipe may end at a terminal.
-        output::write(printable(piece.as_bytes()).as_bytes())?;
+        output::write(printable(&piece).as_bytes())?;
         whole.push_str(&piece);
         if whole.len() as u64 > MAX_TEXT_BYTES {
             bail!("the answer is over the limit of {MAX_TEXT_BYTES} bytes");
@@ -158,8 +158,8 @@ async fn answer(client: &Client, target: &str, messages: &[Value]) -> Result<Str
         output::line("")?;
     }
     if chat.cut_short {
-        progress::note(
-            "Warning: the answer was cut short by the limit on its length; --ctx raises the context",
+        tracing::warn!(
+            "the answer was cut short by the limit on its length; --ctx raises the context",
         );
     }
     Ok(whole)

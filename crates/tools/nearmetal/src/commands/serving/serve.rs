@@ -34,7 +34,7 @@ pub async fn serve(host: Host, args: Serve) -> Result<()> {
     let claim = Claim::new(&host.home, config).await?;
     let (mut address, needs_key) = (claim.address(), claim.needs_key()?);
     if address.ip().is_unspecified() {
-        progress::note(format_args!("Listening on {address}, without TLS"));
+        tracing::info!("Listening on {address}, without TLS");
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
     let (fleet, remotes) = claim
@@ -47,14 +47,17 @@ pub async fn serve(host: Host, args: Serve) -> Result<()> {
     let example = example.map(|model| curl(address, &model, needs_key));
     let gateway = Gateway::public(claim, fleet, remotes)?;
     gateway.start().await?;
-    progress::note(format_args!("Serving on http://{address}/v1 until Ctrl-C"));
-    progress::note(match example {
-        Some(curl) => format!("Try it from another terminal:\n\n  {curl}\n"),
-        None => format!(
-            "There is no model yet. Get one with `nearmetal pull {}`",
-            models::DEFAULT_MODEL
-        ),
-    });
+    tracing::info!("Serving on http://{address}/v1 until Ctrl-C");
+    tracing::info!(
+        "{}",
+        match example {
+            Some(curl) => format!("Try it from another terminal:\n\n  {curl}\n"),
+            None => format!(
+                "There is no model yet. Get one with `nearmetal pull {}`",
+                models::DEFAULT_MODEL
+            ),
+        }
+    );
     std::future::pending().await
 }
 
@@ -79,7 +82,7 @@ fn prepare(
         .into_iter()
         .filter_map(Result::err)
     {
-        progress::note(format_args!("Warning: {problem}"));
+        tracing::warn!("{problem}");
     }
     let mut given = Vec::new();
     // Remotes alone need no engine and no QEMU, and a named VM needs what its own settings say.
@@ -91,7 +94,7 @@ fn prepare(
         host.prepare(&[], &vm.settings)?;
     }
     if !vms.is_empty() && settings != Settings::default() {
-        progress::note("Warning: the VM settings are for models; named VMs keep their own");
+        tracing::warn!("the VM settings are for models; named VMs keep their own");
     }
     if remotes.is_empty() || !models.is_empty() || !vms.is_empty() {
         warn_of_missing_protections();
@@ -116,11 +119,11 @@ fn unreserved(reserved: u64) -> Result<u64> {
             show(all)
         );
     };
-    progress::note(format_args!(
+    tracing::info!(
         "This host reads {}/s, of which VMs get {}/s",
         show(all),
         show(left)
-    ));
+    );
     Ok(left)
 }
 

@@ -13,7 +13,7 @@ pub async fn ps(host: &Host, json: bool) -> Result<()> {
     let client = Client::find(&host.home).await?;
     let vms = client.vms().await?;
     if let Some(sign) = client.pressure().await? {
-        progress::note(format_args!("Warning: {sign}"));
+        tracing::warn!("{sign}");
     }
     if json {
         return Ok(output::json(&vms)?);
@@ -34,7 +34,7 @@ pub async fn ps(host: &Host, json: bool) -> Result<()> {
     for vm in &vms {
         let name = vm["name"].as_str().unwrap_or_default();
         if let Some(error) = vm["error"].as_str() {
-            progress::note(format_args!("{name} failed: {error}"));
+            tracing::info!("{name} failed: {error}");
         }
         for warning in vm["warnings"]
             .as_array()
@@ -42,7 +42,7 @@ pub async fn ps(host: &Host, json: bool) -> Result<()> {
             .flatten()
             .filter_map(Value::as_str)
         {
-            progress::note(format_args!("Warning: {name}: {warning}"));
+            tracing::warn!("{name}: {warning}");
         }
     }
     Ok(())

@@ -214,7 +214,7 @@ fn conclude(report: &(impl Display + Serialize), speeds: &Speeds, verdict: &Verd
         output::write(report.to_string().as_bytes())
     };
     for warning in &speeds.warnings {
-        progress::note(format_args!("Warning: {warning}"));
+        tracing::warn!("{warning}");
     }
     verdict
         .min_share

@@ -77,7 +77,7 @@ fn pull(host: &Host, args: Pull) -> Result<()> {
 fn ls(host: &Host, json: bool) -> Result<()> {
     let models = host.store.list();
     for problem in host.store.problems() {
-        progress::note(format_args!("Warning: {problem}"));
+        tracing::warn!("{problem}");
     }
     if json {
         return Ok(output::json(&models)?);

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 use machine::Host;
-use machine::text::printable;
 use models::Model;
 use models::gguf::{Header, Value};
 use serde::Serialize;
+use terminal::printable;
 
 use super::size;
 use crate::cli::Format;
@@ -56,7 +56,7 @@ pub fn run(host: &Host, args: &Show) -> Result<()> {
     } else if args.template {
         let template = description.template;
         let template = template.with_context(|| format!("{name} has no chat template"))?;
-        output::line(printable(template.as_bytes()))?;
+        output::line(printable(template))?;
     } else if args.format.json {
         output::json(&description)?;
     } else {

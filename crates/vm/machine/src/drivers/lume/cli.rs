@@ -14,7 +14,7 @@ use serde::Deserialize;
 use super::Error as Lume;
 use crate::Error;
 use crate::group::Group;
-use crate::text::printable;
+use terminal::printable;
 
 const LUME: Tool = Tool {
     program: "lume",

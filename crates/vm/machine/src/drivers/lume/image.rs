@@ -64,7 +64,7 @@ impl<'a> Image<'a> {
         if lume.has(&draft)? {
             lume.delete(&draft)?;
         }
-        progress::note("Getting macOS through Lume, once. That takes tens of GB");
+        tracing::info!("Getting macOS through Lume, once. That takes tens of GB");
         match self {
             Self::Installed { preset, ipsw } => {
                 lume.call_aloud(&["create", &draft, "--ipsw", ipsw, "--unattended", preset])?;

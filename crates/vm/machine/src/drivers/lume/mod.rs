@@ -86,7 +86,7 @@ impl Driver for Lume {
             "Booting the macOS guest {name}. It has a network, and can reach all that this host can"
         );
         vm.note(&news);
-        progress::note(news);
+        tracing::info!("{news}");
         if guest.has_vnc {
             vm.warn("this Lume cannot turn VNC off, so the guest's screen may be open to the local network, behind a random password; upgrade to a release after 0.5.3");
         }

@@ -54,7 +54,7 @@ pub(super) fn boot_with_best<T>(
 ) -> Result<(Accel, T), Error> {
     let say = |text: String| {
         log.add("nearmetal", text.as_bytes());
-        progress::note(text);
+        tracing::info!("{text}");
     };
     let (hypervisor, name) = HYPERVISOR;
     let reason = match evidence.map(|()| boot(hypervisor, DEADLINE)) {

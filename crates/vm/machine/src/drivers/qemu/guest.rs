@@ -5,14 +5,12 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use device::persist;
 use serde::{Deserialize, Serialize};
 use wire::boot::Wake;
 use zerocopy::IntoBytes;
 
 use super::monitor::{MAX_STATE_BYTES, Monitor};
 use crate::drivers::Accel;
-use crate::settings::engine_kernels;
 use crate::snapshot::{self, Conditions, Draft, Part, Saved, Snapshot, pages};
 use crate::{Error, Kernels};
 
@@ -28,7 +26,7 @@ pub struct Shape {
     /// Whether its device has the repacked weights.
     pub is_packed: bool,
     /// A guest resumes on the kernels that computed its KV cache.
-    #[serde(default = "engine_kernels")]
+    #[serde(default = "Kernels::stored_default")]
     pub kernels: Kernels,
 }
 
@@ -107,7 +105,7 @@ fn copy_frames(device: &UnixStream, most: u64, out: &mut dyn Write) -> io::Resul
     let mut device = Until { device, deadline }.take(most);
     let (mut frame, mut count) = (Vec::new(), 0);
     loop {
-        frame.resize(persist::frame_length(&mut device)?, 0);
+        frame.resize(control::frame_length(&mut device)?, 0);
         device.read_exact(&mut frame)?;
         out.write_all((frame.len() as u64).as_bytes())?;
         out.write_all(&frame)?;

@@ -10,7 +10,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 use serde_json::{Value, json};
 
 use crate::Error;
-use crate::text::printable;
+use terminal::printable;
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(2);
@@ -123,7 +123,7 @@ pub fn patient(socket: UnixStream) -> Result<UnixStream, Error> {
 
 fn refusal(words: &Value) -> Error {
     let words = words.as_str().unwrap_or("no reason given");
-    Error::Monitor(format!("refused: {}", printable(words.as_bytes())))
+    Error::Monitor(format!("refused: {}", printable(words)))
 }
 
 fn lost(cause: impl std::fmt::Display) -> Error {

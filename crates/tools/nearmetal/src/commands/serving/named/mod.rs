@@ -148,7 +148,7 @@ pub async fn run(host: Host, command: Command) -> Result<()> {
             cloned + &sequel(&submit(host, &name, Order::Clone { tag, to: new, cold }).await?)
         }
     };
-    progress::note(news);
+    tracing::info!("{news}");
     Ok(())
 }
 

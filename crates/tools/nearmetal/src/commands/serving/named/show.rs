@@ -63,7 +63,7 @@ async fn rows(host: &Host, records: Vec<Record>) -> Result<Vec<Row>> {
 }
 
 pub async fn list(host: &Host, json: bool) -> Result<()> {
-    let warn = |problem| progress::note(format_args!("Warning: {problem}"));
+    let warn = |problem| tracing::warn!("{problem}");
     let records = Registry::new(host).list().into_iter();
     let rows = rows(
         host,
@@ -155,7 +155,7 @@ pub fn snapshots(host: &Host, name: &str, json: bool) -> Result<()> {
     }
     let rows = registry.snapshots(name)?;
     for error in rows.iter().filter_map(|row| row.error.as_ref()) {
-        progress::note(format_args!("Warning: {error}"));
+        tracing::warn!("{error}");
     }
     if json {
         return Ok(output::json(&rows)?);

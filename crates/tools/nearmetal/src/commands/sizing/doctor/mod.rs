@@ -53,7 +53,7 @@ pub async fn doctor(host: Host, args: Args) -> Result<()> {
     let report = Report { checks, drivers };
     if args.self_test {
         files::write_atomic(&args.report, self_test::markdown(&report))?;
-        progress::note(format_args!("Wrote {}", args.report.display()));
+        tracing::info!("Wrote {}", args.report.display());
     }
     if args.format.json {
         output::json(&report)?;

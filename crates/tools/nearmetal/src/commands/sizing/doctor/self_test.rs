@@ -63,7 +63,7 @@ pub async fn run(host: &Host, model: &str) -> Result<Vec<Attempt>> {
         let outcome = if let Some(reason) = absence(driver) {
             Outcome::Absent { reason }
         } else {
-            progress::note(format_args!("Trying the {driver} driver"));
+            tracing::info!("Trying the {driver} driver");
             let tried = async {
                 let local = prepare(host.clone(), model.into(), None, settings(driver)).await?;
                 let trial = local.try_out().await;

@@ -94,10 +94,11 @@ pub fn plan(host: &Host, args: Args) -> Result<()> {
         machine,
     };
     if let Some(claim) = report.measured.as_ref().filter(|claim| !claim.possible) {
-        progress::note(format_args!(
-            "Warning: {} tok/s is above the physical limit of {:.1}; the figure is for a prompt, a batch or a smaller model, or tokens were drafted",
-            claim.tok_s, claim.limit_tok_s
-        ));
+        tracing::warn!(
+            "{} tok/s is above the physical limit of {:.1}; the figure is for a prompt, a batch or a smaller model, or tokens were drafted",
+            claim.tok_s,
+            claim.limit_tok_s
+        );
     }
     Ok(if args.format.json {
         output::json(&report)

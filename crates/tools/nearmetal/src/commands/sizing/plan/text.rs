@@ -2,9 +2,9 @@
 
 use std::io;
 
-use machine::text::printable;
 use plan::units::show;
 use plan::{Figure, Limit, Source};
+use terminal::printable;
 
 use super::Report;
 use crate::output;

@@ -5,15 +5,25 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use lower::Plan;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use wire::channel::Pause;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The device keeps this at the start of a file, where its supervisor can read it at any time.
+/// A device's counters. It keeps them at the start of a file, where its supervisor can read them.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, FromBytes, IntoBytes, Immutable,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    FromBytes,
+    IntoBytes,
+    Immutable,
 )]
+#[serde(default)]
 #[repr(C)]
 pub struct Meter {
     pub requests: u64,
@@ -43,7 +53,7 @@ pub struct Meter {
     pub graphs_guessed: u64,
     pub guesses_kept: u64,
     #[serde(skip)]
-    pub(crate) is_guessing: u64,
+    pub is_guessing: u64,
     #[serde(skip)]
     is_waiting: u64,
 }
@@ -61,7 +71,7 @@ impl Meter {
         self.requests != self.replies || self.is_guessing != 0
     }
 
-    pub(crate) fn publish(&self, file: &File) -> io::Result<()> {
+    pub fn publish(&self, file: &File) -> io::Result<()> {
         file.write_all_at(self.as_bytes(), 0)
     }
 
@@ -70,27 +80,21 @@ impl Meter {
         self.is_waiting != 0
     }
 
-    pub(crate) fn publish_waiting(file: &File, is_waiting: bool) -> io::Result<()> {
+    pub fn publish_waiting(file: &File, is_waiting: bool) -> io::Result<()> {
         let at = std::mem::offset_of!(Self, is_waiting) as u64;
         file.write_all_at(u64::from(is_waiting).as_bytes(), at)
     }
 
-    pub(crate) fn add_busy(&mut self, since: Instant, waited: Duration) {
+    pub fn add_busy(&mut self, since: Instant, waited: Duration) {
         self.busy_ns += nanoseconds(since.elapsed().saturating_sub(waited));
         self.waiting_ns += nanoseconds(waited);
     }
 
-    pub(crate) fn add_run(&mut self, plan: &Plan) {
-        self.kernel_steps += plan.kernels() as u64;
-        self.engine_steps += (plan.steps().len() - plan.kernels()) as u64;
-        self.bytes_read = self.bytes_read.saturating_add(plan.bytes());
-    }
-
-    pub(crate) fn add_checking(&mut self, since: Instant) {
+    pub fn add_checking(&mut self, since: Instant) {
         self.checking_ns += nanoseconds(since.elapsed());
     }
 
-    pub(crate) fn add_pause(&mut self, pause: Pause, busy: Duration) {
+    pub fn add_pause(&mut self, pause: Pause, busy: Duration) {
         let idle = (pause.other_side + pause.transport).saturating_sub(busy);
         let guest = pause.other_side.saturating_sub(busy);
         self.guest_ns += nanoseconds(guest);

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use files::{Download, Error};
+use net::{Download, Error};
 use sha2::{Digest, Sha256};
 
 const BODY: &str = "0123456789";

@@ -1,8 +1,8 @@
-//! Text from a guest, made safe to show.
+//! Text from a guest, a model or a caller, made safe to show.
 
 /// Drops escape sequences and all other control characters, but for newlines and tabs. What is
 /// left cannot move the cursor, set a title or a clipboard, or reorder what is on the screen.
-pub fn printable(bytes: &[u8]) -> String {
+pub fn printable(text: impl AsRef<[u8]>) -> String {
     let is_safe = |c: &char| {
         !c.is_control() && !matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
@@ -13,11 +13,19 @@ pub fn printable(bytes: &[u8]) -> String {
             .collect()
     };
     // The stripper would take tabs too.
-    String::from_utf8_lossy(bytes)
+    String::from_utf8_lossy(text.as_ref())
         .split('\t')
         .map(clean)
         .collect::<Vec<String>>()
         .join("\t")
+}
+
+/// [`printable`] text that cannot add lines to a report.
+pub fn one_line(text: &str) -> std::borrow::Cow<'_, str> {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return text.into();
+    }
+    printable(text).replace(['\n', '\t'], " ").into()
 }
 
 #[cfg(test)]

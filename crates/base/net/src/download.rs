@@ -2,22 +2,24 @@
 
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use ureq::RequestBuilder;
-use ureq::typestate::WithoutBody;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use files::{At, rename_durably, sha256};
+use http_body_util::BodyExt;
+use hyper::body::Body;
+use hyper::{Method, Request};
+use percent_encoding::percent_decode_str;
+use url::Url;
 
-use crate::atomic::create_parent;
-use crate::http::{self, Failure, Response};
-use crate::{At, Error, rename_durably, sha256};
+use crate::retry::{Failure, retry};
+use crate::{Client, Error, Response, block_on};
 
-/// Attempts in a row that may fail without getting further than before.
-const ATTEMPTS: u32 = 4;
-/// The hub's limits are for five minutes.
-const LONGEST_WAIT: Duration = Duration::from_secs(300);
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const MAX_REDIRECTS: u32 = 10;
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One URL, fetched to a file or to memory.
@@ -43,8 +45,8 @@ pub struct Document {
 pub struct Head(Response);
 
 impl Head {
-    pub fn get(&self, header: &str) -> Option<&str> {
-        http::header(&self.0, header)
+    pub fn get(&self, name: &str) -> Option<&str> {
+        header(&self.0, name)
     }
 
     pub fn redirects(&self) -> bool {
@@ -91,34 +93,33 @@ impl Download {
 
     /// Downloads to `DEST.partial`, then renames it. A `dest` with the right hash is kept as it is.
     ///
-    /// Processes that may save to the same place must hold a [`Lock`](crate::Lock).
+    /// Processes that may save to the same place must hold a [`files::Lock`].
     pub fn save(self, dest: impl AsRef<Path>) -> Result<(), Error> {
         let dest = dest.as_ref();
         if self.sha256.is_some() && self.verify(dest).is_ok() {
             return Ok(());
         }
-        create_parent(dest)?;
+        files::create_parent(dest)?;
         let partial = partial_path(dest);
         retry(|| self.attempt(&partial), || length(&partial))?;
-        rename_durably(&partial, dest)
+        Ok(rename_durably(&partial, dest)?)
     }
 
     /// Downloads at most `limit` bytes into memory.
     pub fn read(self, limit: u64) -> Result<Document, Error> {
         let attempt = || {
-            let response = self.request(0)?;
+            let mut response = self.request(Method::GET, 0, MAX_REDIRECTS)?;
             if response.status() != 200 {
                 return Err(Failure::of_status(&self.url, &response));
             }
-            let next_page = http::next_page(&response);
+            let next_page = next_page(&response);
             let mut bytes = Vec::new();
-            let body = response.into_body().into_reader();
-            body.take(limit.saturating_add(1))
-                .read_to_end(&mut bytes)
-                .map_err(|cause| Failure::broken(&self.url, cause))?;
-            if bytes.len() as u64 > limit {
-                let url = self.url.clone();
-                return Err(Error::TooLarge { url, limit }.into());
+            while let Some(chunk) = self.next_chunk(&mut response)? {
+                bytes.extend_from_slice(&chunk);
+                if bytes.len() as u64 > limit {
+                    let url = self.url.clone();
+                    return Err(Error::TooLarge { url, limit }.into());
+                }
             }
             Ok(Document { bytes, next_page })
         };
@@ -132,14 +133,13 @@ impl Download {
 
     /// Asks how many bytes a download would bring, which the server need not say.
     pub fn size(&self) -> Result<Option<u64>, Error> {
-        let head = self.ask_head(http::AGENT.config().max_redirects())?;
+        let head = self.ask_head(MAX_REDIRECTS)?;
         Ok(head.get("content-length").and_then(|it| it.parse().ok()))
     }
 
     fn ask_head(&self, redirects: u32) -> Result<Head, Error> {
         let attempt = || {
-            let request = http::AGENT.head(&self.url).config();
-            let response = self.send(request.max_redirects(redirects).build())?;
+            let response = self.request(Method::HEAD, 0, redirects)?;
             match response.status().as_u16() {
                 200 | 300..400 => Ok(Head(response)),
                 _ => Err(Failure::of_status(&self.url, &response)),
@@ -151,11 +151,11 @@ impl Download {
     /// Tries once to make `partial` the whole, verified file.
     fn attempt(&self, partial: &Path) -> Result<(), Failure> {
         let kept = self.sha256.as_ref().map_or(0, |_| length(partial));
-        let response = self.request(kept)?;
+        let response = self.request(Method::GET, kept, MAX_REDIRECTS)?;
         let resumed = match response.status().as_u16() {
             // Also the answer of a server that ignores `Range`.
             200 => self.receive(response, partial, 0).map(|()| false)?,
-            206 if http::range_start(&response) == Some(kept) => {
+            206 if range_start(&response) == Some(kept) => {
                 self.receive(response, partial, kept).map(|()| kept > 0)?
             }
             // What we kept is all of the file, or of no use. The hash tells which.
@@ -167,7 +167,7 @@ impl Download {
                 fs::remove_file(partial).at("remove", partial)?;
                 // After a resume the fault may lie in the old part, so a fresh start can mend it.
                 Err(if resumed {
-                    Failure::Transient(error)
+                    Failure::Transient(error, Duration::ZERO)
                 } else {
                     Failure::Final(error)
                 })
@@ -176,30 +176,69 @@ impl Download {
         }
     }
 
-    fn request(&self, from: u64) -> Result<Response, Failure> {
-        let mut request = http::AGENT.get(&self.url);
-        if from > 0 {
-            request = request.header("range", format!("bytes={from}-"));
+    /// Asks for the bytes from `start` on, and follows at most `redirects` redirects.
+    fn request(&self, method: Method, start: u64, mut redirects: u32) -> Result<Response, Failure> {
+        static CLIENT: LazyLock<Client> = LazyLock::new(|| Client::new(true));
+        let first = Url::parse(&self.url).map_err(|cause| self.network(cause))?;
+        let mut url = first.clone();
+        loop {
+            let mut request = Request::builder().method(&method).uri(url.as_str());
+            if start > 0 {
+                request = request.header("range", format!("bytes={start}-"));
+            }
+            // Hubs redirect within their own host, which needs the token, and to CDNs, which do not.
+            let is_trusted =
+                url.host() == first.host() && [first.scheme(), "https"].contains(&url.scheme());
+            if let Some(credentials) = self.credentials(&first).filter(|_| is_trusted) {
+                request = request.header("authorization", credentials);
+            }
+            let request = request
+                .body(Bytes::new())
+                .map_err(|cause| self.network(cause))?;
+            let response = self.unless_stalled(CLIENT.send(request))?;
+            let is_redirect = response.status().is_redirection() && redirects > 0;
+            let Some(location) = header(&response, "location").filter(|_| is_redirect) else {
+                return Ok(response);
+            };
+            url = url.join(location).map_err(|cause| self.network(cause))?;
+            redirects -= 1;
         }
-        self.send(request)
     }
 
-    fn send(&self, request: RequestBuilder<WithoutBody>) -> Result<Response, Failure> {
-        let mut request = request
-            .config()
-            .timeout_per_read(Some(self.stall_timeout))
-            .timeout_per_write(Some(self.stall_timeout))
-            .build();
-        if let Some(token) = &self.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        request
-            .call()
-            .map_err(|cause| Failure::of_request(&self.url, cause))
+    /// The token, or else the user and password that a mirror's address may hold.
+    fn credentials(&self, url: &Url) -> Option<String> {
+        let bearer = self.token.as_ref().map(|token| format!("Bearer {token}"));
+        bearer.or_else(|| {
+            let pair = format!("{}:{}", url.username(), url.password()?);
+            let pair: Vec<u8> = percent_decode_str(&pair).collect();
+            Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
+        })
+    }
+
+    fn next_chunk(&self, response: &mut Response) -> Result<Option<Bytes>, Failure> {
+        let frame = self.unless_stalled(async { response.frame().await.transpose() })?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
+    fn unless_stalled<T, E: ToString>(
+        &self,
+        step: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Failure> {
+        let error = match block_on(async { tokio::time::timeout(self.stall_timeout, step).await }) {
+            Ok(Ok(done)) => return Ok(done),
+            Ok(Err(cause)) => self.network(cause),
+            Err(_) => self.network("the server has stopped sending"),
+        };
+        Err(Failure::Transient(error, Duration::ZERO))
+    }
+
+    fn network(&self, cause: impl ToString) -> Error {
+        let (url, cause) = (self.url.clone(), cause.to_string());
+        Error::Network { url, cause }
     }
 
     /// Writes the body after the first `start` bytes of `partial`.
-    fn receive(&self, response: Response, partial: &Path, start: u64) -> Result<(), Failure> {
+    fn receive(&self, mut response: Response, partial: &Path, start: u64) -> Result<(), Failure> {
         let mut file = File::options()
             .create(true)
             .append(true)
@@ -209,25 +248,18 @@ impl Download {
             file.set_len(start).at("write", partial)?;
         }
 
-        let total = start.saturating_add(response.body().content_length().unwrap_or(0));
+        let total = start.saturating_add(response.body().size_hint().exact().unwrap_or(0));
         let label = self.label.as_deref();
-        let mut task = label.map(|label| progress::Task::bytes(label, total));
-        let mut body = response.into_body().into_reader();
-        let mut buffer = vec![0; 1 << 18];
+        let mut task = label.map(|label| terminal::Progress::bytes(label, total));
         let mut done = start;
-        loop {
-            let count = body
-                .read(&mut buffer)
-                .map_err(|cause| Failure::broken(&self.url, cause))?;
-            if count == 0 {
-                return Ok(());
-            }
-            file.write_all(&buffer[..count]).at("write", partial)?;
-            done += count as u64;
+        while let Some(chunk) = self.next_chunk(&mut response)? {
+            file.write_all(&chunk).at("write", partial)?;
+            done += chunk.len() as u64;
             if let Some(task) = &mut task {
                 task.set(done);
             }
         }
+        Ok(())
     }
 
     fn verify(&self, path: &Path) -> Result<(), Error> {
@@ -256,35 +288,22 @@ impl fmt::Debug for Download {
     }
 }
 
-/// Repeats `attempt` through transient failures, for as long as `progress` keeps setting records.
-fn retry<T>(
-    attempt: impl Fn() -> Result<T, Failure>,
-    progress: impl Fn() -> u64,
-) -> Result<T, Error> {
-    let mut record = progress();
-    let mut failures = 0;
-    loop {
-        let (error, wait) = match attempt() {
-            Ok(value) => return Ok(value),
-            Err(Failure::Final(error)) => return Err(error),
-            Err(Failure::Later(error, wait)) if wait > LONGEST_WAIT => return Err(error),
-            Err(Failure::Later(error, wait)) => (error, wait),
-            Err(Failure::Transient(error)) => (error, Duration::ZERO),
-        };
-        let reached = progress();
-        failures = if reached > record { 0 } else { failures + 1 };
-        record = record.max(reached);
-        if failures == ATTEMPTS {
-            return Err(error);
-        }
-        if !wait.is_zero() {
-            let seconds = wait.as_secs();
-            progress::note(format_args!(
-                "{error}; trying again in {seconds} s, as asked"
-            ));
-        }
-        std::thread::sleep(wait + FIRST_PAUSE * (1 << failures));
-    }
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// The offset at which the body of a 206 response begins.
+fn range_start(response: &Response) -> Option<u64> {
+    let range = header(response, "content-range")?.strip_prefix("bytes ")?;
+    range.split_once('-')?.0.parse().ok()
+}
+
+/// The address in a `Link: <…>; rel="next"` header.
+fn next_page(response: &Response) -> Option<String> {
+    header(response, "link")?.split('<').find_map(|link| {
+        let (url, parameters) = link.split_once('>')?;
+        parameters.contains("rel=\"next\"").then(|| url.to_owned())
+    })
 }
 
 fn partial_path(dest: &Path) -> PathBuf {

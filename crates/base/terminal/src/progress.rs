@@ -1,32 +1,23 @@
-//! Progress and notes on stderr.
+//! Progress on stderr.
 //!
 //! A terminal gets bars that share the screen. A log gets a line at every tenth of the work, so
 //! that a long build is never silent and never floods.
 
-#![forbid(unsafe_code)]
-
-use std::fmt::Display;
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::sync::LazyLock;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-
-/// Prints one line above the bars.
-pub fn note(text: impl Display) {
-    // A closed stderr is no reason to stop working.
-    SCREEN.suspend(|| drop(writeln!(std::io::stderr(), "{text}")));
-}
+pub static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// One piece of work of a known size. Its bar goes when it is dropped.
 #[derive(Debug)]
-pub struct Task {
+pub struct Progress {
     bar: ProgressBar,
     tenths_logged: u64,
 }
 
-impl Task {
+impl Progress {
     /// Work that is counted in bytes.
     pub fn bytes(label: impl Into<String>, total: u64) -> Self {
         Self::new(label.into(), total, "{decimal_bytes}/{decimal_total_bytes}")
@@ -58,7 +49,7 @@ impl Task {
         let tenths = tenths(done, self.bar.length().unwrap_or(0));
         if tenths > self.tenths_logged && !std::io::stderr().is_terminal() {
             self.tenths_logged = tenths;
-            note(format_args!("{}: {}%", self.bar.message(), tenths * 10));
+            tracing::info!("{}: {}%", self.bar.message(), tenths * 10);
         }
     }
 
@@ -68,7 +59,7 @@ impl Task {
     }
 }
 
-impl Drop for Task {
+impl Drop for Progress {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }

@@ -1,0 +1,11 @@
+//! What reaches a terminal: the log, progress bars, and untrusted text made safe.
+
+#![forbid(unsafe_code)]
+
+mod log;
+mod progress;
+mod text;
+
+pub use log::init_log;
+pub use progress::Progress;
+pub use text::{one_line, printable};

@@ -1,0 +1,89 @@
+//! The work that the host gives a jailed copy of this program.
+
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Kernels;
+
+/// A job that calls ggml. Its descriptors are inherited ones.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Job {
+    /// Fails unless the engine has our ABI.
+    CheckEngine { engine: PathBuf },
+    /// Writes a [`GpuInfo`] as JSON.
+    ProbeGpu {
+        engine: PathBuf,
+        library: PathBuf,
+        measure: bool,
+        out: RawFd,
+    },
+    /// Writes a model's weights in the layout that `kernels` multiply fastest.
+    Pack {
+        engine: PathBuf,
+        model: PathBuf,
+        weights: Vec<Weight>,
+        kernels: Kernels,
+        out: RawFd,
+    },
+    /// Acts as one guest's device.
+    Serve {
+        config: Config,
+        memory: RawFd,
+        doorbell: RawFd,
+        meter: RawFd,
+        control: Option<RawFd>,
+        resumes: bool,
+        scheduler: Option<RawFd>,
+    },
+}
+
+/// A device's settings.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Config {
+    pub engine: PathBuf,
+    pub files: Vec<Attachment>,
+    pub threads: u16,
+    pub kernels: Kernels,
+    /// The most bytes of the host's memory that the guest may allocate. Attached files do not count.
+    pub memory_quota: u64,
+    pub gpu: Option<GpuConfig>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuConfig {
+    /// The GPU's ggml back end.
+    pub library: PathBuf,
+    /// The most bytes of the GPU's memory that the guest may allocate. Weights count, being copies.
+    pub memory_quota: u64,
+}
+
+/// A model file that a guest may name ranges of.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    pub path: PathBuf,
+    /// The repacked copy. Without one, weights are used as the file has them.
+    pub pack: Option<PathBuf>,
+}
+
+/// A tensor of the model file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Weight {
+    pub offset: u64,
+    pub r#type: u32,
+    pub dims: Vec<u64>,
+}
+
+/// A GPU's name, memory and bandwidth.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuInfo {
+    pub name: String,
+    /// llama.cpp's name for the GPU, such as `CUDA0`.
+    pub device: String,
+    /// Free memory with one back end started, as a VM's device will have.
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+    /// The rate of a copy within the GPU, counting the bytes read and the bytes written.
+    pub bytes_per_s: Option<f64>,
+}
