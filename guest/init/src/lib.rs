@@ -17,7 +17,7 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::system::{RebootCommand, reboot};
-use wire::boot::{self, Orders};
+use wire::boot::{self, BootConfig};
 
 /// The host reads errors from the console, so text is all that they need to be.
 type Result<T> = std::result::Result<T, String>;
@@ -52,7 +52,7 @@ fn run() -> Result<ExitStatus> {
     system::start()?;
     let mut link = system::open_port(boot::LINK_PORT)?;
     link.write_all(boot::GREETING).doing("greet the host")?;
-    let orders = Orders::read(&link).doing("read the host's orders")?;
+    let orders = BootConfig::read(&link).doing("read the host's orders")?;
 
     let (mailbox, pages) = mailbox::allocate(orders.shared_base)?;
     let doorbell = system::open_port(boot::DOORBELL_PORT)?;

@@ -69,7 +69,7 @@ pub fn driver_environment(
 
 /// The host's answer to the greeting.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Orders {
+pub struct BootConfig {
     /// The guest-physical address at which the shared memory begins.
     pub shared_base: u64,
     /// The name under which llama-server opens each disk. A disk's serial number is its index.
@@ -78,7 +78,7 @@ pub struct Orders {
     pub arguments: Vec<OsString>,
 }
 
-impl Orders {
+impl BootConfig {
     pub fn write(&self, mut link: impl Write) -> io::Result<()> {
         let text: Vec<u8> = self
             .files
@@ -127,13 +127,13 @@ mod tests {
         let arguments = ["--alias", "My Models é", "", "a\nb \"c\""]
             .map(OsString::from)
             .to_vec();
-        let orders = Orders {
+        let orders = BootConfig {
             shared_base: 288 << 20,
             files: vec!["a.gguf".into(), "b.gguf".into()],
             arguments,
         };
         let mut bytes = Vec::new();
         orders.write(&mut bytes).unwrap();
-        assert_eq!(Orders::read(&bytes[..]).unwrap(), orders);
+        assert_eq!(BootConfig::read(&bytes[..]).unwrap(), orders);
     }
 }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::failure::{Dialect, Failure};
 use crate::route::Route;
 use crate::server::Shared;
-use crate::target::{self, Answerer};
+use crate::target::{self, Destination};
 use crate::text::shown;
 use crate::{blocking, exchange};
 
@@ -99,19 +99,19 @@ async fn model(
     Ok(Json(blocking(move || describe(&found, dialect)).await))
 }
 
-fn describe(answerer: &Answerer, dialect: Dialect) -> Value {
-    let (owner, modified) = match answerer {
-        Answerer::Vm(target) => {
+fn describe(destination: &Destination, dialect: Dialect) -> Value {
+    let (owner, modified) = match destination {
+        Destination::Vm(target) => {
             let status = target.model.path.metadata();
             (
                 "nearmetal",
                 status.and_then(|status| status.modified()).ok(),
             )
         }
-        Answerer::Remote(_) => ("remote", None),
+        Destination::Remote(_) => ("remote", None),
     };
     let age = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    let (id, created) = (answerer.name(), age.unwrap_or_default());
+    let (id, created) = (destination.name(), age.unwrap_or_default());
     if dialect == Dialect::Anthropic {
         let created = humantime::format_rfc3339_seconds(UNIX_EPOCH + created).to_string();
         return json!({"id": id, "type": "model", "display_name": id, "created_at": created, "lifecycle": "active"});

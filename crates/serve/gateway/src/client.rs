@@ -6,7 +6,7 @@ use axum::http::{Method, Request, Response, StatusCode};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use machine::named::{Order, Outcome};
+use machine::named::{Outcome, VmCommand};
 use machine::{RunDir, SocketPath};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
@@ -81,7 +81,7 @@ impl Client {
         self.call(Method::POST, &path, Bytes::new()).await.map(drop)
     }
 
-    pub async fn order(&self, vm: &str, order: &Order) -> Result<Outcome, Error> {
+    pub async fn order(&self, vm: &str, order: &VmCommand) -> Result<Outcome, Error> {
         let (path, body) = (
             format!("/control/orders/{}", encode(vm)),
             serde_json::to_vec(order),

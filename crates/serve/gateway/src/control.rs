@@ -13,7 +13,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use keys::Caller;
-use machine::named::{Error as Named, Order, Outcome};
+use machine::named::{Error as Named, Outcome, VmCommand};
 use machine::{Status, Vm};
 use serde::Deserialize;
 
@@ -22,7 +22,7 @@ use crate::failure::Failure;
 use crate::gate::Peer;
 use crate::remote::Remotes;
 use crate::server::Shared;
-use crate::target::{self, Answerer};
+use crate::target::{self, Destination};
 use crate::text::shown;
 
 pub fn routes() -> Router<Arc<Shared>> {
@@ -72,7 +72,7 @@ async fn order(
     State(shared): State<Arc<Shared>>,
     peer: Option<Extension<Peer>>,
     Path(name): Path<String>,
-    order: Result<Json<Order>, JsonRejection>,
+    order: Result<Json<VmCommand>, JsonRejection>,
 ) -> Result<Json<Outcome>, Failure> {
     let Json(order) = order.map_err(Failure::bad_request)?;
     if order.names_host_paths() && !matches!(peer, Some(Extension(Peer::Owner))) {
@@ -90,12 +90,16 @@ async fn order(
         Failure::new(status, code, error.to_string())
     };
     blocking(move || {
-        if let Order::Clone { to, .. } = &order {
+        if let VmCommand::Clone { to, .. } = &order {
             Remotes::new(&shared.home)
                 .check_free(to)
                 .map_err(Failure::bad_request)?;
         }
-        shared.fleet.obey(&name, order).map(Json).map_err(failure)
+        shared
+            .fleet
+            .execute(&name, order)
+            .map(Json)
+            .map_err(failure)
     })
     .await
 }
@@ -110,7 +114,7 @@ async fn start(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<Json<Option<Status>>, Failure> {
-    let Answerer::Vm(target) = target::find(&shared, &caller, &name).await? else {
+    let Destination::Vm(target) = target::find(&shared, &caller, &name).await? else {
         return Err(Failure::bad_request(format!(
             "{name} is a remote, and has no VM"
         )));

@@ -17,7 +17,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use keys::Keyring;
 use ledger::Ledger;
-use machine::{Fleet, Lease, Refusal, RunDir, SocketPath, Target};
+use machine::{Fleet, QueuedRequest, Refusal, RunDir, SocketPath, Target};
 use monitor::Monitor;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
@@ -173,7 +173,7 @@ impl Gateway {
             self.shared.fleet.start_given(),
             self.shared.fleet.autostart(),
         );
-        let ready = async |(target, lease): (Target, Result<Lease, Refusal>)| {
+        let ready = async |(target, lease): (Target, Result<QueuedRequest, Refusal>)| {
             let ready = async { lease?.vm().ready().await };
             ready.await.map_err(|refusal| Error::Start {
                 name: target.name().into(),

@@ -13,12 +13,12 @@ use crate::server::Shared;
 use crate::text::shown;
 
 #[derive(Debug)]
-pub enum Answerer {
+pub enum Destination {
     Vm(Box<Target>),
     Remote(Remote),
 }
 
-impl Answerer {
+impl Destination {
     pub fn name(&self) -> &str {
         match self {
             Self::Vm(target) => target.name(),
@@ -34,7 +34,7 @@ impl Answerer {
     }
 }
 
-impl From<Target> for Answerer {
+impl From<Target> for Destination {
     fn from(target: Target) -> Self {
         Self::Vm(Box::new(target))
     }
@@ -49,7 +49,11 @@ pub fn default(shared: &Shared) -> Option<String> {
 }
 
 /// `name` comes from the network: it never opens a path or starts a download.
-pub async fn find(shared: &Arc<Shared>, caller: &Caller, name: &str) -> Result<Answerer, Failure> {
+pub async fn find(
+    shared: &Arc<Shared>,
+    caller: &Caller,
+    name: &str,
+) -> Result<Destination, Failure> {
     let named = shared.fleet.find_given(name);
     if let Some(target) = named.filter(|target| caller.may_use(target.name())) {
         return Ok(target.into());
@@ -81,7 +85,7 @@ pub async fn find(shared: &Arc<Shared>, caller: &Caller, name: &str) -> Result<A
 }
 
 /// All that `caller` may use. It blocks.
-pub fn list(shared: &Shared, caller: &Caller) -> Vec<Answerer> {
+pub fn list(shared: &Shared, caller: &Caller) -> Vec<Destination> {
     let remotes = Remotes::new(&shared.home).list().unwrap_or_else(|cause| {
         tracing::warn!("{cause}");
         Vec::new()
@@ -93,14 +97,18 @@ pub fn list(shared: &Shared, caller: &Caller) -> Vec<Answerer> {
             .any(|remote| remote.name.eq_ignore_ascii_case(name))
     };
     targets.retain(|target| !is_hidden(target.name()));
-    let all = targets.into_iter().map(Answerer::from);
-    all.chain(remotes.into_iter().map(Answerer::Remote))
-        .filter(|answerer| may_use(shared, caller, answerer))
+    let all = targets.into_iter().map(Destination::from);
+    all.chain(remotes.into_iter().map(Destination::Remote))
+        .filter(|destination| may_use(shared, caller, destination))
         .collect()
 }
 
 /// The remote that the user has named for when `target` cannot answer, if `caller` may use it.
-pub async fn fallback(shared: &Arc<Shared>, caller: &Caller, target: &Target) -> Option<Answerer> {
+pub async fn fallback(
+    shared: &Arc<Shared>,
+    caller: &Caller,
+    target: &Target,
+) -> Option<Destination> {
     let own = target
         .record
         .as_ref()
@@ -116,19 +124,19 @@ pub async fn fallback(shared: &Arc<Shared>, caller: &Caller, target: &Target) ->
             Some(remote.get_ref().clone())
         })?;
         let remote = Remotes::new(&shared.home).get(&remote).ok()??;
-        Some(Answerer::Remote(remote)).filter(|remote| may_use(&shared, &caller, remote))
+        Some(Destination::Remote(remote)).filter(|remote| may_use(&shared, &caller, remote))
     })
     .await
 }
 
-fn look_up(shared: &Shared, name: &str) -> Result<Option<Answerer>, crate::Error> {
+fn look_up(shared: &Shared, name: &str) -> Result<Option<Destination>, crate::Error> {
     if let Some(target) = shared.fleet.find_given(name) {
         return Ok(Some(target.into()));
     }
     if let Some(remote) = Remotes::new(&shared.home).get(name)? {
-        return Ok(Some(Answerer::Remote(remote)));
+        return Ok(Some(Destination::Remote(remote)));
     }
-    Ok(shared.fleet.find(name)?.map(Answerer::from))
+    Ok(shared.fleet.find(name)?.map(Destination::from))
 }
 
 /// A model has several names: `org/repo` and `org/repo:Q4_K_M`, for one.
@@ -136,7 +144,7 @@ fn means(shared: &Shared, word: &str, name: &str) -> bool {
     matches!(look_up(shared, word), Ok(Some(found)) if found.name() == name)
 }
 
-fn may_use(shared: &Shared, caller: &Caller, answerer: &Answerer) -> bool {
-    let name = answerer.name();
+fn may_use(shared: &Shared, caller: &Caller, destination: &Destination) -> bool {
+    let name = destination.name();
     caller.may_use(name) || (caller.targets().iter()).any(|word| means(shared, word, name))
 }

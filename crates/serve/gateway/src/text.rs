@@ -28,7 +28,7 @@ pub(crate) fn shown(word: &str) -> String {
 
 /// Makes an answer safe for the terminal that `curl` prints it on, and leaves honest JSON the same
 /// value. That never holds ASCII's controls raw, and holds the later ones only in strings.
-pub(crate) fn defuse(answer: Bytes) -> Bytes {
+pub(crate) fn escape_controls(answer: Bytes) -> Bytes {
     // With no early exit, the compiler checks many bytes at once.
     let is_plain = answer.iter().fold(true, |plain, byte| {
         plain & matches!(byte, b' '..=b'~' | b'\n')
@@ -67,10 +67,10 @@ mod tests {
     #[test]
     fn escapes_are_defused_and_json_keeps_its_value() {
         assert_eq!(
-            defuse(b"\x1b]0;title\x07\r\x9b"[..].into()),
+            escape_controls(b"\x1b]0;title\x07\r\x9b"[..].into()),
             "]0;title\u{fffd}"
         );
         let json = serde_json::to_vec("é\u{1b}\u{7f}\u{9b}\n").unwrap();
-        assert_eq!(defuse(json.into()), r#""é\u001b\u007f\u009b\n""#);
+        assert_eq!(escape_controls(json.into()), r#""é\u001b\u007f\u009b\n""#);
     }
 }

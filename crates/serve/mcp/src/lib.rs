@@ -5,7 +5,7 @@
 
 #![forbid(unsafe_code)]
 
-mod door;
+mod gateway;
 mod server;
 mod tools;
 
@@ -23,7 +23,7 @@ use rmcp::transport::streamable_http_server::session::never::NeverSessionManager
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use tower::ServiceExt as _;
 
-pub use door::Exchange;
+pub use gateway::Transport;
 use server::{Entry, Server};
 pub use tools::Pull;
 
@@ -40,7 +40,7 @@ pub enum Error {
 /// `/mcp`, for requests that have a [`keys::Caller`] among their extensions. Tools call `gateway`,
 /// and pass that on in the same way.
 pub fn http(home: &Path, gateway: Router) -> Router {
-    let exchange = Exchange::new(move |request: Request<Bytes>| {
+    let transport = Transport::new(move |request: Request<Bytes>| {
         let answer = gateway.clone().oneshot(request.map(Body::from));
         async move {
             let Ok(answer) = answer.await;
@@ -49,7 +49,7 @@ pub fn http(home: &Path, gateway: Router) -> Router {
             body.map(|body| Response::from_parts(head, body))
         }
     });
-    let server = Server::new(home.into(), exchange, Entry::Http);
+    let server = Server::new(home.into(), transport, Entry::Http);
     // With no sessions, each call stands on its own key, and a restart breaks no client.
     // The gateway has checked `Host` and `Origin` against the user's settings.
     let config = StreamableHttpServerConfig::default()
@@ -65,7 +65,7 @@ pub fn http(home: &Path, gateway: Router) -> Router {
 pub struct Stdio {
     pub home: PathBuf,
     /// Leads to the gateway's own socket.
-    pub exchange: Exchange,
+    pub transport: Transport,
     /// The key to act as, and not as the home's owner.
     pub secret: Option<String>,
     pub pull: Pull,
@@ -83,7 +83,7 @@ impl Stdio {
             },
             None => Entry::Owner(self.pull),
         };
-        let server = Server::new(self.home, self.exchange, entry).verbose(self.verbose);
+        let server = Server::new(self.home, self.transport, entry).verbose(self.verbose);
         match server.serve(rmcp::transport::stdio()).await {
             Ok(session) => session.waiting().await.map(drop).map_err(session_error),
             Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),

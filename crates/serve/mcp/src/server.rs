@@ -16,8 +16,8 @@ use rmcp::model::{
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 
-use crate::door::{Door, TAG};
-use crate::{Exchange, Pull};
+use crate::gateway::{GatewayHandle, TAG};
+use crate::{Pull, Transport};
 
 const INSTRUCTIONS: &str = "Runs language models on the user's own machine. Hand it bulk or private \
     work: generate text, classify it, or extract JSON from it. list_targets names the models.";
@@ -41,18 +41,18 @@ pub enum Entry {
 pub struct Server {
     pub home: PathBuf,
     pub entry: Entry,
-    exchange: Exchange,
+    transport: Transport,
     verbose: bool,
 }
 
 type Context = RequestContext<RoleServer>;
 
 impl Server {
-    pub fn new(home: PathBuf, exchange: Exchange, entry: Entry) -> Self {
+    pub fn new(home: PathBuf, transport: Transport, entry: Entry) -> Self {
         Self {
             home,
             entry,
-            exchange,
+            transport,
             verbose: false,
         }
     }
@@ -84,7 +84,7 @@ impl Server {
         tools
     }
 
-    fn door(&self, tool: &str, context: &Context) -> Result<Door, String> {
+    fn gateway(&self, tool: &str, context: &Context) -> Result<GatewayHandle, String> {
         let caller = self.caller(context)?;
         if !caller.is_admin() && Self::vm_tools().has_route(tool) {
             return Err(format!(
@@ -92,8 +92,8 @@ impl Server {
             ));
         }
         let tag = http(context).and_then(|request| request.headers.get(TAG));
-        Ok(Door {
-            exchange: self.exchange.clone(),
+        Ok(GatewayHandle {
+            transport: self.transport.clone(),
             caller,
             secret: match &self.entry {
                 Entry::Key { secret, .. } => Some(Arc::clone(secret)),
@@ -111,12 +111,12 @@ impl Server {
         request: CallToolRequestParams,
         mut context: Context,
     ) -> Result<CallToolResponse, ErrorData> {
-        let door = match self.door(&request.name, &context) {
-            Ok(door) => door,
+        let gateway = match self.gateway(&request.name, &context) {
+            Ok(gateway) => gateway,
             Err(refusal) => return Err::<(), _>(refusal).into_call_tool_result(),
         };
-        let tools = self.tools(door.caller.is_admin());
-        context.extensions.insert(door);
+        let tools = self.tools(gateway.caller.is_admin());
+        context.extensions.insert(gateway);
         let call = ToolCallContext::new(self, request, context.clone());
         // Dropping a call closes its request, and so stops the model.
         tokio::select! {

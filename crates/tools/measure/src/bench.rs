@@ -188,9 +188,9 @@ impl Local {
 
     /// The card that both sides will compute on, if any, with its bandwidth.
     fn survey_card(&self) -> Result<Option<GpuInfo>, Error> {
-        let engine = self.host.engine(self.settings.engine.as_deref())?;
-        let hardware = Hardware::find(&self.host, &engine, self.settings.device, Effort::Measure)?;
-        Ok(hardware.card().map(|card| card.survey.clone()))
+        let engine = self.home.engine(self.settings.engine.as_deref())?;
+        let hardware = Hardware::find(&self.home, &engine, self.settings.device, Effort::Measure)?;
+        Ok(hardware.gpu().map(|card| card.info.clone()))
     }
 }
 

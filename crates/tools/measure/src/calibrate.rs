@@ -35,7 +35,7 @@ pub fn store(report: &Report, sides: [Option<&Local>; 2]) -> Result<(), Error> {
         let anatomy = Anatomy::new(&local.model, &header);
         let setup = fit::setup(&local.settings, Some(&header));
         if let Some(calibration) = Calibration::new(&anatomy, &setup, observation) {
-            Calibrations::add(&local.host.home, calibration)?;
+            Calibrations::add(&local.home.dir, calibration)?;
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use gateway::{Config, Gateway};
-use machine::{DriverKind, Fleet, Host, Idle, Limits, Settings};
+use machine::{DriverKind, Fleet, Home, Idle, Limits, Settings};
 use models::Model;
 
 use crate::report::Footprint;
@@ -14,7 +14,7 @@ use crate::{Error, Shape, system};
 /// A model that has been prepared on this host.
 #[derive(Clone, Debug)]
 pub struct Local {
-    pub host: Host,
+    pub home: Home,
     pub model: Model,
     pub settings: Settings,
     /// What the model was generated from, if it was.
@@ -68,7 +68,7 @@ impl Local {
     /// the user's; nothing else in `config.toml` bears on a run.
     pub(crate) fn warm_limits(&self) -> Result<Limits, Error> {
         Ok(Limits {
-            snapshot_budget: Config::load(&self.host.home)?.limits().snapshot_budget,
+            snapshot_budget: Config::load(&self.home.dir)?.limits().snapshot_budget,
             ..Limits::default()
         })
     }
@@ -96,8 +96,8 @@ impl Local {
         };
         let (mut gateways, mut servers) = (Vec::new(), Vec::new());
         for named in copies.chunks(in_a_fleet) {
-            let fleet = Fleet::within(limits, self.host.clone(), settings.clone(), named.to_vec())?;
-            let gateway = Gateway::private(&self.host.home, fleet)?;
+            let fleet = Fleet::within(limits, self.home.clone(), settings.clone(), named.to_vec())?;
+            let gateway = Gateway::private(&self.home.dir, fleet)?;
             gateway.start().await?;
             for (name, _) in named {
                 let (client, name) = (gateway.client()?, name.clone());

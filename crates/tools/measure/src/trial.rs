@@ -44,13 +44,13 @@ impl Local {
         let given = vec![(name.clone(), self.model.clone())];
         let fleet = Fleet::within(
             cold_limits(),
-            self.host.clone(),
+            self.home.clone(),
             self.settings.clone(),
             given,
         )?;
         // It keeps the log of a VM that fails.
         let lease = fleet.start_given().pop().and_then(|(_, lease)| lease.ok());
-        let gateway = Gateway::private(&self.host.home, fleet)?;
+        let gateway = Gateway::private(&self.home.dir, fleet)?;
         let outcome = async {
             gateway.start().await?;
             let (client, start_s) = (gateway.client()?, start.elapsed().as_secs_f64());

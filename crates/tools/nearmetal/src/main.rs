@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use machine::Host;
+use machine::Home;
 use tokio::signal::unix::{SignalKind, signal};
 
 use cli::{Cli, Command};
@@ -49,7 +49,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     platform::bound_free_memory();
-    let host = Host::new(
+    let home = Home::new(
         folder("NEARMETAL_HOME", dirs::data_dir())?,
         folder("NEARMETAL_CACHE", dirs::cache_dir())?,
     );
@@ -67,7 +67,7 @@ fn run(command: Command) -> Result<ExitCode> {
         let signalled = |number: u8| Ok(ExitCode::from(if is_server { 0 } else { 128 + number }));
         // Dropping the command stops its VMs.
         tokio::select! {
-            outcome = commands::run(host, command) => outcome,
+            outcome = commands::run(home, command) => outcome,
             _ = interrupt.recv() => signalled(2),
             _ = terminate.recv() => signalled(15),
         }

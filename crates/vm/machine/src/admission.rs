@@ -27,7 +27,7 @@ pub fn budget(ctx: u32, slots: u16) -> u32 {
 
 /// What a request takes in a server.
 #[derive(Clone, Copy, Debug)]
-pub struct Weight {
+pub struct RequestSize {
     pub text_bytes: usize,
     pub media_bytes: usize,
     /// It runs the model, and so needs one of the server's slots.
@@ -45,7 +45,7 @@ pub(crate) struct Admission {
 
 /// A request's part of each pool, until it is dropped.
 #[derive(Debug)]
-pub(crate) struct Ticket {
+pub(crate) struct Permits {
     _parts: [OwnedSemaphorePermit; 3],
     _inside: OwnedRwLockReadGuard<()>,
 }
@@ -103,12 +103,12 @@ impl Admission {
     }
 
     /// Waits for room, in turn.
-    pub async fn admit(&self, weight: Weight) -> Result<Ticket, TooLarge> {
-        let text = self.text.part(weight.text_bytes, TooLarge::Text)?;
-        let media = self.media.part(weight.media_bytes, TooLarge::Media)?;
-        Ok(Ticket {
+    pub async fn admit(&self, size: RequestSize) -> Result<Permits, TooLarge> {
+        let text = self.text.part(size.text_bytes, TooLarge::Text)?;
+        let media = self.media.part(size.media_bytes, TooLarge::Media)?;
+        Ok(Permits {
             _parts: [
-                self.slots.take(weight.computes.into()).await,
+                self.slots.take(size.computes.into()).await,
                 self.media.take(media).await,
                 self.text.take(text.max(LEAST_BYTES)).await,
             ],

@@ -6,7 +6,7 @@ use plan::units::show;
 use plan::{Anatomy, Memory, Room, Runner, Setup};
 
 use crate::gpu::{Effort, Hardware};
-use crate::{DeviceKind, DriverKind, Error, Host, Kernels, Settings, Target};
+use crate::{DeviceKind, DriverKind, Error, Home, Kernels, Settings, Target};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
@@ -46,15 +46,15 @@ pub fn setup(settings: &Settings, header: Option<&Header>) -> Setup {
 
 /// What would compute, as far as that can be told without building anything. A card whose back end
 /// is built is asked with `effort`.
-pub fn hardware(host: &Host, settings: &Settings, effort: Effort) -> Result<Hardware, Error> {
+pub fn hardware(home: &Home, settings: &Settings, effort: Effort) -> Result<Hardware, Error> {
     let engine = match &settings.engine {
         Some(dir) => Some(Engine::prebuilt(dir)?),
-        None => Engine::cached(&host.cache),
+        None => Engine::cached(&home.cache),
     };
     match (engine, settings.device) {
-        (Some(engine), kind) => match Hardware::find(host, &engine, kind, Effort::Look)? {
-            Hardware::Card(_) if effort != Effort::Look => {
-                Hardware::find(host, &engine, kind, effort)
+        (Some(engine), kind) => match Hardware::find(home, &engine, kind, Effort::Look)? {
+            Hardware::Gpu(_) if effort != Effort::Look => {
+                Hardware::find(home, &engine, kind, effort)
             }
             found => Ok(found),
         },
@@ -79,17 +79,17 @@ pub(crate) struct Footprint {
 }
 
 impl<'a> Needs<'a> {
-    pub fn of(host: &Host, target: &'a Target) -> Result<Self, Error> {
+    pub fn of(home: &Home, target: &'a Target) -> Result<Self, Error> {
         let (model, settings) = (&target.model, &target.settings);
         let header = model.header()?;
         let (anatomy, setup) = (Anatomy::new(model, &header), setup(settings, Some(&header)));
         let mut memory = Memory::new(&anatomy, &setup, 1, None);
         // Asking a card takes a second or two. A small model is simply counted as if it had none.
         if Room::here().is_some_and(|room| memory.host_bytes > room.free() / 8) {
-            let engine = host.engine(settings.engine.as_deref())?;
-            let hardware = Hardware::find(host, &engine, settings.device, Effort::Prepare).ok();
-            let card = hardware.as_ref().and_then(Hardware::card);
-            memory = Memory::new(&anatomy, &setup, 1, card.map(|card| card.survey.free_bytes));
+            let engine = home.engine(settings.engine.as_deref())?;
+            let hardware = Hardware::find(home, &engine, settings.device, Effort::Prepare).ok();
+            let gpu = hardware.as_ref().and_then(Hardware::gpu);
+            memory = Memory::new(&anatomy, &setup, 1, gpu.map(|gpu| gpu.info.free_bytes));
         }
         let footprint = Footprint {
             all: memory.host_bytes,

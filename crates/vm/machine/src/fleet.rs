@@ -7,10 +7,12 @@ use std::time::Duration;
 use models::Model;
 
 use crate::named::Registry;
-use crate::roster::{Occasion, Public, Roster};
+use crate::roster::{Public, Roster, StartReason};
 use crate::scheduler::Scheduler;
-use crate::snapshot::Shelf;
-use crate::{Error, Host, Idle, Lease, Refusal, Settings, Span, Status, Target, Vm, pressure};
+use crate::snapshot::SnapshotCache;
+use crate::{
+    Error, Home, Idle, QueuedRequest, Refusal, Settings, Span, Status, Target, Vm, pressure,
+};
 
 /// For VMs that a request has started. Those that were asked for by name stay.
 const DEFAULT_IDLE: Span = Span(Duration::from_secs(5 * 60));
@@ -55,13 +57,13 @@ pub struct Fleet {
 
 impl Fleet {
     /// None of its VMs is started yet.
-    pub fn new(host: Host, settings: Settings, given: Vec<(String, Model)>) -> Result<Self, Error> {
-        Self::within(Limits::default(), host, settings, given)
+    pub fn new(home: Home, settings: Settings, given: Vec<(String, Model)>) -> Result<Self, Error> {
+        Self::within(Limits::default(), home, settings, given)
     }
 
     pub fn within(
         limits: Limits,
-        host: Host,
+        home: Home,
         settings: Settings,
         given: Vec<(String, Model)>,
     ) -> Result<Self, Error> {
@@ -70,14 +72,14 @@ impl Fleet {
                 other.name.eq_ignore_ascii_case(&model.name) && other.path != model.path
             };
             if given.iter().any(|(_, other)| clashes(other))
-                || Registry::new(&host).exists(&model.name)
+                || Registry::new(&home).exists(&model.name)
             {
                 return Err(Error::Duplicate(model.name.clone()));
             }
         }
         let target = |(word, model)| (word, Target::new(model, settings.clone()));
         Ok(Self {
-            roster: Arc::new(Roster::new(host, limits)),
+            roster: Arc::new(Roster::new(home, limits)),
             given: given.into_iter().map(target).collect(),
             given_vms: Vec::new(),
             settings,
@@ -93,9 +95,9 @@ impl Fleet {
 
     /// For one command's own use: a copy of `target` that leaves no trace in the original, and that
     /// takes turns with the gateway's VMs or else with this process's other copies.
-    pub fn clone_of(limits: Limits, host: Host, mut target: Target) -> Self {
+    pub fn clone_of(limits: Limits, home: Home, mut target: Target) -> Self {
         static SCHEDULER: OnceLock<Scheduler> = OnceLock::new();
-        let mut roster = Roster::new(host, limits);
+        let mut roster = Roster::new(home, limits);
         roster.scheduler = SCHEDULER.get_or_init(|| roster.scheduler.clone()).clone();
         roster.is_visitor = true;
         target.settings.idle = Some(Idle::Never);
@@ -111,10 +113,10 @@ impl Fleet {
     /// and schedules the VMs of other commands too.
     pub fn publish(&self, pressure_file: Option<PathBuf>) -> Result<(), Error> {
         self.roster.public.get_or_init(|| Public { pressure_file });
-        self.roster.scheduler.listen(&self.roster.host.home)?;
+        self.roster.scheduler.listen(&self.roster.home.dir)?;
         // What a killed gateway was writing. `prune` reports what cannot be removed.
-        drop(Registry::new(&self.roster.host).prune());
-        drop(Shelf::new(&self.roster.host, 0).sweep());
+        drop(Registry::new(&self.roster.home).prune());
+        drop(SnapshotCache::new(&self.roster.home, 0).sweep());
         pressure::relieve(&self.roster)
     }
 
@@ -154,7 +156,7 @@ impl Fleet {
     }
 
     fn named_vms(&self) -> impl Iterator<Item = Target> {
-        let records = Registry::new(&self.roster.host)
+        let records = Registry::new(&self.roster.home)
             .list()
             .into_iter()
             .flatten();
@@ -163,7 +165,7 @@ impl Fleet {
 
     /// All that may be started. It reads the store.
     pub fn targets(&self) -> Vec<Target> {
-        let stored = self.roster.host.store.list().into_iter();
+        let stored = self.roster.home.store.list().into_iter();
         let mut targets = self.given();
         for target in self
             .named_vms()
@@ -198,10 +200,10 @@ impl Fleet {
         if let Some(target) = self.find_given(name) {
             return Ok(Some(target));
         }
-        if let Some(target) = self.roster.host.named(name)? {
+        if let Some(target) = self.roster.home.named(name)? {
             return Ok(Some(self.with_idle(target)));
         }
-        let stored = self.roster.host.store.get(name)?;
+        let stored = self.roster.home.store.get(name)?;
         Ok(stored.map(|model| {
             self.find_given(&model.name)
                 .unwrap_or_else(|| self.of_model(model))
@@ -210,17 +212,17 @@ impl Fleet {
 
     /// A place in the queue of the target's VM. If there is none, one is started, and others may
     /// be suspended to make room for it. The start goes on whether or not anyone waits for it.
-    pub fn lease(&self, target: &Target) -> Result<Lease, Refusal> {
-        self.roster.lease(target, Occasion::Request)
+    pub fn lease(&self, target: &Target) -> Result<QueuedRequest, Refusal> {
+        self.roster.lease(target, StartReason::Request)
     }
 
     /// Starts the targets that it was given. They must fit together, so none is stopped for another.
-    pub fn start_given(&self) -> Vec<(Target, Result<Lease, Refusal>)> {
+    pub fn start_given(&self) -> Vec<(Target, Result<QueuedRequest, Refusal>)> {
         self.start(self.given())
     }
 
     /// Likewise the named VMs that come up with the gateway.
-    pub fn autostart(&self) -> Vec<(Target, Result<Lease, Refusal>)> {
+    pub fn autostart(&self) -> Vec<(Target, Result<QueuedRequest, Refusal>)> {
         let is_public = self.roster.public.get().is_some();
         self.start(
             self.named_vms()
@@ -231,9 +233,9 @@ impl Fleet {
     fn start(
         &self,
         targets: impl IntoIterator<Item = Target>,
-    ) -> Vec<(Target, Result<Lease, Refusal>)> {
+    ) -> Vec<(Target, Result<QueuedRequest, Refusal>)> {
         let start = |target| {
-            let lease = self.roster.lease(&target, Occasion::Startup);
+            let lease = self.roster.lease(&target, StartReason::Startup);
             (target, lease)
         };
         targets.into_iter().map(start).collect()

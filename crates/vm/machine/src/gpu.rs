@@ -7,21 +7,21 @@ use std::sync::Arc;
 pub use control::GpuInfo;
 use engine::{Api, Engine, GpuBackend};
 
-use crate::group::Group;
-use crate::{DeviceKind, Error, Host};
+use crate::group::ProcessGroup;
+use crate::{DeviceKind, Error, Home};
 use control::Job;
 
 #[derive(Clone, Debug)]
-pub struct Card {
+pub struct Gpu {
     pub api: Api,
-    pub survey: GpuInfo,
+    pub info: GpuInfo,
     pub(crate) backend: GpuBackend,
 }
 
 /// What computes.
 #[derive(Clone, Debug)]
 pub enum Hardware {
-    Card(Card),
+    Gpu(Gpu),
     /// With the reason, unless the CPU was asked for.
     Cpu(Option<String>),
 }
@@ -40,12 +40,12 @@ pub enum Effort {
 impl Hardware {
     /// A GPU that was asked for by name and cannot be had is an error.
     pub fn find(
-        host: &Host,
+        home: &Home,
         engine: &Engine,
         kind: DeviceKind,
         effort: Effort,
     ) -> Result<Self, Error> {
-        let find = |api| Card::find(host, engine, api, effort).map(Self::Card);
+        let find = |api| Gpu::find(home, engine, api, effort).map(Self::Gpu);
         match kind {
             DeviceKind::Cpu => Ok(Self::Cpu(None)),
             DeviceKind::Cuda => find(Api::Cuda),
@@ -56,9 +56,9 @@ impl Hardware {
         }
     }
 
-    pub fn card(&self) -> Option<&Card> {
+    pub fn gpu(&self) -> Option<&Gpu> {
         match self {
-            Self::Card(card) => Some(card),
+            Self::Gpu(gpu) => Some(gpu),
             Self::Cpu(_) => None,
         }
     }
@@ -67,19 +67,19 @@ impl Hardware {
 impl fmt::Display for Hardware {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Card(card) => write!(f, "on {}", card.survey.name),
+            Self::Gpu(gpu) => write!(f, "on {}", gpu.info.name),
             Self::Cpu(None) => write!(f, "on the CPU"),
             Self::Cpu(Some(reason)) => write!(f, "on the CPU. {reason}"),
         }
     }
 }
 
-impl Card {
-    fn find(host: &Host, engine: &Engine, api: Api, effort: Effort) -> Result<Self, Error> {
+impl Gpu {
+    fn find(home: &Home, engine: &Engine, api: Api, effort: Effort) -> Result<Self, Error> {
         let backend = if effort == Effort::Look {
-            GpuBackend::cached(&host.cache, engine, api)?.ok_or(Error::GpuUnbuilt(api))?
+            GpuBackend::cached(&home.cache, engine, api)?.ok_or(Error::GpuUnbuilt(api))?
         } else {
-            GpuBackend::ensure(&host.cache, engine, api)?
+            GpuBackend::ensure(&home.cache, engine, api)?
         };
         let mut answer = platform::shared_memory("survey", 4096)?;
         let out = answer.try_clone()?;
@@ -93,14 +93,14 @@ impl Card {
             }
         })?;
         let failed = |cause: String| Error::Gpu { api, cause };
-        Arc::<Group>::default()
+        Arc::<ProcessGroup>::default()
             .run("GPU probe", command)
             .map_err(|error| failed(error.to_string()))?;
         answer.rewind()?;
         let mut json = serde_json::Deserializer::from_reader(std::io::BufReader::new(answer));
         Ok(Self {
             api,
-            survey: serde::Deserialize::deserialize(&mut json)
+            info: serde::Deserialize::deserialize(&mut json)
                 .map_err(|error| failed(error.to_string()))?,
             backend,
         })

@@ -34,7 +34,7 @@ pub enum Stop {
 }
 
 #[derive(Debug, Default)]
-pub struct Group {
+pub struct ProcessGroup {
     members: Mutex<Members>,
     changed: Condvar,
     /// Where its processes may run, if not everywhere.
@@ -42,7 +42,7 @@ pub struct Group {
     pub log: Log,
 }
 
-impl Group {
+impl ProcessGroup {
     fn members(&self) -> MutexGuard<'_, Members> {
         self.members.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -113,7 +113,7 @@ impl Group {
         let status = members.list.remove(0).child.wait()?;
         match status.code() {
             Some(0) => Ok(()),
-            Some(1) => Err(Error::Ended(self.log.last_words(role))),
+            Some(1) => Err(Error::Ended(self.log.exit_reason(role))),
             _ => Err(self.ended(role, status)),
         }
     }
@@ -169,7 +169,7 @@ impl Group {
         } else {
             format!(" ({status})")
         };
-        let words = self.log.last_words(role);
+        let words = self.log.exit_reason(role);
         Error::Ended(format!(
             "the {role} ended{how}{}{words}",
             if words.is_empty() { "" } else { ": " }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::net::UnixStream;
 
-use crate::admission::{Ticket, TooLarge, Weight};
+use crate::admission::{Permits, RequestSize, TooLarge};
 use crate::{Fleet, Target, Vm};
 
 /// Why a request did not reach a VM.
@@ -30,9 +30,9 @@ pub enum Refusal {
 
 /// While it lasts, the VM is neither idle nor stopped for another.
 #[derive(Debug)]
-pub struct Lease(Arc<Vm>);
+pub struct QueuedRequest(Arc<Vm>);
 
-impl Lease {
+impl QueuedRequest {
     /// `None` if the VM takes no more requests.
     pub(crate) fn take(vm: &Arc<Vm>, queue: u16) -> Option<Result<Self, Refusal>> {
         let mut demand = vm.demand();
@@ -56,13 +56,13 @@ impl Lease {
     }
 
     /// Waits for its turn. The VM must be [ready](Vm::ready).
-    async fn seat(self, weight: Weight) -> Result<Seat, TooLarge> {
+    async fn seat(self, size: RequestSize) -> Result<ActiveRequest, TooLarge> {
         let admission = self.0.admission.get();
         let admission = admission.expect("it is set before the VM is ready");
-        let ticket = admission.admit(weight).await?;
+        let ticket = admission.admit(size).await?;
         let busy = self.0.busy();
-        let share = weight.computes.then(|| self.0.demand().shares.join(busy));
-        Ok(Seat {
+        let share = size.computes.then(|| self.0.demand().shares.join(busy));
+        Ok(ActiveRequest {
             share,
             since: Instant::now(),
             _ticket: ticket,
@@ -71,7 +71,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for QueuedRequest {
     fn drop(&mut self) {
         let mut demand = self.0.demand();
         demand.leases -= 1;
@@ -81,15 +81,15 @@ impl Drop for Lease {
 
 /// The right to have one request in a VM's llama-server.
 #[derive(Debug)]
-pub struct Seat {
+pub struct ActiveRequest {
     /// Its number among those who share the device, if it computes.
     share: Option<u64>,
     since: Instant,
-    _ticket: Ticket,
-    lease: Lease,
+    _ticket: Permits,
+    lease: QueuedRequest,
 }
 
-impl Seat {
+impl ActiveRequest {
     pub fn vm(&self) -> &Arc<Vm> {
         self.lease.vm()
     }
@@ -116,7 +116,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ActiveRequest {
     fn drop(&mut self) {
         self.settle();
     }
@@ -127,14 +127,14 @@ impl Fleet {
     pub async fn seat(
         &self,
         target: &Target,
-        weight: Weight,
-    ) -> Result<(Seat, UnixStream), Refusal> {
+        size: RequestSize,
+    ) -> Result<(ActiveRequest, UnixStream), Refusal> {
         let mut is_first = true;
         loop {
             let lease = self.lease(target)?;
             let vm = Arc::clone(lease.vm());
             vm.ready().await?;
-            let seat = lease.seat(weight).await?;
+            let seat = lease.seat(size).await?;
             let symptom = match vm.connect().await {
                 Ok(stream) => return Ok((seat, stream)),
                 Err(symptom) => symptom.to_string(),

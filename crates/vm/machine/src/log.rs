@@ -105,7 +105,7 @@ impl Log {
 
     /// The best account of why `source` has just ended: the first complaints of the last moments,
     /// the device's before a guest's, or else its own last line.
-    pub(crate) fn last_words(&self, source: &str) -> String {
+    pub(crate) fn exit_reason(&self, source: &str) -> String {
         const MARKS: [&str; 5] = [
             "error",
             " E ",
@@ -164,9 +164,9 @@ mod tests {
     fn a_complaint_says_more_than_the_last_line() {
         let log = Log::default();
         log.drain("guest", &b"loading\nexiting\n"[..]);
-        assert_eq!(log.last_words("guest"), "exiting");
+        assert_eq!(log.exit_reason("guest"), "exiting");
         log.drain("guest", &b"error: a\nerror: b\nerror: c\n"[..]);
         log.add(DEVICE, b"error: no room");
-        assert_eq!(log.last_words("guest"), "no room; a; b");
+        assert_eq!(log.exit_reason("guest"), "no room; a; b");
     }
 }

@@ -6,7 +6,7 @@ use plan::{Anatomy, Split};
 use wire::boot::DEVICE_PREFIX;
 
 use crate::drivers::Launch;
-use crate::gpu::{Card, Hardware};
+use crate::gpu::{Gpu, Hardware};
 use crate::{Error, Kernels, Settings, fit};
 
 #[derive(Debug)]
@@ -20,20 +20,20 @@ impl Placement {
         let hardware = launch.hardware()?;
         let model = Anatomy::new(launch.model, launch.header);
         let setup = fit::setup(launch.settings, Some(launch.header));
-        let free = hardware.card().map_or(0, |card| card.survey.free_bytes);
+        let free = hardware.gpu().map_or(0, |gpu| gpu.info.free_bytes);
         let split = Split::new(&model, &setup, free);
         let placement = Self { hardware, split };
         launch.report(&placement);
         Ok(placement)
     }
 
-    pub fn card(&self) -> Option<&Card> {
-        self.hardware.card()
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.hardware.gpu()
     }
 
     /// Whether the host's CPU multiplies by any of the weights.
     pub fn uses_cpu(&self) -> bool {
-        self.card().is_none() || self.split.on_cpu > 0
+        self.gpu().is_none() || self.split.on_cpu > 0
     }
 
     /// The kernels that multiply. A GPU has only the engine's.
@@ -63,7 +63,7 @@ impl Placement {
     /// keeps the input layer on its own CPU, unless that is overridden.
     pub fn arguments(&self) -> String {
         let (first, second) = (format!("{DEVICE_PREFIX}0"), format!("{DEVICE_PREFIX}1"));
-        let devices = match (self.card(), self.split.on_cpu) {
+        let devices = match (self.gpu(), self.split.on_cpu) {
             (None, _) => first.clone(),
             // The host's CPU is there for the ops that the card lacks.
             (Some(_), 0) => format!("{first},{second} --tensor-split 1,0"),
@@ -74,7 +74,7 @@ impl Placement {
                 )
             }
         };
-        let input = if self.split.whole || self.card().is_none() {
+        let input = if self.split.whole || self.gpu().is_none() {
             first
         } else {
             second
@@ -86,7 +86,7 @@ impl Placement {
 impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.hardware)?;
-        if self.card().is_some() && self.split.on_cpu > 0 {
+        if self.gpu().is_some() && self.split.on_cpu > 0 {
             let (on_cpu, layers) = (self.split.on_cpu, self.split.layers);
             write!(
                 f,

@@ -9,7 +9,7 @@ use plan::units::show;
 use platform::Resident;
 
 use crate::roster::Roster;
-use crate::vm::{Fate, State};
+use crate::vm::{AfterDrain, State};
 use crate::{Error, Vm};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -63,7 +63,7 @@ fn suspend_one(roster: &Roster, sign: Pressure) {
     };
     let idle = roster.all().into_iter().filter_map(idle_since);
     if let Some((_, vm)) = idle.min_by_key(|&(last, _)| last) {
-        vm.retire(Fate::Suspend, &sign.to_string());
+        vm.retire(AfterDrain::Suspend, &sign.to_string());
         vm.hasten();
     }
 }

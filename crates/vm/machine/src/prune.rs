@@ -1,6 +1,6 @@
 //! Frees disk space in a home's store, and in a cache that other homes may share.
 //!
-//! What a process is using or making has a lock on it, and stays. [`Host::needed`] adds what must
+//! What a process is using or making has a lock on it, and stays. [`Home::needed`] adds what must
 //! also stay while nothing runs.
 
 use std::collections::BTreeSet;
@@ -13,13 +13,13 @@ use models::Removal;
 
 use crate::drivers::lume;
 use crate::named::{self, Registry};
-use crate::snapshot::Shelf;
-use crate::{Error, Host, weights};
+use crate::snapshot::SnapshotCache;
+use crate::{Error, Home, weights};
 
 /// The folder of the cache that has a link to each home that has used it.
 const HOMES: &str = "homes";
 
-impl Host {
+impl Home {
     /// Fails if a named VM or a snapshot needs the model that is stored under this name.
     pub fn check_unneeded(&self, model: &str) -> Result<(), Error> {
         let mut all = Registry::new(self).environments()?.into_iter();
@@ -36,7 +36,7 @@ impl Host {
     /// Removes a stored model, and the repacked copies and automatic snapshots that only it needed.
     pub fn remove(&self, model: &str) -> Result<Removal, Error> {
         let mut removal = self.store.remove(model, &self.pinned_files()?)?;
-        let shelf = Shelf::new(self, 0);
+        let shelf = SnapshotCache::new(self, 0);
         removal.freed_bytes += files::remove(&shelf.suspended(&removal.name))?;
         removal.freed_bytes += shelf.prune()?.iter().map(|it| it.bytes).sum::<u64>();
         if let Some(engine) = Engine::cached(&self.cache) {
@@ -50,7 +50,7 @@ impl Host {
     pub fn prune(&self) -> Result<Vec<Freed>, Error> {
         let mut freed = self.store.prune(&self.pinned_files()?)?;
         freed.extend(Registry::new(self).prune()?);
-        freed.extend(Shelf::new(self, 0).prune()?);
+        freed.extend(SnapshotCache::new(self, 0).prune()?);
         freed.extend(lume::sweep(self)?);
         let needed = self.needed()?;
         let packs = files::children(&self.cache.path(weights::PACKS))?;
@@ -79,12 +79,12 @@ impl Host {
         let mut needed = self.cache.current()?;
         for home in files::children(&self.cache.path(HOMES))?
             .into_iter()
-            .chain([self.home.clone()])
+            .chain([self.dir.clone()])
         {
-            let host = Self::new(home, self.cache.path(""));
-            let stored = host.store.list().into_iter().map(|model| (model, None));
+            let home = Self::new(home, self.cache.path(""));
+            let stored = home.store.list().into_iter().map(|model| (model, None));
             // Our own home's damage has been reported by now, and another's is not ours to mend.
-            let named = Registry::new(&host)
+            let named = Registry::new(&home)
                 .environments()
                 .unwrap_or_default()
                 .into_iter();
@@ -113,10 +113,10 @@ impl Host {
     /// Lets a prune in another home know of this one.
     pub(crate) fn announce(&self) -> Result<(), Error> {
         let folder = self.cache.path(HOMES);
-        let key = Key::default().bytes(self.home.as_os_str().as_encoded_bytes());
+        let key = Key::default().bytes(self.dir.as_os_str().as_encoded_bytes());
         let link = folder.join(key.name());
-        let made = fs::create_dir_all(&folder)
-            .and_then(|()| std::os::unix::fs::symlink(&self.home, &link));
+        let made =
+            fs::create_dir_all(&folder).and_then(|()| std::os::unix::fs::symlink(&self.dir, &link));
         if !link.is_symlink() {
             made.at("create", &link)?;
         }

@@ -10,8 +10,8 @@ use plan::units::show;
 use platform::Resident;
 
 use crate::fit::Needs;
-use crate::roster::{Occasion, Roster};
-use crate::vm::Fate;
+use crate::roster::{Roster, StartReason};
+use crate::vm::AfterDrain;
 use crate::{Error, Target, Vm, fit};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -19,14 +19,14 @@ const POLL: Duration = Duration::from_millis(20);
 /// Blocks until `vm` may start.
 pub fn make(roster: &Roster, vm: &Arc<Vm>) -> Result<(), Error> {
     // One that has crashed only takes back what it had.
-    let is_exempt = vm.target.settings.force || vm.origin.occasion == Occasion::Restart;
+    let is_exempt = vm.target.settings.force || vm.origin.reason == StartReason::Restart;
     if let Some(sign) = roster.pressure().filter(|_| !is_exempt) {
         let name = vm.target.name();
         return Err(Error::NoRoom(format!(
             "{name} is not started, as {sign}; free some memory, or use --force"
         )));
     }
-    let needs = Needs::of(&roster.host, &vm.target)?;
+    let needs = Needs::of(&roster.home, &vm.target)?;
     let is_ahead = |other: &Arc<Vm>| other.memory.get().is_none() && !other.has_ended();
     while (roster.all().iter())
         .take_while(|other| !Arc::ptr_eq(other, vm))
@@ -42,7 +42,7 @@ pub fn make(roster: &Roster, vm: &Arc<Vm>) -> Result<(), Error> {
             return Ok(());
         };
         victim.retire(
-            Fate::Suspend,
+            AfterDrain::Suspend,
             &format!("{} needs its memory", vm.target.name()),
         );
         while !others.iter().any(|other| other.has_ended()) {
@@ -89,7 +89,7 @@ fn victim<'a>(
     let would_fit = within(limit, target, needs, still_held).is_ok()
         && on_host
             .err()
-            .is_none_or(|host| host.used.saturating_sub(spare).saturating_add(needs) <= host.limit);
+            .is_none_or(|home| home.used.saturating_sub(spare).saturating_add(needs) <= home.limit);
     let least_wanted = others
         .iter()
         .filter(|other| may_go(other))
@@ -97,7 +97,7 @@ fn victim<'a>(
             let demand = other.demand();
             (demand.retired.is_none(), demand.leases > 0, demand.last)
         });
-    match least_wanted.filter(|_| vm.origin.occasion.evicts() && would_fit) {
+    match least_wanted.filter(|_| vm.origin.reason.evicts() && would_fit) {
         // `--force` lifts the refusal, but room is still made where it can be.
         None if !target.settings.force => Err(Error::NoRoom(shortfall)),
         victim => Ok(victim),

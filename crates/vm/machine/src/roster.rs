@@ -12,17 +12,17 @@ use std::time::{Duration, Instant};
 use plan::Pressure;
 
 use crate::named::Registry;
-use crate::scheduler::{Cores, Scheduler, Terms};
-use crate::snapshot::Shelf;
-use crate::vm::{Fate, Origin};
-use crate::{Error, Host, Lease, Limits, Refusal, Target, Vm};
+use crate::scheduler::{Cores, SchedParams, Scheduler};
+use crate::snapshot::SnapshotCache;
+use crate::vm::{AfterDrain, Origin};
+use crate::{Error, Home, Limits, QueuedRequest, Refusal, Target, Vm};
 
 /// A request sits out this much of a back-off. For a longer one it is turned away.
 const MAX_WAIT: Duration = Duration::from_secs(4);
 
 /// Why a VM was started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Occasion {
+pub(crate) enum StartReason {
     Startup,
     Request,
     /// It is to replace one that is serving.
@@ -31,7 +31,7 @@ pub(crate) enum Occasion {
     Restart,
 }
 
-impl Occasion {
+impl StartReason {
     /// Whether other VMs are suspended to make room for it.
     pub fn evicts(self) -> bool {
         matches!(self, Self::Request | Self::Switch)
@@ -40,7 +40,7 @@ impl Occasion {
 
 #[derive(Debug)]
 pub(crate) struct Roster {
-    pub host: Host,
+    pub home: Home,
     pub limits: Limits,
     pub cores: Cores,
     pub scheduler: Scheduler,
@@ -59,7 +59,7 @@ pub(crate) struct Public {
 /// A VM that is to replace another of its name. It is stopped unless it is adopted.
 pub(crate) struct Trial<'a> {
     roster: &'a Roster,
-    lease: Lease,
+    lease: QueuedRequest,
 }
 
 impl Trial<'_> {
@@ -110,10 +110,10 @@ impl Vms {
 }
 
 impl Roster {
-    pub fn new(host: Host, limits: Limits) -> Self {
+    pub fn new(home: Home, limits: Limits) -> Self {
         let cores = Cores::without(limits.reserve_cores);
         Self {
-            host,
+            home,
             limits,
             scheduler: Scheduler::new(&cores, limits.bandwidth),
             cores,
@@ -124,9 +124,9 @@ impl Roster {
     }
 
     /// `None` if there are no automatic snapshots.
-    pub fn shelf(&self) -> Option<Shelf> {
+    pub fn shelf(&self) -> Option<SnapshotCache> {
         let budget = self.limits.snapshot_budget;
-        (budget > 0).then(|| Shelf::new(&self.host, budget))
+        (budget > 0).then(|| SnapshotCache::new(&self.home, budget))
     }
 
     /// Where a VM is kept while it is suspended, if we do that.
@@ -142,7 +142,7 @@ impl Roster {
         self.all()
             .into_iter()
             .filter(is_it)
-            .any(|vm| vm.unwanted() == Some(Fate::Suspend))
+            .any(|vm| vm.unwanted() == Some(AfterDrain::Suspend))
     }
 
     pub fn pressure(&self) -> Option<Pressure> {
@@ -151,7 +151,7 @@ impl Roster {
 
     /// A new device's link to its scheduler.
     pub fn enrol(&self, target: &Target, threads: u16) -> Result<UnixStream, Error> {
-        let terms = Terms {
+        let params = SchedParams {
             shares: target.settings.shares().into(),
             threads,
             // A number that was asked for is kept, as the rounding of the engine's attention depends on it.
@@ -160,10 +160,10 @@ impl Roster {
         };
         let visit = self
             .is_visitor
-            .then(|| Scheduler::enrol_at(&self.host.home, terms));
+            .then(|| Scheduler::enrol_at(&self.home.dir, params));
         match visit {
             Some(Ok(link)) => Ok(link),
-            _ => Ok(self.scheduler.enrol(terms)?),
+            _ => Ok(self.scheduler.enrol(params)?),
         }
     }
 
@@ -175,13 +175,17 @@ impl Roster {
         self.vms().list.clone()
     }
 
-    pub fn lease(self: &Arc<Self>, target: &Target, occasion: Occasion) -> Result<Lease, Refusal> {
+    pub fn lease(
+        self: &Arc<Self>,
+        target: &Target,
+        reason: StartReason,
+    ) -> Result<QueuedRequest, Refusal> {
         let mut vms = self.vms();
         let mut failure = None;
         if let Some(latest) = vms.latest(target.name(), target.revision()) {
             if latest.target.is_outdated_by(target) {
-                latest.retire(Fate::Stop, "its name now stands for something else");
-            } else if let Some(lease) = Lease::take(&latest, self.limits.queue) {
+                latest.retire(AfterDrain::Stop, "its name now stands for something else");
+            } else if let Some(lease) = QueuedRequest::take(&latest, self.limits.queue) {
                 return lease;
             } else {
                 failure = latest.failure();
@@ -194,22 +198,22 @@ impl Roster {
             });
         }
         let origin = Origin {
-            occasion,
+            reason,
             failure,
             snapshot: None,
         };
         let vm = Vm::new(target.clone(), origin, Instant::now());
         // Before it starts, so that it cannot end without this caller hearing why.
-        let lease = Lease::take(&vm, self.limits.queue).expect("a new VM takes requests");
+        let lease = QueuedRequest::take(&vm, self.limits.queue).expect("a new VM takes requests");
         self.start(&mut vms, vm)
             .map_err(|cause| Refusal::Failed(cause.to_string()))?;
         lease
     }
 
     /// A hold on the VM of that name, if one takes requests. None is started for it.
-    pub fn hold(&self, name: &str) -> Option<Lease> {
+    pub fn hold(&self, name: &str) -> Option<QueuedRequest> {
         let latest = self.vms().latest(name, None)?;
-        Lease::take(&latest, u16::MAX)?.ok()
+        QueuedRequest::take(&latest, u16::MAX)?.ok()
     }
 
     /// Starts a VM beside the one of its name, from `snapshot` if that is given.
@@ -219,12 +223,12 @@ impl Roster {
         snapshot: Option<PathBuf>,
     ) -> Result<Trial<'_>, Error> {
         let origin = Origin {
-            occasion: Occasion::Switch,
+            reason: StartReason::Switch,
             failure: None,
             snapshot,
         };
         let vm = Vm::new(target, origin, Instant::now());
-        let lease = Lease::take(&vm, 0)
+        let lease = QueuedRequest::take(&vm, 0)
             .and_then(Result::ok)
             .expect("a new VM takes a request");
         self.start(&mut self.vms(), vm)?;
@@ -243,7 +247,7 @@ impl Roster {
             return;
         };
         let origin = Origin {
-            occasion: Occasion::Restart,
+            reason: StartReason::Restart,
             failure: Some(failure),
             snapshot: None,
         };
@@ -254,7 +258,7 @@ impl Roster {
 
     /// Lets go of ended VMs whose name has been removed. No successor would ever replace them.
     pub fn forget_removed(&self) {
-        let registry = Registry::new(&self.host);
+        let registry = Registry::new(&self.home);
         let is_gone = |vm: &Arc<Vm>| {
             vm.has_ended() && vm.target.record.is_some() && !registry.exists(vm.target.name())
         };
@@ -279,7 +283,7 @@ impl Roster {
         drop(vms);
         all.iter().for_each(|vm| vm.stop());
         if self.public.get().is_some() {
-            Scheduler::forget(&self.host.home);
+            Scheduler::forget(&self.home.dir);
         }
     }
 }

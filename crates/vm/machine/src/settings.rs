@@ -206,8 +206,8 @@ impl Settings {
     }
 
     /// The most of the host's memory that the device allocates. With a card, the setting is for that.
-    pub(crate) fn host_quota(&self, has_card: bool) -> u64 {
-        let set = self.device_memory.filter(|_| !has_card);
+    pub(crate) fn host_quota(&self, has_gpu: bool) -> u64 {
+        let set = self.device_memory.filter(|_| !has_gpu);
         set.unwrap_or(host_memory() / 2)
     }
 

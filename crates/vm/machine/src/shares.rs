@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 #[derive(Debug, Default)]
-pub(crate) struct Shares {
+pub(crate) struct DeviceTimeSplit {
     /// Each one's number and time, the oldest first.
     members: Vec<(u64, Duration)>,
     joined: u64,
@@ -14,7 +14,7 @@ pub(crate) struct Shares {
     divided: Duration,
 }
 
-impl Shares {
+impl DeviceTimeSplit {
     /// `busy` is the meter's reading now. Returns the new member's number.
     pub fn join(&mut self, busy: Duration) -> u64 {
         self.divide(busy);
@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn time_is_split_among_those_who_were_there() {
-        let (mut shares, at) = (Shares::default(), Duration::from_secs);
+        let (mut shares, at) = (DeviceTimeSplit::default(), Duration::from_secs);
         let first = shares.join(at(5));
         let second = shares.join(at(8));
         assert_eq!(shares.rank(second), Some(1));

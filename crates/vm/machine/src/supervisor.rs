@@ -9,8 +9,8 @@ use wire::boot::SERVER_SOCKET;
 use crate::admission::Admission;
 use crate::drivers::{Launch, Started};
 use crate::pressure::Paging;
-use crate::roster::{Occasion, Roster};
-use crate::vm::{Facts, Failure, Fate, Place, State};
+use crate::roster::{Roster, StartReason};
+use crate::vm::{AfterDrain, BootInfo, Failure, Place, State};
 use crate::{Error, Kernels, RunDir, SocketPath, Vm, room, server, snapshot};
 
 /// Loading reads all the weights once, perhaps from a slow disk.
@@ -33,7 +33,7 @@ pub fn main(roster: &Arc<Roster>, vm: &Arc<Vm>) {
             platform::return_free_memory();
             let since = Instant::now();
             let Err(error) = watch(vm);
-            if matches!(error, Error::Stopped) && vm.unwanted() == Some(Fate::Suspend) {
+            if matches!(error, Error::Stopped) && vm.unwanted() == Some(AfterDrain::Suspend) {
                 snapshot::suspend(vm, roster);
             }
             vm.group.clear();
@@ -56,7 +56,7 @@ pub fn main(roster: &Arc<Roster>, vm: &Arc<Vm>) {
     roster.forget_removed();
     // One that never came up is tried again only when a request asks for it.
     if let Some(failure) = vm.failure()
-        && (served.is_some() || vm.origin.occasion == Occasion::Restart)
+        && (served.is_some() || vm.origin.reason == StartReason::Restart)
     {
         std::thread::sleep(failure.wait());
         if vm.unwanted().is_none() {
@@ -72,7 +72,7 @@ fn back_off(streak: u32) -> Duration {
 
 /// Returns when the VM serves.
 fn start(roster: &Roster, vm: &Arc<Vm>) -> Result<Started, Error> {
-    let (host, model, settings) = (&roster.host, &vm.target.model, &vm.target.settings);
+    let (home, model, settings) = (&roster.home, &vm.target.model, &vm.target.settings);
     if let Some(failure) = &vm.origin.failure {
         let name = vm.target.name();
         let news = format!("Starting {name} again, after: {}", failure.cause);
@@ -90,7 +90,7 @@ fn start(roster: &Roster, vm: &Arc<Vm>) -> Result<Started, Error> {
         .target
         .record
         .iter()
-        .flat_map(|record| record.drift(host))
+        .flat_map(|record| record.drift(home))
         .flatten()
     {
         vm.warn(format_args!(
@@ -99,10 +99,10 @@ fn start(roster: &Roster, vm: &Arc<Vm>) -> Result<Started, Error> {
     }
     vm.group.cpus.get_or_init(|| roster.cores.cpus.clone());
 
-    let dir = RunDir::new(&host.home)?;
+    let dir = RunDir::new(&home.dir)?;
     let socket = SocketPath::new(dir.path(), SERVER_SOCKET)?;
     let place = vm.place.get_or_init(|| Place { socket, dir });
-    let engine = host.engine(settings.engine.as_deref())?;
+    let engine = home.engine(settings.engine.as_deref())?;
     let header = model.header()?;
     let launch = Launch {
         roster,
@@ -111,7 +111,7 @@ fn start(roster: &Roster, vm: &Arc<Vm>) -> Result<Started, Error> {
             Some(threads) if roster.limits.reserve_cores == 0 => threads,
             _ => settings.threads().min(roster.cores.count),
         },
-        host,
+        home,
         engine: &engine,
         model,
         header: &header,
@@ -122,7 +122,7 @@ fn start(roster: &Roster, vm: &Arc<Vm>) -> Result<Started, Error> {
     vm.admission
         .get_or_init(|| Admission::new(launch.ctx(), settings.parallel()));
     let mut started = settings.driver.driver().start(&launch)?;
-    vm.facts.get_or_init(|| Facts {
+    vm.facts.get_or_init(|| BootInfo {
         accel: started.accel,
         guest_memory: started.guest_memory,
         meter: started.meter.take(),
@@ -154,7 +154,7 @@ fn start(roster: &Roster, vm: &Arc<Vm>) -> Result<Started, Error> {
         drop(files::remove(&path));
     }
     // A slow start is not idleness. But restarts alone must not keep a VM alive.
-    if vm.origin.occasion != Occasion::Restart {
+    if vm.origin.reason != StartReason::Restart {
         vm.demand().last = Instant::now();
     }
     vm.state.send_modify(|state| {

@@ -14,9 +14,9 @@ use crate::admission::Admission;
 use crate::drivers::qemu::Guest;
 use crate::drivers::{Accel, lume};
 use crate::fit::Footprint;
-use crate::group::{Group, Stop};
-use crate::roster::{Occasion, Roster};
-use crate::shares::Shares;
+use crate::group::{ProcessGroup, Stop};
+use crate::roster::{Roster, StartReason};
+use crate::shares::DeviceTimeSplit;
 use crate::{Error, Idle, Kernels, Log, Refusal, RunDir, SocketPath, Span, Target, supervisor};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl Failure {
 
 #[derive(Debug)]
 pub(crate) struct Origin {
-    pub occasion: Occasion,
+    pub reason: StartReason,
     /// Of the VM before it.
     pub failure: Option<Failure>,
     /// The snapshot that it must resume from.
@@ -65,7 +65,7 @@ pub(crate) struct Origin {
 
 /// What becomes of a retired VM, once it has answered the requests that it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum AfterDrain {
     Stop,
     /// If its driver can save it.
     Suspend,
@@ -75,13 +75,13 @@ pub(crate) enum Fate {
 #[derive(Debug)]
 pub(crate) struct Demand {
     pub leases: usize,
-    pub shares: Shares,
+    pub shares: DeviceTimeSplit,
     /// When it was last wanted.
     pub last: Instant,
     /// How long its latest request took.
     pub last_turn: Duration,
     /// It takes no new requests.
-    pub retired: Option<Fate>,
+    pub retired: Option<AfterDrain>,
 }
 
 #[derive(Debug)]
@@ -92,7 +92,7 @@ pub(crate) struct Place {
 
 /// What its driver made of it.
 #[derive(Debug)]
-pub(crate) struct Facts {
+pub(crate) struct BootInfo {
     pub accel: Accel,
     pub guest_memory: Option<u64>,
     pub meter: Option<File>,
@@ -105,11 +105,11 @@ pub struct Vm {
     pub target: Target,
     pub(crate) origin: Origin,
     pub(crate) state: watch::Sender<State>,
-    pub(crate) group: Arc<Group>,
+    pub(crate) group: Arc<ProcessGroup>,
     /// What it needs of the host, once that has been found for it.
     pub(crate) memory: OnceLock<Footprint>,
     pub(crate) place: OnceLock<Place>,
-    pub(crate) facts: OnceLock<Facts>,
+    pub(crate) facts: OnceLock<BootInfo>,
     pub(crate) admission: OnceLock<Admission>,
     /// It is to replace another of its name, and gets no requests until it has.
     pub(crate) is_on_trial: AtomicBool,
@@ -125,7 +125,7 @@ pub struct Vm {
 impl Vm {
     pub(crate) fn new(target: Target, origin: Origin, wanted: Instant) -> Arc<Self> {
         Arc::new(Self {
-            is_on_trial: (origin.occasion == Occasion::Switch).into(),
+            is_on_trial: (origin.reason == StartReason::Switch).into(),
             paged_out: 0.into(),
             guest: Mutex::default(),
             mac: Mutex::default(),
@@ -140,7 +140,7 @@ impl Vm {
             admission: OnceLock::new(),
             demand: Mutex::new(Demand {
                 leases: 0,
-                shares: Shares::default(),
+                shares: DeviceTimeSplit::default(),
                 last: wanted,
                 last_turn: Duration::ZERO,
                 retired: None,
@@ -159,7 +159,7 @@ impl Vm {
 
     /// Blocks until its processes are gone.
     pub fn stop(&self) {
-        self.retire(Fate::Stop, "it is being stopped");
+        self.retire(AfterDrain::Stop, "it is being stopped");
         self.end(State::Stopped);
         // Also if it had failed, so that it leaves the list and is not restarted.
         self.state.send_replace(State::Stopped);
@@ -201,18 +201,18 @@ impl Vm {
     }
 
     /// One that is to stop is never suspended after all.
-    pub(crate) fn retire(&self, fate: Fate, why: &str) {
+    pub(crate) fn retire(&self, fate: AfterDrain, why: &str) {
         let mut demand = self.demand();
         if demand.retired.is_none() {
             self.note(&format!("It takes no more requests: {why}"));
         }
-        if demand.retired != Some(Fate::Stop) {
+        if demand.retired != Some(AfterDrain::Stop) {
             demand.retired = Some(fate);
         }
     }
 
     /// Its fate if it is retired or idle, with no request left. From then on it takes none.
-    pub(crate) fn unwanted(&self) -> Option<Fate> {
+    pub(crate) fn unwanted(&self) -> Option<AfterDrain> {
         let mut demand = self.demand();
         if demand.leases > 0 {
             return None;
@@ -220,7 +220,7 @@ impl Vm {
         if let (None, Some(Idle::After(Span(time)))) = (demand.retired, self.target.settings.idle)
             && demand.last.elapsed() >= time
         {
-            demand.retired = Some(Fate::Suspend);
+            demand.retired = Some(AfterDrain::Suspend);
             self.note(&format!("It has been idle for {} s", time.as_secs()));
         }
         demand.retired
@@ -229,7 +229,9 @@ impl Vm {
     /// Does now what its supervisor would do within a second, if it is [unwanted](Self::unwanted).
     pub(crate) fn hasten(&self) {
         match self.unwanted() {
-            Some(Fate::Suspend) if *self.state.borrow() == State::Running => self.group.nudge(),
+            Some(AfterDrain::Suspend) if *self.state.borrow() == State::Running => {
+                self.group.nudge()
+            }
             Some(_) => self.end(State::Stopped),
             None => {}
         }

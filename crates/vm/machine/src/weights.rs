@@ -64,17 +64,17 @@ fn pack(cache: &Cache, engine: &Engine, shard: &Path, kernels: Kernels) -> Resul
 fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(PathBuf, Lock), Error> {
     const FILE: &str = "weights";
     let Launch {
-        host,
+        home,
         engine,
         model,
         ..
     } = launch;
-    host.announce()?;
-    let entry = pack(&host.cache, engine, shard, kernels)?;
+    home.announce()?;
+    let entry = pack(&home.cache, engine, shard, kernels)?;
     let lease = Cache::lease(&entry, "another repacking of the model", |dir| {
         // A file that has been overwritten would otherwise leave its old pack behind, every time.
-        let current = packs(&host.cache, engine, shard);
-        Cache::sweep(&versions(&host.cache, engine, shard), "pack", |it| {
+        let current = packs(&home.cache, engine, shard);
+        Cache::sweep(&versions(&home.cache, engine, shard), "pack", |it| {
             current.iter().any(|entry| entry == it)
         })?;
 

@@ -12,7 +12,7 @@ use super::tally::Tally;
 use crate::failure::Failure;
 use crate::route::Route;
 use crate::server::Shared;
-use crate::target::Answerer;
+use crate::target::Destination;
 
 /// nginx's status for a client that has left.
 const CLIENT_LEFT: u16 = 499;
@@ -59,10 +59,10 @@ impl Account {
         self.record.target = printable(target);
     }
 
-    pub fn assign(&mut self, answerer: &Answerer) {
-        self.record.vm = answerer.name().into();
-        self.record.model = answerer.model().into();
-        self.record.remote = matches!(answerer, Answerer::Remote(_));
+    pub fn assign(&mut self, destination: &Destination) {
+        self.record.vm = destination.name().into();
+        self.record.model = destination.model().into();
+        self.record.remote = matches!(destination, Destination::Remote(_));
     }
 
     /// Counts the request against its key's limits.

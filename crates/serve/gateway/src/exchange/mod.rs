@@ -31,8 +31,8 @@ use crate::failure::Failure;
 use crate::request::Request;
 use crate::route::Route;
 use crate::server::Shared;
-use crate::target::{self, Answerer};
-use crate::text::defuse;
+use crate::target::{self, Destination};
+use crate::text::escape_controls;
 use crate::{http, sized};
 
 const MAX_ANSWER_BYTES: usize = 64 << 20;
@@ -78,7 +78,7 @@ pub async fn answer(
     request: axum::extract::Request,
 ) -> Response {
     let mut account = Account::open(Arc::clone(&shared), caller, route);
-    let (request, answerer) = match accept(&shared, &mut account, route, request).await {
+    let (request, destination) = match accept(&shared, &mut account, route, request).await {
         Ok(accepted) => accepted,
         Err(failure) => {
             account.fail(&failure).await;
@@ -93,7 +93,7 @@ pub async fn answer(
         account,
         reply,
     };
-    tokio::spawn(exchange.run(answerer));
+    tokio::spawn(exchange.run(destination));
     let lost = |_| StatusCode::INTERNAL_SERVER_ERROR.into_response();
     response.await.unwrap_or_else(lost)
 }
@@ -103,7 +103,7 @@ async fn accept(
     account: &mut Account,
     route: Route,
     request: axum::extract::Request,
-) -> Result<(Request, Answerer), Failure> {
+) -> Result<(Request, Destination), Failure> {
     account.tag(request.headers());
     let request = Request::read(&shared.intake, route, request).await?;
     let name = request
@@ -115,17 +115,20 @@ async fn accept(
         Failure::bad_request("the request must name a model; /v1/models lists them")
     })?;
     account.ask_for(&name);
-    let answerer = target::find(shared, account.caller(), &name).await?;
-    account.assign(&answerer);
+    let destination = target::find(shared, account.caller(), &name).await?;
+    account.assign(&destination);
     account.admit()?;
-    Ok((request, answerer))
+    Ok((request, destination))
 }
 
 /// A VM that falls silent is ended by its supervisor, but a remote has none.
-async fn unless_silent<T>(answerer: &Answerer, next: impl Future<Output = T>) -> Result<T, Break> {
-    match answerer {
-        Answerer::Vm(_) => Ok(next.await),
-        Answerer::Remote(_) => {
+async fn unless_silent<T>(
+    destination: &Destination,
+    next: impl Future<Output = T>,
+) -> Result<T, Break> {
+    match destination {
+        Destination::Vm(_) => Ok(next.await),
+        Destination::Remote(_) => {
             let lost = |_| Break::Lost(format!("it sent nothing for {REMOTE_SILENCE:?}"));
             tokio::time::timeout(REMOTE_SILENCE, next)
                 .await
@@ -135,9 +138,9 @@ async fn unless_silent<T>(answerer: &Answerer, next: impl Future<Output = T>) ->
 }
 
 impl Exchange {
-    async fn run(mut self, answerer: Answerer) {
-        let mut end = self.attempt(&answerer).await;
-        if let (Err(Break::Failed(failure)), Answerer::Vm(target)) = (&end, &answerer)
+    async fn run(mut self, destination: Destination) {
+        let mut end = self.attempt(&destination).await;
+        if let (Err(Break::Failed(failure)), Destination::Vm(target)) = (&end, &destination)
             && self.request.is_some()
             && self.route.remote_path().is_some()
             && (failure.status.is_server_error() || failure.status == StatusCode::TOO_MANY_REQUESTS)
@@ -165,15 +168,15 @@ impl Exchange {
         }
     }
 
-    async fn attempt(&mut self, answerer: &Answerer) -> Result<Last, Break> {
+    async fn attempt(&mut self, destination: &Destination) -> Result<Last, Break> {
         let request = self.request.as_ref().expect("no one has answered it");
-        let opening = Upstream::open(&self.shared, answerer, self.route, request);
+        let opening = Upstream::open(&self.shared, destination, self.route, request);
         let mut upstream = self.reply.wait(opening).await??;
-        let is_remote = matches!(answerer, Answerer::Remote(_));
+        let is_remote = matches!(destination, Destination::Remote(_));
         self.account.tally = Tally::new(is_remote && request.summary.unasked_usage.is_some());
         let prompts = request.summary.prompts.clone();
-        let end = match self.relay(&mut upstream, answerer).await {
-            Err(Break::Lost(symptom)) => Err(upstream.blame(answerer, symptom).await.into()),
+        let end = match self.relay(&mut upstream, destination).await {
+            Err(Break::Lost(symptom)) => Err(upstream.blame(destination, symptom).await.into()),
             Err(Break::Gone) => {
                 upstream.cancel(&mut self.account.tally).await;
                 Err(Break::Gone)
@@ -188,33 +191,37 @@ impl Exchange {
         end
     }
 
-    async fn relay(&mut self, upstream: &mut Upstream, answerer: &Answerer) -> Result<Last, Break> {
+    async fn relay(
+        &mut self,
+        upstream: &mut Upstream,
+        destination: &Destination,
+    ) -> Result<Last, Break> {
         let (kind, body) = {
-            let head = unless_silent(answerer, upstream.head());
+            let head = unless_silent(destination, upstream.head());
             self.reply.wait(head).await???
         };
         self.request = None;
-        self.reply.name(answerer.name());
+        self.reply.name(destination.name());
         if kind != Kind::Events {
             let whole = self
                 .reply
                 .wait(http::collect(body, MAX_ANSWER_BYTES))
                 .await?;
             return self
-                .whole(kind, whole.map_err(Break::Lost)?, answerer)
+                .whole(kind, whole.map_err(Break::Lost)?, destination)
                 .await;
         }
         self.reply.begin()?;
         let mut events = Events::new(body);
         loop {
-            let next = self.reply.wait(unless_silent(answerer, events.next()));
+            let next = self.reply.wait(unless_silent(destination, events.next()));
             let Some(piece) = next.await??.map_err(Break::Lost)? else {
                 if self.account.tally.is_finished() {
                     return Ok(Last::Events(Bytes::new(), Outcome::Ok));
                 }
                 return Err(Break::Lost("its stream ended before its answer did".into()));
             };
-            let (piece, flow) = self.account.tally.events(defuse(piece));
+            let (piece, flow) = self.account.tally.events(escape_controls(piece));
             self.account.report_progress();
             match flow {
                 Flow::On => self.reply.send(piece).await?,
@@ -227,15 +234,20 @@ impl Exchange {
         }
     }
 
-    async fn whole(&mut self, kind: Kind, body: Bytes, answerer: &Answerer) -> Result<Last, Break> {
+    async fn whole(
+        &mut self,
+        kind: Kind,
+        body: Bytes,
+        destination: &Destination,
+    ) -> Result<Last, Break> {
         if let Kind::Error(head) = kind {
-            return Err(head.failure(answerer, &body).into());
+            return Err(head.failure(destination, &body).into());
         }
         if self.reply.has_begun() {
             return Err(Break::Lost("it did not stream its answer".into()));
         }
         let (json, tally) = sized(body.len(), move || {
-            let json = defuse(body);
+            let json = escape_controls(body);
             let tally = Tally::of_whole(&json);
             (json, tally)
         })

@@ -39,7 +39,7 @@ pub struct Reply {
     channel: Channel,
     dialect: Dialect,
     streams: bool,
-    answerer: Option<HeaderValue>,
+    destination: Option<HeaderValue>,
     /// It is set again only when it goes off, so that a token costs no work on the timer.
     alarm: Pin<Box<Sleep>>,
     last_sent: Instant,
@@ -53,7 +53,7 @@ impl Reply {
             channel: Channel::Head(head),
             dialect,
             streams,
-            answerer: None,
+            destination: None,
             alarm: Box::pin(sleep(MAX_SILENCE)),
             last_sent: Instant::now(),
         };
@@ -61,9 +61,9 @@ impl Reply {
     }
 
     /// Says who has answered.
-    pub fn name(&mut self, answerer: &str) {
-        let name = utf8_percent_encode(answerer, CONTROLS).to_string();
-        self.answerer = name.try_into().ok();
+    pub fn name(&mut self, destination: &str) {
+        let name = utf8_percent_encode(destination, CONTROLS).to_string();
+        self.destination = name.try_into().ok();
     }
 
     /// Waits for `work`, unless the client leaves first.
@@ -100,7 +100,7 @@ impl Reply {
             ("x-accel-buffering", "no"),
         ];
         let head = std::mem::replace(&mut self.channel, Channel::Events(events));
-        head.respond(self.answerer.take(), (headers, body(pieces)))
+        head.respond(self.destination.take(), (headers, body(pieces)))
     }
 
     pub(super) async fn send(&mut self, events: Bytes) -> Result<(), Break> {
@@ -124,7 +124,7 @@ impl Reply {
 
     pub fn whole(self, json: Bytes) {
         let response = ([(CONTENT_TYPE, "application/json")], json);
-        drop(self.channel.respond(self.answerer, response));
+        drop(self.channel.respond(self.destination, response));
     }
 
     pub async fn fail(self, failure: Failure) {
@@ -134,7 +134,7 @@ impl Reply {
         } else {
             drop(
                 self.channel
-                    .respond(self.answerer, failure.respond(dialect)),
+                    .respond(self.destination, failure.respond(dialect)),
             );
         }
     }
@@ -148,11 +148,15 @@ impl Channel {
         }
     }
 
-    fn respond(self, answerer: Option<HeaderValue>, with: impl IntoResponse) -> Result<(), Break> {
-        let answerer = answerer.map(|name| [("x-nearmetal-answered-by", name)]);
+    fn respond(
+        self,
+        destination: Option<HeaderValue>,
+        with: impl IntoResponse,
+    ) -> Result<(), Break> {
+        let destination = destination.map(|name| [("x-nearmetal-answered-by", name)]);
         match self {
             Self::Head(head) => head
-                .send((answerer, with).into_response())
+                .send((destination, with).into_response())
                 .map_err(|_| Break::Gone),
             Self::Events(_) => Err(Break::Gone),
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::http::Method;
 use bytes::Bytes;
-use machine::{Seat, Vm};
+use machine::{ActiveRequest, Vm};
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
@@ -36,7 +36,7 @@ struct NextToken {
 }
 
 /// Closes `connection`, and waits until the server has stopped working for it.
-pub async fn wind_down(seat: &Seat, connection: impl Send) -> Option<Counts> {
+pub async fn wind_down(seat: &ActiveRequest, connection: impl Send) -> Option<Counts> {
     let (vm, rank) = (seat.vm(), seat.rank()?);
     let mut question = pin!(busy_slots(vm));
     let early = timeout(HEAD_START, &mut question).await;

@@ -40,7 +40,7 @@ pub enum Flow {
 
 /// What a scan finds in an event.
 #[derive(Default)]
-struct Signs {
+struct EventFlags {
     token: bool,
     counts: bool,
     error: bool,
@@ -49,12 +49,12 @@ struct Signs {
     end: Option<Outcome>,
 }
 
-impl Signs {
+impl EventFlags {
     /// Quotes inside a string are escaped, so a model's text cannot pass for a field's name.
     fn of(data: &[u8]) -> Self {
-        let mut signs = Self::default();
+        let mut flags = Self::default();
         if data == b"[DONE]" {
-            signs.end = Some(Outcome::Ok);
+            flags.end = Some(Outcome::Ok);
         }
         for colon in memchr_iter(b':', data) {
             let Some(before) = data[..colon].strip_suffix(b"\"") else {
@@ -66,22 +66,22 @@ impl Signs {
                     b"content" | b"text" | b"delta" | b"reasoning_content" | b"reasoning"
                     | b"thinking" | b"arguments" | b"partial_json",
                     [b'"', first, ..],
-                ) => signs.token |= *first != b'"',
-                (b"usage" | b"timings", [b'{', ..]) => signs.counts = true,
-                (b"error", [b'{' | b'"', ..]) => signs.error = true,
-                (b"finish_reason", [b'"', first, ..]) => signs.finish |= *first != b'"',
-                (b"stop", [b't', ..]) => signs.finish = true,
+                ) => flags.token |= *first != b'"',
+                (b"usage" | b"timings", [b'{', ..]) => flags.counts = true,
+                (b"error", [b'{' | b'"', ..]) => flags.error = true,
+                (b"finish_reason", [b'"', first, ..]) => flags.finish |= *first != b'"',
+                (b"stop", [b't', ..]) => flags.finish = true,
                 (b"type", [b'"', rest @ ..]) => match rest.split(|&byte| byte == b'"').next() {
                     Some(b"message_stop" | b"response.completed" | b"response.incomplete") => {
-                        signs.end = Some(Outcome::Ok);
+                        flags.end = Some(Outcome::Ok);
                     }
-                    Some(b"response.failed") => signs.end = Some(Outcome::Failed),
+                    Some(b"response.failed") => flags.end = Some(Outcome::Failed),
                     _ => {}
                 },
                 _ => {}
             }
         }
-        signs
+        flags
     }
 }
 
@@ -129,9 +129,9 @@ impl Tally {
             let Some(data) = data.take().map(<[u8]>::trim_ascii) else {
                 continue;
             };
-            let signs = Signs::of(data);
-            self.count(&signs);
-            let report = (signs.counts || signs.error).then(|| Report::of(data));
+            let flags = EventFlags::of(data);
+            self.count(&flags);
+            let report = (flags.counts || flags.error).then(|| Report::of(data));
             if piece[event.clone()].starts_with(b"event: error\n")
                 || report.as_ref().is_some_and(Report::is_error)
             {
@@ -140,12 +140,12 @@ impl Tally {
                 break;
             }
             if let Some(report) = report {
-                self.add(&report, signs.finish);
+                self.add(&report, flags.finish);
                 if self.hides_usage && report.has_no_choices() {
                     hidden = event;
                 }
             }
-            if let Some(outcome) = signs.end {
+            if let Some(outcome) = flags.end {
                 flow = Flow::End(outcome);
                 break;
             }
@@ -157,10 +157,10 @@ impl Tally {
         (kept.concat().into(), flow)
     }
 
-    fn count(&mut self, signs: &Signs) {
-        self.tokens += u64::from(signs.token);
-        self.is_finished |= signs.finish;
-        if signs.token || signs.finish || signs.end.is_some() {
+    fn count(&mut self, flags: &EventFlags) {
+        self.tokens += u64::from(flags.token);
+        self.is_finished |= flags.finish;
+        if flags.token || flags.finish || flags.end.is_some() {
             self.first_token.get_or_insert_with(Instant::now);
         }
     }

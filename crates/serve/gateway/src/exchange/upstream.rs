@@ -8,7 +8,7 @@ use axum::http::{Method, Response, StatusCode};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
-use machine::Seat;
+use machine::ActiveRequest;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::reply::EVENT_STREAM;
@@ -19,7 +19,7 @@ use crate::http;
 use crate::request::Request;
 use crate::route::Route;
 use crate::server::Shared;
-use crate::target::Answerer;
+use crate::target::Destination;
 
 /// What an answer's head says of its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,9 +36,9 @@ pub struct ErrorHead {
 }
 
 impl ErrorHead {
-    pub fn failure(self, answerer: &Answerer, body: &[u8]) -> Failure {
+    pub fn failure(self, destination: &Destination, body: &[u8]) -> Failure {
         // It is our key that was refused, not the caller's; and such messages quote a part of it.
-        if let (Answerer::Remote(remote), 401 | 403) = (answerer, self.status.as_u16()) {
+        if let (Destination::Remote(remote), 401 | 403) = (destination, self.status.as_u16()) {
             let key = remote.key_env.as_deref().unwrap_or("--key-env");
             let cause = format!("it answered {}; check the key in {key}", self.status);
             return Failure::remote(&remote.name, &cause);
@@ -51,7 +51,7 @@ impl ErrorHead {
 }
 
 enum Hold {
-    Vm(Seat),
+    Vm(ActiveRequest),
     Remote { _place: OwnedSemaphorePermit },
 }
 
@@ -66,19 +66,19 @@ impl Upstream {
     /// Waits for the request's turn. It is sent when the [head](Self::head) is asked for.
     pub async fn open(
         shared: &Arc<Shared>,
-        answerer: &Answerer,
+        destination: &Destination,
         route: Route,
         request: &Request,
     ) -> Result<Self, Failure> {
-        let (head, hold) = match answerer {
-            Answerer::Vm(target) => {
-                let seated = shared.fleet.seat(target, request.weight(target)?).await;
+        let (head, hold) = match destination {
+            Destination::Vm(target) => {
+                let seated = shared.fleet.seat(target, request.size(target)?).await;
                 let (seat, stream) =
                     seated.map_err(|refusal| Failure::refused(target.name(), refusal))?;
                 let head = http::send(stream, Method::POST, route.path(), request.body.clone());
                 (head.boxed(), Hold::Vm(seat))
             }
-            Answerer::Remote(remote) => {
+            Destination::Remote(remote) => {
                 let path = route.remote_path().ok_or_else(|| {
                     let (name, path) = (&remote.name, route.path());
                     Failure::bad_request(format!("{name} is a remote, and only VMs have {path}"))
@@ -129,13 +129,13 @@ impl Upstream {
         Ok((kind, self.body.insert(body)))
     }
 
-    pub async fn blame(&mut self, answerer: &Answerer, symptom: String) -> Failure {
+    pub async fn blame(&mut self, destination: &Destination, symptom: String) -> Failure {
         self.body = None;
         let Hold::Vm(seat) = &self.hold else {
-            return Failure::remote(answerer.name(), &symptom);
+            return Failure::remote(destination.name(), &symptom);
         };
         let cause = seat.vm().cause_of_death().await;
-        Failure::vm(answerer.name(), &cause.unwrap_or(symptom))
+        Failure::vm(destination.name(), &cause.unwrap_or(symptom))
     }
 
     /// Stops the work, and counts what of it was done.

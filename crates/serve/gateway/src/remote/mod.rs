@@ -61,9 +61,9 @@ pub struct Remote {
 
 impl Remote {
     pub fn new(name: &str, url: &str, model: &str, key_env: Option<&str>) -> Result<Self, Error> {
-        let is_word = |text: &str, signs: &str, most| {
+        let is_word = |text: &str, flags: &str, most| {
             text.len() <= most
-                && (text.chars()).all(|c| c.is_ascii_alphanumeric() || signs.contains(c))
+                && (text.chars()).all(|c| c.is_ascii_alphanumeric() || flags.contains(c))
         };
         if !is_word(name, "._-", MAX_NAME_BYTES) || !name.starts_with(char::is_alphanumeric) {
             return Err(Error::Name);

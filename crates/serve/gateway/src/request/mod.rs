@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use axum::http::HeaderValue;
 use bytes::Bytes;
-use machine::{Target, Weight};
+use machine::{RequestSize, Target};
 use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -76,7 +76,7 @@ impl Request {
     }
 
     /// What it takes in the target's VM, if it may go there.
-    pub fn weight(&self, target: &Target) -> Result<Weight, Failure> {
+    pub fn size(&self, target: &Target) -> Result<RequestSize, Failure> {
         let Summary { route, media, .. } = self.summary;
         if media.has_link {
             return Err(Failure::bad_request(
@@ -94,7 +94,7 @@ impl Request {
                 "response_fields must include \"timings\", from which tokens are counted, and in a stream \"stop\"",
             ));
         }
-        Ok(Weight {
+        Ok(RequestSize {
             text_bytes: self.body.len().saturating_sub(media.bytes),
             media_bytes: media.bytes,
             computes: route.computes(),

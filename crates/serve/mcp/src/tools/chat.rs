@@ -5,7 +5,7 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::door::{Door, error_in};
+use crate::gateway::{GatewayHandle, error_in};
 
 const DEFAULT_MAX_TOKENS: u32 = 1024;
 
@@ -54,7 +54,7 @@ fn plain(schema: &mut Schema) {
 impl Chat<'_> {
     /// Asks for a stream, so that the ledger has the first token's time, and the tokens of a call
     /// that is cancelled.
-    pub async fn ask(self, mut door: Door, options: Options) -> Result<Reply, String> {
+    pub async fn ask(self, mut gateway: GatewayHandle, options: Options) -> Result<Reply, String> {
         let system = self.system.map(|text| ("system", text));
         let messages = system.into_iter().chain([("user", self.prompt)]);
         let message = |(role, content)| json!({"role": role, "content": content});
@@ -74,9 +74,9 @@ impl Chat<'_> {
             request["response_format"] =
                 json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
         }
-        door.tag = options.tag.unwrap_or(door.tag);
+        gateway.tag = options.tag.unwrap_or(gateway.tag);
         let body = request.to_string().into();
-        let events = door.send(Method::POST, "/v1/chat/completions", body);
+        let events = gateway.send(Method::POST, "/v1/chat/completions", body);
         Reply::from_events(&String::from_utf8_lossy(&events.await?))
     }
 }

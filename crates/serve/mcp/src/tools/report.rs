@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::door::Door;
+use crate::gateway::GatewayHandle;
 use crate::server::Server;
 
 /// More would swamp the context of the agent that asked.
@@ -57,8 +57,10 @@ struct Question {
 impl Server {
     /// List the models, VMs and remotes that may be given as `target`, running or not.
     #[tool(annotations(read_only_hint = true))]
-    async fn list_targets(Extension(door): Extension<Door>) -> Result<Json<Targets>, String> {
-        let Models { data } = door.get("/v1/models").await?;
+    async fn list_targets(
+        Extension(gateway): Extension<GatewayHandle>,
+    ) -> Result<Json<Targets>, String> {
+        let Models { data } = gateway.get("/v1/models").await?;
         let target = |model: Model| Target {
             name: model.id,
             remote: model.owned_by == "remote",
@@ -72,10 +74,10 @@ impl Server {
     #[tool(annotations(read_only_hint = true))]
     async fn usage(
         &self,
-        Extension(door): Extension<Door>,
+        Extension(gateway): Extension<GatewayHandle>,
         Parameters(question): Parameters<Question>,
     ) -> Result<CallToolResult, String> {
-        let query = question.query(door.caller.sees_only())?;
+        let query = question.query(gateway.caller.sees_only())?;
         let usage = Reader::usage_in_turn(&self.home, query).await?;
         match usage.groups.len() {
             ..=MAX_GROUPS => Ok(CallToolResult::structured(

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::chat::{Chat, Options, Reply, Tokens};
-use crate::door::Door;
+use crate::gateway::GatewayHandle;
 use crate::server::Server;
 
 const MAX_LABELS: usize = 200;
@@ -67,7 +67,7 @@ impl Server {
     /// Answer a prompt with a local language model.
     #[tool(output_schema = schema_for_type::<Reply>(), annotations(read_only_hint = true))]
     async fn generate(
-        Extension(door): Extension<Door>,
+        Extension(gateway): Extension<GatewayHandle>,
         Parameters(call): Parameters<Generate>,
     ) -> Result<CallToolResult, String> {
         let chat = Chat {
@@ -76,7 +76,7 @@ impl Server {
             temperature: call.temperature,
             schema: None,
         };
-        let reply = chat.ask(door, call.options).await?;
+        let reply = chat.ask(gateway, call.options).await?;
         let mut result = CallToolResult::structured(json!(reply));
         // A client that reads only text wants the answer itself, and not JSON around it.
         result.content = vec![ContentBlock::text(reply.text)];
@@ -90,7 +90,7 @@ impl Server {
     /// Choose the one label that fits a text best, with a local language model.
     #[tool(annotations(read_only_hint = true))]
     async fn classify(
-        Extension(door): Extension<Door>,
+        Extension(gateway): Extension<GatewayHandle>,
         Parameters(call): Parameters<Classify>,
     ) -> Result<Json<Classified>, String> {
         let (labels, count) = (json!(call.labels), call.labels.len());
@@ -108,7 +108,7 @@ impl Server {
         });
         let task = with_instructions(task, call.instructions);
         let reply = to_schema(&task, &call.text, schema)
-            .ask(door, call.options)
+            .ask(gateway, call.options)
             .await?;
         let chosen = reply.json()?;
         let label = call
@@ -124,7 +124,7 @@ impl Server {
     /// Extract data from a text, as JSON in the shape of a schema, with a local language model.
     #[tool(annotations(read_only_hint = true))]
     async fn extract(
-        Extension(door): Extension<Door>,
+        Extension(gateway): Extension<GatewayHandle>,
         Parameters(call): Parameters<Extract>,
     ) -> Result<Json<Extracted>, String> {
         let schema = Value::from(call.schema);
@@ -132,7 +132,7 @@ impl Server {
         let task = format!("Extract data from the user's text, as JSON with this schema: {schema}");
         let task = with_instructions(task, call.instructions);
         let reply = to_schema(&task, &call.text, schema)
-            .ask(door, call.options)
+            .ask(gateway, call.options)
             .await?;
         Ok(Json(Extracted {
             data: reply.json()?,

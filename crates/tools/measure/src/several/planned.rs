@@ -41,7 +41,7 @@ impl Planned {
             None => (system::cpu_name(), Processor::Cpu),
         };
         // One that cannot be read is as good as none, and `calibrated_with` shows that.
-        let calibrations = Calibrations::load(&vm.host.home).unwrap_or_default();
+        let calibrations = Calibrations::load(&vm.home.dir).unwrap_or_default();
         let mut machine = calibrations
             .machine(&name, processor, &setup)
             .unwrap_or_else(|| Machine::new(processor, Source::Measured.of(probe.bytes_per_s)));

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use files::{At, Lock};
-use machine::Host;
+use machine::Home;
 use models::gguf::{Header, Writer};
 use serde::Serialize;
 
@@ -45,8 +45,8 @@ impl Shape {
     }
 
     /// The model's file in the cache, which the first call generates.
-    pub fn ensure(&self, host: &Host) -> Result<PathBuf, Error> {
-        let dir = host.cache.path(format!("synthetic/v{VERSION}"));
+    pub fn ensure(&self, home: &Home) -> Result<PathBuf, Error> {
+        let dir = home.cache.path(format!("synthetic/v{VERSION}"));
         let path = dir.join(format!("synthetic-{}.gguf", self.name));
         let _lock = Lock::acquire(&path.with_extension("lock"), "the synthetic model")?;
         if Header::read(&path).is_ok() {

@@ -1,12 +1,12 @@
 //! Deletes synthetic models, which are large and quick to generate again.
 
 use files::{Freed, Lock};
-use machine::Host;
+use machine::Home;
 
 /// Those that are being served or generated stay.
-pub fn prune_synthetic(host: &Host) -> Result<Vec<Freed>, files::Error> {
+pub fn prune_synthetic(home: &Home) -> Result<Vec<Freed>, files::Error> {
     let mut freed = Vec::new();
-    let versions = files::children(&host.cache.path("synthetic"))?;
+    let versions = files::children(&home.cache.path("synthetic"))?;
     for version in versions.iter().filter(|path| path.is_dir()) {
         for path in files::children(version)? {
             if path

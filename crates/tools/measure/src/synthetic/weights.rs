@@ -56,7 +56,7 @@ pub fn generate(tensor: &Tensor, rows: Range<u64>, random: &mut Random, bytes: &
     }
     bytes.truncate(length(rows.end));
     match tensor.encoding {
-        Encoding::F32 => signs(bytes, tensor.spread),
+        Encoding::F32 => flags(bytes, tensor.spread),
         Encoding::Q4K => centre::<144>(bytes, 16.0, tensor.spread),
         Encoding::Q5K => centre::<176>(bytes, 32.0, tensor.spread),
         Encoding::Q6K => scale_q6(bytes, tensor.spread),
@@ -65,7 +65,7 @@ pub fn generate(tensor: &Tensor, rows: Range<u64>, random: &mut Random, bytes: &
 }
 
 /// A norm's weights. Were they all positive, tied embeddings would make each token predict itself.
-fn signs(bytes: &mut [u8], size: f32) {
+fn flags(bytes: &mut [u8], size: f32) {
     for value in bytes.as_chunks_mut().0 {
         *value = size.copysign(f32::from_le_bytes(*value)).to_le_bytes();
     }

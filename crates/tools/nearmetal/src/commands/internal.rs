@@ -10,7 +10,7 @@ use engine::{Arch, Bundle, Engine, Image, Kernel, Programs};
 use files::At;
 use machine::drivers::{lume, process};
 use machine::gpu::{Effort, Hardware};
-use machine::{DeviceKind, Host, RunDir, Settings};
+use machine::{DeviceKind, Home, RunDir, Settings};
 
 use crate::{output, settings};
 
@@ -62,11 +62,11 @@ pub enum Command {
     },
 }
 
-pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
+pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
     match command {
         Command::Worker { job } => device::worker::main(job)?,
         Command::Engine { source: true, .. } => {
-            output::line(engine::source_tree(&host.cache)?.display())?
+            output::line(engine::source_tree(&home.cache)?.display())?
         }
         Command::Engine { conformance, .. } => {
             let programs = if conformance {
@@ -74,14 +74,14 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
             } else {
                 Programs::Serving
             };
-            output::line(Engine::pinned(&host.cache, programs)?.dir().display())?;
+            output::line(Engine::pinned(&home.cache, programs)?.dir().display())?;
         }
-        Command::Kernel => output::line(Kernel::default(&host.cache, Arch::HOST)?.dir().display())?,
+        Command::Kernel => output::line(Kernel::default(&home.cache, Arch::HOST)?.dir().display())?,
         Command::Image { arch } => {
             let arch = arch.unwrap_or(Arch::HOST);
             arch.check()?;
-            let kernel = Kernel::default(&host.cache, arch)?;
-            let image = Image::ensure(&host.cache, &host.engine(None)?, &kernel)?;
+            let kernel = Kernel::default(&home.cache, arch)?;
+            let image = Image::ensure(&home.cache, &home.engine(None)?, &kernel)?;
             output::line(image.kernel.display())?;
             output::line(image.initramfs.display())?;
         }
@@ -91,7 +91,7 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
             } else {
                 Programs::Serving
             };
-            Bundle::write(&host.cache, programs, &prefix)?;
+            Bundle::write(&home.cache, programs, &prefix)?;
         }
         Command::Metal { log } => {
             let text = std::fs::read(&log).at("read", &log)?;
@@ -106,11 +106,11 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
             arguments,
         } => {
             let engine = match engine {
-                Some(dir) => host.engine(Some(&dir))?,
-                None => Engine::pinned(&host.cache, Programs::Conformance)?,
+                Some(dir) => home.engine(Some(&dir))?,
+                None => Engine::pinned(&home.cache, Programs::Conformance)?,
             };
-            let hardware = Hardware::find(host, &engine, device, Effort::Prepare)?;
-            let scratch = RunDir::new(&host.home)?;
+            let hardware = Hardware::find(home, &engine, device, Effort::Prepare)?;
+            let scratch = RunDir::new(&home.dir)?;
             let mut command = engine.command(&program);
             command
                 .args(arguments)
@@ -124,7 +124,7 @@ pub fn run(host: &Host, command: Command) -> Result<ExitCode> {
                 threads: Some(threads),
                 ..Settings::default()
             };
-            let (status, log) = process::attach(&engine, hardware.card(), &settings, command)?;
+            let (status, log) = process::attach(&engine, hardware.gpu(), &settings, command)?;
             tracing::info!("{}", log.trim_end());
             return Ok(if status.success() {
                 ExitCode::SUCCESS

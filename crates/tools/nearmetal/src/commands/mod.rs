@@ -11,19 +11,19 @@ pub mod store;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use machine::Host;
+use machine::Home;
 
 use crate::cli::Command;
 
-pub async fn run(host: Host, command: Command) -> Result<ExitCode> {
+pub async fn run(home: Home, command: Command) -> Result<ExitCode> {
     match command {
-        Command::Serving(command) => serving::run(host, *command).await?,
-        Command::Store(command) => blocking(move || store::run(&host, command)).await?,
-        Command::Clients(command) => clients::run(host, command).await?,
-        Command::Sizing(command) => sizing::run(host, *command).await?,
-        Command::Eval(args) => evaluate::run(host, *args).await?,
-        Command::Install(command) => blocking(move || install::run(&host, command)).await?,
-        Command::Internal(command) => return blocking(move || internal::run(&host, command)).await,
+        Command::Serving(command) => serving::run(home, *command).await?,
+        Command::Store(command) => blocking(move || store::run(&home, command)).await?,
+        Command::Clients(command) => clients::run(home, command).await?,
+        Command::Sizing(command) => sizing::run(home, *command).await?,
+        Command::Eval(args) => evaluate::run(home, *args).await?,
+        Command::Install(command) => blocking(move || install::run(&home, command)).await?,
+        Command::Internal(command) => return blocking(move || internal::run(&home, command)).await,
     }
     Ok(ExitCode::SUCCESS)
 }

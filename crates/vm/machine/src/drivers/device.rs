@@ -8,8 +8,8 @@ use control::{Attachment, Config, GpuConfig, Kernels, Meter};
 use engine::Engine;
 
 use super::Launch;
-use crate::gpu::Card;
-use crate::group::Group;
+use crate::gpu::Gpu;
+use crate::group::ProcessGroup;
 use crate::{Error, Settings, log};
 use control::Job;
 
@@ -29,7 +29,7 @@ pub struct Device<'a> {
     pub settings: &'a Settings,
     pub threads: u16,
     pub kernels: Kernels,
-    pub card: Option<&'a Card>,
+    pub gpu: Option<&'a Gpu>,
     pub files: Vec<Attachment>,
     /// These three are as in [`device::Links`].
     pub control: Option<UnixStream>,
@@ -40,7 +40,7 @@ pub struct Device<'a> {
 impl<'a> Device<'a> {
     pub fn new(
         launch: &Launch<'a>,
-        card: Option<&'a Card>,
+        gpu: Option<&'a Gpu>,
         kernels: Kernels,
         files: Vec<Attachment>,
     ) -> Result<Self, Error> {
@@ -49,7 +49,7 @@ impl<'a> Device<'a> {
             settings: launch.settings,
             threads: launch.threads,
             kernels,
-            card,
+            gpu,
             files,
             control: None,
             resumes: false,
@@ -58,7 +58,7 @@ impl<'a> Device<'a> {
     }
 
     /// `memory` holds the mailbox. Also returns the device's meter.
-    pub fn start(self, memory: File, group: &Arc<Group>) -> Result<(Socket, File), Error> {
+    pub fn start(self, memory: File, group: &Arc<ProcessGroup>) -> Result<(Socket, File), Error> {
         let meter = platform::shared_memory("meter", size_of::<Meter>() as u64)?;
         let (doorbell, far_end) = UnixStream::pair()?;
         let (its_memory, its_meter) = (memory.try_clone()?, meter.try_clone()?);
@@ -69,10 +69,10 @@ impl<'a> Device<'a> {
             if self.kernels == Kernels::Auto {
                 command.env("GOMP_SPINCOUNT", SPINS);
             }
-            let gpu = self.card.map(|card| {
-                card.backend.grant(command);
+            let gpu = self.gpu.map(|gpu| {
+                gpu.backend.grant(command);
                 GpuConfig {
-                    library: card.backend.library.clone(),
+                    library: gpu.backend.library.clone(),
                     memory_quota: self.settings.device_memory.unwrap_or(u64::MAX),
                 }
             });
@@ -82,7 +82,7 @@ impl<'a> Device<'a> {
                     files: self.files,
                     threads: self.threads,
                     kernels: self.kernels,
-                    memory_quota: self.settings.host_quota(self.card.is_some()),
+                    memory_quota: self.settings.host_quota(self.gpu.is_some()),
                     gpu,
                 },
                 memory: command.inherit(its_memory.into()),

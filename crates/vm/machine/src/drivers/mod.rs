@@ -18,13 +18,13 @@ use models::gguf::Header;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::{Effort, Hardware};
-use crate::group::Group;
+use crate::group::ProcessGroup;
 use crate::roster::Roster;
-use crate::{DeviceKind, DriverKind, Error, Host, Kernels, Settings, Vm, server};
+use crate::{DeviceKind, DriverKind, Error, Home, Kernels, Settings, Vm, server};
 
 pub(crate) trait Driver {
     /// Fails, before anything slow is done, if this host cannot run it.
-    fn check_host(&self, _: &Host, _: &Settings) -> Result<(), Error> {
+    fn check_host(&self, _: &Home, _: &Settings) -> Result<(), Error> {
         Ok(())
     }
 
@@ -50,13 +50,13 @@ pub(crate) struct Launch<'a> {
     pub vm: &'a Vm,
     /// Those that it asks for, as far as there are cores for them.
     pub threads: u16,
-    pub host: &'a Host,
+    pub home: &'a Home,
     pub engine: &'a Engine,
     pub model: &'a Model,
     pub header: &'a Header,
     pub settings: &'a Settings,
     pub dir: &'a Path,
-    pub group: &'a Arc<Group>,
+    pub group: &'a Arc<ProcessGroup>,
 }
 
 impl Launch<'_> {
@@ -66,7 +66,7 @@ impl Launch<'_> {
 
     pub fn hardware(&self) -> Result<Hardware, Error> {
         Hardware::find(
-            self.host,
+            self.home,
             self.engine,
             self.settings.device,
             Effort::Prepare,

@@ -12,13 +12,13 @@ impl Driver for Native {
         command.args(server::native_arguments(launch));
         let hardware = launch.hardware()?;
         launch.report(&hardware);
-        match hardware.card() {
-            Some(card) => {
-                card.backend.grant(&mut command);
+        match hardware.gpu() {
+            Some(gpu) => {
+                gpu.backend.grant(&mut command);
                 // Unless it is named, a card that fails to load is passed over in silence.
                 command
-                    .env("GGML_BACKEND_PATH", &card.backend.library)
-                    .args(["--device", &card.survey.device])
+                    .env("GGML_BACKEND_PATH", &gpu.backend.library)
+                    .args(["--device", &gpu.info.device])
             }
             None => command.args(["--device", "none"]),
         };

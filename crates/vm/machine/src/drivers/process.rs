@@ -11,15 +11,15 @@ use wire::{boot, mailbox};
 
 use super::device::{Device, Socket};
 use super::{Driver, Launch, Started};
-use crate::gpu::Card;
-use crate::group::{Group, Stop};
+use crate::gpu::Gpu;
+use crate::group::{ProcessGroup, Stop};
 use crate::placement::Placement;
-use crate::{Error, Host, Settings, server, weights};
+use crate::{Error, Home, Settings, server, weights};
 
 pub(crate) struct Process;
 
 impl Driver for Process {
-    fn check_host(&self, _: &Host, _: &Settings) -> Result<(), Error> {
+    fn check_host(&self, _: &Home, _: &Settings) -> Result<(), Error> {
         check_system()
     }
 
@@ -31,7 +31,7 @@ impl Driver for Process {
         let files =
             weights::attachments(launch, placement.uses_cpu().then_some(kernels), &mut held)?;
         placement.explain(launch, kernels);
-        let (socket, meter) = Device::new(launch, placement.card(), kernels, files)?
+        let (socket, meter) = Device::new(launch, placement.gpu(), kernels, files)?
             .start(mailbox()?, launch.group)?;
         let mut command = launch.server()?;
         let names: Vec<_> = server::files(launch).map(|(name, _)| name).collect();
@@ -84,12 +84,12 @@ fn plug(command: &mut jail::Command, socket: Socket, files: &[OsString]) -> Resu
 /// device's log.
 pub fn attach(
     engine: &Engine,
-    card: Option<&Card>,
+    gpu: Option<&Gpu>,
     settings: &Settings,
     mut command: jail::Command,
 ) -> Result<(ExitStatus, String), Error> {
     check_system()?;
-    let group = Arc::new(Group::default());
+    let group = Arc::new(ProcessGroup::default());
     // A suite computes each case on its own CPU too, and two spinning thread pools starve each other.
     command.env("OMP_WAIT_POLICY", "passive");
     let device = Device {
@@ -97,7 +97,7 @@ pub fn attach(
         settings,
         threads: settings.threads(),
         kernels: settings.kernels,
-        card,
+        gpu,
         files: Vec::new(),
         control: None,
         resumes: false,

@@ -7,7 +7,7 @@ mod registry;
 
 use std::path::PathBuf;
 
-pub use order::{Order, Outcome};
+pub use order::{Outcome, VmCommand};
 pub use record::Record;
 pub use registry::{Listed, Registry};
 

@@ -12,13 +12,13 @@ use tokio::runtime::Handle;
 use super::{Error as Named, Record, Registry};
 use crate::drivers::lume::{self, Claim};
 use crate::roster::Roster;
-use crate::snapshot::{self, Conditions, Draft, Manifest, Shelf, Snapshot};
-use crate::vm::Fate;
-use crate::{Error, Fleet, Host, Lease};
+use crate::snapshot::{self, Conditions, Draft, Manifest, Snapshot, SnapshotCache};
+use crate::vm::AfterDrain;
+use crate::{Error, Fleet, Home, QueuedRequest};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "lowercase")]
-pub enum Order {
+pub enum VmCommand {
     Create {
         record: Box<Record>,
     },
@@ -45,7 +45,7 @@ pub enum Order {
     },
 }
 
-impl Order {
+impl VmCommand {
     pub fn names_host_paths(&self) -> bool {
         matches!(self, Self::Create { .. } | Self::Set { .. })
     }
@@ -66,18 +66,18 @@ pub struct Outcome {
 
 impl Fleet {
     /// Blocks, so it is for one of the runtime's blocking threads.
-    pub fn obey(&self, name: &str, order: Order) -> Result<Outcome, Error> {
-        let registry = Registry::new(&self.roster.host);
+    pub fn execute(&self, name: &str, order: VmCommand) -> Result<Outcome, Error> {
+        let registry = Registry::new(&self.roster.home);
         let new = match &order {
-            Order::Create { .. } => Some(name),
-            Order::Clone { to, .. } => Some(to.as_str()),
+            VmCommand::Create { .. } => Some(name),
+            VmCommand::Clone { to, .. } => Some(to.as_str()),
             _ => None,
         };
         if let Some(taken) = new.filter(|new| self.find_given(new).is_some()) {
             return Err(Named::IsModel(taken.into()).into());
         }
         let _lock = match order {
-            Order::Create { .. } => registry.claim(name)?,
+            VmCommand::Create { .. } => registry.claim(name)?,
             _ if !registry.exists(name) => return Err(Named::Unknown(name.into()).into()),
             _ => registry.lock(name)?,
         };
@@ -89,25 +89,25 @@ impl Fleet {
         let vm = Subject {
             fleet: self,
             roster: &self.roster,
-            host: &self.roster.host,
+            home: &self.roster.home,
             registry,
             name: known.map_or(name, |record| &record.name),
             record: known,
         };
         let outcome = match order {
-            Order::Create { record } => vm.create(*record, None),
-            Order::Set { record } => vm.set(*record),
-            Order::Snapshot { tag } => vm.snapshot(&tag),
-            Order::Restore { tag, cold } => vm.restore(&tag, cold),
-            Order::Clone { tag, to, cold } => vm.fork(tag.as_deref(), &to, cold),
-            Order::Remove { tag: Some(tag) } => Ok(Outcome {
+            VmCommand::Create { record } => vm.create(*record, None),
+            VmCommand::Set { record } => vm.set(*record),
+            VmCommand::Snapshot { tag } => vm.snapshot(&tag),
+            VmCommand::Restore { tag, cold } => vm.restore(&tag, cold),
+            VmCommand::Clone { tag, to, cold } => vm.fork(tag.as_deref(), &to, cold),
+            VmCommand::Remove { tag: Some(tag) } => Ok(Outcome {
                 bytes: files::remove(&vm.tagged(&tag)?)?,
                 ..Outcome::default()
             }),
-            Order::Remove { tag: None } => vm.remove(),
+            VmCommand::Remove { tag: None } => vm.remove(),
         }?;
         // What this leaves, the next start or `prune` finds.
-        drop(lume::sweep(vm.host));
+        drop(lume::sweep(vm.home));
         Ok(outcome)
     }
 }
@@ -117,7 +117,7 @@ impl Fleet {
 struct Subject<'a> {
     fleet: &'a Fleet,
     roster: &'a Arc<Roster>,
-    host: &'a Host,
+    home: &'a Home,
     registry: Registry<'a>,
     name: &'a str,
     /// `None` if it is new or damaged.
@@ -165,7 +165,7 @@ impl Subject<'_> {
             .filter(|_| source(&record) == source(&old));
         // What it was restored to still serves, unless the guest is now another.
         let base = self.registry.base(self.name);
-        let now = Conditions::of(self.host, &record.clone().target())?;
+        let now = Conditions::of(self.home, &record.clone().target())?;
         let fits = Snapshot::open(&base).and_then(|it| it.check(&now).and_then(|()| it.verify()));
         let computing = |it: &Record| (it.settings.device, it.settings.kernels);
         if fits.is_ok() && computing(&record) == computing(&old) {
@@ -279,12 +279,12 @@ impl Subject<'_> {
         let record = snapshot.manifest.record.clone();
         let record = record
             .ok_or_else(|| snapshot.damaged("it has no record"))?
-            .relocate(self.host);
-        let drift = record.drift(self.host)?;
+            .relocate(self.home);
+        let drift = record.drift(self.home)?;
         if cold {
             return Ok((record.without_disk(), None));
         }
-        let now = Conditions::of(self.host, &record.clone().target())?;
+        let now = Conditions::of(self.home, &record.clone().target())?;
         // A state knows what it was really saved with, even if that was not what the VM had pinned.
         let has_state = snapshot.manifest.state.is_some();
         let checked = match snapshot.check(&now) {
@@ -310,7 +310,7 @@ impl Subject<'_> {
         while self.roster.is_suspending(self.name) {
             std::thread::sleep(Duration::from_millis(10));
         }
-        let path = Shelf::new(self.host, 0).suspended(self.name);
+        let path = SnapshotCache::new(self.home, 0).suspended(self.name);
         let is_current = |snapshot: Snapshot| {
             snapshot.manifest.record.as_ref() == self.record && snapshot.verify().is_ok()
         };
@@ -328,7 +328,7 @@ impl Subject<'_> {
     }
 
     /// A hold on the VM, if it serves, or is starting and then does.
-    fn serving(self) -> Option<Lease> {
+    fn serving(self) -> Option<QueuedRequest> {
         let lease = self.roster.hold(self.name)?;
         Handle::current()
             .block_on(lease.vm().ready())
@@ -369,7 +369,7 @@ impl Subject<'_> {
     /// A kill in between leaves the old record with a base that may not fit it, and is then passed over.
     fn write(self, record: &Record, base: Option<&Path>) -> Result<(), Error> {
         // First, or a kill could leave it to outrank what the VM was restored to.
-        files::remove(&Shelf::new(self.host, 0).suspended(self.name))?;
+        files::remove(&SnapshotCache::new(self.home, 0).suspended(self.name))?;
         let path = self.registry.base(self.name);
         match base {
             Some(base) => snapshot::place(base, &path)?,
@@ -382,13 +382,13 @@ impl Subject<'_> {
     fn retire(self, revision: u64, why: &str) -> Result<(), Error> {
         for vm in self.roster.all() {
             if vm.target.name() == self.name && vm.target.revision() < Some(revision) {
-                vm.retire(Fate::Stop, why);
+                vm.retire(AfterDrain::Stop, why);
                 if vm.unwanted().is_some() {
                     vm.stop();
                 }
             }
         }
-        files::remove(&Shelf::new(self.host, 0).suspended(self.name))?;
+        files::remove(&SnapshotCache::new(self.home, 0).suspended(self.name))?;
         Ok(())
     }
 }

@@ -5,15 +5,15 @@ use std::path::Path;
 use engine::{COMMIT, Engine, Key};
 use models::Model;
 
-use crate::{Error, Host, Settings};
+use crate::{Error, Home, Settings};
 
 /// The SHA-256 of each of its files.
-pub fn model(host: &Host, model: &Model) -> Result<Vec<String>, Error> {
-    model.files().map(|file| sha256(host, file)).collect()
+pub fn model(home: &Home, model: &Model) -> Result<Vec<String>, Error> {
+    model.files().map(|file| sha256(home, file)).collect()
 }
 
 /// llama.cpp's commit, and for a prebuilt engine a hash of its server and libraries.
-pub fn engine(host: &Host, settings: &Settings) -> Result<String, Error> {
+pub fn engine(home: &Home, settings: &Settings) -> Result<String, Error> {
     let Some(dir) = &settings.engine else {
         return Ok(COMMIT.into());
     };
@@ -22,15 +22,15 @@ pub fn engine(host: &Host, settings: &Settings) -> Result<String, Error> {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         let is_library = name.contains(".so") || name.ends_with(".dylib");
         if file.is_file() && (name == engine::SERVER || is_library) {
-            key = key.bytes(sha256(host, &file)?);
+            key = key.bytes(sha256(home, &file)?);
         }
     }
     Ok(format!("{COMMIT}+{}", key.name()))
 }
 
 /// A file is read again only after it has changed, or the cache has been deleted.
-fn sha256(host: &Host, file: &Path) -> Result<String, Error> {
-    let note = host
+fn sha256(home: &Home, file: &Path) -> Result<String, Error> {
+    let note = home
         .cache
         .path("hashes")
         .join(Key::default().file(file)?.name());

@@ -7,7 +7,7 @@ use models::Model;
 use serde::{Deserialize, Serialize};
 
 use super::pins;
-use crate::{Error, Host, Settings, Target};
+use crate::{Error, Home, Settings, Target};
 
 pub(super) const VERSION: u32 = 1;
 
@@ -31,13 +31,13 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(host: &Host, name: &str, model: Model, settings: Settings) -> Result<Self, Error> {
+    pub fn new(home: &Home, name: &str, model: Model, settings: Settings) -> Result<Self, Error> {
         Ok(Self {
             version: VERSION,
             name: name.into(),
             revision: 0,
-            model_sha256: pins::model(host, &model)?,
-            engine: pins::engine(host, &settings)?,
+            model_sha256: pins::model(home, &model)?,
+            engine: pins::engine(home, &settings)?,
             model,
             settings,
             autostart: false,
@@ -50,22 +50,22 @@ impl Record {
         Self { disk: None, ..self }
     }
 
-    pub fn pin_model(&mut self, host: &Host, model: Model) -> Result<(), Error> {
-        self.model_sha256 = pins::model(host, &model)?;
+    pub fn pin_model(&mut self, home: &Home, model: Model) -> Result<(), Error> {
+        self.model_sha256 = pins::model(home, &model)?;
         self.model = model;
         Ok(())
     }
 
     /// The one that its settings name.
-    pub fn pin_engine(&mut self, host: &Host) -> Result<(), Error> {
-        self.engine = pins::engine(host, &self.settings)?;
+    pub fn pin_engine(&mut self, home: &Home) -> Result<(), Error> {
+        self.engine = pins::engine(home, &self.settings)?;
         Ok(())
     }
 
     /// How the files differ from what it has pinned.
-    pub fn drift(&self, host: &Host) -> Result<Vec<String>, Error> {
+    pub fn drift(&self, home: &Home) -> Result<Vec<String>, Error> {
         let mut drift = Vec::new();
-        let hashes = pins::model(host, &self.model)?
+        let hashes = pins::model(home, &self.model)?
             .into_iter()
             .zip(&self.model_sha256);
         for (file, (now, then)) in self.model.files().zip(hashes) {
@@ -76,7 +76,7 @@ impl Record {
                 ));
             }
         }
-        let (then, now) = (&self.engine, pins::engine(host, &self.settings)?);
+        let (then, now) = (&self.engine, pins::engine(home, &self.settings)?);
         if now != *then {
             drift.push(format!("the engine was {then}, and is now {now}"));
         }
@@ -84,9 +84,9 @@ impl Record {
     }
 
     /// Follows a home that has been moved. If the model there is another, that shows as drift.
-    pub(super) fn relocate(mut self, host: &Host) -> Self {
+    pub(super) fn relocate(mut self, home: &Home) -> Self {
         if !self.model.path.exists()
-            && let Ok(Some(model)) = host.store.get(&self.model.name)
+            && let Ok(Some(model)) = home.store.get(&self.model.name)
         {
             self.model = model;
         }

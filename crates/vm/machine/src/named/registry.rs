@@ -17,14 +17,14 @@ use serde::{Deserialize, Serialize};
 use super::record::VERSION;
 use super::{Error, Record, check_name};
 use crate::snapshot::{self, Snapshot};
-use crate::{Host, RunDir, Target};
+use crate::{Home, RunDir, Target};
 
 const RECORD: &str = "vm.json";
 const SNAPSHOTS: &str = "snapshots";
 const SUFFIX: &str = ".snapshot";
 
 #[derive(Clone, Copy, Debug)]
-pub struct Registry<'a>(&'a Host);
+pub struct Registry<'a>(&'a Home);
 
 /// A row of `vm snapshots`.
 #[derive(Debug, Default, Serialize)]
@@ -40,7 +40,7 @@ pub struct Listed {
     pub error: Option<String>,
 }
 
-impl Host {
+impl Home {
     /// The named VM, if there is one. `name` may come from the network.
     pub fn named(&self, name: &str) -> Result<Option<Target>, crate::Error> {
         Ok(Registry::new(self).get(name)?.map(Record::target))
@@ -48,12 +48,12 @@ impl Host {
 }
 
 impl<'a> Registry<'a> {
-    pub fn new(host: &'a Host) -> Self {
-        Self(host)
+    pub fn new(home: &'a Home) -> Self {
+        Self(home)
     }
 
     fn root(self) -> PathBuf {
-        self.0.home.join("vms")
+        self.0.dir.join("vms")
     }
 
     /// Names match in any case.
@@ -190,7 +190,7 @@ impl<'a> Registry<'a> {
     }
 
     fn lock_path(self, name: &str) -> Result<PathBuf, crate::Error> {
-        Ok(RunDir::root(&self.0.home)?.join(format!("{}.vm.lock", name.to_ascii_lowercase())))
+        Ok(RunDir::root(&self.0.dir)?.join(format!("{}.vm.lock", name.to_ascii_lowercase())))
     }
 
     /// Makes an empty folder for a VM that does not exist yet.

@@ -23,7 +23,7 @@ impl Cores {
     }
 
     /// Whether there is no hardware thread to spare while all of them compute.
-    pub fn is_tight(&self) -> bool {
+    pub fn no_spare_cpu(&self) -> bool {
         let usable = Some(self.cpus.len()).filter(|&count| count > 0);
         usable.unwrap_or_else(num_cpus::get) <= self.count.into()
     }

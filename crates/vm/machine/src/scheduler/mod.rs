@@ -1,7 +1,7 @@
 //! Gives devices their turns on the hardware. [`policy`] decides, and this carries the messages.
 
 mod cores;
-mod pace;
+mod limiter;
 mod policy;
 #[cfg(test)]
 mod tests;
@@ -21,7 +21,7 @@ use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 use crate::{Error, RunDir, SocketPath};
 pub use cores::Cores;
 use policy::Policy;
-pub use policy::Terms;
+pub use policy::SchedParams;
 
 /// Where the devices of other commands reach the gateway's scheduler.
 const SOCKET: &str = "scheduler.sock";
@@ -50,7 +50,12 @@ impl Scheduler {
     /// `bytes_per_s` is the most that all devices on the CPU may read.
     pub fn new(cores: &Cores, bytes_per_s: Option<u64>) -> Self {
         let state = State {
-            policy: Policy::new(cores.count, cores.is_tight(), bytes_per_s, Instant::now()),
+            policy: Policy::new(
+                cores.count,
+                cores.no_spare_cpu(),
+                bytes_per_s,
+                Instant::now(),
+            ),
             links: HashMap::new(),
             last_id: 0,
             review: None,
@@ -63,16 +68,16 @@ impl Scheduler {
     }
 
     /// A new device's end of its link.
-    pub fn enrol(&self, terms: Terms) -> io::Result<UnixStream> {
+    pub fn enrol(&self, params: SchedParams) -> io::Result<UnixStream> {
         let (ours, mut theirs) = UnixStream::pair()?;
-        theirs.write_all(terms.as_bytes())?;
+        theirs.write_all(params.as_bytes())?;
         self.0.attend(ours).map(|()| theirs)
     }
 
     /// The same, with the scheduler of the gateway that is running for `home`.
-    pub fn enrol_at(home: &Path, terms: Terms) -> Result<UnixStream, Error> {
+    pub fn enrol_at(home: &Path, params: SchedParams) -> Result<UnixStream, Error> {
         let mut link = UnixStream::connect(SocketPath::new(&RunDir::root(home)?, SOCKET)?)?;
-        link.write_all(terms.as_bytes())?;
+        link.write_all(params.as_bytes())?;
         Ok(link)
     }
 
@@ -131,8 +136,8 @@ impl Shared {
 
     /// Returns when the device has gone, or has said something that makes no sense.
     fn follow(&self, id: u64, mut link: &UnixStream) -> io::Result<()> {
-        let terms = Terms::read_from_io(link)?;
-        self.state().policy.join(id, terms, Instant::now());
+        let params = SchedParams::read_from_io(link)?;
+        self.state().policy.join(id, params, Instant::now());
         let mut bytes = [0; size_of::<Notice>()];
         loop {
             link.read_exact(&mut bytes)?;

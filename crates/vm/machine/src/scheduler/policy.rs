@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::pace::Pace;
+use super::limiter::RateLimiter;
 
 /// After a turn a device may keep its cores for this long, as its guest is most likely just
 /// choosing a token. That is if it is well behind, since devices would otherwise alternate whatever
@@ -27,7 +27,7 @@ const RECENT: Duration = Duration::from_secs(1);
 /// What the host says of a device, before the device says anything.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Terms {
+pub struct SchedParams {
     pub shares: u32,
     pub threads: u16,
     pub fewest_threads: u16,
@@ -50,14 +50,14 @@ enum Phase {
 
 #[derive(Debug)]
 struct Member {
-    terms: Terms,
+    params: SchedParams,
     phase: Phase,
     resource: Resource,
     /// Those of its latest turn.
     threads: u16,
     /// In seconds, for each resource.
-    had: [f64; 2],
-    pace: Option<Pace>,
+    vruntime: [f64; 2],
+    limiter: Option<RateLimiter>,
     standing: Standing,
 }
 
@@ -73,12 +73,12 @@ enum Standing {
 pub struct Policy {
     cores: u16,
     /// Guests have no hardware thread but those that devices compute on.
-    is_tight: bool,
+    no_spare_cpu: bool,
     /// For all that the CPU reads.
-    pace: Option<Pace>,
+    limiter: Option<RateLimiter>,
     members: BTreeMap<u64, Member>,
     /// For each resource, the latest virtual time at which a turn has begun.
-    level: [f64; 2],
+    min_vruntime: [f64; 2],
 }
 
 #[derive(Debug, Default)]
@@ -108,11 +108,11 @@ impl Member {
     }
 
     fn price(&self, time: Duration) -> f64 {
-        time.as_secs_f64() * f64::from(self.width()) / f64::from(self.terms.shares)
+        time.as_secs_f64() * f64::from(self.width()) / f64::from(self.params.shares)
     }
 
-    fn had(&self) -> f64 {
-        self.had[self.resource as usize]
+    fn vruntime(&self) -> f64 {
+        self.vruntime[self.resource as usize]
     }
 
     fn is_rival(&self, now: Instant) -> bool {
@@ -126,27 +126,27 @@ impl Member {
 }
 
 impl Policy {
-    pub fn new(cores: u16, is_tight: bool, bytes_per_s: Option<u64>, now: Instant) -> Self {
+    pub fn new(cores: u16, no_spare_cpu: bool, bytes_per_s: Option<u64>, now: Instant) -> Self {
         Self {
             cores,
-            is_tight,
-            pace: Pace::new(bytes_per_s.unwrap_or(0), now),
+            no_spare_cpu,
+            limiter: RateLimiter::new(bytes_per_s.unwrap_or(0), now),
             members: BTreeMap::new(),
-            level: [0.0; 2],
+            min_vruntime: [0.0; 2],
         }
     }
 
-    pub fn join(&mut self, id: u64, mut terms: Terms, now: Instant) {
-        terms.threads = terms.threads.clamp(1, self.cores);
-        terms.fewest_threads = terms.fewest_threads.clamp(1, terms.threads);
-        terms.shares = terms.shares.max(1);
+    pub fn join(&mut self, id: u64, mut params: SchedParams, now: Instant) {
+        params.threads = params.threads.clamp(1, self.cores);
+        params.fewest_threads = params.fewest_threads.clamp(1, params.threads);
+        params.shares = params.shares.max(1);
         let member = Member {
-            terms,
+            params,
             phase: Phase::New,
             resource: Resource::Cpu,
-            threads: terms.threads,
-            had: [0.0; 2],
-            pace: Pace::new(terms.bytes_per_s, now),
+            threads: params.threads,
+            vruntime: [0.0; 2],
+            limiter: RateLimiter::new(params.bytes_per_s, now),
             standing: Standing::None,
         };
         self.members.insert(id, member);
@@ -163,24 +163,27 @@ impl Policy {
         let is_on_cpu = member.resource == Resource::Cpu;
         match member.phase {
             Phase::Running { since } => {
-                member.had[member.resource as usize] +=
+                member.vruntime[member.resource as usize] +=
                     member.price((now - since).min(OVERDUE * 10));
-                if let Some(own) = &mut member.pace {
+                if let Some(own) = &mut member.limiter {
                     own.charge(notice.spent, since, OVERDUE * 3600);
                 }
-                if let Some(of_host) = self.pace.as_mut().filter(|_| is_on_cpu) {
+                if let Some(of_host) = self.limiter.as_mut().filter(|_| is_on_cpu) {
                     of_host.charge(notice.spent, since, OVERDUE);
                 }
             }
-            Phase::Resting { since } if self.is_tight && is_on_cpu => {
-                member.had[member.resource as usize] += member.price((now - since).min(LINGER));
+            Phase::Resting { since } if self.no_spare_cpu && is_on_cpu => {
+                member.vruntime[member.resource as usize] +=
+                    member.price((now - since).min(LINGER));
             }
             _ => {}
         }
         member.resource = notice.resource;
-        let level = &mut self.level[notice.resource as usize];
+        let min_vruntime = &mut self.min_vruntime[notice.resource as usize];
         // A little credit, for a guest that is slower than `LINGER`.
-        member.had[notice.resource as usize] = member.had().max(*level - member.price(2 * TURN));
+        member.vruntime[notice.resource as usize] = member
+            .vruntime()
+            .max(*min_vruntime - member.price(2 * TURN));
         member.phase = match notice.next {
             Next::Idle => Phase::Resting { since: now },
             Next::Ask => {
@@ -193,7 +196,7 @@ impl Policy {
                 if member.standing == Standing::Recalled {
                     member.standing = Standing::None;
                 }
-                *level = level.max(member.had());
+                *min_vruntime = min_vruntime.max(member.vruntime());
                 Phase::Running { since: now }
             }
         };
@@ -209,7 +212,7 @@ impl Policy {
 
     fn share_out(&mut self, resource: Resource, now: Instant, decision: &mut Decision) {
         let (capacity, of_host) = match resource {
-            Resource::Cpu => (self.cores.into(), self.pace.as_ref()),
+            Resource::Cpu => (self.cores.into(), self.limiter.as_ref()),
             Resource::Gpu => (1, None),
         };
         let mut members: Vec<_> = self
@@ -217,10 +220,10 @@ impl Policy {
             .iter_mut()
             .filter(|(_, it)| it.resource == resource)
             .collect();
-        members.sort_by(|(_, a), (_, b)| a.had().total_cmp(&b.had()));
+        members.sort_by(|(_, a), (_, b)| a.vruntime().total_cmp(&b.vruntime()));
         let rivals = members.iter().filter(|(_, it)| it.is_rival(now));
         let is_crowded = rivals
-            .map(|(_, it)| it.width_with(it.terms.threads))
+            .map(|(_, it)| it.width_with(it.params.threads))
             .sum::<u32>()
             > capacity;
         for (id, member) in &mut members {
@@ -232,10 +235,10 @@ impl Policy {
 
         let ready = |member: &Member| {
             member
-                .pace
+                .limiter
                 .iter()
                 .chain(of_host)
-                .map(Pace::ready)
+                .map(RateLimiter::ready)
                 .fold(now, Instant::max)
         };
         let is_waiting = |member: &Member| matches!(member.phase, Phase::Waiting(_));
@@ -245,10 +248,10 @@ impl Policy {
         let next = members
             .iter()
             .find(|(_, it)| is_waiting(it) && ready(it) == now);
-        let ahead = next.map_or(f64::MIN, |(_, it)| it.had());
-        let is_well_behind = |it: &Member| it.had() + it.price(TURN) < ahead;
-        let is_tight = self.is_tight && resource == Resource::Cpu;
-        let lingers = |it: &Member| is_tight || (is_well_behind(it) && ready(it) == now);
+        let ahead = next.map_or(f64::MIN, |(_, it)| it.vruntime());
+        let is_well_behind = |it: &Member| it.vruntime() + it.price(TURN) < ahead;
+        let no_spare_cpu = self.no_spare_cpu && resource == Resource::Cpu;
+        let lingers = |it: &Member| no_spare_cpu || (is_well_behind(it) && ready(it) == now);
         let mut used = 0;
         for (_, member) in &members {
             let until = match member.phase {
@@ -269,24 +272,29 @@ impl Policy {
             Phase::Running { since } => now < since + OVERDUE,
         };
         let busy = members.iter().filter(|(_, it)| is_busy(it));
-        let each = cores_each(self.cores, busy.map(|(_, it)| it.terms));
+        let each = cores_each(self.cores, busy.map(|(_, it)| it.params));
 
         for (&id, member) in members.into_iter().filter(|(_, it)| is_waiting(it)) {
             if ready(member) > now {
                 decision.review_by(ready(member));
                 continue;
             }
-            let terms = member.terms;
+            let params = member.params;
             member.threads = match is_crowded {
-                true => each.clamp(terms.fewest_threads, terms.threads),
-                false => terms.threads,
+                true => each.clamp(params.fewest_threads, params.threads),
+                false => params.threads,
             };
             used += member.width();
             // A narrow one may not pass it, or a wide one would never get all its cores at once.
             if used > capacity {
                 break;
             }
-            let allowance = member.pace.iter().chain(of_host).map(Pace::allowance).min();
+            let allowance = member
+                .limiter
+                .iter()
+                .chain(of_host)
+                .map(RateLimiter::allowance)
+                .min();
             let threads = member.threads.into();
             let grant = match allowance {
                 Some(bytes) => Grant { bytes, threads },
@@ -302,13 +310,14 @@ impl Policy {
             decision.grants.push((id, grant));
             decision.review_by(now + OVERDUE);
             member.phase = Phase::Running { since: now };
-            self.level[resource as usize] = self.level[resource as usize].max(member.had());
+            self.min_vruntime[resource as usize] =
+                self.min_vruntime[resource as usize].max(member.vruntime());
         }
     }
 }
 
 /// Cuts the cores into equal parts, as many as still let the largest share have its due on one.
-fn cores_each(cores: u16, busy: impl Iterator<Item = Terms>) -> u16 {
+fn cores_each(cores: u16, busy: impl Iterator<Item = SchedParams>) -> u16 {
     // One that needs them all runs beside no other.
     let shares = busy.filter(|it| it.fewest_threads < cores);
     let (sum, most) = shares.fold((0, 1), |(sum, most), it| {

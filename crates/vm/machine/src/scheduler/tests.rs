@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
 
-use super::policy::{Policy, Terms};
+use super::policy::{Policy, SchedParams};
 
 const STEP: Duration = Duration::from_micros(500);
 const BYTES_A_STEP: u64 = 5_000_000;
@@ -97,18 +97,18 @@ fn run<const N: usize>(devices: &mut [Device; N], host_limit: Option<u64>) -> [f
 }
 
 fn run_on<const N: usize>(
-    is_tight: bool,
+    no_spare_cpu: bool,
     devices: &mut [Device; N],
     host_limit: Option<u64>,
 ) -> [f64; N] {
     const STEPS: u32 = 20_000;
     let mut now = Instant::now();
-    let mut policy = Policy::new(2, is_tight, host_limit, now);
+    let mut policy = Policy::new(2, no_spare_cpu, host_limit, now);
     for (id, device) in (0..).zip(devices.iter()) {
         let (shares, threads, bytes_per_s) = (device.shares, device.threads, device.limit);
         policy.join(
             id,
-            Terms {
+            SchedParams {
                 shares,
                 threads,
                 fewest_threads: if device.yields { 1 } else { threads },

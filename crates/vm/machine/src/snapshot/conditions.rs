@@ -7,9 +7,9 @@ use models::Model;
 use serde::{Deserialize, Serialize};
 
 use crate::drivers::Accel;
-use crate::gpu::Card;
+use crate::gpu::Gpu;
 use crate::named::pins;
-use crate::{Error, Host, Target};
+use crate::{Error, Home, Target};
 
 const MODEL_HASH: &str = "the model's SHA-256";
 const MODEL_STAMP: &str = "the stamp of the model's files";
@@ -20,11 +20,11 @@ pub struct Conditions(BTreeMap<String, String>);
 
 impl Conditions {
     /// Those that are known without looking at the hardware.
-    pub(crate) fn of(host: &Host, target: &Target) -> Result<Self, Error> {
+    pub(crate) fn of(home: &Home, target: &Target) -> Result<Self, Error> {
         let (model, settings) = (&target.model, &target.settings);
         // Only a named VM is worth the time that it takes to read a whole model.
         let files = match target.record {
-            Some(_) => (MODEL_HASH, pins::model(host, model)?.join(" ")),
+            Some(_) => (MODEL_HASH, pins::model(home, model)?.join(" ")),
             None => (MODEL_STAMP, stamp(model)?.name()),
         };
         fn shown(value: Option<impl ToString>) -> String {
@@ -32,7 +32,7 @@ impl Conditions {
         }
         let all = [
             files,
-            ("the engine", pins::engine(host, settings)?),
+            ("the engine", pins::engine(home, settings)?),
             ("the device's protocol", wire::message::VERSION.to_string()),
             ("--driver", settings.driver.to_string()),
             ("--kernels", settings.kernels.to_string()),
@@ -50,8 +50,8 @@ impl Conditions {
         Ok(Self(all.map(|(name, value)| (name.into(), value)).into()))
     }
 
-    pub(crate) fn with_card(mut self, card: Option<&Card>) -> Self {
-        let name = card.map_or("the CPU", |card| &card.survey.name);
+    pub(crate) fn with_gpu(mut self, gpu: Option<&Gpu>) -> Self {
+        let name = gpu.map_or("the CPU", |gpu| &gpu.info.name);
         self.0.insert("the device".into(), name.into());
         self
     }

@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Conditions, Error};
 use crate::Target;
-use crate::drivers::qemu::Shape;
+use crate::drivers::qemu::VirtualHardware;
 use crate::named::Record;
 
 pub(super) const MAGIC: [u8; 8] = *b"nearsnap";
@@ -76,7 +76,7 @@ pub struct Manifest {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Saved {
     pub conditions: Conditions,
-    pub guest: Shape,
+    pub guest: VirtualHardware,
 }
 
 impl Manifest {

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 pub use conditions::Conditions;
 pub(crate) use draft::{Draft, place, sweep};
 pub use file::{Manifest, Part, Saved, Snapshot};
-pub(crate) use shelf::Shelf;
+pub(crate) use shelf::SnapshotCache;
 pub(crate) use source::Source;
 pub(crate) use take::{keep_ready, suspend, take};
 

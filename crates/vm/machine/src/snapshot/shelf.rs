@@ -13,29 +13,29 @@ use files::{At, Freed};
 use tempfile::NamedTempFile;
 
 use super::{Draft, Error, Manifest, Snapshot, sweep};
-use crate::Host;
+use crate::Home;
 
 const EXTENSION: &str = "snapshot";
 
 #[derive(Debug)]
-pub struct Shelf {
+pub struct SnapshotCache {
     ready: PathBuf,
     suspended: PathBuf,
     budget: u64,
 }
 
-impl Host {
+impl Home {
     /// Whether a gateway would resume the target where it left off.
     pub fn is_suspended(&self, target: &str) -> bool {
-        Shelf::new(self, 0).suspended(target).exists()
+        SnapshotCache::new(self, 0).suspended(target).exists()
     }
 }
 
-impl Shelf {
-    pub fn new(host: &Host, budget: u64) -> Self {
+impl SnapshotCache {
+    pub fn new(home: &Home, budget: u64) -> Self {
         Self {
-            ready: host.cache.path("ready"),
-            suspended: host.home.join("suspended"),
+            ready: home.cache.path("ready"),
+            suspended: home.dir.join("suspended"),
             budget,
         }
     }

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::{Shelf, Snapshot};
+use super::{Snapshot, SnapshotCache};
 use crate::named::Registry;
-use crate::roster::{Occasion, Roster};
+use crate::roster::{Roster, StartReason};
 use crate::{Error, Vm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +33,7 @@ impl Source {
             }];
         }
         let record = vm.target.record.as_ref();
-        let base = record.map(|record| Registry::new(&roster.host).base(&record.name));
+        let base = record.map(|record| Registry::new(&roster.home).base(&record.name));
         let own = [
             (Kind::Suspended, roster.suspended(vm.target.name())),
             (Kind::Base, base),
@@ -41,7 +41,7 @@ impl Source {
         // Those belong to the VM that this one is to replace.
         let own = own
             .into_iter()
-            .filter(|_| vm.origin.occasion != Occasion::Switch);
+            .filter(|_| vm.origin.reason != StartReason::Switch);
         let present = |(kind, path): (Kind, Option<PathBuf>)| {
             path.filter(|path| path.exists())
                 .map(|path| Self { kind, path })
@@ -58,7 +58,7 @@ impl Source {
     pub fn served(&self, vm: &Vm) {
         vm.note(&format!("Resumed from {}", self.path.display()));
         if self.kind == Kind::Ready {
-            Shelf::touch(&self.path);
+            SnapshotCache::touch(&self.path);
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::NamedTempFile;
 
-use super::{Draft, Manifest, Shelf};
+use super::{Draft, Manifest, SnapshotCache};
 use crate::drivers::qemu::Guest;
 use crate::group::Stop;
 use crate::roster::Roster;
@@ -39,7 +39,7 @@ pub fn take(vm: &Vm, folder: &Path) -> Result<Option<NamedTempFile>, Error> {
 }
 
 /// For a VM that has just booted, and has had no request.
-pub fn keep_ready(vm: &Vm, shelf: &Shelf, path: &Path) {
+pub fn keep_ready(vm: &Vm, shelf: &SnapshotCache, path: &Path) {
     if let Err(error) = shelve(vm, shelf, path, Then::GoOn) {
         vm.warn(format_args!("its next start will be a boot too: {error}"));
     }
@@ -54,7 +54,7 @@ pub fn suspend(vm: &Vm, roster: &Roster) {
     }
 }
 
-fn shelve(vm: &Vm, shelf: &Shelf, path: &Path, then: Then) -> Result<(), Error> {
+fn shelve(vm: &Vm, shelf: &SnapshotCache, path: &Path, then: Then) -> Result<(), Error> {
     // Held to the end, so that no snapshot appears after the VM has been stopped.
     let mut guest = vm.guest();
     let Some(guest) = guest.as_mut() else {
@@ -80,7 +80,7 @@ fn save(vm: &Vm, guest: &mut Guest, mut draft: Draft, then: Then) -> Result<Name
     }
     let mut saved = guest.save(&mut draft);
     if then == Then::GoOn {
-        saved = saved.and_then(|saved| guest.go_on().map(|()| saved));
+        saved = saved.and_then(|saved| guest.resume().map(|()| saved));
     }
     let saved = saved.or_else(|error| {
         vm.group.check()?;

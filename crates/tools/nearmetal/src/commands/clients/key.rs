@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 use gateway::Config;
 use gateway::remote::Remotes;
 use keys::{Grant, Key, Limit, Name, Store};
-use machine::Host;
+use machine::Home;
 use serde::Serialize;
 
 use crate::cli::Format;
@@ -60,7 +60,7 @@ fn limit(text: &str) -> Result<Cap, &'static str> {
 }
 
 impl Terms {
-    fn apply(&self, host: &Host, grant: &mut Grant) {
+    fn apply(&self, home: &Home, grant: &mut Grant) {
         grant.admin = self.admin.unwrap_or(grant.admin);
         grant.monitor = self.monitor.unwrap_or(grant.monitor);
         grant.rate = self.rate.map_or(grant.rate, |Cap(limit)| limit);
@@ -69,16 +69,16 @@ impl Terms {
             grant.targets = self
                 .targets
                 .iter()
-                .map(|target| full_name(host, target))
+                .map(|target| full_name(home, target))
                 .collect();
         }
     }
 }
 
 /// The name that the gateway lists. A target that is not there yet may come later.
-fn full_name(host: &Host, target: &str) -> String {
-    let remote = Remotes::new(&host.home).get(target).ok().flatten();
-    let model = || Some(host.store.get(target).ok()??.name);
+fn full_name(home: &Home, target: &str) -> String {
+    let remote = Remotes::new(&home.dir).get(target).ok().flatten();
+    let model = || Some(home.store.get(target).ok()??.name);
     remote
         .map(|remote| remote.name)
         .or_else(model)
@@ -90,28 +90,28 @@ fn full_name(host: &Host, target: &str) -> String {
         })
 }
 
-pub fn run(host: &Host, command: Command) -> Result<()> {
-    let store = Store::new(&host.home);
+pub fn run(home: &Home, command: Command) -> Result<()> {
+    let store = Store::new(&home.dir);
     match command {
-        Command::Add(terms) => add(host, &store, terms),
-        Command::Set(terms) => Ok(store.set(&terms.name, |grant| terms.apply(host, grant))?),
+        Command::Add(terms) => add(home, &store, terms),
+        Command::Set(terms) => Ok(store.set(&terms.name, |grant| terms.apply(home, grant))?),
         Command::Rotate { name } => Ok(output::line(store.rotate(&name)?)?),
         Command::Ls(format) => ls(&store.list()?, format.json),
         Command::Rm { name } => rm(&store, &name),
     }
 }
 
-fn add(host: &Host, store: &Store, terms: Terms) -> Result<()> {
+fn add(home: &Home, store: &Store, terms: Terms) -> Result<()> {
     let is_first = store.list()?.is_empty();
     let mut grant = Grant::default();
-    terms.apply(host, &mut grant);
+    terms.apply(home, &mut grant);
     output::line(store.add(terms.name, grant)?)?;
-    let is_open = Config::load(&host.home).is_ok_and(|config| config.allow_anonymous_loopback);
+    let is_open = Config::load(&home.dir).is_ok_and(|config| config.allow_anonymous_loopback);
     if is_first && !is_open {
         tracing::warn!(
             "now that there is a key, clients on this machine need one too. To move them \
              over one by one, set `allow_anonymous_loopback = true` in {} and restart the gateway",
-            host.home.join("config.toml").display()
+            home.dir.join("config.toml").display()
         );
     }
     Ok(())

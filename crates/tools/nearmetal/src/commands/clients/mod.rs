@@ -7,7 +7,7 @@ mod usage;
 
 use anyhow::Result;
 use clap::Subcommand;
-use machine::Host;
+use machine::Home;
 
 use super::blocking;
 
@@ -26,10 +26,10 @@ pub enum Command {
     },
 }
 
-pub async fn run(host: Host, command: Command) -> Result<()> {
+pub async fn run(home: Home, command: Command) -> Result<()> {
     match command {
-        Command::Key(command) => blocking(move || key::run(&host, command)).await,
-        Command::Usage(args) => blocking(move || usage::run(&host, *args)).await,
-        Command::Mcp { verbose } => stdio::serve(host, verbose).await,
+        Command::Key(command) => blocking(move || key::run(&home, command)).await,
+        Command::Usage(args) => blocking(move || usage::run(&home, *args)).await,
+        Command::Mcp { verbose } => stdio::serve(home, verbose).await,
     }
 }

@@ -4,26 +4,26 @@ use std::io::IsTerminal;
 
 use anyhow::Result;
 use gateway::Client;
-use machine::Host;
-use mcp::{Exchange, Pull, Stdio};
+use machine::Home;
+use mcp::{Transport, Pull, Stdio};
 
-pub async fn serve(host: Host, verbose: bool) -> Result<()> {
+pub async fn serve(home: Home, verbose: bool) -> Result<()> {
     if std::io::stdin().is_terminal() {
         tracing::info!("Waiting for an MCP client on stdin; Ctrl-D ends it");
     }
-    let home = host.home.clone();
+    let dir = home.dir.clone();
     // Found for each call, as an agent's session outlasts a gateway.
-    let exchange = Exchange::new(move |request| {
-        let home = home.clone();
-        async move { Client::find(&home).await?.request(request).await }
+    let transport = Transport::new(move |request| {
+        let dir = dir.clone();
+        async move { Client::find(&dir).await?.request(request).await }
     });
     let server = Stdio {
-        home: host.home.clone(),
-        exchange,
+        home: home.dir.clone(),
+        transport,
         // Set but empty is a key that went missing, and must not make its client the owner.
         secret: std::env::var_os("NEARMETAL_KEY").map(|key| key.to_string_lossy().into()),
         pull: Pull::new(move |model| {
-            let stored = host.pull(model, None, None);
+            let stored = home.pull(model, None, None);
             stored
                 .map(|model| model.name)
                 .map_err(|error| error.to_string())

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use ledger::{By, Money, Price, Prices, Query, Reader, moment};
-use machine::Host;
+use machine::Home;
 
 use super::report::Report;
 use crate::cli::Format;
@@ -54,9 +54,9 @@ pub struct Usage {
     format: Format,
 }
 
-pub fn run(host: &Host, args: Usage) -> Result<()> {
+pub fn run(home: &Home, args: Usage) -> Result<()> {
     let (query, prices) = (args.query()?, args.prices());
-    let usage = Reader::open(&host.home)?.usage(&query)?;
+    let usage = Reader::open(&home.dir)?.usage(&query)?;
     let report = Report::new(&query, &usage, prices);
     if args.format.json {
         return Ok(output::json(&report.rows)?);

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use clap::{Args, value_parser};
 use eval::Suite;
-use machine::{Host, Settings};
+use machine::{Home, Settings};
 use terminal::printable;
 
 use super::blocking;
@@ -51,10 +51,10 @@ fn share(text: &str) -> Result<f64, &'static str> {
         .ok_or("it must be a fraction up to 1 or a percentage, such as 0.9 or 90%")
 }
 
-pub async fn run(host: Host, args: Eval) -> Result<()> {
+pub async fn run(home: Home, args: Eval) -> Result<()> {
     let settings: Settings = args.settings.try_into()?;
     let (cases, subjects) = {
-        let (host, path, words) = (host.clone(), args.cases, args.targets);
+        let (home, path, words) = (home.clone(), args.cases, args.targets);
         blocking(move || {
             // The file comes first: a slip in it should cost no download.
             let suite = Suite::read(&path).map_err(|error| anyhow!(safe(&error.to_string())))?;
@@ -62,13 +62,13 @@ pub async fn run(host: Host, args: Eval) -> Result<()> {
                 tracing::info!("{}: {}", path.display(), safe(&note));
             }
             let most = suite.cases.len().min(args.max_parallel.into());
-            Ok((suite.cases, subject::find(&host, words, &settings, most)?))
+            Ok((suite.cases, subject::find(&home, words, &settings, most)?))
         })
         .await?
     };
     let mut reports = Vec::new();
     for subject in &subjects {
-        reports.push(match Pool::start(&host, subject).await {
+        reports.push(match Pool::start(&home, subject).await {
             Ok(pool) => {
                 let answers = pool.ask_all(&cases, args.max_tokens).await;
                 Report::new(subject, pool.seats(), &cases, answers)

@@ -6,7 +6,7 @@ use anyhow::Result;
 use eval::Case;
 use futures_util::future::join_all;
 use gateway::{Client, Gateway};
-use machine::{Fleet, Host, Settings, Target};
+use machine::{Fleet, Home, Settings, Target};
 use terminal::Progress;
 
 use super::ask::{Answer, ask};
@@ -23,16 +23,16 @@ pub struct Pool<'a> {
 }
 
 impl<'a> Pool<'a> {
-    pub async fn start(host: &Host, subject: &'a Subject) -> Result<Self> {
+    pub async fn start(home: &Home, subject: &'a Subject) -> Result<Self> {
         let (seats, gateways) = match &subject.kind {
             Kind::Vm(target) => {
-                let clones = clones(host, target, subject.parallel).await?;
+                let clones = clones(home, target, subject.parallel).await?;
                 let seats: Result<_, _> = clones.iter().map(Gateway::client).collect();
                 (seats?, clones)
             }
             Kind::Remote { .. } => {
-                let fleet = Fleet::new(host.clone(), Settings::default(), Vec::new())?;
-                let gateway = Gateway::recorded(&host.home, fleet)?;
+                let fleet = Fleet::new(home.clone(), Settings::default(), Vec::new())?;
+                let gateway = Gateway::recorded(&home.dir, fleet)?;
                 let seats: Result<_, _> = (0..subject.parallel).map(|_| gateway.client()).collect();
                 (seats?, vec![gateway])
             }
@@ -69,7 +69,7 @@ impl<'a> Pool<'a> {
     }
 }
 
-async fn clones(host: &Host, target: &Target, wanted: usize) -> Result<Vec<Gateway>> {
+async fn clones(home: &Home, target: &Target, wanted: usize) -> Result<Vec<Gateway>> {
     let mut target = target.clone();
     if target.settings.threads.is_none() {
         // With the engine's kernels, an answer would otherwise depend on how many others were busy.
@@ -77,9 +77,9 @@ async fn clones(host: &Host, target: &Target, wanted: usize) -> Result<Vec<Gatew
         target.settings.threads = Some(each.max(1).try_into()?);
     }
     // The first boot leaves a snapshot, which the others resume from.
-    let mut clones = vec![clone(host, &target).await?];
+    let mut clones = vec![clone(home, &target).await?];
     let mut refusal = None;
-    for further in join_all((1..wanted).map(|_| clone(host, &target))).await {
+    for further in join_all((1..wanted).map(|_| clone(home, &target))).await {
         match further {
             Ok(clone) => clones.push(clone),
             Err(error) => refusal = Some(error),
@@ -95,10 +95,10 @@ async fn clones(host: &Host, target: &Target, wanted: usize) -> Result<Vec<Gatew
     Ok(clones)
 }
 
-async fn clone(host: &Host, target: &Target) -> Result<Gateway> {
-    let limits = gateway::Config::load(&host.home)?.limits();
-    let fleet = Fleet::clone_of(limits, host.clone(), target.clone());
-    let gateway = Gateway::recorded(&host.home, fleet)?;
+async fn clone(home: &Home, target: &Target) -> Result<Gateway> {
+    let limits = gateway::Config::load(&home.dir)?.limits();
+    let fleet = Fleet::clone_of(limits, home.clone(), target.clone());
+    let gateway = Gateway::recorded(&home.dir, fleet)?;
     gateway.start().await?;
     Ok(gateway)
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use gateway::remote::Remotes;
 use machine::drivers::lume;
 use machine::fit::Needs;
-use machine::{DriverKind, Host, Settings, Target};
+use machine::{DriverKind, Home, Settings, Target};
 use plan::Room;
 use plan::units::show;
 
@@ -26,19 +26,19 @@ pub enum Kind {
 
 /// Builds and downloads whatever the targets lack. It blocks.
 pub fn find(
-    host: &Host,
+    home: &Home,
     words: Vec<String>,
     settings: &Settings,
     most: usize,
 ) -> Result<Vec<Subject>> {
     let (mut known, mut models) = (Vec::new(), Vec::new());
     for word in &words {
-        let kind = match host.named(word)? {
+        let kind = match home.named(word)? {
             Some(target) => {
-                host.prepare(&[], &target.settings)?;
+                home.prepare(&[], &target.settings)?;
                 Some(Kind::Vm(Box::new(target)))
             }
-            None => (Remotes::new(&host.home).get(word)?)
+            None => (Remotes::new(&home.dir).get(word)?)
                 .map(|remote| Kind::Remote { name: remote.name }),
         };
         if kind.is_none() {
@@ -56,7 +56,7 @@ pub fn find(
         }
         Vec::new().into_iter()
     } else {
-        host.prepare(&models, settings)?.into_iter()
+        home.prepare(&models, settings)?.into_iter()
     };
     let mut next_model = || {
         let model = models.next().expect("there is one for each word");
@@ -70,7 +70,7 @@ pub fn find(
     let mut clones = most;
     for kind in &kinds {
         if let Kind::Vm(target) = kind {
-            clones = affordable(host, target, allowed(host, target, clones)?)?;
+            clones = affordable(home, target, allowed(home, target, clones)?)?;
         }
     }
     let subject = |(word, kind)| Subject {
@@ -86,11 +86,11 @@ pub fn find(
 }
 
 /// How many of the `wanted` clones macOS allows. If none, the first one's start says why.
-fn allowed(host: &Host, target: &Target, wanted: usize) -> Result<usize> {
+fn allowed(home: &Home, target: &Target, wanted: usize) -> Result<usize> {
     if target.settings.driver != DriverKind::Lume {
         return Ok(wanted);
     }
-    let clones = lume::vacancies(host)?.clamp(1, wanted);
+    let clones = lume::vacancies(home)?.clamp(1, wanted);
     if clones < wanted {
         tracing::info!(
             "macOS runs at most {} macOS guests, so clones run {clones} at a time, not {wanted}",
@@ -101,11 +101,11 @@ fn allowed(host: &Host, target: &Target, wanted: usize) -> Result<usize> {
 }
 
 /// How many of the `wanted` clones fit beside all that runs now.
-fn affordable(host: &Host, target: &Target, wanted: usize) -> Result<usize> {
+fn affordable(home: &Home, target: &Target, wanted: usize) -> Result<usize> {
     let Some(room) = Room::here().filter(|_| wanted > 1 && !target.settings.force) else {
         return Ok(wanted);
     };
-    let needs = Needs::of(host, target)?;
+    let needs = Needs::of(home, target)?;
     let (first, further) = (needs.alone(), needs.beside([target]));
     let clones = within(room.free(), first, further).min(wanted);
     if clones < wanted {

@@ -6,7 +6,7 @@ mod unit;
 use anyhow::Result;
 use clap::{CommandFactory, Subcommand};
 use clap_complete::Shell;
-use machine::Host;
+use machine::Home;
 
 use crate::cli::Cli;
 use crate::output;
@@ -20,9 +20,9 @@ pub enum Command {
     Completions { shell: Shell },
 }
 
-pub fn run(host: &Host, command: Command) -> Result<()> {
+pub fn run(home: &Home, command: Command) -> Result<()> {
     match command {
-        Command::Service(command) => service::run(host, command),
+        Command::Service(command) => service::run(home, command),
         Command::Completions { shell } => Ok(output::write(&completions(shell))?),
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand, ValueEnum};
-use machine::Host;
+use machine::Home;
 
 use super::unit::{LABEL, Unit};
 use crate::commands::serving::gateway_name;
@@ -49,15 +49,15 @@ enum Manager {
     Launchd,
 }
 
-pub fn run(host: &Host, command: Command) -> Result<()> {
+pub fn run(home: &Home, command: Command) -> Result<()> {
     match command {
-        Command::Install(args) => install(host, &args),
+        Command::Install(args) => install(home, &args),
         Command::Remove(Choice { manager }) => remove(manager),
     }
 }
 
-fn install(host: &Host, args: &Install) -> Result<()> {
-    let (manager, unit) = (args.choice.manager, describe(host, args)?);
+fn install(home: &Home, args: &Install) -> Result<()> {
+    let (manager, unit) = (args.choice.manager, describe(home, args)?);
     let text = match manager {
         Manager::Systemd => unit.for_systemd(),
         Manager::Launchd => unit.for_launchd(),
@@ -68,7 +68,7 @@ fn install(host: &Host, args: &Install) -> Result<()> {
     let path = manager.file()?;
     files::write_atomic(&path, text)?;
     // launchd does not make the folder of a log.
-    std::fs::create_dir_all(&host.home)?;
+    std::fs::create_dir_all(&home.dir)?;
     if let Err(cause) = manager.start(&unit) {
         bail!("{} is written, but {cause}", path.display());
     }
@@ -88,7 +88,7 @@ fn remove(manager: Manager) -> Result<()> {
     Ok(())
 }
 
-fn describe(host: &Host, args: &Install) -> Result<Unit> {
+fn describe(home: &Home, args: &Install) -> Result<Unit> {
     let mut command = vec![text(std::env::current_exe()?)?, "serve".into()];
     command.extend(args.listen.map(|address| format!("--listen={address}")));
     for target in &args.targets {
@@ -97,17 +97,17 @@ fn describe(host: &Host, args: &Install) -> Result<Unit> {
                 "{target} is no target; write ./{target} for a file"
             )));
         }
-        command.push(text(gateway_name(host, target))?);
+        command.push(text(gateway_name(home, target))?);
     }
     Ok(Unit {
         command,
         environment: vec![
-            ("NEARMETAL_HOME", text(&host.home)?),
-            ("NEARMETAL_CACHE", text(host.cache.path(""))?),
+            ("NEARMETAL_HOME", text(&home.dir)?),
+            ("NEARMETAL_CACHE", text(home.cache.path(""))?),
             // A manager's own may lack QEMU.
             ("PATH", text(std::env::var_os("PATH").unwrap_or_default())?),
         ],
-        log: text(host.home.join("service.log"))?,
+        log: text(home.dir.join("service.log"))?,
     })
 }
 

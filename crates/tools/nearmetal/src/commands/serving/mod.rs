@@ -9,7 +9,7 @@ mod vms;
 use anyhow::Result;
 use clap::Subcommand;
 use gateway::remote::Remotes;
-use machine::Host;
+use machine::Home;
 use machine::named::Registry;
 
 use super::blocking;
@@ -40,23 +40,23 @@ pub enum Command {
     Remote(remote::Command),
 }
 
-pub async fn run(host: Host, command: Command) -> Result<()> {
+pub async fn run(home: Home, command: Command) -> Result<()> {
     match command {
-        Command::Run(args) => run::run(host, args).await,
-        Command::Serve(args) => serve::serve(host, args).await,
-        Command::Ps(format) => vms::ps(&host, format.json).await,
-        Command::Stop { target } => vms::stop(&host, &target).await,
-        Command::Logs { target, follow } => vms::logs(&host, &target, follow).await,
-        Command::Vm(command) => named::run(host, command).await,
-        Command::Remote(command) => blocking(move || remote::run(&host, command)).await,
+        Command::Run(args) => run::run(home, args).await,
+        Command::Serve(args) => serve::serve(home, args).await,
+        Command::Ps(format) => vms::ps(&home, format.json).await,
+        Command::Stop { target } => vms::stop(&home, &target).await,
+        Command::Logs { target, follow } => vms::logs(&home, &target, follow).await,
+        Command::Vm(command) => named::run(home, command).await,
+        Command::Remote(command) => blocking(move || remote::run(&home, command)).await,
     }
 }
 
 /// What a gateway knows a target by. A file's path is made absolute, as commands run in any folder.
-pub(super) fn gateway_name(host: &Host, target: &str) -> String {
-    let is_stored = Registry::new(host).exists(target)
-        || matches!(host.store.get(target), Ok(Some(_)))
-        || matches!(Remotes::new(&host.home).get(target), Ok(Some(_)));
+pub(super) fn gateway_name(home: &Home, target: &str) -> String {
+    let is_stored = Registry::new(home).exists(target)
+        || matches!(home.store.get(target), Ok(Some(_)))
+        || matches!(Remotes::new(&home.dir).get(target), Ok(Some(_)));
     let file = std::fs::canonicalize(target)
         .ok()
         .filter(|path| !is_stored && path.is_file());

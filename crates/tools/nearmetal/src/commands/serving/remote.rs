@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use clap::Subcommand;
 use gateway::Config;
 use gateway::remote::{Remote, Remotes};
-use machine::Host;
+use machine::Home;
 use machine::named::Registry;
 
 use crate::cli::Format;
@@ -31,8 +31,8 @@ pub enum Command {
     Rm { name: String },
 }
 
-pub fn run(host: &Host, command: Command) -> Result<()> {
-    let remotes = Remotes::new(&host.home);
+pub fn run(home: &Home, command: Command) -> Result<()> {
+    let remotes = Remotes::new(&home.dir);
     match command {
         Command::Add {
             name,
@@ -42,10 +42,10 @@ pub fn run(host: &Host, command: Command) -> Result<()> {
         } => {
             let remote = Remote::new(&name, &url, &model, key_env.as_deref())
                 .map_err(|error| WrongCall(error.to_string()))?;
-            if host.store.get(&name)?.is_some() {
+            if home.store.get(&name)?.is_some() {
                 bail!("{name} is the name of a model; choose another for the remote");
             }
-            if Registry::new(host).exists(&name) {
+            if Registry::new(home).exists(&name) {
                 bail!("{name} is the name of a VM; choose another for the remote");
             }
             remotes.add(remote.clone())?;
@@ -67,14 +67,14 @@ pub fn run(host: &Host, command: Command) -> Result<()> {
         }
         Command::Rm { name } => {
             // The gateway would not start without it.
-            let fallbacks = Config::load(&host.home).unwrap_or_default().fallback;
+            let fallbacks = Config::load(&home.dir).unwrap_or_default().fallback;
             let mut pairs = fallbacks.iter();
             if let Some((target, _)) =
                 pairs.find(|(_, remote)| remote.get_ref().eq_ignore_ascii_case(&name))
             {
                 bail!("{name} is the fallback of {target}; take that out of config.toml first");
             }
-            for record in Registry::new(host).list().into_iter().flatten() {
+            for record in Registry::new(home).list().into_iter().flatten() {
                 if record
                     .fallback
                     .is_some_and(|it| it.eq_ignore_ascii_case(&name))

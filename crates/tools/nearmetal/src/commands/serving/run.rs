@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 use gateway::remote::Remotes;
 use gateway::{Client, Config, Gateway};
-use machine::{Fleet, Host, Settings, Target};
+use machine::{Fleet, Home, Settings, Target};
 use serde_json::{Value, json};
 use terminal::printable;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, stdin};
@@ -28,13 +28,13 @@ pub struct Run {
     pub settings: SettingsArgs,
 }
 
-pub async fn run(host: Host, args: Run) -> Result<()> {
+pub async fn run(home: Home, args: Run) -> Result<()> {
     // A running gateway has settings of its own, and might not even use a VM.
     let may_share = args.settings == SettingsArgs::default();
     if let Some(vm) = args
         .target
         .as_ref()
-        .map_or(Ok(None), |word| host.named(word))?
+        .map_or(Ok(None), |word| home.named(word))?
     {
         args.settings.check_absent(vm.name())?;
     }
@@ -52,7 +52,7 @@ pub async fn run(host: Host, args: Run) -> Result<()> {
                 .into()
         ));
     }
-    let (client, target, _private) = connect(host, args.target, settings, may_share).await?;
+    let (client, target, _private) = connect(home, args.target, settings, may_share).await?;
     match prompt {
         Some(prompt) => answer(&client, &target, &[message("user", &prompt)])
             .await
@@ -63,43 +63,43 @@ pub async fn run(host: Host, args: Run) -> Result<()> {
 
 /// The running gateway if it can serve this call, and otherwise one of our own.
 async fn connect(
-    host: Host,
+    home: Home,
     target: Option<String>,
     settings: Settings,
     may_share: bool,
 ) -> Result<(Client, String, Option<Gateway>)> {
-    let running = Client::find(&host.home).await.ok().filter(|_| may_share);
+    let running = Client::find(&home.dir).await.ok().filter(|_| may_share);
     let target = match (target, &running) {
         (None, Some(client)) => client.default_target().await?,
         (target, _) => target,
     };
     let target = target.unwrap_or_else(|| models::DEFAULT_MODEL.into());
-    let name = super::gateway_name(&host, &target);
+    let name = super::gateway_name(&home, &target);
     if let Some(client) = running
         && client.knows(&name).await?
     {
         return Ok((client, name, None));
     }
-    let home = host.home.clone();
-    let (fleet, name) = blocking(move || own_fleet(host, target, settings)).await?;
-    let gateway = Gateway::recorded(&home, fleet)?;
+    let dir = home.dir.clone();
+    let (fleet, name) = blocking(move || own_fleet(home, target, settings)).await?;
+    let gateway = Gateway::recorded(&dir, fleet)?;
     gateway.start().await?;
     Ok((gateway.client()?, name, Some(gateway)))
 }
 
 /// Also returns what it calls the target.
-fn own_fleet(host: Host, word: String, settings: Settings) -> Result<(Fleet, String)> {
-    let vm = host.named(&word)?;
-    if vm.is_none() && Remotes::new(&host.home).get(&word)?.is_some() {
-        return Ok((Fleet::new(host, settings, Vec::new())?, word));
+fn own_fleet(home: Home, word: String, settings: Settings) -> Result<(Fleet, String)> {
+    let vm = home.named(&word)?;
+    if vm.is_none() && Remotes::new(&home.dir).get(&word)?.is_some() {
+        return Ok((Fleet::new(home, settings, Vec::new())?, word));
     }
     warn_of_missing_protections();
     let target = match vm {
-        Some(vm) => host.prepare(&[], &vm.settings).map(|_| vm)?,
-        None => Target::new(host.prepare(&[word], &settings)?.remove(0), settings),
+        Some(vm) => home.prepare(&[], &vm.settings).map(|_| vm)?,
+        None => Target::new(home.prepare(&[word], &settings)?.remove(0), settings),
     };
-    let (name, limits) = (target.name().into(), Config::load(&host.home)?.limits());
-    Ok((Fleet::clone_of(limits, host, target), name))
+    let (name, limits) = (target.name().into(), Config::load(&home.dir)?.limits());
+    Ok((Fleet::clone_of(limits, home, target), name))
 }
 
 async fn piped_prompt() -> Result<String> {

@@ -7,7 +7,7 @@ use clap::Args;
 use gateway::remote::Remotes;
 use gateway::{Claim, Config, Gateway, config};
 use machine::named::Registry;
-use machine::{Fleet, Host, Settings};
+use machine::{Fleet, Home, Settings};
 use plan::units::show;
 use serde_json::json;
 
@@ -26,12 +26,12 @@ pub struct Serve {
     pub settings: SettingsArgs,
 }
 
-pub async fn serve(host: Host, args: Serve) -> Result<()> {
+pub async fn serve(home: Home, args: Serve) -> Result<()> {
     let settings: Settings = args.settings.try_into()?;
-    let mut config = Config::load(&host.home)?;
+    let mut config = Config::load(&home.dir)?;
     config.listen = args.listen.unwrap_or(config.listen);
     let its_config = config.clone();
-    let claim = Claim::new(&host.home, config).await?;
+    let claim = Claim::new(&home.dir, config).await?;
     let (mut address, needs_key) = (claim.address(), claim.needs_key()?);
     if address.ip().is_unspecified() {
         tracing::info!("Listening on {address}, without TLS");
@@ -39,7 +39,7 @@ pub async fn serve(host: Host, args: Serve) -> Result<()> {
     }
     let (fleet, remotes) = claim
         .stand_by(blocking(move || {
-            prepare(host, args.targets, settings, &its_config)
+            prepare(home, args.targets, settings, &its_config)
         }))
         .await?;
     let example = remotes.first().cloned();
@@ -63,21 +63,21 @@ pub async fn serve(host: Host, args: Serve) -> Result<()> {
 
 /// Builds and downloads whatever `targets` lack. Also returns the names of the remotes among them.
 fn prepare(
-    host: Host,
+    home: Home,
     targets: Vec<String>,
     settings: Settings,
     config: &Config,
 ) -> Result<(Fleet, Vec<String>)> {
     let (mut vms, mut models, mut remotes) = (Vec::new(), Vec::new(), Vec::new());
     for word in targets {
-        match (host.named(&word)?, Remotes::new(&host.home).get(&word)?) {
+        match (home.named(&word)?, Remotes::new(&home.dir).get(&word)?) {
             (Some(vm), _) => vms.push(vm),
             (_, Some(remote)) if remotes.contains(&remote.name) => {}
             (_, Some(remote)) => remotes.push(remote.name),
             _ => models.push(word),
         }
     }
-    for problem in Registry::new(&host)
+    for problem in Registry::new(&home)
         .list()
         .into_iter()
         .filter_map(Result::err)
@@ -87,11 +87,11 @@ fn prepare(
     let mut given = Vec::new();
     // Remotes alone need no engine and no QEMU, and a named VM needs what its own settings say.
     if !models.is_empty() || (remotes.is_empty() && vms.is_empty()) {
-        let words = models.iter().map(|word| super::gateway_name(&host, word));
-        given.extend(words.zip(host.prepare(&models, &settings)?));
+        let words = models.iter().map(|word| super::gateway_name(&home, word));
+        given.extend(words.zip(home.prepare(&models, &settings)?));
     }
     for vm in &vms {
-        host.prepare(&[], &vm.settings)?;
+        home.prepare(&[], &vm.settings)?;
     }
     if !vms.is_empty() && settings != Settings::default() {
         tracing::warn!("the VM settings are for models; named VMs keep their own");
@@ -103,7 +103,7 @@ fn prepare(
     limits.bandwidth = config.reserve_bandwidth.map(unreserved).transpose()?;
     let names = vms.iter().map(|vm| vm.name().into()).collect();
     Ok((
-        Fleet::within(limits, host, settings, given)?.with_vms(names),
+        Fleet::within(limits, home, settings, given)?.with_vms(names),
         remotes,
     ))
 }

@@ -3,14 +3,14 @@
 use anyhow::Result;
 use bytesize::ByteSize;
 use gateway::Client;
-use machine::Host;
+use machine::Home;
 use serde_json::Value;
 
 use super::gateway_name;
 use crate::output;
 
-pub async fn ps(host: &Host, json: bool) -> Result<()> {
-    let client = Client::find(&host.home).await?;
+pub async fn ps(home: &Home, json: bool) -> Result<()> {
+    let client = Client::find(&home.dir).await?;
     let vms = client.vms().await?;
     if let Some(sign) = client.pressure().await? {
         tracing::warn!("{sign}");
@@ -70,17 +70,17 @@ fn row(vm: &Value) -> [String; 8] {
     .map(|cell| cell.unwrap_or_else(|| "-".into()))
 }
 
-pub async fn stop(host: &Host, target: &str) -> Result<()> {
-    Ok(Client::find(&host.home)
+pub async fn stop(home: &Home, target: &str) -> Result<()> {
+    Ok(Client::find(&home.dir)
         .await?
-        .stop(&gateway_name(host, target))
+        .stop(&gateway_name(home, target))
         .await?)
 }
 
-pub async fn logs(host: &Host, target: &str, follow: bool) -> Result<()> {
-    let client = Client::find(&host.home).await?;
+pub async fn logs(home: &Home, target: &str, follow: bool) -> Result<()> {
+    let client = Client::find(&home.dir).await?;
     client
-        .log(&gateway_name(host, target), follow, |text| {
+        .log(&gateway_name(home, target), follow, |text| {
             Ok(output::write(text)?)
         })
         .await

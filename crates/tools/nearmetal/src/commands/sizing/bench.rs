@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
-use machine::{DriverKind, Host, Settings, Target};
+use machine::{DriverKind, Home, Settings, Target};
 use measure::{Local, Remote, Shape, Speeds, Subject, Workload};
 use serde::Serialize;
 
@@ -121,7 +121,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
         .ok_or("it must be a fraction up to 2 or a percentage, such as 0.9 or 90%")
 }
 
-pub async fn bench(host: Host, args: Bench) -> Result<()> {
+pub async fn bench(home: Home, args: Bench) -> Result<()> {
     if let Some(BenchCommand::Compare {
         native,
         vm,
@@ -131,7 +131,7 @@ pub async fn bench(host: Host, args: Bench) -> Result<()> {
         let speeds = measure::compare(&native, &vm)?;
         return conclude(&speeds, &speeds, &verdict);
     }
-    let named = named_vm(&host, args.target.clone()).await?;
+    let named = named_vm(&home, args.target.clone()).await?;
     let mut settings: Settings = match &named {
         None => args.settings.try_into()?,
         Some(vm) if args.settings == SettingsArgs::default() => vm.settings.clone(),
@@ -158,7 +158,7 @@ pub async fn bench(host: Host, args: Bench) -> Result<()> {
         .as_deref()
         .map_or(Ok(()), |file| check_destination(file, "--html"))?;
     let target = match args.synthetic {
-        Some(shape) => Some(generate(host.clone(), shape).await?),
+        Some(shape) => Some(generate(home.clone(), shape).await?),
         None => args.target,
     };
     if args.generate_only {
@@ -169,7 +169,7 @@ pub async fn bench(host: Host, args: Bench) -> Result<()> {
             let target = target.context("the parser demands a target without --url")?;
             Subject::Local(Local {
                 synthetic: args.synthetic,
-                ..prepare(host, target, named, settings).await?
+                ..prepare(home, target, named, settings).await?
             })
         }
         (Some(remote), Some(target)) => {
@@ -183,7 +183,7 @@ pub async fn bench(host: Host, args: Bench) -> Result<()> {
             }
             settings.driver = DriverKind::Native;
             settings.check().map_err(wrong)?;
-            let native = Some(prepare(host, target, named, settings).await?);
+            let native = Some(prepare(home, target, named, settings).await?);
             Subject::Remote { remote, native }
         }
         (Some(_), None) if settings != Settings::default() || args.verdict.min_share.is_some() => {
@@ -222,23 +222,23 @@ fn conclude(report: &(impl Display + Serialize), speeds: &Speeds, verdict: &Verd
     Ok(printed?)
 }
 
-async fn generate(host: Host, shape: Shape) -> Result<String> {
-    let path = super::blocking(move || Ok(shape.ensure(&host)?)).await?;
+async fn generate(home: Home, shape: Shape) -> Result<String> {
+    let path = super::blocking(move || Ok(shape.ensure(&home)?)).await?;
     let path = path.into_os_string().into_string().ok();
     path.context("the cache's path is not UTF-8; set NEARMETAL_CACHE to one that is")
 }
 
-async fn named_vm(host: &Host, target: Option<String>) -> Result<Option<Target>> {
+async fn named_vm(home: &Home, target: Option<String>) -> Result<Option<Target>> {
     let Some(target) = target else {
         return Ok(None);
     };
-    let host = host.clone();
-    super::blocking(move || Ok(host.named(&target)?)).await
+    let home = home.clone();
+    super::blocking(move || Ok(home.named(&target)?)).await
 }
 
 /// `named` is the VM that `target` names, if it names one.
 pub(super) async fn prepare(
-    host: Host,
+    home: Home,
     target: String,
     named: Option<Target>,
     settings: Settings,
@@ -247,13 +247,13 @@ pub(super) async fn prepare(
     super::blocking(move || {
         let model = match named {
             Some(vm) => {
-                host.prepare(&[], &settings)?;
+                home.prepare(&[], &settings)?;
                 vm.model
             }
-            None => host.prepare(&[target], &settings)?.remove(0),
+            None => home.prepare(&[target], &settings)?.remove(0),
         };
         Ok(Local {
-            host,
+            home,
             model,
             settings,
             synthetic: None,

@@ -6,7 +6,7 @@ mod plan;
 
 use anyhow::Result;
 use clap::Subcommand;
-use machine::Host;
+use machine::Home;
 
 use super::{blocking, warn_of_missing_protections};
 
@@ -20,10 +20,10 @@ pub enum Command {
     Doctor(doctor::Args),
 }
 
-pub async fn run(host: Host, command: Command) -> Result<()> {
+pub async fn run(home: Home, command: Command) -> Result<()> {
     match command {
-        Command::Bench(args) => bench::bench(host, *args).await,
-        Command::Plan(args) => blocking(move || plan::plan(&host, *args)).await,
-        Command::Doctor(args) => doctor::doctor(host, args).await,
+        Command::Bench(args) => bench::bench(home, *args).await,
+        Command::Plan(args) => blocking(move || plan::plan(&home, *args)).await,
+        Command::Doctor(args) => doctor::doctor(home, args).await,
     }
 }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
-use machine::Host;
+use machine::Home;
 use models::Model;
 
 use crate::cli::Format;
@@ -45,27 +45,27 @@ pub struct Pull {
     pub format: Format,
 }
 
-pub fn run(host: &Host, command: Command) -> Result<()> {
+pub fn run(home: &Home, command: Command) -> Result<()> {
     match command {
-        Command::Pull(args) => pull(host, args),
-        Command::Ls(format) => ls(host, format.json),
-        Command::Show(args) => show::run(host, &args),
-        Command::Rm(args) => remove::rm(host, &args),
-        Command::Prune(format) => remove::prune(host, format.json),
+        Command::Pull(args) => pull(home, args),
+        Command::Ls(format) => ls(home, format.json),
+        Command::Show(args) => show::run(home, &args),
+        Command::Rm(args) => remove::rm(home, &args),
+        Command::Prune(format) => remove::prune(home, format.json),
     }
 }
 
-fn pull(host: &Host, args: Pull) -> Result<()> {
+fn pull(home: &Home, args: Pull) -> Result<()> {
     super::warn_of_missing_protections();
     let projector = args.projector.as_deref().map(models::Projector::at);
     let projector = projector.transpose()?;
-    let mut model = host.pull(
+    let mut model = home.pull(
         &args.model,
         args.name.as_deref(),
         settings::prebuilt(args.engine).as_deref(),
     )?;
     if let Some(projector) = projector {
-        model = host.store.set_projector(&model.name, &projector)?;
+        model = home.store.set_projector(&model.name, &projector)?;
     }
     Ok(if args.format.json {
         output::json(&model)
@@ -74,9 +74,9 @@ fn pull(host: &Host, args: Pull) -> Result<()> {
     }?)
 }
 
-fn ls(host: &Host, json: bool) -> Result<()> {
-    let models = host.store.list();
-    for problem in host.store.problems() {
+fn ls(home: &Home, json: bool) -> Result<()> {
+    let models = home.store.list();
+    for problem in home.store.problems() {
         tracing::warn!("{problem}");
     }
     if json {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use clap::Args;
 use gateway::Client;
-use machine::Host;
+use machine::Home;
 use serde_json::json;
 
 use super::size;
@@ -26,13 +26,13 @@ struct Dependant {
     remedy: String,
 }
 
-pub fn rm(host: &Host, args: &Rm) -> Result<()> {
+pub fn rm(home: &Home, args: &Rm) -> Result<()> {
     // One wrong name, or one model that is needed, and nothing is removed.
-    let dependants = tokio::runtime::Handle::current().block_on(dependants(host))?;
+    let dependants = tokio::runtime::Handle::current().block_on(dependants(home))?;
     let mut names = Vec::new();
     for model in &args.models {
-        let name = host.store.stored_name(model)?;
-        host.check_unneeded(&name)?;
+        let name = home.store.stored_name(model)?;
+        home.check_unneeded(&name)?;
         if let Some(Dependant { vm, remedy, .. }) = dependants.iter().find(|it| it.model == name) {
             bail!("the VM {vm} needs the model {name}; {remedy}");
         }
@@ -43,7 +43,7 @@ pub fn rm(host: &Host, args: &Rm) -> Result<()> {
 
     let mut rows = Vec::new();
     for name in names {
-        let freed = host.remove(&name)?.freed_bytes;
+        let freed = home.remove(&name)?.freed_bytes;
         if !args.format.json {
             output::line(format_args!("Removed {name}, and freed {}", size(freed)))?;
         }
@@ -55,8 +55,8 @@ pub fn rm(host: &Host, args: &Rm) -> Result<()> {
     Ok(())
 }
 
-async fn dependants(host: &Host) -> Result<Vec<Dependant>> {
-    let gateway = match Client::find(&host.home).await {
+async fn dependants(home: &Home) -> Result<Vec<Dependant>> {
+    let gateway = match Client::find(&home.dir).await {
         Err(gateway::Error::NotRunning) => return Ok(Vec::new()),
         result => result?,
     };
@@ -81,9 +81,9 @@ async fn dependants(host: &Host) -> Result<Vec<Dependant>> {
     Ok(named.chain(running).collect())
 }
 
-pub fn prune(host: &Host, json: bool) -> Result<()> {
-    let mut freed = host.prune()?;
-    freed.extend(measure::prune_synthetic(host)?);
+pub fn prune(home: &Home, json: bool) -> Result<()> {
+    let mut freed = home.prune()?;
+    freed.extend(measure::prune_synthetic(home)?);
     let total: u64 = freed.iter().map(|it| it.bytes).sum();
     let rows = freed
         .iter()

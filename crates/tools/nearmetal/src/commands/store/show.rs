@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use machine::Host;
+use machine::Home;
 use models::Model;
 use models::gguf::{Header, Value};
 use serde::Serialize;
@@ -41,12 +41,12 @@ struct Description<'a> {
     template: Option<&'a str>,
 }
 
-pub fn run(host: &Host, args: &Show) -> Result<()> {
+pub fn run(home: &Home, args: &Show) -> Result<()> {
     let name = &args.model;
-    if args.header && Path::new(name).is_file() && host.store.get(name)?.is_none() {
+    if args.header && Path::new(name).is_file() && home.store.get(name)?.is_none() {
         return Ok(output::json(&Header::read(name)?)?);
     }
-    let model = host.store.find(name)?;
+    let model = home.store.find(name)?;
     let model =
         model.with_context(|| format!("{name} is not stored; run `nearmetal pull {name}`"))?;
     let header = model.header()?;

@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use super::Error as Lume;
 use crate::Error;
-use crate::group::Group;
+use crate::group::ProcessGroup;
 use terminal::printable;
 
 const LUME: Tool = Tool {
@@ -67,7 +67,7 @@ impl Drop for Owned {
 pub struct Cli {
     program: PathBuf,
     /// A call is cut short when this is stopped.
-    group: Arc<Group>,
+    group: Arc<ProcessGroup>,
 }
 
 impl Cli {
@@ -78,7 +78,7 @@ impl Cli {
         })
     }
 
-    pub fn within(&self, group: &Arc<Group>) -> Self {
+    pub fn within(&self, group: &Arc<ProcessGroup>) -> Self {
         Self {
             program: self.program.clone(),
             group: Arc::clone(group),

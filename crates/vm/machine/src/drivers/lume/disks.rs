@@ -16,7 +16,7 @@ use files::{At, Freed, Lock};
 use super::cli::{Cli, Details};
 use super::{Error as Lume, MOST_GUESTS, secret};
 use crate::named::Registry;
-use crate::{Error, Host};
+use crate::{Error, Home};
 
 const RUN: &str = "run";
 const KEPT: &str = "kept";
@@ -44,8 +44,8 @@ impl Drop for Claim {
 }
 
 impl Disks {
-    pub fn open(host: &Host) -> Result<Self, Error> {
-        let folder = host.home.join("lume");
+    pub fn open(home: &Home) -> Result<Self, Error> {
+        let folder = home.dir.join("lume");
         let path = folder.join("password");
         if !path.exists() {
             let _lock = Lock::acquire(&folder.join("lock"), "another macOS guest's start")?;
@@ -65,8 +65,8 @@ impl Disks {
     }
 
     /// Whether the home has ever started a macOS guest.
-    pub fn are_used(host: &Host) -> bool {
-        host.home.join("lume").is_dir()
+    pub fn are_used(home: &Home) -> bool {
+        home.dir.join("lume").is_dir()
     }
 
     /// A name for a guest, unless there is no room for another.
@@ -105,7 +105,7 @@ impl Disks {
     }
 
     /// Deletes the clones that killed processes left, and the disks that no record names.
-    pub fn sweep(&self, host: &Host, lume: &Cli) -> Result<Vec<Freed>, Error> {
+    pub fn sweep(&self, home: &Home, lume: &Cli) -> Result<Vec<Freed>, Error> {
         let mut freed = Vec::new();
         for Details { name, .. } in lume.list()? {
             let Some(kind) = self.kind(&name) else {
@@ -116,7 +116,7 @@ impl Disks {
             };
             // Read after the claim, which a snapshot holds until its record is written.
             let is_named = || {
-                let all = Registry::new(host).environments();
+                let all = Registry::new(home).environments();
                 all.map_or(true, |all| {
                     (all.iter()).any(|(_, record)| record.disk.as_ref() == Some(&name))
                 })

@@ -6,7 +6,7 @@ use files::Lock;
 use super::Error as Lume;
 use super::cli::Cli;
 use crate::named::check_name;
-use crate::{Error, Host};
+use crate::{Error, Home};
 
 /// The one that Lume documents as having SSH and the user `lume`.
 const DEFAULT: &str = "macos-tahoe-cua:26.5.2";
@@ -43,7 +43,7 @@ impl<'a> Image<'a> {
     }
 
     /// The name of Lume's VM. The first call downloads it.
-    pub fn ensure(self, host: &Host, lume: &Cli) -> Result<String, Error> {
+    pub fn ensure(self, home: &Home, lume: &Cli) -> Result<String, Error> {
         let key = match self {
             Self::Own(name) if lume.has(name)? => return Ok(name.into()),
             Self::Own(name) => return Err(Lume::UnknownImage(name.into()).into()),
@@ -54,7 +54,7 @@ impl<'a> Image<'a> {
         if lume.has(&name)? {
             return Ok(name);
         }
-        let lock = host.cache.path(format!("{name}.lock"));
+        let lock = home.cache.path(format!("{name}.lock"));
         let _lock = Lock::acquire(&lock, "another download of macOS")?;
         if lume.has(&name)? {
             return Ok(name);

@@ -17,7 +17,7 @@ use files::Freed;
 use plan::{Anatomy, Memory};
 
 use super::{Accel, Driver, Launch, Started};
-use crate::{Host, Settings, fit};
+use crate::{Home, Settings, fit};
 use cli::Cli;
 pub(crate) use disks::Claim;
 use disks::Disks;
@@ -35,17 +35,17 @@ const LEAST_CPUS: u16 = 2;
 pub(crate) struct Lume;
 
 impl Driver for Lume {
-    fn check_host(&self, host: &Host, _: &Settings) -> Result<(), crate::Error> {
+    fn check_host(&self, home: &Home, _: &Settings) -> Result<(), crate::Error> {
         Cli::find()?;
-        Share::place(&host.home)?;
+        Share::place(&home.dir)?;
         Ok(())
     }
 
     fn start(&self, launch: &Launch<'_>) -> Result<Started, crate::Error> {
-        let Launch { host, vm, .. } = launch;
-        let (unbound, disks) = (Cli::find()?, Disks::open(host)?);
+        let Launch { home, vm, .. } = launch;
+        let (unbound, disks) = (Cli::find()?, Disks::open(home)?);
         let lume = unbound.within(launch.group);
-        if let Err(error) = disks.sweep(host, &lume) {
+        if let Err(error) = disks.sweep(home, &lume) {
             vm.note(&format!("An unused disk stays: {error}"));
         }
         let disk = disks.admit(&lume)?;
@@ -54,13 +54,13 @@ impl Driver for Lume {
         let source = match &kept {
             Some(name) if lume.has(name)? => name.clone(),
             Some(name) => return Err(Error::LostDisk(name.clone()).into()),
-            None => Image::parse(launch.settings.image.as_deref())?.ensure(host, &lume)?,
+            None => Image::parse(launch.settings.image.as_deref())?.ensure(home, &lume)?,
         };
         let hardware = launch.hardware()?;
         launch.report(&hardware);
         let (name, mebibytes) = (disk.name.clone(), memory(launch).div_ceil(1 << 20));
         let guest = Guest {
-            share: Share::fill(launch, hardware.card())?,
+            share: Share::fill(launch, hardware.gpu())?,
             has_vnc: !lume.can_disable_vnc()?,
             is_secured: kept.is_some(),
             relay: None,
@@ -92,7 +92,7 @@ impl Driver for Lume {
         }
         let gpu = guest.boot(vm)?;
         vm.note(&format!("The guest's GPU: {gpu}"));
-        if let Some(warning) = gpu.warning(hardware.card().is_some()) {
+        if let Some(warning) = gpu.warning(hardware.gpu().is_some()) {
             vm.warn(warning);
         }
         Ok(Started {
@@ -133,15 +133,15 @@ impl Installed {
 }
 
 /// How many more macOS guests may start now.
-pub fn vacancies(host: &Host) -> Result<usize, crate::Error> {
+pub fn vacancies(home: &Home) -> Result<usize, crate::Error> {
     let lume = Cli::find()?;
-    Ok(MOST_GUESTS.saturating_sub(Disks::open(host)?.guests(&lume)?.len()))
+    Ok(MOST_GUESTS.saturating_sub(Disks::open(home)?.guests(&lume)?.len()))
 }
 
 /// Deletes the home's disks that nothing needs. A home that has none needs no Lume.
-pub(crate) fn sweep(host: &Host) -> Result<Vec<Freed>, crate::Error> {
+pub(crate) fn sweep(home: &Home) -> Result<Vec<Freed>, crate::Error> {
     match Cli::find() {
-        Ok(lume) if Disks::are_used(host) => Disks::open(host)?.sweep(host, &lume),
+        Ok(lume) if Disks::are_used(home) => Disks::open(home)?.sweep(home, &lume),
         _ => Ok(Vec::new()),
     }
 }

@@ -10,7 +10,7 @@ use files::At;
 
 use super::{Error as Lume, secret};
 use crate::drivers::Launch;
-use crate::gpu::Card;
+use crate::gpu::Gpu;
 use crate::{Error, server};
 
 /// Where the guest mounts it, quoted for its shell.
@@ -37,7 +37,7 @@ impl Share {
         Ok(dir.join("nearmetal"))
     }
 
-    pub fn fill(launch: &Launch<'_>, card: Option<&Card>) -> Result<Self, Error> {
+    pub fn fill(launch: &Launch<'_>, gpu: Option<&Gpu>) -> Result<Self, Error> {
         let dir = Self::place(launch.dir)?;
         let engine = dir.join("engine");
         fs::create_dir_all(&engine).at("create", &engine)?;
@@ -48,7 +48,7 @@ impl Share {
         }
         let mut programs = files::children(launch.engine.dir())?;
         // ggml finds a back end that lies beside the program.
-        programs.extend(card.map(|card| card.backend.library.clone()));
+        programs.extend(gpu.map(|gpu| gpu.backend.library.clone()));
         for path in programs.iter().filter(|path| path.is_file()) {
             let copy = engine.join(path.file_name().unwrap_or_default());
             if !copy.exists() {
@@ -56,7 +56,7 @@ impl Share {
             }
         }
         let key = secret()?;
-        let device = card.map_or("none", |card| &card.survey.device);
+        let device = gpu.map_or("none", |gpu| &gpu.info.device);
         let script = script(&server::lume_arguments(launch, device))?;
         for (name, bytes) in [
             ("shim.dylib", engine::METAL_SHIM),

@@ -26,18 +26,18 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const EMULATED_DEADLINE: Duration = Duration::from_secs(120);
 
 /// Whether the hypervisor is worth trying for such a guest, and if not, why not.
-pub fn evidence(arch: Arch) -> Result<(), String> {
+pub fn availability(arch: Arch) -> Result<(), String> {
     if arch != Arch::HOST {
         return Err(format!("it is {arch} and this host is {}", Arch::HOST));
     }
     let open = || File::options().read(true).write(true).open(KVM_DEVICE);
-    weigh(platform::can_virtualise(), || match HYPERVISOR.0 {
+    diagnose(platform::can_virtualise(), || match HYPERVISOR.0 {
         Accel::Kvm => open().map(drop),
         _ => Ok(()),
     })
 }
 
-fn weigh(cpu: Result<(), &str>, open: impl FnOnce() -> io::Result<()>) -> Result<(), String> {
+fn diagnose(cpu: Result<(), &str>, open: impl FnOnce() -> io::Result<()>) -> Result<(), String> {
     cpu?;
     open().map_err(|cause| match cause.kind() {
         ErrorKind::NotFound => format!("there is no {KVM_DEVICE}; load the kvm_intel or kvm_amd module, or pass the device into this container"),
@@ -48,7 +48,7 @@ fn weigh(cpu: Result<(), &str>, open: impl FnOnce() -> io::Result<()>) -> Result
 
 /// `boot` starts a guest and waits for its init, no longer than the deadline that it is given.
 pub(super) fn boot_with_best<T>(
-    evidence: Result<(), String>,
+    availability: Result<(), String>,
     log: &Log,
     mut boot: impl FnMut(Accel, Duration) -> Result<T, Error>,
 ) -> Result<(Accel, T), Error> {
@@ -57,7 +57,7 @@ pub(super) fn boot_with_best<T>(
         tracing::info!("{text}");
     };
     let (hypervisor, name) = HYPERVISOR;
-    let reason = match evidence.map(|()| boot(hypervisor, DEADLINE)) {
+    let reason = match availability.map(|()| boot(hypervisor, DEADLINE)) {
         Ok(Ok(booted)) => {
             say(format!("The guest runs on {name}"));
             return Ok((hypervisor, booted));
@@ -78,15 +78,15 @@ mod tests {
 
     #[test]
     fn each_gap_in_the_evidence_is_named() {
-        assert_eq!(weigh(Ok(()), || Ok(())), Ok(()));
-        assert_eq!(weigh(Err("no"), || panic!("opened")), Err("no".into()));
+        assert_eq!(diagnose(Ok(()), || Ok(())), Ok(()));
+        assert_eq!(diagnose(Err("no"), || panic!("opened")), Err("no".into()));
         assert!(
-            weigh(Ok(()), || Err(ErrorKind::NotFound.into()))
+            diagnose(Ok(()), || Err(ErrorKind::NotFound.into()))
                 .unwrap_err()
                 .contains("there is no /dev/kvm")
         );
         assert!(
-            weigh(Ok(()), || Err(ErrorKind::PermissionDenied.into()))
+            diagnose(Ok(()), || Err(ErrorKind::PermissionDenied.into()))
                 .unwrap_err()
                 .contains("kvm group")
         );

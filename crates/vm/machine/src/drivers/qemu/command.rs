@@ -36,7 +36,7 @@ pub struct Machine<'a> {
 }
 
 /// QEMU's ends of all that joins it to the host.
-pub struct Plugs {
+pub struct QemuFds {
     pub device: Socket,
     /// The guest's private memory.
     pub ram: File,
@@ -46,7 +46,7 @@ pub struct Plugs {
 }
 
 impl Machine<'_> {
-    pub fn command(&self, plugs: Plugs) -> Result<jail::Command, Error> {
+    pub fn command(&self, fds: QemuFds) -> Result<jail::Command, Error> {
         let kind = Board::of(self.arch);
         let program = kind.qemu.find()?;
         let mut command = jail::Command::new(&program);
@@ -61,10 +61,10 @@ impl Machine<'_> {
             Accel::Hvf => ("hvf", "host"),
             _ => ("tcg,thread=single,tb-size=128", kind.emulated_cpu),
         };
-        let [memory, ram] = [plugs.device.memory, plugs.ram]
+        let [memory, ram] = [fds.device.memory, fds.ram]
             .map(|file| platform::descriptor_path(command.inherit(file.into())));
         let [doorbell, link, wake, monitor] =
-            [plugs.device.doorbell, plugs.link, plugs.wake, plugs.monitor]
+            [fds.device.doorbell, fds.link, fds.wake, fds.monitor]
                 .map(|socket| command.inherit(socket.into()));
         // There QEMU waits with `select`, and would write past the end of its set.
         if cfg!(target_os = "macos") && doorbell.max(link).max(wake).max(monitor) >= 1024 {

@@ -19,7 +19,7 @@ const DEVICE_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 /// The virtual hardware. A saved guest runs only on the same.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Shape {
+pub struct VirtualHardware {
     pub accel: Accel,
     pub board: String,
     pub private_bytes: u64,
@@ -32,7 +32,7 @@ pub struct Shape {
 
 #[derive(Debug)]
 pub(crate) struct Guest {
-    pub(super) shape: Shape,
+    pub(super) hardware: VirtualHardware,
     pub(super) conditions: Conditions,
     pub(super) private: File,
     pub(super) shared: File,
@@ -59,16 +59,16 @@ impl Guest {
         draft.part(Part::Machine, |out| out.write_all(&machine))?;
         draft.part(Part::Shared, |out| pages::save(&self.shared, out))?;
         draft.part(Part::Private, |out| pages::save(&self.private, out))?;
-        self.shape.board = self.monitor.board()?;
+        self.hardware.board = self.monitor.board()?;
         Ok(Some(Saved {
             conditions: self.conditions.clone(),
-            guest: self.shape.clone(),
+            guest: self.hardware.clone(),
         }))
     }
 
     /// Lets it run again, with the right time and random numbers of its own.
-    pub fn go_on(&mut self) -> Result<(), Error> {
-        self.monitor.go_on()?;
+    pub fn resume(&mut self) -> Result<(), Error> {
+        self.monitor.resume()?;
         let mut wake = Wake::default();
         File::open("/dev/urandom")?.read_exact(&mut wake.seed)?;
         let now = SystemTime::now().duration_since(UNIX_EPOCH);

@@ -12,29 +12,29 @@ use engine::{Image, Kernel};
 
 use super::{Driver, Launch, Started};
 use crate::snapshot::Source;
-use crate::{Error, Host, Settings};
+use crate::{Error, Home, Settings};
 pub use board::Board;
 pub(crate) use guest::Guest;
-pub use guest::Shape;
+pub use guest::VirtualHardware;
 use start::Starter;
 
 pub(crate) struct Qemu;
 
 impl Driver for Qemu {
-    fn check_host(&self, host: &Host, settings: &Settings) -> Result<(), Error> {
+    fn check_host(&self, home: &Home, settings: &Settings) -> Result<(), Error> {
         settings.arch().check()?;
         Board::of(settings.arch()).qemu.find()?;
-        kernel(host, settings).map(drop)
+        kernel(home, settings).map(drop)
     }
 
     fn start(&self, launch: &Launch<'_>) -> Result<Started, Error> {
         let Launch {
-            host, roster, vm, ..
+            home, roster, vm, ..
         } = launch;
-        let image = Image::ensure(&host.cache, launch.engine, &kernel(host, launch.settings)?)?;
+        let image = Image::ensure(&home.cache, launch.engine, &kernel(home, launch.settings)?)?;
         let mut starter = Starter::new(launch)?;
-        let recipe = starter.recipe(&image)?;
-        let ready = roster.shelf().map(|shelf| shelf.ready(recipe));
+        let cache_key = starter.cache_key(&image)?;
+        let ready = roster.shelf().map(|shelf| shelf.ready(cache_key));
         for source in Source::all(roster, vm, ready.clone()) {
             match source.open().and_then(|snapshot| starter.resume(&snapshot)) {
                 Ok(started) => {
@@ -51,9 +51,9 @@ impl Driver for Qemu {
     }
 }
 
-fn kernel(host: &Host, settings: &Settings) -> Result<Kernel, Error> {
+fn kernel(home: &Home, settings: &Settings) -> Result<Kernel, Error> {
     Ok(match &settings.kernel {
-        Some(path) => Kernel::at(&host.cache, path, settings.arch())?,
-        None => Kernel::default(&host.cache, settings.arch())?,
+        Some(path) => Kernel::at(&home.cache, path, settings.arch())?,
+        None => Kernel::default(&home.cache, settings.arch())?,
     })
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::Error;
 use terminal::printable;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(2);
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
@@ -24,7 +24,7 @@ pub struct Monitor(BufReader<UnixStream>);
 
 impl Monitor {
     pub fn new(socket: UnixStream) -> Result<Self, Error> {
-        let mut monitor = Self(BufReader::new(patient(socket)?));
+        let mut monitor = Self(BufReader::new(with_timeout(socket)?));
         monitor.call("qmp_capabilities", json!({}))?;
         // We copy the guest's memory ourselves, much faster than a migration would.
         let ignore = json!([{"capability": "x-ignore-shared", "state": true}]);
@@ -44,7 +44,7 @@ impl Monitor {
         self.call("stop", json!({})).map(drop)
     }
 
-    pub fn go_on(&mut self) -> Result<(), Error> {
+    pub fn resume(&mut self) -> Result<(), Error> {
         self.call("cont", json!({})).map(drop)
     }
 
@@ -76,14 +76,14 @@ impl Monitor {
         sendmsg(self.0.get_ref(), &parts, &mut extra, SendFlags::empty()).map_err(lost)?;
         self.answer()?;
         self.call(command, json!({"uri": "fd:state"}))?;
-        patient(ours)
+        with_timeout(ours)
     }
 
     fn await_status(&mut self, status: &str) -> Result<(), Error> {
         let start = Instant::now();
         while self.call("query-status", json!({}))?["status"] != status {
             let migration = self.call("query-migrate", json!({}))?;
-            if migration["status"] == "failed" || start.elapsed() > PATIENCE {
+            if migration["status"] == "failed" || start.elapsed() > TIMEOUT {
                 return Err(refusal(&migration["error-desc"]));
             }
             std::thread::sleep(POLL);
@@ -100,7 +100,7 @@ impl Monitor {
     /// Passes over the greeting and events.
     fn answer(&mut self) -> Result<Value, Error> {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             let mut line = Vec::new();
             let mut limited = self.0.by_ref().take(MAX_LINE_BYTES);
             limited.read_until(b'\n', &mut line).map_err(lost)?;
@@ -116,8 +116,8 @@ impl Monitor {
 }
 
 /// Gives up on a far side that has frozen.
-pub fn patient(socket: UnixStream) -> Result<UnixStream, Error> {
-    crate::socket::set_timeouts(&socket, PATIENCE)?;
+pub fn with_timeout(socket: UnixStream) -> Result<UnixStream, Error> {
+    crate::socket::set_timeouts(&socket, TIMEOUT)?;
     Ok(socket)
 }
 

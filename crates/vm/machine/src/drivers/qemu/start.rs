@@ -11,17 +11,17 @@ use std::time::{Duration, Instant};
 use engine::{Image, Key};
 use files::{At, Lock};
 use platform::shared_memory;
-use wire::boot::{self, GREETING, Orders};
+use wire::boot::{self, BootConfig, GREETING};
 use wire::mux::{self, Side};
 
-use super::command::{Machine, Plugs};
-use super::guest::{self, Guest, Shape};
+use super::command::{Machine, QemuFds};
+use super::guest::{self, Guest, VirtualHardware};
 use super::memory::{Memory, SHARED};
-use super::monitor::{Monitor, patient};
+use super::monitor::{Monitor, with_timeout};
 use super::{Board, accel};
 use crate::drivers::device::Device;
 use crate::drivers::{Launch, Started};
-use crate::group::{Group, Stop};
+use crate::group::{ProcessGroup, Stop};
 use crate::placement::Placement;
 use crate::snapshot::{Conditions, Part, Snapshot, pages};
 use crate::{Error, SocketPath, server, weights};
@@ -30,14 +30,14 @@ pub struct Starter<'a> {
     launch: &'a Launch<'a>,
     placement: Placement,
     conditions: Conditions,
-    orders: Orders,
+    boot_config: BootConfig,
     memory: Memory,
     held: Vec<Lock>,
 }
 
 /// A guest whose processes have been started, and our ends of what joins us to them.
 struct Spawned {
-    shape: Shape,
+    hardware: VirtualHardware,
     private: File,
     shared: File,
     meter: File,
@@ -51,11 +51,11 @@ impl<'a> Starter<'a> {
     pub fn new(launch: &'a Launch<'a>) -> Result<Self, Error> {
         let held = launch.hold()?;
         let (placement, memory) = (Placement::choose(launch)?, Memory::for_launch(launch));
-        let conditions = Conditions::of(launch.host, &launch.vm.target)?;
+        let conditions = Conditions::of(launch.home, &launch.vm.target)?;
         Ok(Self {
             launch,
-            conditions: conditions.with_card(placement.card()),
-            orders: Orders {
+            conditions: conditions.with_gpu(placement.gpu()),
+            boot_config: BootConfig {
                 shared_base: memory.shared_base(launch.settings.arch()),
                 files: server::files(launch).map(|(name, _)| name).collect(),
                 arguments: server::device_arguments(launch, &placement),
@@ -67,9 +67,9 @@ impl<'a> Starter<'a> {
     }
 
     /// All that a guest follows from, when it has only booted from `image`.
-    pub fn recipe(&self, image: &Image) -> Result<Key, Error> {
+    pub fn cache_key(&self, image: &Image) -> Result<Key, Error> {
         let arch = self.launch.settings.arch();
-        let words = self.orders.arguments.iter().map(OsString::as_os_str);
+        let words = self.boot_config.arguments.iter().map(OsString::as_os_str);
         let words = words.chain([image.initramfs.as_os_str()]);
         let key = self
             .conditions
@@ -79,25 +79,25 @@ impl<'a> Starter<'a> {
             .fold(key, |key, word| key.bytes(word.as_encoded_bytes()))
             .bytes(self.memory.private.to_le_bytes())
             .bytes(engine::cpu_flags())
-            .bytes([u8::from(accel::evidence(arch).is_ok())]))
+            .bytes([u8::from(accel::availability(arch).is_ok())]))
     }
 
     pub fn boot(&mut self, image: &Image) -> Result<Started, Error> {
         let (group, arch) = (self.launch.group, self.launch.settings.arch());
         let boot = |accel, deadline| {
-            let shape = Shape {
+            let hardware = VirtualHardware {
                 accel,
                 board: Board::of(arch).name.into(),
                 private_bytes: self.memory.private,
                 is_packed: self.placement.uses_cpu(),
                 kernels: self.placement.kernels(self.launch.settings),
             };
-            let spawned = self.spawn(shape, shared_memory("mailbox", SHARED)?, Some(image))?;
+            let spawned = self.spawn(hardware, shared_memory("mailbox", SHARED)?, Some(image))?;
             await_greeting(&spawned.link, group, deadline)?;
             Ok(spawned)
         };
-        let (_, spawned) = accel::boot_with_best(accel::evidence(arch), &group.log, boot)?;
-        self.orders.write(&spawned.link)?;
+        let (_, spawned) = accel::boot_with_best(accel::availability(arch), &group.log, boot)?;
+        self.boot_config.write(&spawned.link)?;
         self.finish(spawned, None)
     }
 
@@ -123,10 +123,10 @@ impl<'a> Starter<'a> {
         })
     }
 
-    fn load(&mut self, shape: Shape, snapshot: &Snapshot) -> Result<Started, Error> {
+    fn load(&mut self, hardware: VirtualHardware, snapshot: &Snapshot) -> Result<Started, Error> {
         let shared = shared_memory("mailbox", SHARED)?;
         snapshot.part(Part::Shared, |part| pages::load(part, &shared))?;
-        let spawned = self.spawn(shape, shared, None)?;
+        let spawned = self.spawn(hardware, shared, None)?;
         std::thread::scope(|scope| {
             let device = scope.spawn(|| guest::load_device(snapshot, &spawned.device));
             let memory = snapshot.part(Part::Private, |part| pages::load(part, &spawned.private));
@@ -137,31 +137,34 @@ impl<'a> Starter<'a> {
 
     fn spawn(
         &mut self,
-        shape: Shape,
+        hardware: VirtualHardware,
         shared: File,
         image: Option<&Image>,
     ) -> Result<Spawned, Error> {
         let (launch, group) = (self.launch, self.launch.group);
         group.clear();
-        let kernels = shape.kernels.resolved();
-        let files =
-            weights::attachments(launch, shape.is_packed.then_some(kernels), &mut self.held)?;
+        let kernels = hardware.kernels.resolved();
+        let files = weights::attachments(
+            launch,
+            hardware.is_packed.then_some(kernels),
+            &mut self.held,
+        )?;
         self.placement.explain(launch, kernels);
         let (device, control) = UnixStream::pair()?;
         let (socket, meter) = Device {
             control: Some(control),
             resumes: image.is_none(),
-            ..Device::new(launch, self.placement.card(), kernels, files)?
+            ..Device::new(launch, self.placement.gpu(), kernels, files)?
         }
         .start(shared.try_clone()?, group)?;
 
-        let private = shared_memory("guest", shape.private_bytes)?;
+        let private = shared_memory("guest", hardware.private_bytes)?;
         let [link, wake, monitor] = [
             UnixStream::pair()?,
             UnixStream::pair()?,
             UnixStream::pair()?,
         ];
-        let plugs = Plugs {
+        let fds = QemuFds {
             device: socket,
             ram: private.try_clone()?,
             link: link.1,
@@ -171,36 +174,36 @@ impl<'a> Starter<'a> {
         let disks: Vec<&Path> = server::files(launch).map(|(_, path)| path).collect();
         let machine = Machine {
             arch: launch.settings.arch(),
-            accel: shape.accel,
+            accel: hardware.accel,
             memory: Memory {
-                private: shape.private_bytes,
+                private: hardware.private_bytes,
             },
-            board: &shape.board,
+            board: &hardware.board,
             image,
             disks: &disks,
         };
-        group.spawn("guest", machine.command(plugs)?)?;
+        group.spawn("guest", machine.command(fds)?)?;
         Ok(Spawned {
-            shape,
+            hardware,
             private,
             shared,
             meter,
             link: link.0,
-            wake: patient(wake.0)?,
+            wake: with_timeout(wake.0)?,
             monitor: monitor.0,
-            device: patient(device)?,
+            device: with_timeout(device)?,
         })
     }
 
     fn finish(&mut self, spawned: Spawned, snapshot: Option<&Snapshot>) -> Result<Started, Error> {
-        let (accel, kernels) = (spawned.shape.accel, spawned.shape.kernels.resolved());
-        let guest_memory = Some(spawned.shape.private_bytes + SHARED);
-        let card = self.placement.card();
-        let quota = self.launch.settings.host_quota(card.is_some());
+        let (accel, kernels) = (spawned.hardware.accel, spawned.hardware.kernels.resolved());
+        let guest_memory = Some(spawned.hardware.private_bytes + SHARED);
+        let gpu = self.placement.gpu();
+        let quota = self.launch.settings.host_quota(gpu.is_some());
         let mut guest = Guest {
             // The rest is for its graphs, and the commands around its pages.
-            most_device_bytes: quota + card.map_or(0, |card| card.survey.free_bytes) + (1 << 30),
-            shape: spawned.shape,
+            most_device_bytes: quota + gpu.map_or(0, |gpu| gpu.info.free_bytes) + (1 << 30),
+            hardware: spawned.hardware,
             conditions: self.conditions.clone().with_cpu(accel),
             private: spawned.private,
             shared: spawned.shared,
@@ -210,7 +213,7 @@ impl<'a> Starter<'a> {
         };
         if let Some(snapshot) = snapshot {
             guest.load_machine(snapshot)?;
-            guest.go_on()?;
+            guest.resume()?;
         }
         carry_http(spawned.link, self.launch)?;
         Ok(Started {
@@ -240,7 +243,11 @@ fn carry_http(link: UnixStream, launch: &Launch<'_>) -> Result<(), Error> {
     Ok(())
 }
 
-fn await_greeting(mut link: &UnixStream, group: &Group, deadline: Duration) -> Result<(), Error> {
+fn await_greeting(
+    mut link: &UnixStream,
+    group: &ProcessGroup,
+    deadline: Duration,
+) -> Result<(), Error> {
     const STEP: Duration = Duration::from_millis(100);
     crate::socket::set_timeouts(link, STEP)?;
     let start = Instant::now();

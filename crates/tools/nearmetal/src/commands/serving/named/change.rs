@@ -3,8 +3,8 @@
 use anyhow::{Result, bail};
 use clap::Args;
 use gateway::remote::{self, Remotes};
-use machine::named::{self, Order, Record, Registry};
-use machine::{Host, Idle, Settings};
+use machine::named::{self, Record, Registry, VmCommand};
+use machine::{Home, Idle, Settings};
 use models::Model;
 
 use super::{submit, word};
@@ -36,30 +36,33 @@ pub struct Change {
     settings: SettingsArgs,
 }
 
-pub async fn create(host: Host, change: Change) -> Result<String> {
+pub async fn create(home: Home, change: Change) -> Result<String> {
     // Before a download, which may be long. The order checks again.
-    if Registry::new(&host).exists(&change.name) {
+    if Registry::new(&home).exists(&change.name) {
         bail!(named::Error::Exists(change.name));
     }
-    Remotes::new(&host.home).check_free(&change.name)?;
-    let its_host = host.clone();
-    let record = Box::new(blocking(move || change.apply(&its_host, None)).await?);
+    Remotes::new(&home.dir).check_free(&change.name)?;
+    let its_home = home.clone();
+    let record = Box::new(blocking(move || change.apply(&its_home, None)).await?);
     let (name, model) = (record.name.clone(), record.model.name.clone());
-    submit(host, &name, Order::Create { record }).await?;
+    submit(home, &name, VmCommand::Create { record }).await?;
     Ok(format!(
         "Created {name}, with {model}; a request for the model {name} starts it"
     ))
 }
 
-pub async fn set(host: Host, change: Change) -> Result<String> {
-    let (old, its_host) = (Registry::new(&host).require(&change.name)?, host.clone());
+pub async fn set(home: Home, change: Change) -> Result<String> {
+    let (old, its_home) = (Registry::new(&home).require(&change.name)?, home.clone());
     let (name, its_old) = (old.name.clone(), old.clone());
-    let record = Box::new(blocking(move || change.apply(&its_host, Some(its_old))).await?);
+    let record = Box::new(blocking(move || change.apply(&its_home, Some(its_old))).await?);
     if *record == old {
         return Ok(format!("{name} is like that already"));
     }
     Ok(
-        match submit(host, &name, Order::Set { record }).await?.running {
+        match submit(home, &name, VmCommand::Set { record })
+            .await?
+            .running
+        {
             true => {
                 format!("Changed {name}; it is serving, without the prompts that it had cached")
             }
@@ -69,7 +72,7 @@ pub async fn set(host: Host, change: Change) -> Result<String> {
 }
 
 impl Change {
-    fn apply(self, host: &Host, old: Option<Record>) -> Result<Record> {
+    fn apply(self, home: &Home, old: Option<Record>) -> Result<Record> {
         let repins_engine = self.reset || self.settings.names_engine();
         let kept = old
             .as_ref()
@@ -85,7 +88,7 @@ impl Change {
         }
         let fallback = match self.fallback {
             Some(name) => Some(
-                Remotes::new(&host.home)
+                Remotes::new(&home.dir)
                     .get(&name)?
                     .ok_or(remote::Error::Unknown(name))?
                     .name,
@@ -99,26 +102,26 @@ impl Change {
             bail!("there is no kernel at {}", kernel.display());
         }
         if repins_engine && settings.engine.is_some() {
-            host.engine(settings.engine.as_deref())?;
+            home.engine(settings.engine.as_deref())?;
         }
         let Some(mut record) = old else {
             let model = obtain(
-                host,
+                home,
                 self.model.as_deref().unwrap_or(models::DEFAULT_MODEL),
                 &settings,
             )?;
             return Ok(Record {
                 autostart,
                 fallback,
-                ..Record::new(host, &self.name, model, settings)?
+                ..Record::new(home, &self.name, model, settings)?
             });
         };
         if let Some(model) = &self.model {
-            record.pin_model(host, obtain(host, model, &settings)?)?;
+            record.pin_model(home, obtain(home, model, &settings)?)?;
         }
         record.settings = settings;
         if repins_engine {
-            record.pin_engine(host)?;
+            record.pin_engine(home)?;
         }
         Ok(Record {
             autostart,
@@ -128,9 +131,9 @@ impl Change {
     }
 }
 
-fn obtain(host: &Host, model: &str, settings: &Settings) -> Result<Model> {
-    match host.store.find(model)? {
+fn obtain(home: &Home, model: &str, settings: &Settings) -> Result<Model> {
+    match home.store.find(model)? {
         Some(found) => Ok(found),
-        None => Ok(host.pull(model, None, settings.engine.as_deref())?),
+        None => Ok(home.pull(model, None, settings.engine.as_deref())?),
     }
 }

@@ -7,8 +7,8 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use gateway::Client;
 use gateway::remote::Remotes;
-use machine::named::{Order, Outcome, Registry, check_name};
-use machine::{Fleet, Host, Settings};
+use machine::named::{Outcome, Registry, VmCommand, check_name};
+use machine::{Fleet, Home, Settings};
 use plan::units::show;
 
 use crate::cli::Format;
@@ -96,16 +96,16 @@ fn word(text: &str) -> Result<String, machine::named::Error> {
     check_name(text).map(|()| text.into())
 }
 
-pub async fn run(host: Host, command: Command) -> Result<()> {
+pub async fn run(home: Home, command: Command) -> Result<()> {
     let news = match command {
-        Command::Ls(format) => return show::list(&host, format.json).await,
-        Command::Show { name, format } => return show::one(&host, &name, format.json).await,
-        Command::Snapshots { name, format } => return show::snapshots(&host, &name, format.json),
-        Command::Create(change) => change::create(host, change).await?,
-        Command::Set(change) => change::set(host, change).await?,
+        Command::Ls(format) => return show::list(&home, format.json).await,
+        Command::Show { name, format } => return show::one(&home, &name, format.json).await,
+        Command::Snapshots { name, format } => return show::snapshots(&home, &name, format.json),
+        Command::Create(change) => change::create(home, change).await?,
+        Command::Set(change) => change::set(home, change).await?,
         Command::Start { name } => {
-            let name = Registry::new(&host).require(&name)?.name;
-            Client::find(&host.home).await?.start(&name).await?;
+            let name = Registry::new(&home).require(&name)?.name;
+            Client::find(&home.dir).await?.start(&name).await?;
             format!("{name} is serving")
         }
         Command::Rm {
@@ -114,12 +114,12 @@ pub async fn run(host: Host, command: Command) -> Result<()> {
             let what = tag
                 .as_ref()
                 .map_or(name.clone(), |tag| format!("{name}@{tag}"));
-            submit(host, &name, Order::Remove { tag }).await?;
+            submit(home, &name, VmCommand::Remove { tag }).await?;
             format!("Removed {what}")
         }
         Command::Snapshot { name, tag } => {
             let saved = format!("Saved {name}@{tag}");
-            match submit(host, &name, Order::Snapshot { tag }).await? {
+            match submit(home, &name, VmCommand::Snapshot { tag }).await? {
                 Outcome {
                     state: true, bytes, ..
                 } => format!("{saved}, with its memory and KV cache, in {}", show(bytes)),
@@ -136,16 +136,16 @@ pub async fn run(host: Host, command: Command) -> Result<()> {
             state: State { cold },
         } => {
             let restored = format!("Restored {name} to {tag}");
-            restored + &sequel(&submit(host, &name, Order::Restore { tag, cold }).await?)
+            restored + &sequel(&submit(home, &name, VmCommand::Restore { tag, cold }).await?)
         }
         Command::Clone {
             from: Place { name, tag },
             new,
             state: State { cold },
         } => {
-            Remotes::new(&host.home).check_free(&new)?;
+            Remotes::new(&home.dir).check_free(&new)?;
             let cloned = format!("Cloned {name} as {new}");
-            cloned + &sequel(&submit(host, &name, Order::Clone { tag, to: new, cold }).await?)
+            cloned + &sequel(&submit(home, &name, VmCommand::Clone { tag, to: new, cold }).await?)
         }
     };
     tracing::info!("{news}");
@@ -170,14 +170,14 @@ fn sequel(outcome: &Outcome) -> String {
     )
 }
 
-async fn submit(host: Host, name: &str, order: Order) -> Result<Outcome> {
-    match Client::find(&host.home).await {
+async fn submit(home: Home, name: &str, order: VmCommand) -> Result<Outcome> {
+    match Client::find(&home.dir).await {
         Err(gateway::Error::NotRunning) => {
             let (name, fleet) = (
                 name.to_owned(),
-                Fleet::new(host, Settings::default(), Vec::new())?,
+                Fleet::new(home, Settings::default(), Vec::new())?,
             );
-            blocking(move || Ok(fleet.obey(&name, order)?)).await
+            blocking(move || Ok(fleet.execute(&name, order)?)).await
         }
         client => Ok(client?.order(name, &order).await?),
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use gateway::Client;
 use machine::named::{self, Listed, Record, Registry};
-use machine::{Host, Settings};
+use machine::{Home, Settings};
 use plan::units::show;
 use serde::Serialize;
 use serde_json::Value;
@@ -29,8 +29,8 @@ struct Row {
     snapshots: Vec<String>,
 }
 
-async fn rows(host: &Host, records: Vec<Record>) -> Result<Vec<Row>> {
-    let running = match Client::find(&host.home).await {
+async fn rows(home: &Home, records: Vec<Record>) -> Result<Vec<Row>> {
+    let running = match Client::find(&home.dir).await {
         Err(gateway::Error::NotRunning) => Vec::new(),
         client => client?.vms().await?,
     };
@@ -39,12 +39,12 @@ async fn rows(host: &Host, records: Vec<Record>) -> Result<Vec<Row>> {
             .iter()
             .filter(|vm| vm["name"] == record.name.as_str());
         let state = states.next().and_then(|vm| vm["state"].as_str());
-        let unlisted = if host.is_suspended(&record.name) {
+        let unlisted = if home.is_suspended(&record.name) {
             "suspended"
         } else {
             "stopped"
         };
-        let snapshots = Registry::new(host).snapshots(&record.name)?;
+        let snapshots = Registry::new(home).snapshots(&record.name)?;
         Ok(Row {
             state: state.unwrap_or(unlisted).into(),
             snapshots: snapshots.into_iter().map(|it| it.tag).collect(),
@@ -62,11 +62,11 @@ async fn rows(host: &Host, records: Vec<Record>) -> Result<Vec<Row>> {
     records.into_iter().map(row).collect()
 }
 
-pub async fn list(host: &Host, json: bool) -> Result<()> {
+pub async fn list(home: &Home, json: bool) -> Result<()> {
     let warn = |problem| tracing::warn!("{problem}");
-    let records = Registry::new(host).list().into_iter();
+    let records = Registry::new(home).list().into_iter();
     let rows = rows(
-        host,
+        home,
         records.filter_map(|it| it.map_err(warn).ok()).collect(),
     )
     .await?;
@@ -91,8 +91,8 @@ pub async fn list(host: &Host, json: bool) -> Result<()> {
     Ok(output::table(header, rows.into_iter().map(cells))?)
 }
 
-pub async fn one(host: &Host, name: &str, json: bool) -> Result<()> {
-    let row = rows(host, vec![Registry::new(host).require(name)?])
+pub async fn one(home: &Home, name: &str, json: bool) -> Result<()> {
+    let row = rows(home, vec![Registry::new(home).require(name)?])
         .await?
         .remove(0);
     if json {
@@ -148,8 +148,8 @@ fn flags(settings: &Settings) -> Result<String> {
         .join(" "))
 }
 
-pub fn snapshots(host: &Host, name: &str, json: bool) -> Result<()> {
-    let registry = Registry::new(host);
+pub fn snapshots(home: &Home, name: &str, json: bool) -> Result<()> {
+    let registry = Registry::new(home);
     if !registry.exists(name) {
         bail!(named::Error::Unknown(name.into()));
     }

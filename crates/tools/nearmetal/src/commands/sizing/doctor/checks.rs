@@ -8,7 +8,7 @@ use engine::{Api, Arch, Engine};
 use machine::drivers::lume::{Installed, metal};
 use machine::drivers::qemu::{Board, accel};
 use machine::gpu::{Effort, Hardware};
-use machine::{Host, Settings, fit};
+use machine::{Home, Settings, fit};
 use plan::Room;
 use plan::units::show;
 use serde::Serialize;
@@ -63,17 +63,17 @@ impl Check {
     }
 }
 
-pub fn all(host: &Host) -> Vec<Check> {
+pub fn all(home: &Home) -> Vec<Check> {
     let mut checks = vec![
-        engine(host),
+        engine(home),
         qemu(),
         accelerator(),
-        gpu(host),
+        gpu(home),
         memory(),
-        disk("disk for models", &host.home, "NEARMETAL_HOME"),
+        disk("disk for models", &home.dir, "NEARMETAL_HOME"),
         disk(
             "disk for the cache",
-            &host.cache.path(""),
+            &home.cache.path(""),
             "NEARMETAL_CACHE",
         ),
     ];
@@ -97,9 +97,9 @@ fn install(tools: &[Tool]) -> String {
     commands.join(" && ")
 }
 
-fn engine(host: &Host) -> Check {
+fn engine(home: &Home) -> Check {
     const BUILD: &str = "nearmetal internal engine";
-    if let Some(engine) = Engine::cached(&host.cache) {
+    if let Some(engine) = Engine::cached(&home.cache) {
         return Check::found("engine", engine.dir().display());
     }
     let mut missing = engine::BUILD_TOOLS.to_vec();
@@ -131,7 +131,7 @@ fn qemu() -> Check {
 }
 
 fn accelerator() -> Check {
-    let Err(reason) = accel::evidence(Arch::HOST) else {
+    let Err(reason) = accel::availability(Arch::HOST) else {
         let detail = format!(
             "{} is there, and each start tries it first",
             accel::HYPERVISOR.1
@@ -182,11 +182,11 @@ fn preference() -> Check {
     Check::gap(NAME, detail, Some(&metal::unrestrict()))
 }
 
-fn gpu(host: &Host) -> Check {
-    let reason = match fit::hardware(host, &Settings::default(), Effort::Look) {
-        Ok(Hardware::Card(card)) => {
-            let (free, total) = (show(card.survey.free_bytes), show(card.survey.total_bytes));
-            let (name, api) = (card.survey.name, card.api);
+fn gpu(home: &Home) -> Check {
+    let reason = match fit::hardware(home, &Settings::default(), Effort::Look) {
+        Ok(Hardware::Gpu(card)) => {
+            let (free, total) = (show(card.info.free_bytes), show(card.info.total_bytes));
+            let (name, api) = (card.info.name, card.api);
             return Check::found(
                 "gpu",
                 format!("{name} through {api}, with {free} of {total} free"),

@@ -6,7 +6,7 @@ mod self_test;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use machine::Host;
+use machine::Home;
 use serde::Serialize;
 
 use crate::cli::Format;
@@ -41,14 +41,14 @@ struct Report {
     drivers: Vec<Attempt>,
 }
 
-pub async fn doctor(host: Host, args: Args) -> Result<()> {
+pub async fn doctor(home: Home, args: Args) -> Result<()> {
     let mut drivers = Vec::new();
     if args.self_test {
         super::bench::check_destination(&args.report, "--report")?;
         let model = args.model.as_deref().unwrap_or(models::DEFAULT_MODEL);
-        drivers = self_test::run(&host, model).await?;
+        drivers = self_test::run(&home, model).await?;
     }
-    let checks = super::blocking(move || Ok(checks::all(&host))).await?;
+    let checks = super::blocking(move || Ok(checks::all(&home))).await?;
     super::warn_of_missing_protections();
     let report = Report { checks, drivers };
     if args.self_test {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use machine::drivers::lume::Installed;
-use machine::{DeviceKind, DriverKind, Host, Kernels, Settings};
+use machine::{DeviceKind, DriverKind, Home, Kernels, Settings};
 use measure::Tried;
 use serde::Serialize;
 
@@ -36,7 +36,7 @@ enum Outcome {
     },
 }
 
-pub async fn run(host: &Host, model: &str) -> Result<Vec<Attempt>> {
+pub async fn run(home: &Home, model: &str) -> Result<Vec<Attempt>> {
     use DriverKind::{Lume, Native, Process, Qemu};
     // Every Mac has Metal, so there a fall back to the CPU is a failure.
     let device = if cfg!(target_os = "macos") {
@@ -56,7 +56,7 @@ pub async fn run(host: &Host, model: &str) -> Result<Vec<Attempt>> {
         device: DeviceKind::Cpu,
         ..settings(Native)
     };
-    prepare(host.clone(), model.into(), None, plain).await?;
+    prepare(home.clone(), model.into(), None, plain).await?;
     let (mut attempts, mut native) = (Vec::new(), None);
     for driver in [Native, Qemu, Process, Lume] {
         let mut log = String::new();
@@ -65,7 +65,7 @@ pub async fn run(host: &Host, model: &str) -> Result<Vec<Attempt>> {
         } else {
             tracing::info!("Trying the {driver} driver");
             let tried = async {
-                let local = prepare(host.clone(), model.into(), None, settings(driver)).await?;
+                let local = prepare(home.clone(), model.into(), None, settings(driver)).await?;
                 let trial = local.try_out().await;
                 log = trial.log;
                 anyhow::Ok(trial.outcome?)

@@ -6,7 +6,7 @@ mod text;
 use anyhow::{Context, Result};
 use machine::drivers::qemu::accel;
 use machine::gpu::Effort;
-use machine::{Host, Settings, fit};
+use machine::{Home, Settings, fit};
 use models::Model;
 use plan::{
     Alternative, Anatomy, Batched, Calibrations, Claim, Load, Machine, Plan, Processor, Room,
@@ -42,16 +42,16 @@ struct Report {
     machine: Machine,
 }
 
-pub fn plan(host: &Host, args: Args) -> Result<()> {
+pub fn plan(home: &Home, args: Args) -> Result<()> {
     // For a named VM, the flags ask what a change would do.
     let (model, settings) = match args
         .model
         .as_ref()
-        .map_or(Ok(None), |name| host.named(name))?
+        .map_or(Ok(None), |name| home.named(name))?
     {
         Some(vm) => (Some(vm.model), vm.settings),
         None => (
-            args.model.map(|name| find(host, &name)).transpose()?,
+            args.model.map(|name| find(home, &name)).transpose()?,
             Settings::default(),
         ),
     };
@@ -67,7 +67,7 @@ pub fn plan(host: &Host, args: Args) -> Result<()> {
         let cause = format!("--depth {depth} is past the context of {ctx} tokens; raise --ctx");
         return Err(WrongCall(cause).into());
     }
-    let machine = machine(host, &args.machine, &settings, &setup)?;
+    let machine = machine(home, &args.machine, &settings, &setup)?;
     // Metal reads the weights as the file has them.
     setup.repacks &=
         args.machine.hardware.is_none() || machine.processor != plan::Processor::Unified;
@@ -108,15 +108,15 @@ pub fn plan(host: &Host, args: Args) -> Result<()> {
 }
 
 /// Never downloads: the point of asking may be to spare that.
-fn find(host: &Host, name: &str) -> Result<Model> {
-    host.store.find(name)?.with_context(|| {
+fn find(home: &Home, name: &str) -> Result<Model> {
+    home.store.find(name)?.with_context(|| {
         format!("{name} has not been pulled; run `nearmetal pull {name}`, or plan for its size alone with --model-size")
     })
 }
 
 /// The machine that the flags name, or else this one, with each figure that they give.
 fn machine(
-    host: &Host,
+    home: &Home,
     args: &args::MachineArgs,
     settings: &Settings,
     setup: &Setup,
@@ -128,7 +128,7 @@ fn machine(
             ..hardware.machine()
         },
         (None, Some(rate)) => Machine::new(Processor::Unified, given(rate as f64)),
-        (None, None) => this_machine(host, settings, setup)?,
+        (None, None) => this_machine(home, settings, setup)?,
     };
     for (figure, value) in [
         (
@@ -145,11 +145,11 @@ fn machine(
     Ok(machine)
 }
 
-fn this_machine(host: &Host, settings: &Settings, setup: &Setup) -> Result<Machine> {
-    let calibrations = Calibrations::load(&host.home)?;
+fn this_machine(home: &Home, settings: &Settings, setup: &Setup) -> Result<Machine> {
+    let calibrations = Calibrations::load(&home.dir)?;
     let survey = |effort| {
-        let hardware = fit::hardware(host, settings, effort);
-        hardware.map(|hardware| hardware.card().map(|card| card.survey.clone()))
+        let hardware = fit::hardware(home, settings, effort);
+        hardware.map(|hardware| hardware.gpu().map(|card| card.info.clone()))
     };
     let (name, processor) = match survey(Effort::Look)? {
         Some(card) => (
@@ -171,7 +171,7 @@ fn this_machine(host: &Host, settings: &Settings, setup: &Setup) -> Result<Machi
     if machine.fixed_ms.source == Source::Assumed {
         machine.fixed_ms = setup
             .runner
-            .usual_fixed_ms(accel::evidence(settings.arch()).is_err());
+            .usual_fixed_ms(accel::availability(settings.arch()).is_err());
     }
     Ok(Machine {
         name: Some(name),

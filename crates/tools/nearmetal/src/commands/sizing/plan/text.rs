@@ -92,7 +92,7 @@ fn memory(report: &Report) -> Vec<[String; 3]> {
     } else {
         String::new()
     };
-    let host = format!(
+    let home = format!(
         "{all}{} before the first request",
         show(memory.host_idle_bytes)
     );
@@ -103,7 +103,7 @@ fn memory(report: &Report) -> Vec<[String; 3]> {
         ("KV cache", memory.kv_bytes, cache),
         ("compute buffers", memory.compute_bytes, String::new()),
         ("guest and programs", memory.guest_bytes, String::new()),
-        ("on the host", memory.host_bytes, host),
+        ("on the host", memory.host_bytes, home),
         (
             "on the card",
             memory.card_bytes.unwrap_or(0),

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 const WINDOW: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
-pub struct Pace {
+pub struct RateLimiter {
     bytes_per_s: u64,
     /// When what has been read is paid for.
     ready: Instant,
 }
 
-impl Pace {
+impl RateLimiter {
     /// `None` for a rate of 0, which is no limit.
     pub fn new(bytes_per_s: u64, now: Instant) -> Option<Self> {
         (bytes_per_s > 0).then_some(Self {

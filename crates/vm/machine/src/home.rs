@@ -7,7 +7,7 @@ use engine::{Cache, Engine, Programs};
 use models::{Model, Store};
 
 use crate::gpu::{Effort, Hardware};
-use crate::group::Group;
+use crate::group::ProcessGroup;
 use crate::{DeviceKind, Error, Settings};
 use control::Job;
 
@@ -15,20 +15,20 @@ use control::Job;
 const QUANTIZER_BUFFER_MIB: &str = "32";
 
 #[derive(Clone, Debug)]
-pub struct Host {
-    pub home: PathBuf,
+pub struct Home {
+    pub dir: PathBuf,
     pub cache: Cache,
     pub store: Store,
 }
 
-impl Host {
+impl Home {
     /// Both paths are absolute.
-    pub fn new(home: PathBuf, cache: PathBuf) -> Self {
+    pub fn new(dir: PathBuf, cache: PathBuf) -> Self {
         // On a Mac, later calls go by what the first one saw.
         drop(platform::program());
         Self {
-            store: Store::new(&home),
-            home,
+            store: Store::new(&dir),
+            dir,
             cache: Cache::new(cache),
         }
     }
@@ -39,7 +39,7 @@ impl Host {
             return Ok(Engine::pinned(&self.cache, Programs::Serving)?);
         };
         let engine = Engine::prebuilt(dir)?;
-        Arc::<Group>::default().run(
+        Arc::<ProcessGroup>::default().run(
             "engine probe",
             crate::worker::command(&engine, |_| Job::CheckEngine {
                 engine: engine.dir().into(),
@@ -64,7 +64,7 @@ impl Host {
                 .args(["--max-buffer-size", QUANTIZER_BUFFER_MIB])
                 .args([from, to])
                 .arg(kind);
-            Arc::<Group>::default().run("quantiser", command)
+            Arc::<ProcessGroup>::default().run("quantiser", command)
         };
         Ok(self.store.pull(model, name, &|from, to, kind| {
             quantize(from, to, kind).map_err(|error| error.to_string())
@@ -80,9 +80,9 @@ impl Host {
             .map(|model| self.store.find(model))
             .collect::<Result<_, _>>()?;
         settings.driver.driver().check_host(self, settings)?;
-        let (host, prebuilt) = (self.clone(), settings.engine.clone());
+        let (home, prebuilt) = (self.clone(), settings.engine.clone());
         // Not scoped: a model that cannot be had is reported at once, not after the build.
-        let build = std::thread::Builder::new().spawn(move || host.engine(prebuilt.as_deref()))?;
+        let build = std::thread::Builder::new().spawn(move || home.engine(prebuilt.as_deref()))?;
         let pull = |(model, found): (&String, Option<Model>)| {
             found.map_or_else(|| self.pull(model, None, settings.engine.as_deref()), Ok)
         };

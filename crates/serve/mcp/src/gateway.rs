@@ -18,9 +18,9 @@ type Answer = BoxFuture<'static, Result<Response<Bytes>, String>>;
 
 /// Sends a request to the gateway. Dropping the future cancels the request.
 #[derive(Clone)]
-pub struct Exchange(Arc<dyn Fn(Request<Bytes>) -> Answer + Send + Sync>);
+pub struct Transport(Arc<dyn Fn(Request<Bytes>) -> Answer + Send + Sync>);
 
-impl Exchange {
+impl Transport {
     pub fn new<F, E>(send: impl Fn(Request<Bytes>) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<Response<Bytes>, E>> + Send + 'static,
@@ -32,7 +32,7 @@ impl Exchange {
     }
 }
 
-impl fmt::Debug for Exchange {
+impl fmt::Debug for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Exchange")
     }
@@ -40,15 +40,15 @@ impl fmt::Debug for Exchange {
 
 /// Its errors are the gateway's own words, for the tool's caller to read.
 #[derive(Clone)]
-pub struct Door {
-    pub exchange: Exchange,
+pub struct GatewayHandle {
+    pub transport: Transport,
     pub caller: Caller,
     /// A caller does not cross a socket, so there the gateway is shown the key itself.
     pub secret: Option<Arc<str>>,
     pub tag: String,
 }
 
-impl Door {
+impl GatewayHandle {
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, String> {
         let body = self.send(Method::GET, path, Bytes::new()).await?;
         serde_json::from_slice(&body)
@@ -68,7 +68,7 @@ impl Door {
             request = request.header(AUTHORIZATION, format!("Bearer {secret}"));
         }
         let request = request.body(body).map_err(|cause| cause.to_string())?;
-        let (head, body) = (self.exchange.0)(request).await?.into_parts();
+        let (head, body) = (self.transport.0)(request).await?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }
