@@ -12,11 +12,11 @@ pub mod unix;
 
 use std::sync::LazyLock;
 
-use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::Body;
 use tokio::runtime::{Builder, Handle};
 
+pub use bytes::Bytes;
 pub use client::Client;
 pub use download::{Document, Download, Head};
 pub use error::Error;

@@ -10,6 +10,19 @@ use tokio::net::UnixStream;
 
 use crate::{MAX_BUFFER, Response};
 
+/// The body of an answer with status 200, if there is one within `limit`.
+pub async fn fetch(
+    stream: UnixStream,
+    method: Method,
+    path: &str,
+    json: Bytes,
+    limit: usize,
+) -> Option<Bytes> {
+    let (head, body) = send(stream, method, path, json).await.ok()?.into_parts();
+    let body = crate::collect(body, limit).await.ok();
+    body.filter(|_| head.status == 200)
+}
+
 /// `path` is already percent-encoded.
 pub async fn send(
     stream: UnixStream,

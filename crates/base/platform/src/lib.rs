@@ -16,6 +16,7 @@ use macos as os;
 mod posix;
 
 mod instructions;
+mod parallel;
 
 pub use instructions::InstructionSet;
 pub use os::cpu::{can_virtualise, cpu_cache, cpu_flags, cpu_name, pinnable_cpus, place_thread};
@@ -25,6 +26,7 @@ pub use os::pages::{bound_free_memory, prefer_huge_pages, release_pages, return_
 pub use os::program::program;
 pub use os::socket::{ShortPath, send_now};
 pub use os::threads::Thread;
+pub use parallel::{join, on_threads};
 
 /// The memory that a process has touched, and still has.
 #[derive(Clone, Copy, Debug)]

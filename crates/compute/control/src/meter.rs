@@ -55,7 +55,7 @@ pub struct Meter {
     #[serde(skip)]
     pub is_guessing: u64,
     #[serde(skip)]
-    is_waiting: u64,
+    pub is_waiting: u64,
 }
 
 impl Meter {

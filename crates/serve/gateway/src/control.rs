@@ -12,24 +12,23 @@ use axum::middleware::{Next, from_fn};
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
+use fleet::{Error, Outcome, Status, Vm, VmCommand};
 use keys::Caller;
-use machine::named::{Error as Named, Outcome, VmCommand};
-use machine::{Status, Vm};
 use serde::Deserialize;
 
-use crate::blocking;
+use crate::access;
 use crate::failure::Failure;
 use crate::gate::Peer;
-use crate::remote::Remotes;
-use crate::server::Shared;
-use crate::target::{self, Destination};
+use crate::state::GatewayState;
 use crate::text::shown;
+use home::Destination;
+use vmm::blocking;
 
-pub fn routes() -> Router<Arc<Shared>> {
+pub fn routes() -> Router<Arc<GatewayState>> {
     Router::new()
         .route("/control/default", get(default))
         .route("/control/named", get(named))
-        .route("/control/orders/{name}", post(order))
+        .route("/control/orders/{name}", post(command))
         .route("/control/pressure", get(pressure))
         .route("/control/vms", get(list))
         .route("/control/vms/{name}", post(start).delete(stop))
@@ -50,83 +49,68 @@ async fn admins_only(
     Ok(next.run(request).await)
 }
 
-async fn default(State(shared): State<Arc<Shared>>) -> Json<Option<String>> {
-    Json(target::default(&shared))
+async fn default(State(state): State<Arc<GatewayState>>) -> Json<Option<String>> {
+    Json(access::default(&state))
 }
 
-async fn named(State(shared): State<Arc<Shared>>) -> Json<Vec<(String, String)>> {
-    let targets = blocking(move || shared.fleet.given()).await.into_iter();
-    let models = targets.filter(|target| target.record.is_none());
-    Json(
-        models
-            .map(|target| (target.name().into(), target.model.name))
-            .collect(),
-    )
+/// The models that `serve` was given, each as its VM's name and its own.
+async fn named(State(state): State<Arc<GatewayState>>) -> Json<Vec<(String, String)>> {
+    let models = state.fleet.catalog.given_models().into_iter();
+    Json(models.map(|name| (name.clone(), name)).collect())
 }
 
-async fn pressure(State(shared): State<Arc<Shared>>) -> Json<Option<String>> {
-    Json(blocking(move || shared.fleet.pressure()).await)
+async fn pressure(State(state): State<Arc<GatewayState>>) -> Json<Option<String>> {
+    Json(blocking(move || state.fleet.pressure().map(|sign| sign.to_string())).await)
 }
 
-async fn order(
-    State(shared): State<Arc<Shared>>,
+async fn command(
+    State(state): State<Arc<GatewayState>>,
     peer: Option<Extension<Peer>>,
     Path(name): Path<String>,
-    order: Result<Json<VmCommand>, JsonRejection>,
+    command: Result<Json<VmCommand>, JsonRejection>,
 ) -> Result<Json<Outcome>, Failure> {
-    let Json(order) = order.map_err(Failure::bad_request)?;
-    if order.names_host_paths() && !matches!(peer, Some(Extension(Peer::Owner))) {
+    let Json(command) = command.map_err(Failure::bad_request)?;
+    if command.names_host_paths() && !matches!(peer, Some(Extension(Peer::Owner))) {
         return Err(Failure::forbidden(
             "a VM's record names files of the host, so only `nearmetal vm` there can write one",
         ));
     }
-    let failure = |error: machine::Error| {
-        let (status, code) = match error {
-            machine::Error::Named(Named::Unknown(_) | Named::UnknownTag { .. }) => {
-                (StatusCode::NOT_FOUND, "vm_not_found")
-            }
-            _ => (StatusCode::CONFLICT, "order_failed"),
-        };
-        Failure::new(status, code, error.to_string())
-    };
-    blocking(move || {
-        if let VmCommand::Clone { to, .. } = &order {
-            Remotes::new(&shared.home)
-                .check_free(to)
-                .map_err(Failure::bad_request)?;
+    let outcome = blocking(move || state.fleet.execute(&name, command)).await;
+    outcome.map(Json).map_err(|error| match error {
+        Error::Home(home::Error::UnknownVm(_)) | Error::UnknownTag { .. } => {
+            Failure::new(StatusCode::NOT_FOUND, "vm_not_found", error)
         }
-        shared
-            .fleet
-            .execute(&name, order)
-            .map(Json)
-            .map_err(failure)
+        Error::Home(home::Error::NameTaken { kind: "remote", .. }) => Failure::bad_request(error),
+        _ => Failure::new(StatusCode::CONFLICT, "order_failed", error),
     })
-    .await
 }
 
-async fn list(State(shared): State<Arc<Shared>>) -> Json<Vec<Status>> {
+async fn list(State(state): State<Arc<GatewayState>>) -> Json<Vec<Status>> {
     // A VM's processes cannot be listed while they are being started or killed.
-    Json(blocking(move || shared.fleet.statuses()).await)
+    Json(blocking(move || state.fleet.statuses()).await)
 }
 
 async fn start(
-    State(shared): State<Arc<Shared>>,
+    State(state): State<Arc<GatewayState>>,
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
-) -> Result<Json<Option<Status>>, Failure> {
-    let Destination::Vm(target) = target::find(&shared, &caller, &name).await? else {
+) -> Result<Json<Status>, Failure> {
+    let Destination::Vm(target) = access::find(&state, &caller, &name).await? else {
         return Err(Failure::bad_request(format!(
             "{name} is a remote, and has no VM"
         )));
     };
     let refused = |refusal| Failure::refused(target.name(), refusal);
-    let vm = Arc::clone(shared.fleet.lease(&target).map_err(refused)?.vm());
+    let vm = Arc::clone(state.fleet.enqueue(&target).map_err(refused)?.vm());
     vm.ready().await.map_err(refused)?;
-    Ok(Json(vm.status()))
+    Ok(Json(blocking(move || vm.status()).await))
 }
 
-async fn stop(State(shared): State<Arc<Shared>>, Path(name): Path<String>) -> Result<(), Failure> {
-    blocking(move || match shared.fleet.stop(&name) {
+async fn stop(
+    State(state): State<Arc<GatewayState>>,
+    Path(name): Path<String>,
+) -> Result<(), Failure> {
+    blocking(move || match state.fleet.stop(&name) {
         Ok(was_there) => was_there.then_some(()).ok_or_else(|| no_vm(&name)),
         Err(error) => Err(Failure::vm(&name, &error.to_string())),
     })
@@ -140,22 +124,23 @@ struct LogOptions {
 }
 
 async fn log(
-    State(shared): State<Arc<Shared>>,
+    State(state): State<Arc<GatewayState>>,
     Path(name): Path<String>,
     Query(options): Query<LogOptions>,
 ) -> Result<Body, Failure> {
-    let vm = blocking(move || shared.fleet.vms(&name).pop().ok_or_else(|| no_vm(&name))).await?;
+    let vm = blocking(move || state.fleet.latest(&name).ok_or_else(|| no_vm(&name))).await?;
     if !options.follow {
-        return Ok(vm.log().since(0).0.into());
+        return Ok(vm.instance.log().since(0).0.into());
     }
     Ok(Body::from_stream(futures_util::stream::unfold(
         (vm, 0),
         |(vm, next): (Arc<Vm>, _)| async move {
             let (text, next) = vm
+                .instance
                 .log()
                 .wait_for(next)
                 .await
-                .then(|| vm.log().since(next))?;
+                .then(|| vm.instance.log().since(next))?;
             Some((Ok::<_, Infallible>(text), (vm, next)))
         },
     )))

@@ -7,7 +7,7 @@ use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use machine::Refusal;
+use fleet::Refusal;
 use serde_json::{Value, json};
 use terminal::printable;
 
@@ -101,7 +101,7 @@ impl Failure {
             Refusal::Full { retry_after, .. } => {
                 Self::busy(format!("{name} is busy: {refusal}"), retry_after)
             }
-            Refusal::Resting { retry_after, .. } => {
+            Refusal::BackingOff { retry_after, .. } => {
                 unavailable("vm_failed", format!("{name} is down: {refusal}"))
                     .retry_after(retry_after)
             }

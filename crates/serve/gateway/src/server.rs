@@ -1,111 +1,66 @@
-//! A running gateway: its sockets, and what its routes share.
+//! A running gateway, and its sockets.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use api::{CONTROL_SOCKET, Client};
 use axum::Router;
 use axum::http::Request;
 use axum::middleware::from_fn_with_state;
 use axum::serve::{Listener, ListenerExt};
 use files::{At, Lock};
+use fleet::Fleet;
+use home::{Config, Home, RunDir, SocketPath};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use keys::Keyring;
 use ledger::Ledger;
-use machine::{Fleet, QueuedRequest, Refusal, RunDir, SocketPath, Target};
 use monitor::Monitor;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 
 use crate::gate::{self, Peer};
-use crate::request::Intake;
-use crate::{CONTROL_SOCKET, Claim, Client, Config, Error, api, control, http, remote};
+use crate::state::GatewayState;
+use crate::{Error, Reservation, control, routes};
 
 /// How long a connection may go without a request. Clients give theirs up sooner, so none sends
 /// a request just as we close.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub home: PathBuf,
-    pub config: Config,
-    pub fleet: Arc<Fleet>,
-    /// The remotes that `serve` was given. The fleet knows its other targets.
-    pub named_remotes: Vec<String>,
-    pub remotes: remote::Connections,
-    pub intake: Intake,
-    /// A private gateway has none of these three, or only the ledger.
-    pub keyring: Option<Keyring>,
-    pub ledger: Option<Ledger>,
-    pub monitor: Option<Monitor>,
-    /// The targets that `serve` was given have come up.
-    pub up: AtomicBool,
-}
-
-impl Shared {
-    fn private(home: &Path, fleet: Fleet) -> Self {
-        Self {
-            home: home.into(),
-            config: Config::default(),
-            fleet: Arc::new(fleet),
-            named_remotes: Vec::new(),
-            remotes: remote::Connections::default(),
-            intake: Intake::default(),
-            keyring: None,
-            ledger: None,
-            monitor: None,
-            up: AtomicBool::new(false),
-        }
-    }
-}
-
-impl Drop for Shared {
-    /// By now the requests that the gateway's end cut short have been recorded too.
-    fn drop(&mut self) {
-        self.ledger.iter().for_each(Ledger::flush);
-    }
-}
-
-/// Serves in the background. Dropping it stops its VMs.
+/// A process's gateway, in front of its fleet. It serves in the background, and dropping it stops the VMs.
 #[derive(Debug)]
 pub struct Gateway {
-    shared: Arc<Shared>,
-    routes: Router,
+    state: Arc<GatewayState>,
+    client: Client,
+    router: Router,
     listeners: JoinSet<()>,
+    /// The folder of the control socket, and what keeps that ours: the home's lock, or a private folder.
     dir: PathBuf,
-    _place: Place,
-}
-
-/// What keeps the control socket's folder ours.
-#[derive(Debug)]
-enum Place {
-    Home { _lock: Lock },
-    Private { _dir: RunDir },
+    _owned: (Option<Lock>, Option<RunDir>),
 }
 
 impl Gateway {
-    /// The home's gateway, which other commands find. `remotes` are those that `serve` was given.
-    pub fn public(claim: Claim, fleet: Fleet, remotes: Vec<String>) -> Result<Self, Error> {
-        fleet.publish(claim.config.pressure_file.clone())?;
-        let mut shared = Shared::private(&claim.home, fleet);
-        shared.monitor = Some(Monitor::new(
-            claim.ledger.clone(),
-            Arc::clone(&shared.fleet),
-        ));
-        shared.config = claim.config;
-        shared.named_remotes = remotes;
-        shared.keyring = Some(claim.keyring);
-        shared.ledger = Some(claim.ledger);
-        let mut gateway = Self::new(shared, claim.dir, Place::Home { _lock: claim.lock })?;
+    /// The home's gateway, which other commands find.
+    pub fn public(reservation: Reservation, fleet: Arc<Fleet>) -> Result<Self, Error> {
+        let Reservation {
+            keyring,
+            ledger,
+            listener,
+            dir,
+            lock,
+            ..
+        } = reservation;
+        let mut state = GatewayState::new(Arc::clone(&fleet), Some(ledger.clone()));
+        state.config = fleet.config.clone();
+        state.keyring = Some(keyring);
+        state.monitor = Some(Monitor::new(ledger, fleet));
+        let mut gateway = Self::new(state, dir, (Some(lock), None))?;
         // A token is a small write, and must not wait for the next.
-        let listener = claim
-            .listener
-            .tap_io(|stream| drop(stream.set_nodelay(true)));
+        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
         gateway.listen(listener, |stream, from| Peer::Network {
             from: from.ip().to_canonical(),
             to: stream.local_addr().ok().map(|to| to.ip().to_canonical()),
@@ -113,42 +68,43 @@ impl Gateway {
         Ok(gateway)
     }
 
-    /// A gateway with no port and no keys, for one command's own use. It records nothing.
-    pub fn private(home: &Path, fleet: Fleet) -> Result<Self, Error> {
-        Self::unlisted(Shared::private(home, fleet))
+    /// A gateway with no port and no keys, and an empty fleet, for one command's own use. Its requests
+    /// go into the home's ledger if it `records`.
+    pub fn private(home: &Home, records: bool) -> Result<Self, Error> {
+        let fleet = Fleet::private(home.clone(), Config::load(home)?);
+        let ledger = records.then(|| Ledger::open(&home.dir)).transpose()?;
+        let dir = RunDir::new(&home.dir)?;
+        Self::new(
+            GatewayState::new(fleet, ledger),
+            dir.path().into(),
+            (None, Some(dir)),
+        )
     }
 
-    /// A [private](Self::private) gateway whose requests go into the home's ledger.
-    pub fn recorded(home: &Path, fleet: Fleet) -> Result<Self, Error> {
-        let mut shared = Shared::private(home, fleet);
-        shared.ledger = Some(Ledger::open(home)?);
-        Self::unlisted(shared)
-    }
-
-    fn unlisted(shared: Shared) -> Result<Self, Error> {
-        let dir = RunDir::new(&shared.home)?;
-        Self::new(shared, dir.path().into(), Place::Private { _dir: dir })
-    }
-
-    fn new(shared: Shared, dir: PathBuf, place: Place) -> Result<Self, Error> {
+    fn new(
+        state: GatewayState,
+        dir: PathBuf,
+        owned: (Option<Lock>, Option<RunDir>),
+    ) -> Result<Self, Error> {
         // The folder is ours, so a socket in it was left by a gateway that was killed.
         drop(std::fs::remove_file(dir.join(CONTROL_SOCKET)));
         let listener =
             UnixListener::bind(&SocketPath::new(&dir, CONTROL_SOCKET)?).at("listen in", &dir)?;
-        let shared = Arc::new(shared);
+        let state = Arc::new(state);
         let mut gateway = Self {
-            routes: routes(&shared),
-            shared,
+            router: router(&state),
+            client: Client::at(&dir)?,
+            state,
             listeners: JoinSet::new(),
             dir,
-            _place: place,
+            _owned: owned,
         };
         gateway.listen(listener, |_, _| Peer::Owner);
         Ok(gateway)
     }
 
     fn listen<L: Listener>(&mut self, mut listener: L, peer: fn(&L::Io, L::Addr) -> Peer) {
-        let routes = TowerToHyperService::new(self.routes.clone());
+        let routes = TowerToHyperService::new(self.router.clone());
         self.listeners.spawn(async move {
             loop {
                 let (stream, address) = listener.accept().await;
@@ -160,62 +116,50 @@ impl Gateway {
                 let connection = http1::Builder::new()
                     .timer(TokioTimer::new())
                     .header_read_timeout(KEEP_ALIVE)
-                    .max_buf_size(http::MAX_BUFFER)
+                    .max_buf_size(net::MAX_BUFFER)
                     .serve_connection(TokioIo::new(stream), service);
                 tokio::spawn(connection);
             }
         });
     }
 
-    /// Starts the fleet's own targets, all at once, and waits until they serve.
+    /// Starts the VMs that come up with the gateway, and then reports itself healthy.
     pub async fn start(&self) -> Result<(), Error> {
-        let (given, autostarted) = (
-            self.shared.fleet.start_given(),
-            self.shared.fleet.autostart(),
-        );
-        let ready = async |(target, lease): (Target, Result<QueuedRequest, Refusal>)| {
-            let ready = async { lease?.vm().ready().await };
-            ready.await.map_err(|refusal| Error::Start {
-                name: target.name().into(),
-                cause: refusal.to_string(),
-            })
-        };
-        for start in given {
-            ready(start).await?;
-        }
-        for start in autostarted {
-            // One VM that is broken must not keep all the others down after a reboot.
-            if let Err(error) = ready(start).await {
-                tracing::warn!("{error}");
-            }
-        }
-        self.shared.up.store(true, Ordering::Relaxed);
+        self.state.fleet.start_given().await?;
+        self.state.is_up.store(true, Ordering::Relaxed);
         Ok(())
     }
 
-    pub fn client(&self) -> Result<Client, Error> {
-        Client::at(&self.dir)
+    pub fn fleet(&self) -> &Arc<Fleet> {
+        &self.state.fleet
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
     }
 }
 
 impl Drop for Gateway {
     fn drop(&mut self) {
         drop(std::fs::remove_file(self.dir.join(CONTROL_SOCKET)));
-        self.shared.fleet.stop_all();
-        self.shared.ledger.iter().for_each(Ledger::flush);
+        self.state.fleet.shut_down();
+        self.state.ledger.iter().for_each(Ledger::flush);
     }
 }
 
-fn routes(shared: &Arc<Shared>) -> Router {
-    let api = api::routes().merge(control::routes());
-    let mut keyed = api.with_state(Arc::clone(shared));
-    let mut open = api::health().with_state(Arc::clone(shared));
-    if let Some(monitor) = &shared.monitor {
-        let mcp = mcp::http(&shared.home, api::with_fallbacks(keyed.clone()));
+fn router(state: &Arc<GatewayState>) -> Router {
+    let api = routes::keyed().merge(control::routes());
+    let mut keyed = api.with_state(Arc::clone(state));
+    let mut open = routes::health().with_state(Arc::clone(state));
+    if let Some(monitor) = &state.monitor {
+        let mcp = mcp::http(
+            &state.fleet.home().dir,
+            routes::with_fallbacks(keyed.clone()),
+        );
         keyed = keyed.merge(mcp).merge(monitor.routes());
         open = open.merge(monitor::page());
     }
-    let keyed = keyed.route_layer(from_fn_with_state(Arc::clone(shared), gate::identify));
-    api::with_fallbacks(keyed.merge(open))
-        .layer(from_fn_with_state(Arc::clone(shared), gate::screen))
+    let keyed = keyed.route_layer(from_fn_with_state(Arc::clone(state), gate::identify));
+    routes::with_fallbacks(keyed.merge(open))
+        .layer(from_fn_with_state(Arc::clone(state), gate::screen))
 }

@@ -10,7 +10,6 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use keys::Caller;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 pub const TAG: &str = "x-nearmetal-tag";
 
@@ -38,7 +37,7 @@ impl fmt::Debug for Transport {
     }
 }
 
-/// Its errors are the gateway's own words, for the tool's caller to read.
+/// The gateway, as one caller reaches it. Errors are the gateway's own words, for the tool's caller to read.
 #[derive(Clone)]
 pub struct GatewayHandle {
     pub transport: Transport,
@@ -72,16 +71,8 @@ impl GatewayHandle {
         if head.status.is_success() {
             return Ok(body);
         }
-        let refusal = serde_json::from_slice(&body).ok();
-        Err(refusal
-            .as_ref()
-            .and_then(error_in)
-            .unwrap_or_else(|| format!("the gateway answered with status {}", head.status)))
+        Err(api::error_message(
+            &serde_json::from_slice(&body).unwrap_or_default(),
+        ))
     }
-}
-
-pub fn error_in(answer: &Value) -> Option<String> {
-    let error = answer.get("error").filter(|error| !error.is_null())?;
-    let message = error["message"].as_str();
-    Some(message.map_or_else(|| error.to_string(), String::from))
 }

@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use axum::extract::{self, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
+use fleet::Status;
 use keys::Caller;
 use ledger::{By, Query, Reader, Record, Usage};
-use machine::Status;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -34,7 +34,7 @@ pub async fn state(
     let vm = |vm: Status| {
         json!({
             "name": vm.name,
-            "state": vm.state,
+            "state": vm.phase,
             "driver": vm.driver,
             "accel": vm.accel,
             "active": vm.active,

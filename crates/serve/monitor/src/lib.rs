@@ -14,9 +14,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::Router;
 use axum::routing::get;
+use fleet::{Fleet, Status};
 use keys::Caller;
 use ledger::{Ledger, Record};
-use machine::{Fleet, Status};
 
 pub use page::page;
 
@@ -82,8 +82,7 @@ impl Monitor {
 
     async fn vms(&self, caller: &Caller) -> Vec<Status> {
         let monitor = self.clone();
-        let listed = tokio::task::spawn_blocking(move || monitor.0.fleet.statuses()).await;
-        let mut vms = listed.unwrap_or_default();
+        let mut vms = vmm::blocking(move || monitor.0.fleet.statuses()).await;
         vms.retain(|vm| may_see(caller, &vm.name));
         vms
     }

@@ -5,9 +5,9 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use fleet::Status;
 use keys::Caller;
 use ledger::{Health, Record};
-use machine::Status;
 use prometheus::core::Collector;
 use prometheus::proto::{Metric, MetricFamily};
 use prometheus::{
@@ -163,7 +163,9 @@ impl Set {
         );
         for vm in vms {
             let name = &[vm.name.as_str()];
-            state.with_label_values(&[name[0], vm.state]).set(1.0);
+            state
+                .with_label_values(&[name[0], vm.phase.name()])
+                .set(1.0);
             active.with_label_values(name).add(vm.active as f64);
             queued.with_label_values(name).add(vm.queued as f64);
             paged_out

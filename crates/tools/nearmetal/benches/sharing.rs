@@ -149,7 +149,7 @@ fn pause(home: &Home, server: &Server) -> Result<()> {
         }
     }
     let longest = beside.iter().copied().reduce(f64::max);
-    let length = number(&read.usage, "/prompt_tokens")?;
+    let length = f64::from(read.usage.prompt_tokens);
     let seconds = read.seconds_to_first_token(read.sent);
     row("a stream's pauses, alone, ms", 0, alone);
     row("its pauses beside a long prompt, ms", 0, beside);
@@ -166,7 +166,7 @@ fn crowd(home: &Home, server: &Server) -> Result<()> {
         let start = Instant::now();
         let answers = ask_all(server, &vms, round)?;
         let seconds = start.elapsed().as_secs_f64();
-        let count = |it: &Answer| number(&it.usage, "/completion_tokens");
+        let count = |it: &Answer| anyhow::Ok(f64::from(it.usage.completion_tokens));
         let counts: Vec<f64> = answers.iter().map(count).collect::<Result<_>>()?;
         let whole = counts
             .iter()

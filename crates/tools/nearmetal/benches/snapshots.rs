@@ -55,7 +55,7 @@ fn main() -> Result<()> {
     );
     let mut sources = vec![(FRESH, short.as_str())];
     if needs_prompt {
-        let tokens = number(&server.ask(VM, &long, 1)?.usage, "/prompt_tokens")?;
+        let tokens = f64::from(server.ask(VM, &long, 1)?.usage.prompt_tokens);
         row("the long prompt, tokens", 0, [tokens]);
         let cached_bytes = snapshot(&home, CACHED)?;
         sources.push((CACHED, long.as_str()));
@@ -126,8 +126,13 @@ fn resumes(home: &Home, server: &Server, forgetful: &Home, text: &str) -> Result
 }
 
 fn computed_tokens(answer: &Answer) -> Result<f64> {
-    let cached = number(&answer.usage, "/prompt_tokens_details/cached_tokens")?;
-    Ok(number(&answer.usage, "/prompt_tokens")? - cached)
+    let cached = f64::from(
+        answer
+            .usage
+            .cached_tokens
+            .context("no count of cached tokens")?,
+    );
+    Ok(f64::from(answer.usage.prompt_tokens) - cached)
 }
 
 fn clones(home: &Home, server: &Server, tag: &str, text: &str) -> Result<()> {

@@ -1,6 +1,11 @@
 //! The list of commands. Each group has its own arguments, beside what it does.
 
-use clap::{Args, Parser, Subcommand};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use home::Home;
+use vmm::blocking;
 
 use crate::commands::{clients, evaluate, install, internal, serving, sizing, store};
 
@@ -34,17 +39,24 @@ pub enum Command {
     Internal(internal::Command),
 }
 
-#[derive(Debug, Args)]
-pub struct Format {
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
+/// Slow work goes to another thread, where it does not keep us from hearing Ctrl-C.
+pub async fn run(home: Home, command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Serving(command) => serving::run(home, *command).await?,
+        Command::Store(command) => blocking(move || store::run(&home, command)).await?,
+        Command::Clients(command) => clients::run(home, command).await?,
+        Command::Sizing(command) => sizing::run(home, *command).await?,
+        Command::Eval(args) => evaluate::run(home, *args).await?,
+        Command::Install(command) => {
+            blocking(move || install::run(&home, command, &Cli::command())).await?
+        }
+        Command::Internal(command) => return blocking(move || internal::run(&home, command)).await,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

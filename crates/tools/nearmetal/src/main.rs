@@ -1,4 +1,4 @@
-//! The command line, and nothing else.
+//! The command line: arguments and printing. The work is in the other crates.
 
 #![forbid(unsafe_code)]
 
@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use machine::Home;
+use home::Home;
 use tokio::signal::unix::{SignalKind, signal};
 
 use cli::{Cli, Command};
@@ -43,12 +43,15 @@ fn main() -> ExitCode {
         }
         // Whatever `RUST_LOG` says. A closed stderr changes nothing.
         drop(writeln!(std::io::stderr(), "error: {error}"));
-        ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+        let is_wrong_call = error.is::<WrongCall>() || error.is::<service::BadArgument>();
+        ExitCode::from(if is_wrong_call { 2 } else { 1 })
     })
 }
 
 fn run(command: Command) -> Result<ExitCode> {
     platform::bound_free_memory();
+    // On a Mac, later calls go by what the first one saw.
+    drop(platform::program());
     let home = Home::new(
         folder("NEARMETAL_HOME", dirs::data_dir())?,
         folder("NEARMETAL_CACHE", dirs::cache_dir())?,
@@ -67,7 +70,7 @@ fn run(command: Command) -> Result<ExitCode> {
         let signalled = |number: u8| Ok(ExitCode::from(if is_server { 0 } else { 128 + number }));
         // Dropping the command stops its VMs.
         tokio::select! {
-            outcome = commands::run(home, command) => outcome,
+            outcome = cli::run(home, command) => outcome,
             _ = interrupt.recv() => signalled(2),
             _ = terminate.recv() => signalled(15),
         }

@@ -1,9 +1,33 @@
 //! Data on stdout, as a table or as JSON.
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use serde::Serialize;
 use terminal::one_line;
+
+use crate::WrongCall;
+
+#[derive(Debug, clap::Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// Checks a report's path before a run that takes minutes.
+pub fn check_destination(file: &Path, flag: &str) -> Result<(), WrongCall> {
+    let folder = std::path::absolute(file)
+        .ok()
+        .and_then(|file| Some(file.parent()?.is_dir()));
+    if folder != Some(true) || file.is_dir() {
+        let file = file.display();
+        return Err(WrongCall(format!(
+            "cannot write {file}; give {flag} a file in a folder that exists"
+        )));
+    }
+    Ok(())
+}
 
 pub fn write(bytes: &[u8]) -> io::Result<()> {
     let mut out = io::stdout().lock();

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
+use control::Kernels;
 use engine::Arch;
-use machine::{DeviceKind, DriverKind, Idle, Kernels, Settings, Span};
+use home::{DeviceKind, DriverKind, Idle, Settings, Span};
 
 use crate::WrongCall;
 
@@ -124,9 +125,7 @@ impl SettingsArgs {
                 self.flags
             },
         };
-        settings
-            .check()
-            .map_err(|error| WrongCall(error.to_string()))?;
+        vmm::check(&settings).map_err(|error| WrongCall(error.to_string()))?;
         Ok(settings)
     }
 }
@@ -155,7 +154,7 @@ pub fn arch() -> impl TypedValueParser<Value = Arch> {
     one_of(Arch::ALL, Arch::name)
 }
 
-fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     all: [T; N],
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {

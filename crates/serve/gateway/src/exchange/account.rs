@@ -9,17 +9,17 @@ use ledger::{Outcome, Receipt, Record};
 use terminal::printable;
 
 use super::tally::Tally;
+use crate::endpoint::Endpoint;
 use crate::failure::Failure;
-use crate::route::Route;
-use crate::server::Shared;
-use crate::target::Destination;
+use crate::state::GatewayState;
+use home::Destination;
 
 /// nginx's status for a client that has left.
 const CLIENT_LEFT: u16 = 499;
 
 /// It is recorded once: when it is closed, or else as cancelled when it is dropped.
 pub struct Account {
-    shared: Arc<Shared>,
+    state: Arc<GatewayState>,
     caller: Caller,
     since: Instant,
     record: Record,
@@ -30,12 +30,12 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn open(shared: Arc<Shared>, caller: Caller, route: Route) -> Self {
+    pub fn open(state: Arc<GatewayState>, caller: Caller, route: Endpoint) -> Self {
         let mut record = Record::new(SystemTime::now());
         record.client = caller.name().into();
         record.route = route.path().into();
         Self {
-            shared,
+            state,
             caller,
             since: Instant::now(),
             record,
@@ -60,6 +60,10 @@ impl Account {
     }
 
     pub fn assign(&mut self, destination: &Destination) {
+        // A clone's number is of no use after its command has ended.
+        if matches!(destination, Destination::Vm(target) if target.clone.is_some()) {
+            self.record.target = destination.name().into();
+        }
         self.record.vm = destination.name().into();
         self.record.model = destination.model().into();
         self.record.remote = matches!(destination, Destination::Remote(_));
@@ -67,7 +71,7 @@ impl Account {
 
     /// Counts the request against its key's limits.
     pub fn admit(&self) -> Result<(), Failure> {
-        let Some(keyring) = &self.shared.keyring else {
+        let Some(keyring) = &self.state.keyring else {
             return Ok(());
         };
         keyring.admit(&self.caller).map_err(|limited| {
@@ -86,7 +90,7 @@ impl Account {
 
     pub fn report_progress(&mut self) {
         let output = self.tally.counts().output;
-        if let Some(monitor) = &self.shared.monitor
+        if let Some(monitor) = &self.state.monitor
             && output > self.reported
         {
             monitor.produced(&self.record.vm, output - self.reported);
@@ -126,13 +130,15 @@ impl Account {
             outcome,
             ..self.record.clone()
         };
-        if let Some(keyring) = &self.shared.keyring {
+        // Only figures and our own names: no prompt, and nothing else that the caller wrote.
+        tracing::debug!(client = record.client, vm = record.vm, route = record.route, status, ?counts, duration = ?record.duration, "answered");
+        if let Some(keyring) = &self.state.keyring {
             keyring.spend(&self.caller, counts.input + counts.output);
         }
-        if let Some(monitor) = &self.shared.monitor {
+        if let Some(monitor) = &self.state.monitor {
             monitor.observe(&record);
         }
-        Some(self.shared.ledger.as_ref()?.record(record))
+        Some(self.state.ledger.as_ref()?.record(record))
     }
 }
 

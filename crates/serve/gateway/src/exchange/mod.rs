@@ -26,14 +26,15 @@ use reply::Reply;
 use tally::{Flow, Tally};
 use upstream::{Kind, Upstream};
 
-use crate::events::Events;
+use crate::access;
+use crate::endpoint::Endpoint;
 use crate::failure::Failure;
 use crate::request::Request;
-use crate::route::Route;
-use crate::server::Shared;
-use crate::target::{self, Destination};
+use crate::sized;
+use crate::state::GatewayState;
 use crate::text::escape_controls;
-use crate::{http, sized};
+use api::sse::Events;
+use home::Destination;
 
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
@@ -63,8 +64,8 @@ enum Last {
 }
 
 struct Exchange {
-    shared: Arc<Shared>,
-    route: Route,
+    state: Arc<GatewayState>,
+    route: Endpoint,
     /// Until someone has begun to answer it.
     request: Option<Request>,
     account: Account,
@@ -72,13 +73,13 @@ struct Exchange {
 }
 
 pub async fn answer(
-    shared: Arc<Shared>,
+    state: Arc<GatewayState>,
     caller: Caller,
-    route: Route,
+    route: Endpoint,
     request: axum::extract::Request,
 ) -> Response {
-    let mut account = Account::open(Arc::clone(&shared), caller, route);
-    let (request, destination) = match accept(&shared, &mut account, route, request).await {
+    let mut account = Account::open(Arc::clone(&state), caller, route);
+    let (request, destination) = match accept(&state, &mut account, route, request).await {
         Ok(accepted) => accepted,
         Err(failure) => {
             account.fail(&failure).await;
@@ -87,7 +88,7 @@ pub async fn answer(
     };
     let (reply, response) = Reply::new(route.dialect(), request.summary.streams);
     let exchange = Exchange {
-        shared,
+        state,
         route,
         request: Some(request),
         account,
@@ -99,23 +100,23 @@ pub async fn answer(
 }
 
 async fn accept(
-    shared: &Arc<Shared>,
+    state: &Arc<GatewayState>,
     account: &mut Account,
-    route: Route,
+    route: Endpoint,
     request: axum::extract::Request,
 ) -> Result<(Request, Destination), Failure> {
     account.tag(request.headers());
-    let request = Request::read(&shared.intake, route, request).await?;
+    let request = Request::read(&state.intake, route, request).await?;
     let name = request
         .summary
         .model
         .clone()
-        .or_else(|| target::default(shared));
+        .or_else(|| access::default(state));
     let name = name.ok_or_else(|| {
         Failure::bad_request("the request must name a model; /v1/models lists them")
     })?;
     account.ask_for(&name);
-    let destination = target::find(shared, account.caller(), &name).await?;
+    let destination = access::find(state, account.caller(), &name).await?;
     account.assign(&destination);
     account.admit()?;
     Ok((request, destination))
@@ -144,8 +145,7 @@ impl Exchange {
             && self.request.is_some()
             && self.route.remote_path().is_some()
             && (failure.status.is_server_error() || failure.status == StatusCode::TOO_MANY_REQUESTS)
-            && let Some(remote) =
-                target::fallback(&self.shared, self.account.caller(), target).await
+            && let Some(remote) = access::fallback(&self.state, self.account.caller(), target).await
         {
             self.account.assign(&remote);
             end = self.attempt(&remote).await;
@@ -170,7 +170,7 @@ impl Exchange {
 
     async fn attempt(&mut self, destination: &Destination) -> Result<Last, Break> {
         let request = self.request.as_ref().expect("no one has answered it");
-        let opening = Upstream::open(&self.shared, destination, self.route, request);
+        let opening = Upstream::open(&self.state, destination, self.route, request);
         let mut upstream = self.reply.wait(opening).await??;
         let is_remote = matches!(destination, Destination::Remote(_));
         self.account.tally = Tally::new(is_remote && request.summary.unasked_usage.is_some());
@@ -205,7 +205,7 @@ impl Exchange {
         if kind != Kind::Events {
             let whole = self
                 .reply
-                .wait(http::collect(body, MAX_ANSWER_BYTES))
+                .wait(net::collect(body, MAX_ANSWER_BYTES))
                 .await?;
             return self
                 .whole(kind, whole.map_err(Break::Lost)?, destination)
@@ -215,7 +215,10 @@ impl Exchange {
         let mut events = Events::new(body);
         loop {
             let next = self.reply.wait(unless_silent(destination, events.next()));
-            let Some(piece) = next.await??.map_err(Break::Lost)? else {
+            let Some(piece) = next
+                .await??
+                .map_err(|cause| Break::Lost(cause.to_string()))?
+            else {
                 if self.account.tally.is_finished() {
                     return Ok(Last::Events(Bytes::new(), Outcome::Ok));
                 }

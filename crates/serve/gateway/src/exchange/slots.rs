@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use axum::http::Method;
 use bytes::Bytes;
-use machine::{ActiveRequest, Vm};
+use fleet::{ActiveRequest, Vm};
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
 use super::tally::Counts;
-use crate::http;
 
 /// The server answers between graphs, and forgets the counts once it has noticed the cancellation.
 /// If it takes longer than this, it has our question ahead of that.
@@ -36,8 +35,8 @@ struct NextToken {
 }
 
 /// Closes `connection`, and waits until the server has stopped working for it.
-pub async fn wind_down(seat: &ActiveRequest, connection: impl Send) -> Option<Counts> {
-    let (vm, rank) = (seat.vm(), seat.rank()?);
+pub async fn wind_down(active: &ActiveRequest, connection: impl Send) -> Option<Counts> {
+    let (vm, rank) = (active.vm(), active.rank()?);
     let mut question = pin!(busy_slots(vm));
     let early = timeout(HEAD_START, &mut question).await;
     drop(connection);
@@ -65,15 +64,9 @@ pub async fn wind_down(seat: &ActiveRequest, connection: impl Send) -> Option<Co
 
 /// The one with the oldest task first.
 async fn busy_slots(vm: &Vm) -> Option<Vec<Slot>> {
-    let answer = http::send(
-        vm.connect().await.ok()?,
-        Method::GET,
-        "/slots",
-        Bytes::new(),
-    )
-    .await;
-    let json = http::collect(answer.ok()?.into_body(), MAX_LIST_BYTES).await;
-    let mut slots: Vec<Slot> = serde_json::from_slice(&json.ok()?).ok()?;
+    let stream = vm.instance.connect().await.ok()?;
+    let json = net::unix::fetch(stream, Method::GET, "/slots", Bytes::new(), MAX_LIST_BYTES);
+    let mut slots: Vec<Slot> = serde_json::from_slice(&json.await?).ok()?;
     slots.retain(|slot| slot.is_processing);
     slots.sort_by_key(|slot| slot.id_task);
     Some(slots)

@@ -116,19 +116,8 @@ impl Tally {
 
     /// Takes whole events, and returns those that the client should get.
     pub fn events(&mut self, piece: Bytes) -> (Bytes, Flow) {
-        let (mut start, mut line_start, mut data) = (0, 0, None);
-        let mut hidden = 0..0;
-        let mut flow = Flow::On;
-        for line_end in memchr_iter(b'\n', &piece) {
-            let line = &piece[std::mem::replace(&mut line_start, line_end + 1)..line_end];
-            if !line.is_empty() {
-                data = line.strip_prefix(b"data:").or(data);
-                continue;
-            }
-            let event = std::mem::replace(&mut start, line_start)..line_start;
-            let Some(data) = data.take().map(<[u8]>::trim_ascii) else {
-                continue;
-            };
+        let (mut end, mut hidden, mut flow) = (piece.len(), 0..0, Flow::On);
+        for (event, data) in api::sse::split(&piece) {
             let flags = EventFlags::of(data);
             self.count(&flags);
             let report = (flags.counts || flags.error).then(|| Report::of(data));
@@ -136,24 +125,24 @@ impl Tally {
                 || report.as_ref().is_some_and(Report::is_error)
             {
                 flow = Flow::Error(Failure::reported(StatusCode::BAD_GATEWAY, data));
-                start = event.start;
+                end = event.start;
                 break;
             }
             if let Some(report) = report {
                 self.add(&report, flags.finish);
                 if self.hides_usage && report.has_no_choices() {
-                    hidden = event;
+                    hidden = event.clone();
                 }
             }
             if let Some(outcome) = flags.end {
-                flow = Flow::End(outcome);
+                (flow, end) = (Flow::End(outcome), event.end);
                 break;
             }
         }
         if hidden.is_empty() {
-            return (piece.slice(..start), flow);
+            return (piece.slice(..end), flow);
         }
-        let kept = [&piece[..hidden.start], &piece[hidden.end..start]];
+        let kept = [&piece[..hidden.start], &piece[hidden.end..end]];
         (kept.concat().into(), flow)
     }
 

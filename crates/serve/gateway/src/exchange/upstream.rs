@@ -1,25 +1,24 @@
-//! The far side of an exchange: a seat in a VM, or a place among the requests to remotes.
+//! The far side of an exchange: an active request in a VM, or a request to a remote.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{Method, Response, StatusCode};
+use fleet::ActiveRequest;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
-use machine::ActiveRequest;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::reply::EVENT_STREAM;
 use super::tally::{Counts, Tally};
 use super::{Break, prompts, slots};
+use crate::endpoint::Endpoint;
 use crate::failure::Failure;
-use crate::http;
 use crate::request::Request;
-use crate::route::Route;
-use crate::server::Shared;
-use crate::target::Destination;
+use crate::state::GatewayState;
+use home::Destination;
 
 /// What an answer's head says of its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +51,7 @@ impl ErrorHead {
 
 enum Hold {
     Vm(ActiveRequest),
-    Remote { _place: OwnedSemaphorePermit },
+    Remote { _permit: OwnedSemaphorePermit },
 }
 
 pub struct Upstream {
@@ -65,35 +64,36 @@ pub struct Upstream {
 impl Upstream {
     /// Waits for the request's turn. It is sent when the [head](Self::head) is asked for.
     pub async fn open(
-        shared: &Arc<Shared>,
+        state: &Arc<GatewayState>,
         destination: &Destination,
-        route: Route,
+        route: Endpoint,
         request: &Request,
     ) -> Result<Self, Failure> {
         let (head, hold) = match destination {
             Destination::Vm(target) => {
-                let seated = shared.fleet.seat(target, request.size(target)?).await;
-                let (seat, stream) =
-                    seated.map_err(|refusal| Failure::refused(target.name(), refusal))?;
-                let head = http::send(stream, Method::POST, route.path(), request.body.clone());
-                (head.boxed(), Hold::Vm(seat))
+                let admitted = state.fleet.admit(target, request.size(target)?).await;
+                let (active, stream) =
+                    admitted.map_err(|refusal| Failure::refused(target.name(), refusal))?;
+                let head =
+                    net::unix::send(stream, Method::POST, route.path(), request.body.clone());
+                (head.boxed(), Hold::Vm(active))
             }
             Destination::Remote(remote) => {
                 let path = route.remote_path().ok_or_else(|| {
                     let (name, path) = (&remote.name, route.path());
                     Failure::bad_request(format!("{name} is a remote, and only VMs have {path}"))
                 })?;
-                let place = shared.remotes.admit()?;
+                let permit = state.remotes.admit()?;
                 let body = request.for_remote(&remote.model).await;
-                let (shared, remote) = (Arc::clone(shared), remote.clone());
+                let (state, remote) = (Arc::clone(state), remote.clone());
                 let betas = request.betas.clone();
                 let head = async move {
-                    shared
+                    state
                         .remotes
                         .send(&remote, path, route.dialect(), betas, body)
                         .await
                 };
-                (head.boxed(), Hold::Remote { _place: place })
+                (head.boxed(), Hold::Remote { _permit: permit })
             }
         };
         Ok(Self {
@@ -131,18 +131,18 @@ impl Upstream {
 
     pub async fn blame(&mut self, destination: &Destination, symptom: String) -> Failure {
         self.body = None;
-        let Hold::Vm(seat) = &self.hold else {
+        let Hold::Vm(active) = &self.hold else {
             return Failure::remote(destination.name(), &symptom);
         };
-        let cause = seat.vm().cause_of_death().await;
+        let cause = active.vm().exit_reason().await;
         Failure::vm(destination.name(), &cause.unwrap_or(symptom))
     }
 
     /// Stops the work, and counts what of it was done.
     pub async fn cancel(&mut self, tally: &mut Tally) {
         let connection = (self.head.take(), self.body.take());
-        if let Hold::Vm(seat) = &self.hold
-            && let Some(counts) = slots::wind_down(seat, connection).await
+        if let Hold::Vm(active) = &self.hold
+            && let Some(counts) = slots::wind_down(active, connection).await
         {
             tally.replace(counts);
         }
@@ -150,8 +150,8 @@ impl Upstream {
 
     /// Corrects the input of an answer to several prompts.
     pub async fn count(&mut self, list: Option<Arc<[Box<str>]>>, tally: &mut Tally) {
-        if let (Hold::Vm(seat), Some(list)) = (&self.hold, list)
-            && let Some(input) = prompts::count(seat.vm(), &list).await
+        if let (Hold::Vm(active), Some(list)) = (&self.hold, list)
+            && let Some(input) = prompts::count(active.vm(), &list).await
         {
             tally.replace(Counts {
                 input,
@@ -163,10 +163,10 @@ impl Upstream {
     /// Returns the device's time, if there is a device.
     pub fn close(self, is_answered: bool) -> Option<Duration> {
         match (self.hold, self.body) {
-            (Hold::Vm(seat), _) => return seat.leave(),
+            (Hold::Vm(active), _) => return active.finish(),
             // A connection is used again only if its last answer was read to the very end.
             (Hold::Remote { .. }, Some(body)) if is_answered => {
-                let rest = http::collect(body, http::MAX_BUFFER);
+                let rest = net::collect(body, net::MAX_BUFFER);
                 tokio::spawn(tokio::time::timeout(Duration::from_secs(1), rest));
             }
             (Hold::Remote { .. }, _) => {}

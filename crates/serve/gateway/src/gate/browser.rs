@@ -13,9 +13,9 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 
-use crate::Config;
 use crate::failure::Failure;
 use crate::text::shown;
+use home::Config;
 
 const EXPOSED: &str = "retry-after, x-should-retry, x-nearmetal-answered-by, mcp-session-id";
 

@@ -14,7 +14,7 @@ use axum::response::Response;
 use keys::{Anonymous, Caller, Denied};
 
 use crate::failure::{Dialect, Failure};
-use crate::server::Shared;
+use crate::state::GatewayState;
 
 /// A reverse proxy adds one of these.
 const FORWARDED: [&str; 3] = ["forwarded", "x-forwarded-for", "x-real-ip"];
@@ -32,7 +32,7 @@ pub enum Peer {
 
 /// Keeps foreign web pages out, and gives errors the shape of the API that was called.
 pub async fn screen(
-    State(shared): State<Arc<Shared>>,
+    State(state): State<Arc<GatewayState>>,
     Extension(peer): Extension<Peer>,
     request: Request,
     next: Next,
@@ -40,7 +40,7 @@ pub async fn screen(
     let dialect = Dialect::of(request.uri().path(), request.headers());
     let origin = match peer {
         Peer::Owner => Ok(None),
-        Peer::Network { to, .. } => browser::check(&shared.config, request.headers(), to),
+        Peer::Network { to, .. } => browser::check(&state.config, request.headers(), to),
     };
     let origin = match origin {
         Ok(origin) => origin,
@@ -61,12 +61,12 @@ pub async fn screen(
 
 /// Puts the [`Caller`] in the request's extensions.
 pub async fn identify(
-    State(shared): State<Arc<Shared>>,
+    State(state): State<Arc<GatewayState>>,
     Extension(peer): Extension<Peer>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    let caller = caller(&shared, peer, request.headers()).map_err(|denied| match denied {
+    let caller = caller(&state, peer, request.headers()).map_err(|denied| match denied {
         Denied::Missing | Denied::Unknown => {
             Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", denied)
         }
@@ -76,8 +76,8 @@ pub async fn identify(
     Ok(next.run(request).await)
 }
 
-fn caller(shared: &Shared, peer: Peer, headers: &HeaderMap) -> Result<Caller, Denied> {
-    let (Some(keyring), secret) = (&shared.keyring, secret(headers)) else {
+fn caller(state: &GatewayState, peer: Peer, headers: &HeaderMap) -> Result<Caller, Denied> {
+    let (Some(keyring), secret) = (&state.keyring, secret(headers)) else {
         return Ok(Caller::Owner);
     };
     let anonymous = match peer {
@@ -85,7 +85,7 @@ fn caller(shared: &Shared, peer: Peer, headers: &HeaderMap) -> Result<Caller, De
         Peer::Network { from, .. } if from.is_loopback() => {
             // Behind a proxy on this host, the whole world is on loopback.
             let is_proxied = FORWARDED.iter().any(|&name| headers.contains_key(name));
-            if shared.config.allow_anonymous_loopback && !is_proxied {
+            if state.config.allow_anonymous_loopback && !is_proxied {
                 Anonymous::Always
             } else {
                 Anonymous::UntilAKeyExists

@@ -14,9 +14,9 @@ use http_body_util::BodyExt;
 use ruzstd::decoding::StreamingDecoder;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::blocking;
 use crate::failure::Failure;
 use crate::text::shown;
+use vmm::blocking;
 
 /// Both as it is sent and once it is decompressed. A VM has a limit of its own.
 const MAX_BYTES: usize = 32 << 20;
@@ -61,7 +61,7 @@ impl Intake {
         }
         let bytes = Bytes::from(bytes);
         // Some editors begin a saved file with a byte-order mark.
-        let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         Ok((bytes.slice_ref(text), room))
     }
 

@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use axum::http::HeaderValue;
 use bytes::Bytes;
-use machine::{RequestSize, Target};
+use fleet::RequestSize;
+use home::Target;
 use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -19,8 +20,8 @@ use tokio::sync::OwnedSemaphorePermit;
 pub use body::Intake;
 use media::Media;
 
+use crate::endpoint::Endpoint;
 use crate::failure::Failure;
-use crate::route::Route;
 use crate::sized;
 
 /// No API has a tenth as many.
@@ -43,7 +44,7 @@ pub struct Request {
 
 #[derive(Debug)]
 pub struct Summary {
-    route: Route,
+    route: Endpoint,
     pub model: Option<String>,
     pub streams: bool,
     /// Set if a stream would come without its token counts, unless it is asked for them.
@@ -58,7 +59,7 @@ pub struct Summary {
 impl Request {
     pub async fn read(
         intake: &Intake,
-        route: Route,
+        route: Endpoint,
         request: axum::extract::Request,
     ) -> Result<Self, Failure> {
         let betas = Vec::from_iter(request.headers().get_all(BETA).into_iter().cloned());
@@ -114,7 +115,7 @@ impl Request {
 }
 
 impl Summary {
-    fn of(route: Route, body: &[u8]) -> serde_json::Result<Self> {
+    fn of(route: Endpoint, body: &[u8]) -> serde_json::Result<Self> {
         let fields: Fields<'_> = serde_json::from_slice(body)?;
         let streams = route.generates() && fields.get("stream") == Some("true");
         let options = fields.small::<Map<String, Value>>("stream_options", "a small object")?;
@@ -122,9 +123,9 @@ impl Summary {
         let has_usage = options
             .get("include_usage")
             .is_some_and(|asked| asked == true);
-        let is_optional = streams && matches!(route, Route::Chat | Route::Completions);
+        let is_optional = streams && matches!(route, Endpoint::Chat | Endpoint::Completions);
         let picked = fields.small::<Vec<String>>("response_fields", "a list of names")?;
-        let picked = picked.filter(|picked| route == Route::Completion && !picked.is_empty());
+        let picked = picked.filter(|picked| route == Endpoint::Completion && !picked.is_empty());
         let model = fields.small::<String>("model", "a name")?;
         Ok(Self {
             route,

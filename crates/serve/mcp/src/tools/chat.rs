@@ -1,11 +1,13 @@
 //! The one request that is behind every tool that runs a model.
 
 use axum::http::Method;
+use bytes::Bytes;
+use http_body_util::Full;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::gateway::{GatewayHandle, error_in};
+use crate::gateway::GatewayHandle;
 
 const DEFAULT_MAX_TOKENS: u32 = 1024;
 
@@ -55,11 +57,8 @@ impl Chat<'_> {
     /// Asks for a stream, so that the ledger has the first token's time, and the tokens of a call
     /// that is cancelled.
     pub async fn ask(self, mut gateway: GatewayHandle, options: Options) -> Result<Reply, String> {
-        let system = self.system.map(|text| ("system", text));
-        let messages = system.into_iter().chain([("user", self.prompt)]);
-        let message = |(role, content)| json!({"role": role, "content": content});
         let mut request = json!({
-            "messages": messages.map(message).collect::<Value>(),
+            "messages": api::messages(self.system, self.prompt),
             "max_tokens": options.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
             "stream": true,
             "stream_options": {"include_usage": true},
@@ -77,28 +76,21 @@ impl Chat<'_> {
         gateway.tag = options.tag.unwrap_or(gateway.tag);
         let body = request.to_string().into();
         let events = gateway.send(Method::POST, "/v1/chat/completions", body);
-        Reply::from_events(&String::from_utf8_lossy(&events.await?))
+        Reply::from_events(events.await?).await
     }
 }
 
 impl Reply {
-    fn from_events(events: &str) -> Result<Self, String> {
+    async fn from_events(events: Bytes) -> Result<Self, String> {
         let (mut reply, mut is_whole) = (Self::default(), false);
-        let data = events.lines().filter_map(|line| line.strip_prefix("data:"));
-        // The last event is not JSON.
-        for event in data.filter_map(|data| serde_json::from_str::<Value>(data).ok()) {
-            if let Some(error) = error_in(&event) {
-                return Err(error);
-            }
-            let (choice, usage) = (&event["choices"][0], &event["usage"]);
-            reply.text += choice["delta"]["content"].as_str().unwrap_or_default();
-            is_whole |= choice["finish_reason"].is_string();
-            reply.cut_short |= choice["finish_reason"] == "length";
-            if let Some(output_tokens) = usage["completion_tokens"].as_u64() {
-                reply.tokens = Tokens {
-                    input_tokens: usage["prompt_tokens"].as_u64().unwrap_or(0),
-                    output_tokens,
-                };
+        let mut chunks = api::Chunks::new(Full::new(events));
+        while let Some(chunk) = chunks.next().await.map_err(|error| error.to_string())? {
+            reply.text += &chunk.text;
+            is_whole |= chunk.finish_reason.is_some();
+            reply.cut_short |= chunk.is_cut_short();
+            if let Some(usage) = chunk.usage {
+                reply.tokens.input_tokens = usage.prompt_tokens.into();
+                reply.tokens.output_tokens = usage.completion_tokens.into();
             }
         }
         is_whole
@@ -127,13 +119,17 @@ mod tests {
 
     const BEGUN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Par\"}}]}\r\n\r\n";
 
-    #[test]
-    fn half_an_answer_is_an_error() {
-        assert!(Reply::from_events(BEGUN).unwrap_err().contains("broke off"));
+    #[tokio::test]
+    async fn half_an_answer_is_an_error() {
+        let half = Reply::from_events(BEGUN.into()).await;
+        assert!(half.unwrap_err().contains("broke off"));
         let failed = format!(
             "{BEGUN}data: {}\n\n",
             json!({"error": {"message": "it died"}})
         );
-        assert_eq!(Reply::from_events(&failed), Err("it died".into()));
+        assert_eq!(
+            Reply::from_events(failed.into()).await,
+            Err("it died".into())
+        );
     }
 }

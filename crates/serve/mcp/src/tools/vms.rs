@@ -2,7 +2,6 @@
 
 use axum::http::Method;
 use bytes::Bytes;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rmcp::handler::server::common::Extension;
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::CallToolResult;
@@ -29,7 +28,7 @@ impl Vm {
         method: Method,
         rest: &str,
     ) -> Result<Bytes, String> {
-        let name = utf8_percent_encode(&self.target, NON_ALPHANUMERIC);
+        let name = api::encode(&self.target);
         let path = format!("/control/vms/{name}{rest}");
         gateway.send(method, &path, Bytes::new()).await
     }

@@ -1,18 +1,17 @@
 //! A running `nearmetal serve`, and answers from its HTTP port, timed as they come.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::net::TcpStream;
+use std::io::{self, BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
 
 use super::home::Home;
 
 /// A long prompt on a small CPU is silent for minutes.
-const STALL: Duration = Duration::from_secs(20 * 60);
+const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 /// Dropping it stops the gateway and its VMs.
 pub struct Server {
@@ -25,8 +24,8 @@ pub struct Answer {
     pub sent: Instant,
     /// When each token came. There is at least one.
     pub tokens: Vec<Instant>,
-    /// The server's counts; null after a hang-up.
-    pub usage: Value,
+    /// The server's counts, which are zero after a hang-up.
+    pub usage: api::Usage,
 }
 
 impl Answer {
@@ -83,54 +82,37 @@ impl Server {
         let mut answer = Answer {
             sent: Instant::now(),
             tokens: Vec::new(),
-            usage: Value::Null,
+            usage: api::Usage::default(),
         };
-        for line in self.post(&body.to_string())?.lines() {
-            let (line, now) = (line?, Instant::now());
-            // The last event is not JSON.
-            let data = line.strip_prefix("data:").unwrap_or_default();
-            let event: Value = serde_json::from_str(data).unwrap_or_default();
-            ensure!(event["error"].is_null(), "{target} failed: {event}");
-            if event["usage"].is_object() {
-                answer.usage = event["usage"].clone();
-            }
-            if is_token(&event["choices"][0], answer.tokens.is_empty()) {
-                answer.tokens.push(now);
-                if !goes_on() {
-                    break;
+        let request = net::http::Request::post(format!("http://{}/v1/completions", self.address));
+        let request = request.body(body.to_string().into())?;
+        let stream = async {
+            let response = net::Client::new(false).send(request).await;
+            let response = response.map_err(anyhow::Error::msg)?;
+            ensure!(
+                response.status() == 200,
+                "{target} answered {}",
+                response.status()
+            );
+            let mut chunks = api::Chunks::new(response.into_body());
+            while let Some(chunk) = chunks.next().await? {
+                answer.usage = chunk.usage.unwrap_or(answer.usage);
+                if chunk.is_token(answer.tokens.is_empty()) {
+                    answer.tokens.push(chunk.received);
+                    if !goes_on() {
+                        break;
+                    }
                 }
             }
-        }
+            Ok(())
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        runtime.block_on(async { tokio::time::timeout(TIMEOUT, stream).await? })?;
         ensure!(!answer.tokens.is_empty(), "{target} streamed no token");
         Ok(answer)
     }
-
-    /// The response, after its status line. HTTP/1.0 has no chunks, so its body is the events alone.
-    fn post(&self, body: &str) -> Result<BufReader<TcpStream>> {
-        let (address, length) = (self.address.as_str(), body.len());
-        let request = format!(
-            "POST /v1/completions HTTP/1.0\r\nHost: {address}\r\nContent-Type: application/json\r\n\
-             Content-Length: {length}\r\n\r\n{body}"
-        );
-        let mut stream = TcpStream::connect(address)?;
-        stream.set_read_timeout(Some(STALL))?;
-        stream.write_all(request.as_bytes())?;
-        let (mut response, mut status) = (BufReader::new(stream), String::new());
-        response.read_line(&mut status)?;
-        if status.split(' ').nth(1) != Some("200") {
-            let rest = io::read_to_string(response)?;
-            bail!("the gateway answered {status}{rest}");
-        }
-        Ok(response)
-    }
-}
-
-/// Some tokens have no text. Neither have the events that open and close a stream, though a stream
-/// that closes without any has computed a token too.
-fn is_token(choice: &Value, is_first: bool) -> bool {
-    let has_text = choice["text"].as_str().is_some_and(|text| !text.is_empty());
-    let is_end = !choice["finish_reason"].is_null();
-    has_text || (choice.is_object() && is_end == is_first)
 }
 
 impl Drop for Server {

@@ -8,9 +8,8 @@ use anyhow::Result;
 use clap::Subcommand;
 use engine::{Arch, Bundle, Engine, Image, Kernel, Programs};
 use files::At;
-use machine::drivers::{lume, process};
-use machine::gpu::{Effort, Hardware};
-use machine::{DeviceKind, Home, RunDir, Settings};
+use home::{DeviceKind, Home, Settings};
+use vmm::drivers::{lume, process};
 
 use crate::{output, settings};
 
@@ -81,7 +80,7 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
             let arch = arch.unwrap_or(Arch::HOST);
             arch.check()?;
             let kernel = Kernel::default(&home.cache, arch)?;
-            let image = Image::ensure(&home.cache, &home.engine(None)?, &kernel)?;
+            let image = Image::ensure(&home.cache, &vmm::engine(home, None)?, &kernel)?;
             output::line(image.kernel.display())?;
             output::line(image.initramfs.display())?;
         }
@@ -106,25 +105,20 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
             arguments,
         } => {
             let engine = match engine {
-                Some(dir) => home.engine(Some(&dir))?,
+                Some(dir) => vmm::engine(home, Some(&dir))?,
                 None => Engine::pinned(&home.cache, Programs::Conformance)?,
             };
-            let hardware = Hardware::find(home, &engine, device, Effort::Prepare)?;
-            let scratch = RunDir::new(&home.dir)?;
             let mut command = engine.command(&program);
-            command
-                .args(arguments)
-                .write(scratch.path())
-                .current_dir(scratch.path())
-                .env("TMPDIR", scratch.path());
+            command.args(arguments);
             for file in read {
                 command.read(&file);
             }
             let settings = Settings {
+                device,
                 threads: Some(threads),
                 ..Settings::default()
             };
-            let (status, log) = process::attach(&engine, hardware.gpu(), &settings, command)?;
+            let (status, log) = process::attach(home, &engine, &settings, command)?;
             tracing::info!("{}", log.trim_end());
             return Ok(if status.success() {
                 ExitCode::SUCCESS

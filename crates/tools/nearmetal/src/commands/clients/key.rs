@@ -2,21 +2,19 @@
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use gateway::Config;
-use gateway::remote::Remotes;
+use home::{Config, Home, Settings};
 use keys::{Grant, Key, Limit, Name, Store};
-use machine::Home;
 use serde::Serialize;
 
-use crate::cli::Format;
 use crate::output;
+use crate::output::Format;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Make a key, and print it. It cannot be shown again
-    Add(Terms),
+    Add(KeyArgs),
     /// Change what a key allows. What is not given stays
-    Set(Terms),
+    Set(KeyArgs),
     /// Give a key a new secret, and print it. The old one stops at once
     Rotate { name: Name },
     /// List the keys
@@ -26,7 +24,7 @@ pub enum Command {
 }
 
 #[derive(Debug, Args)]
-pub struct Terms {
+pub struct KeyArgs {
     /// The client's name in the ledger
     name: Name,
     /// It may manage VMs, and see every client's usage
@@ -59,7 +57,7 @@ fn limit(text: &str) -> Result<Cap, &'static str> {
     text.parse().map(Some).map(Cap)
 }
 
-impl Terms {
+impl KeyArgs {
     fn apply(&self, home: &Home, grant: &mut Grant) {
         grant.admin = self.admin.unwrap_or(grant.admin);
         grant.monitor = self.monitor.unwrap_or(grant.monitor);
@@ -77,36 +75,32 @@ impl Terms {
 
 /// The name that the gateway lists. A target that is not there yet may come later.
 fn full_name(home: &Home, target: &str) -> String {
-    let remote = Remotes::new(&home.dir).get(target).ok().flatten();
-    let model = || Some(home.store.get(target).ok()??.name);
-    remote
-        .map(|remote| remote.name)
-        .or_else(model)
-        .unwrap_or_else(|| {
-            tracing::warn!(
-                "no stored model or remote is called {target:?}; /v1/models lists the targets"
-            );
-            target.into()
-        })
+    let found = home.resolve(target, &Settings::default()).ok().flatten();
+    found.map(|found| found.name().into()).unwrap_or_else(|| {
+        tracing::warn!(
+            "no VM, stored model or remote is called {target:?}; /v1/models lists the targets"
+        );
+        target.into()
+    })
 }
 
 pub fn run(home: &Home, command: Command) -> Result<()> {
     let store = Store::new(&home.dir);
     match command {
-        Command::Add(terms) => add(home, &store, terms),
-        Command::Set(terms) => Ok(store.set(&terms.name, |grant| terms.apply(home, grant))?),
+        Command::Add(args) => add(home, &store, args),
+        Command::Set(args) => Ok(store.set(&args.name, |grant| args.apply(home, grant))?),
         Command::Rotate { name } => Ok(output::line(store.rotate(&name)?)?),
         Command::Ls(format) => ls(&store.list()?, format.json),
         Command::Rm { name } => rm(&store, &name),
     }
 }
 
-fn add(home: &Home, store: &Store, terms: Terms) -> Result<()> {
+fn add(home: &Home, store: &Store, args: KeyArgs) -> Result<()> {
     let is_first = store.list()?.is_empty();
     let mut grant = Grant::default();
-    terms.apply(home, &mut grant);
-    output::line(store.add(terms.name, grant)?)?;
-    let is_open = Config::load(&home.dir).is_ok_and(|config| config.allow_anonymous_loopback);
+    args.apply(home, &mut grant);
+    output::line(store.add(args.name, grant)?)?;
+    let is_open = Config::load(home).is_ok_and(|config| config.allow_anonymous_loopback);
     if is_first && !is_open {
         tracing::warn!(
             "now that there is a key, clients on this machine need one too. To move them \

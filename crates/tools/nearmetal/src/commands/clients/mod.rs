@@ -7,9 +7,9 @@ mod usage;
 
 use anyhow::Result;
 use clap::Subcommand;
-use machine::Home;
+use home::Home;
 
-use super::blocking;
+use vmm::blocking;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {

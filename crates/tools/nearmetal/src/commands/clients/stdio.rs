@@ -3,19 +3,19 @@
 use std::io::IsTerminal;
 
 use anyhow::Result;
-use gateway::Client;
-use machine::Home;
-use mcp::{Transport, Pull, Stdio};
+use api::Client;
+use home::Home;
+use mcp::{Pull, Stdio, Transport};
 
 pub async fn serve(home: Home, verbose: bool) -> Result<()> {
     if std::io::stdin().is_terminal() {
         tracing::info!("Waiting for an MCP client on stdin; Ctrl-D ends it");
     }
-    let dir = home.dir.clone();
+    let its_home = home.clone();
     // Found for each call, as an agent's session outlasts a gateway.
     let transport = Transport::new(move |request| {
-        let dir = dir.clone();
-        async move { Client::find(&dir).await?.request(request).await }
+        let home = its_home.clone();
+        async move { Client::find(&home).await?.request(request).await }
     });
     let server = Stdio {
         home: home.dir.clone(),
@@ -23,7 +23,7 @@ pub async fn serve(home: Home, verbose: bool) -> Result<()> {
         // Set but empty is a key that went missing, and must not make its client the owner.
         secret: std::env::var_os("NEARMETAL_KEY").map(|key| key.to_string_lossy().into()),
         pull: Pull::new(move |model| {
-            let stored = home.pull(model, None, None);
+            let stored = vmm::pull(&home, model, None, None);
             stored
                 .map(|model| model.name)
                 .map_err(|error| error.to_string())

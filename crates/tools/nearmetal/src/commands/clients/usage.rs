@@ -4,11 +4,11 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
+use home::Home;
 use ledger::{By, Money, Price, Prices, Query, Reader, moment};
-use machine::Home;
 
 use super::report::Report;
-use crate::cli::Format;
+use crate::output::Format;
 use crate::{WrongCall, output};
 
 #[derive(Debug, Args)]

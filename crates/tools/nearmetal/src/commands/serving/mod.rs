@@ -8,12 +8,10 @@ mod vms;
 
 use anyhow::Result;
 use clap::Subcommand;
-use gateway::remote::Remotes;
-use machine::Home;
-use machine::named::Registry;
+use home::Home;
 
-use super::blocking;
-use crate::cli::Format;
+use crate::output::Format;
+use vmm::blocking;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -50,15 +48,4 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
         Command::Vm(command) => named::run(home, command).await,
         Command::Remote(command) => blocking(move || remote::run(&home, command)).await,
     }
-}
-
-/// What a gateway knows a target by. A file's path is made absolute, as commands run in any folder.
-pub(super) fn gateway_name(home: &Home, target: &str) -> String {
-    let is_stored = Registry::new(home).exists(target)
-        || matches!(home.store.get(target), Ok(Some(_)))
-        || matches!(Remotes::new(&home.dir).get(target), Ok(Some(_)));
-    let file = std::fs::canonicalize(target)
-        .ok()
-        .filter(|path| !is_stored && path.is_file());
-    file.map_or_else(|| target.into(), |path| path.to_string_lossy().into_owned())
 }

@@ -1,13 +1,10 @@
 //! `remote`.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Subcommand;
-use gateway::Config;
-use gateway::remote::{Remote, Remotes};
-use machine::Home;
-use machine::named::Registry;
+use home::{Home, Remote, Remotes};
 
-use crate::cli::Format;
+use crate::output::Format;
 use crate::{WrongCall, output};
 
 #[derive(Debug, Subcommand)]
@@ -32,7 +29,7 @@ pub enum Command {
 }
 
 pub fn run(home: &Home, command: Command) -> Result<()> {
-    let remotes = Remotes::new(&home.dir);
+    let remotes = Remotes::new(home);
     match command {
         Command::Add {
             name,
@@ -42,13 +39,7 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
         } => {
             let remote = Remote::new(&name, &url, &model, key_env.as_deref())
                 .map_err(|error| WrongCall(error.to_string()))?;
-            if home.store.get(&name)?.is_some() {
-                bail!("{name} is the name of a model; choose another for the remote");
-            }
-            if Registry::new(home).exists(&name) {
-                bail!("{name} is the name of a VM; choose another for the remote");
-            }
-            remotes.add(remote.clone())?;
+            home.add_remote(remote.clone())?;
             tracing::info!("Requests for the model {name} now go to {}", remote.url);
             if let Some(variable) = key_env.filter(|name| std::env::var_os(name).is_none()) {
                 tracing::warn!(
@@ -65,28 +56,7 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
             let rows = remotes.list()?.into_iter().map(row);
             output::table(["NAME", "URL", "MODEL", "KEY FROM"], rows)?;
         }
-        Command::Rm { name } => {
-            // The gateway would not start without it.
-            let fallbacks = Config::load(&home.dir).unwrap_or_default().fallback;
-            let mut pairs = fallbacks.iter();
-            if let Some((target, _)) =
-                pairs.find(|(_, remote)| remote.get_ref().eq_ignore_ascii_case(&name))
-            {
-                bail!("{name} is the fallback of {target}; take that out of config.toml first");
-            }
-            for record in Registry::new(home).list().into_iter().flatten() {
-                if record
-                    .fallback
-                    .is_some_and(|it| it.eq_ignore_ascii_case(&name))
-                {
-                    let vm = record.name;
-                    bail!(
-                        "{name} is the fallback of {vm}; first run `nearmetal vm set {vm} --no-fallback`"
-                    );
-                }
-            }
-            remotes.remove(&name)?;
-        }
+        Command::Rm { name } => home.remove_remote(&name)?,
     }
     Ok(())
 }

@@ -2,16 +2,16 @@
 
 use std::io::{IsTerminal, Write};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
+use api::Client;
 use clap::Args;
-use gateway::remote::Remotes;
-use gateway::{Client, Config, Gateway};
-use machine::{Fleet, Home, Settings, Target};
+use fleet::{CloneOptions, VmClone};
+use gateway::Gateway;
+use home::{Destination, Home, Settings};
 use serde_json::{Value, json};
 use terminal::printable;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, stdin};
 
-use crate::commands::{blocking, warn_of_missing_protections};
 use crate::settings::SettingsArgs;
 use crate::{WrongCall, output};
 
@@ -31,10 +31,8 @@ pub struct Run {
 pub async fn run(home: Home, args: Run) -> Result<()> {
     // A running gateway has settings of its own, and might not even use a VM.
     let may_share = args.settings == SettingsArgs::default();
-    if let Some(vm) = args
-        .target
-        .as_ref()
-        .map_or(Ok(None), |word| home.named(word))?
+    if let Some(word) = &args.target
+        && let Some(vm) = home.named_vm(word)?
     {
         args.settings.check_absent(vm.name())?;
     }
@@ -61,45 +59,42 @@ pub async fn run(home: Home, args: Run) -> Result<()> {
     }
 }
 
-/// The running gateway if it can serve this call, and otherwise one of our own.
+/// This process's own gateway, and its one VM unless the target is a remote.
+type Private = (Gateway, Option<VmClone>);
+
+/// The running gateway if it can serve this call, and otherwise one of our own. Also returns what that
+/// calls the target.
 async fn connect(
     home: Home,
     target: Option<String>,
     settings: Settings,
     may_share: bool,
-) -> Result<(Client, String, Option<Gateway>)> {
-    let running = Client::find(&home.dir).await.ok().filter(|_| may_share);
+) -> Result<(Client, String, Option<Private>)> {
+    let running = Client::if_running(&home).await?.filter(|_| may_share);
     let target = match (target, &running) {
         (None, Some(client)) => client.default_target().await?,
         (target, _) => target,
     };
-    let target = target.unwrap_or_else(|| models::DEFAULT_MODEL.into());
-    let name = super::gateway_name(&home, &target);
+    let word = target.unwrap_or_else(|| models::DEFAULT_MODEL.into());
+    let name = home.absolute_name(&word);
     if let Some(client) = running
         && client.knows(&name).await?
     {
         return Ok((client, name, None));
     }
-    let dir = home.dir.clone();
-    let (fleet, name) = blocking(move || own_fleet(home, target, settings)).await?;
-    let gateway = Gateway::recorded(&dir, fleet)?;
-    gateway.start().await?;
-    Ok((gateway.client()?, name, Some(gateway)))
-}
-
-/// Also returns what it calls the target.
-fn own_fleet(home: Home, word: String, settings: Settings) -> Result<(Fleet, String)> {
-    let vm = home.named(&word)?;
-    if vm.is_none() && Remotes::new(&home.dir).get(&word)?.is_some() {
-        return Ok((Fleet::new(home, settings, Vec::new())?, word));
-    }
-    warn_of_missing_protections();
-    let target = match vm {
-        Some(vm) => home.prepare(&[], &vm.settings).map(|_| vm)?,
-        None => Target::new(home.prepare(&[word], &settings)?.remove(0), settings),
+    let gateway = Gateway::private(&home, true)?;
+    let (name, clone) = match vmm::blocking(move || vmm::prepare(&home, &[word], &settings))
+        .await?
+        .remove(0)
+    {
+        Destination::Remote(remote) => (remote.name, None),
+        Destination::Vm(target) => {
+            let clone = gateway.fleet().add_clone(&target, CloneOptions::default());
+            clone.ready().await?;
+            (clone.id(), Some(clone))
+        }
     };
-    let (name, limits) = (target.name().into(), Config::load(&home.dir)?.limits());
-    Ok((Fleet::clone_of(limits, home, target), name))
+    Ok((gateway.client().clone(), name, Some((gateway, clone))))
 }
 
 async fn piped_prompt() -> Result<String> {
@@ -111,9 +106,8 @@ async fn piped_prompt() -> Result<String> {
     if bytes.len() as u64 > MAX_TEXT_BYTES {
         bail!("the prompt is over the limit of {MAX_TEXT_BYTES} bytes");
     }
-    let Some(text) = gateway::text::decode(&bytes) else {
-        bail!("the piped prompt is not UTF-8 or UTF-16 text; convert it, with iconv for example")
-    };
+    let text =
+        files::decode(&bytes).map_err(|cause| anyhow!("the piped prompt is refused: {cause}"))?;
     Ok(text.replace("\r\n", "\n").trim_end_matches('\n').into())
 }
 
@@ -144,12 +138,14 @@ async fn chat(client: &Client, target: &str) -> Result<()> {
 
 /// Prints the answer as it comes, and returns it.
 async fn answer(client: &Client, target: &str, messages: &[Value]) -> Result<String> {
-    let mut chat = client.chat(target, messages).await?;
-    let mut whole = String::new();
-    while let Some(piece) = chat.next().await? {
+    let request = json!({"model": target, "messages": messages, "stream": true});
+    let mut chunks = client.stream("/v1/chat/completions", &request).await?;
+    let (mut whole, mut is_cut_short) = (String::new(), false);
+    while let Some(chunk) = chunks.next().await? {
+        is_cut_short |= chunk.is_cut_short();
         // The model is untrusted, and even a pipe may end at a terminal.
-        output::write(printable(&piece).as_bytes())?;
-        whole.push_str(&piece);
+        output::write(printable(&chunk.text).as_bytes())?;
+        whole.push_str(&chunk.text);
         if whole.len() as u64 > MAX_TEXT_BYTES {
             bail!("the answer is over the limit of {MAX_TEXT_BYTES} bytes");
         }
@@ -157,7 +153,7 @@ async fn answer(client: &Client, target: &str, messages: &[Value]) -> Result<Str
     if !whole.ends_with('\n') {
         output::line("")?;
     }
-    if chat.cut_short {
+    if is_cut_short {
         tracing::warn!(
             "the answer was cut short by the limit on its length; --ctx raises the context",
         );

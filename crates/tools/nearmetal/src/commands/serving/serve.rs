@@ -1,17 +1,16 @@
 //! `serve`.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
-use gateway::remote::Remotes;
-use gateway::{Claim, Config, Gateway, config};
-use machine::named::Registry;
-use machine::{Fleet, Home, Settings};
-use plan::units::show;
+use fleet::{Catalog, Fleet, HostLauncher};
+use gateway::{Gateway, Reservation};
+use home::{Config, Destination, Home, Registry, Settings, config};
 use serde_json::json;
+use vmm::blocking;
 
-use crate::commands::{blocking, warn_of_missing_protections};
 use crate::settings::SettingsArgs;
 
 #[derive(Debug, Args)]
@@ -28,55 +27,38 @@ pub struct Serve {
 
 pub async fn serve(home: Home, args: Serve) -> Result<()> {
     let settings: Settings = args.settings.try_into()?;
-    let mut config = Config::load(&home.dir)?;
+    let mut config = Config::load(&home)?;
     config.listen = args.listen.unwrap_or(config.listen);
-    let its_config = config.clone();
-    let claim = Claim::new(&home.dir, config).await?;
-    let (mut address, needs_key) = (claim.address(), claim.needs_key()?);
+    let reservation = Reservation::new(&home.dir, &config).await?;
+    let (mut address, needs_key) = (reservation.address(), reservation.needs_key()?);
     if address.ip().is_unspecified() {
         tracing::info!("Listening on {address}, without TLS");
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    let (fleet, remotes) = claim
-        .stand_by(blocking(move || {
-            prepare(home, args.targets, settings, &its_config)
-        }))
-        .await?;
-    let example = remotes.first().cloned();
-    let example = example.or_else(|| Some(fleet.targets().first()?.name().into()));
-    let example = example.map(|model| curl(address, &model, needs_key));
-    let gateway = Gateway::public(claim, fleet, remotes)?;
+    let fleet = blocking(move || prepare(home, &args.targets, &settings, config));
+    let fleet = reservation.stand_by(fleet).await?;
+    let example = fleet.catalog.given().first().cloned();
+    let example = example.or_else(|| Some(fleet.catalog.list().first()?.name().into()));
+    let gateway = Gateway::public(reservation, fleet)?;
     gateway.start().await?;
     tracing::info!("Serving on http://{address}/v1 until Ctrl-C");
-    tracing::info!(
-        "{}",
-        match example {
-            Some(curl) => format!("Try it from another terminal:\n\n  {curl}\n"),
-            None => format!(
-                "There is no model yet. Get one with `nearmetal pull {}`",
-                models::DEFAULT_MODEL
-            ),
-        }
-    );
+    match example.map(|model| curl(address, &model, needs_key)) {
+        Some(curl) => tracing::info!("Try it from another terminal:\n\n  {curl}\n"),
+        None => tracing::info!(
+            "There is no model yet. Get one with `nearmetal pull {}`",
+            models::DEFAULT_MODEL
+        ),
+    }
     std::future::pending().await
 }
 
-/// Builds and downloads whatever `targets` lack. Also returns the names of the remotes among them.
+/// Builds and downloads whatever the targets lack.
 fn prepare(
     home: Home,
-    targets: Vec<String>,
-    settings: Settings,
-    config: &Config,
-) -> Result<(Fleet, Vec<String>)> {
-    let (mut vms, mut models, mut remotes) = (Vec::new(), Vec::new(), Vec::new());
-    for word in targets {
-        match (home.named(&word)?, Remotes::new(&home.dir).get(&word)?) {
-            (Some(vm), _) => vms.push(vm),
-            (_, Some(remote)) if remotes.contains(&remote.name) => {}
-            (_, Some(remote)) => remotes.push(remote.name),
-            _ => models.push(word),
-        }
-    }
+    words: &[String],
+    settings: &Settings,
+    config: Config,
+) -> Result<Arc<Fleet>> {
     for problem in Registry::new(&home)
         .list()
         .into_iter()
@@ -84,47 +66,16 @@ fn prepare(
     {
         tracing::warn!("{problem}");
     }
-    let mut given = Vec::new();
-    // Remotes alone need no engine and no QEMU, and a named VM needs what its own settings say.
-    if !models.is_empty() || (remotes.is_empty() && vms.is_empty()) {
-        let words = models.iter().map(|word| super::gateway_name(&home, word));
-        given.extend(words.zip(home.prepare(&models, &settings)?));
-    }
-    for vm in &vms {
-        home.prepare(&[], &vm.settings)?;
-    }
-    if !vms.is_empty() && settings != Settings::default() {
+    let given = vmm::prepare(&home, words, settings)?;
+    let is_named = |it: &Destination| matches!(it, Destination::Vm(vm) if vm.record.is_some());
+    if given.iter().any(is_named) && *settings != Settings::default() {
         tracing::warn!("the VM settings are for models; named VMs keep their own");
     }
-    if remotes.is_empty() || !models.is_empty() || !vms.is_empty() {
-        warn_of_missing_protections();
+    let mut catalog = Catalog::new(home, settings.clone());
+    for (word, destination) in words.iter().zip(given) {
+        catalog.give(word, destination)?;
     }
-    let mut limits = config.limits();
-    limits.bandwidth = config.reserve_bandwidth.map(unreserved).transpose()?;
-    let names = vms.iter().map(|vm| vm.name().into()).collect();
-    Ok((
-        Fleet::within(limits, home, settings, given)?.with_vms(names),
-        remotes,
-    ))
-}
-
-/// The bytes a second that VMs may read, once the host has its own.
-fn unreserved(reserved: u64) -> Result<u64> {
-    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
-    let all = measure::read_bandwidth()? as u64;
-    let Some(left @ 1..) = all.checked_sub(reserved) else {
-        bail!(
-            "reserve_bandwidth in config.toml is {}/s, and this host reads only {}/s; lower it",
-            show(reserved),
-            show(all)
-        );
-    };
-    tracing::info!(
-        "This host reads {}/s, of which VMs get {}/s",
-        show(all),
-        show(left)
-    );
-    Ok(left)
+    Ok(Fleet::public(catalog, config, Arc::new(HostLauncher))?)
 }
 
 fn curl(address: SocketAddr, model: &str, needs_key: bool) -> String {

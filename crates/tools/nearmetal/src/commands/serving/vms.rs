@@ -1,16 +1,15 @@
 //! `ps`, `stop` and `logs`.
 
 use anyhow::Result;
+use api::Client;
 use bytesize::ByteSize;
-use gateway::Client;
-use machine::Home;
-use serde_json::Value;
+use fleet::Status;
+use home::Home;
 
-use super::gateway_name;
 use crate::output;
 
 pub async fn ps(home: &Home, json: bool) -> Result<()> {
-    let client = Client::find(&home.dir).await?;
+    let client = Client::find(home).await?;
     let vms = client.vms().await?;
     if let Some(sign) = client.pressure().await? {
         tracing::warn!("{sign}");
@@ -31,56 +30,47 @@ pub async fn ps(home: &Home, json: bool) -> Result<()> {
         ],
         vms.iter().map(row),
     )?;
-    for vm in &vms {
-        let name = vm["name"].as_str().unwrap_or_default();
-        if let Some(error) = vm["error"].as_str() {
+    for Status {
+        name,
+        error,
+        warnings,
+        ..
+    } in &vms
+    {
+        if let Some(error) = error {
             tracing::info!("{name} failed: {error}");
         }
-        for warning in vm["warnings"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str)
-        {
+        for warning in warnings {
             tracing::warn!("{name}: {warning}");
         }
     }
     Ok(())
 }
 
-fn row(vm: &Value) -> [String; 8] {
-    let text = |key: &str| vm[key].as_str().map(String::from);
-    let count = |key: &str| vm[key].as_u64().map(|count| count.to_string());
-    let memory = vm["guest_memory_bytes"]
-        .as_u64()
-        .map(|bytes| ByteSize(bytes).to_string());
-    let time = vm["device_seconds"]
-        .as_f64()
-        .map(|seconds| format!("{seconds:.1} s"));
+fn row(vm: &Status) -> [String; 8] {
     [
-        text("name"),
-        text("state"),
-        text("driver"),
-        text("accel"),
-        count("active"),
-        count("queued"),
-        memory,
-        time,
+        vm.name.clone(),
+        vm.phase.name().into(),
+        vm.driver.to_string(),
+        vm.accel.name().into(),
+        vm.active.to_string(),
+        vm.queued.to_string(),
+        (vm.guest_memory_bytes).map_or("-".into(), |bytes| ByteSize(bytes).to_string()),
+        (vm.device_seconds).map_or("-".into(), |seconds| format!("{seconds:.1} s")),
     ]
-    .map(|cell| cell.unwrap_or_else(|| "-".into()))
 }
 
 pub async fn stop(home: &Home, target: &str) -> Result<()> {
-    Ok(Client::find(&home.dir)
+    Ok(Client::find(home)
         .await?
-        .stop(&gateway_name(home, target))
+        .stop(&home.absolute_name(target))
         .await?)
 }
 
 pub async fn logs(home: &Home, target: &str, follow: bool) -> Result<()> {
-    let client = Client::find(&home.dir).await?;
+    let client = Client::find(home).await?;
     client
-        .log(&gateway_name(home, target), follow, |text| {
+        .log(&home.absolute_name(target), follow, |text| {
             Ok(output::write(text)?)
         })
         .await

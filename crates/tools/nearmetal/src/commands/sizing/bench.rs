@@ -1,16 +1,19 @@
 //! `bench` and `bench compare`.
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use bench::{Local, Remote, Speeds, Subject, Workload};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
-use machine::{DriverKind, Home, Settings, Target};
-use measure::{Local, Remote, Shape, Speeds, Subject, Workload};
+use gateway::Gateway;
+use home::{Destination, DriverKind, Home, Settings, Target};
 use serde::Serialize;
+use synthetic::Shape;
+use vmm::blocking;
 
-use crate::cli::Format;
+use crate::output::Format;
 use crate::settings::{SettingsArgs, length};
 use crate::{WrongCall, output};
 
@@ -128,10 +131,13 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
         verdict,
     }) = args.command
     {
-        let speeds = measure::compare(&native, &vm)?;
+        let speeds = bench::compare(&native, &vm)?;
         return conclude(&speeds, &speeds, &verdict);
     }
-    let named = named_vm(&home, args.target.clone()).await?;
+    let named = args
+        .target
+        .as_ref()
+        .map_or(Ok(None), |word| home.named_vm(word))?;
     let mut settings: Settings = match &named {
         None => args.settings.try_into()?,
         Some(vm) if args.settings == SettingsArgs::default() => vm.settings.clone(),
@@ -156,7 +162,7 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
     };
     args.html
         .as_deref()
-        .map_or(Ok(()), |file| check_destination(file, "--html"))?;
+        .map_or(Ok(()), |file| output::check_destination(file, "--html"))?;
     let target = match args.synthetic {
         Some(shape) => Some(generate(home.clone(), shape).await?),
         None => args.target,
@@ -164,17 +170,16 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
     if args.generate_only {
         return Ok(output::line(target.unwrap_or_default())?);
     }
-    let subject = match (remote(args.endpoint)?, target) {
+    let (remote, gateway) = (remote(args.endpoint)?, Gateway::private(&home, false)?);
+    let subject = match (remote, target) {
         (None, target) => {
-            let target = target.context("the parser demands a target without --url")?;
-            Subject::Local(Local {
-                synthetic: args.synthetic,
-                ..prepare(home, target, named, settings).await?
-            })
+            let word = target.context("the parser demands a target without --url")?;
+            let target = prepare(home, word, named, settings).await?;
+            Subject::Local(Local::new(&gateway, target, args.synthetic))
         }
-        (Some(remote), Some(target)) => {
+        (Some(remote), Some(word)) => {
             if named.is_some() {
-                settings = measure::native_settings(settings);
+                settings = bench::native_settings(settings);
             }
             if ![DriverKind::default(), DriverKind::Native].contains(&settings.driver) {
                 bail!(WrongCall(
@@ -182,8 +187,9 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
                 ));
             }
             settings.driver = DriverKind::Native;
-            settings.check().map_err(wrong)?;
-            let native = Some(prepare(home, target, named, settings).await?);
+            vmm::check(&settings).map_err(wrong)?;
+            let target = prepare(home, word, named, settings).await?;
+            let native = Some(Local::new(&gateway, target, None));
             Subject::Remote { remote, native }
         }
         (Some(_), None) if settings != Settings::default() || args.verdict.min_share.is_some() => {
@@ -196,7 +202,7 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
             native: None,
         },
     };
-    let report = measure::bench(subject, workload).await?;
+    let report = bench::run(subject, workload).await?;
     // One report that cannot be written is no reason to lose the other.
     let saved = args.html.map_or(Ok(()), |path| {
         std::fs::write(&path, report.html())
@@ -223,41 +229,25 @@ fn conclude(report: &(impl Display + Serialize), speeds: &Speeds, verdict: &Verd
 }
 
 async fn generate(home: Home, shape: Shape) -> Result<String> {
-    let path = super::blocking(move || Ok(shape.ensure(&home)?)).await?;
+    let path = blocking(move || shape.ensure(&home.cache)).await?;
     let path = path.into_os_string().into_string().ok();
     path.context("the cache's path is not UTF-8; set NEARMETAL_CACHE to one that is")
 }
 
-async fn named_vm(home: &Home, target: Option<String>) -> Result<Option<Target>> {
-    let Some(target) = target else {
-        return Ok(None);
-    };
-    let home = home.clone();
-    super::blocking(move || Ok(home.named(&target)?)).await
-}
-
-/// `named` is the VM that `target` names, if it names one.
-pub(super) async fn prepare(
+/// The model that `word` names, or that of the VM `named`, ready to run with `settings`.
+async fn prepare(
     home: Home,
-    target: String,
+    word: String,
     named: Option<Target>,
     settings: Settings,
-) -> Result<Local> {
-    super::warn_of_missing_protections();
-    super::blocking(move || {
-        let model = match named {
-            Some(vm) => {
-                home.prepare(&[], &settings)?;
-                vm.model
-            }
-            None => home.prepare(&[target], &settings)?.remove(0),
-        };
-        Ok(Local {
-            home,
-            model,
-            settings,
-            synthetic: None,
-        })
+) -> Result<Target> {
+    blocking(move || {
+        let words = Vec::from_iter(named.is_none().then(|| word.clone()));
+        let found = vmm::prepare(&home, &words, &settings)?.pop();
+        let target = named.or(found.and_then(Destination::target));
+        let target = target
+            .with_context(|| format!("{word} is a remote; measure its endpoint with --url"))?;
+        Ok(Target::new(target.model, settings))
     })
     .await
 }
@@ -281,20 +271,6 @@ fn remote(endpoint: Endpoint) -> Result<Option<Remote>, WrongCall> {
     Remote::new(&url, endpoint.model, key)
         .map(Some)
         .map_err(wrong)
-}
-
-/// A run takes minutes, so a slip in the path is better found first.
-pub(super) fn check_destination(file: &Path, flag: &str) -> Result<(), WrongCall> {
-    let folder = std::path::absolute(file)
-        .ok()
-        .and_then(|file| Some(file.parent()?.is_dir()));
-    if folder != Some(true) || file.is_dir() {
-        let file = file.display();
-        return Err(wrong(format!(
-            "cannot write {file}; give {flag} a file in a folder that exists"
-        )));
-    }
-    Ok(())
 }
 
 fn wrong(cause: impl ToString) -> WrongCall {

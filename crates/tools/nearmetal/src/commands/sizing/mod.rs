@@ -6,9 +6,9 @@ mod plan;
 
 use anyhow::Result;
 use clap::Subcommand;
-use machine::Home;
+use home::Home;
 
-use super::{blocking, warn_of_missing_protections};
+use vmm::blocking;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {

@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
-use machine::Home;
+use home::Home;
 use models::Model;
 
-use crate::cli::Format;
+use crate::output::Format;
 use crate::{output, settings};
 
 #[derive(Debug, Subcommand)]
@@ -56,10 +56,11 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
 }
 
 fn pull(home: &Home, args: Pull) -> Result<()> {
-    super::warn_of_missing_protections();
+    vmm::warn_of_missing_protections();
     let projector = args.projector.as_deref().map(models::Projector::at);
     let projector = projector.transpose()?;
-    let mut model = home.pull(
+    let mut model = vmm::pull(
+        home,
         &args.model,
         args.name.as_deref(),
         settings::prebuilt(args.engine).as_deref(),

@@ -1,14 +1,14 @@
 //! `rm` and `prune`.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use api::Client;
 use clap::Args;
-use gateway::Client;
-use machine::Home;
+use home::Home;
 use serde_json::json;
 
 use super::size;
-use crate::cli::Format;
 use crate::output;
+use crate::output::Format;
 
 #[derive(Debug, Args)]
 pub struct Rm {
@@ -18,23 +18,15 @@ pub struct Rm {
     format: Format,
 }
 
-/// A VM that could not run, or start again, without a model.
-struct Dependant {
-    vm: String,
-    model: String,
-    /// How to end that.
-    remedy: String,
-}
-
 pub fn rm(home: &Home, args: &Rm) -> Result<()> {
     // One wrong name, or one model that is needed, and nothing is removed.
-    let dependants = tokio::runtime::Handle::current().block_on(dependants(home))?;
-    let mut names = Vec::new();
+    let runtime = tokio::runtime::Handle::current();
+    let (gateway, mut names) = (runtime.block_on(Client::if_running(home))?, Vec::new());
     for model in &args.models {
         let name = home.store.stored_name(model)?;
-        home.check_unneeded(&name)?;
-        if let Some(Dependant { vm, remedy, .. }) = dependants.iter().find(|it| it.model == name) {
-            bail!("the VM {vm} needs the model {name}; {remedy}");
+        fleet::tags::check_unpinned(home, &name)?;
+        if let Some(gateway) = &gateway {
+            runtime.block_on(gateway.check_unused(&name))?;
         }
         if !names.contains(&name) {
             names.push(name);
@@ -43,7 +35,7 @@ pub fn rm(home: &Home, args: &Rm) -> Result<()> {
 
     let mut rows = Vec::new();
     for name in names {
-        let freed = home.remove(&name)?.freed_bytes;
+        let freed = fleet::remove_model(home, &name)?.freed_bytes;
         if !args.format.json {
             output::line(format_args!("Removed {name}, and freed {}", size(freed)))?;
         }
@@ -55,35 +47,8 @@ pub fn rm(home: &Home, args: &Rm) -> Result<()> {
     Ok(())
 }
 
-async fn dependants(home: &Home) -> Result<Vec<Dependant>> {
-    let gateway = match Client::find(&home.dir).await {
-        Err(gateway::Error::NotRunning) => return Ok(Vec::new()),
-        result => result?,
-    };
-    let named = gateway.named_targets().await?;
-    let named = named.into_iter().map(|(vm, model)| Dependant {
-        vm,
-        model,
-        remedy: "`nearmetal serve` was started with it, so end that first".into(),
-    });
-    let vms = gateway.vms().await?;
-    let running = vms
-        .iter()
-        .filter(|vm| vm["state"] == "running" || vm["state"] == "starting");
-    let running = running.filter_map(|row| {
-        let vm = row["name"].as_str()?;
-        Some(Dependant {
-            vm: vm.into(),
-            model: row["model"].as_str()?.into(),
-            remedy: format!("run `nearmetal stop {vm}` first"),
-        })
-    });
-    Ok(named.chain(running).collect())
-}
-
 pub fn prune(home: &Home, json: bool) -> Result<()> {
-    let mut freed = home.prune()?;
-    freed.extend(measure::prune_synthetic(home)?);
+    let freed = fleet::prune(home)?;
     let total: u64 = freed.iter().map(|it| it.bytes).sum();
     let rows = freed
         .iter()

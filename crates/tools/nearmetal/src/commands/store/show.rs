@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use machine::Home;
+use home::Home;
 use models::Model;
 use models::gguf::{Header, Value};
 use serde::Serialize;
 use terminal::printable;
 
 use super::size;
-use crate::cli::Format;
 use crate::output;
+use crate::output::Format;
 
 #[derive(Debug, Args)]
 pub struct Show {

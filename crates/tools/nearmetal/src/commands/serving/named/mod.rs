@@ -4,15 +4,13 @@ mod change;
 mod show;
 
 use anyhow::Result;
+use api::{Client, execute};
 use clap::{Args, Subcommand};
-use gateway::Client;
-use gateway::remote::Remotes;
-use machine::named::{Outcome, Registry, VmCommand, check_name};
-use machine::{Fleet, Home, Settings};
+use fleet::{Outcome, VmCommand};
+use home::{Home, Registry, check_name};
 use plan::units::show;
 
-use crate::cli::Format;
-use crate::commands::blocking;
+use crate::output::Format;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -32,8 +30,8 @@ pub enum Command {
     Ls(Format),
     /// Remove a VM with all its snapshots, or one snapshot
     Rm {
-        #[arg(value_name = "NAME[@TAG]", value_parser = Place::parse)]
-        place: Place,
+        #[arg(value_name = "NAME[@TAG]", value_parser = Reference::parse)]
+        reference: Reference,
     },
     /// Save a VM: its record, and the memory and KV cache of one that runs or is suspended
     Snapshot {
@@ -57,8 +55,8 @@ pub enum Command {
     },
     /// Make a new VM from another as it is now, or from one of its snapshots
     Clone {
-        #[arg(value_name = "NAME[@TAG]", value_parser = Place::parse)]
-        from: Place,
+        #[arg(value_name = "NAME[@TAG]", value_parser = Reference::parse)]
+        from: Reference,
         #[arg(value_parser = word)]
         new: String,
         #[command(flatten)]
@@ -75,13 +73,13 @@ pub struct State {
 
 /// A VM, or one of its snapshots.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct Reference {
     name: String,
     tag: Option<String>,
 }
 
-impl Place {
-    fn parse(text: &str) -> Result<Self, machine::named::Error> {
+impl Reference {
+    fn parse(text: &str) -> Result<Self, home::Error> {
         let (name, tag) = text
             .split_once('@')
             .map_or((text, None), |(name, tag)| (name, Some(tag)));
@@ -92,7 +90,7 @@ impl Place {
     }
 }
 
-fn word(text: &str) -> Result<String, machine::named::Error> {
+fn word(text: &str) -> Result<String, home::Error> {
     check_name(text).map(|()| text.into())
 }
 
@@ -105,21 +103,21 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
         Command::Set(change) => change::set(home, change).await?,
         Command::Start { name } => {
             let name = Registry::new(&home).require(&name)?.name;
-            Client::find(&home.dir).await?.start(&name).await?;
+            Client::find(&home).await?.start(&name).await?;
             format!("{name} is serving")
         }
         Command::Rm {
-            place: Place { name, tag },
+            reference: Reference { name, tag },
         } => {
             let what = tag
                 .as_ref()
                 .map_or(name.clone(), |tag| format!("{name}@{tag}"));
-            submit(home, &name, VmCommand::Remove { tag }).await?;
+            execute(home, &name, VmCommand::Remove { tag }).await?;
             format!("Removed {what}")
         }
         Command::Snapshot { name, tag } => {
             let saved = format!("Saved {name}@{tag}");
-            match submit(home, &name, VmCommand::Snapshot { tag }).await? {
+            match execute(home, &name, VmCommand::Snapshot { tag }).await? {
                 Outcome {
                     state: true, bytes, ..
                 } => format!("{saved}, with its memory and KV cache, in {}", show(bytes)),
@@ -136,23 +134,23 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
             state: State { cold },
         } => {
             let restored = format!("Restored {name} to {tag}");
-            restored + &sequel(&submit(home, &name, VmCommand::Restore { tag, cold }).await?)
+            restored + &describe(&execute(home, &name, VmCommand::Restore { tag, cold }).await?)
         }
         Command::Clone {
-            from: Place { name, tag },
+            from: Reference { name, tag },
             new,
             state: State { cold },
         } => {
-            Remotes::new(&home.dir).check_free(&new)?;
             let cloned = format!("Cloned {name} as {new}");
-            cloned + &sequel(&submit(home, &name, VmCommand::Clone { tag, to: new, cold }).await?)
+            cloned
+                + &describe(&execute(home, &name, VmCommand::Clone { tag, to: new, cold }).await?)
         }
     };
     tracing::info!("{news}");
     Ok(())
 }
 
-fn sequel(outcome: &Outcome) -> String {
+fn describe(outcome: &Outcome) -> String {
     let what = if outcome.state {
         "with its memory and KV cache"
     } else if outcome.disk {
@@ -168,17 +166,4 @@ fn sequel(outcome: &Outcome) -> String {
             ""
         }
     )
-}
-
-async fn submit(home: Home, name: &str, order: VmCommand) -> Result<Outcome> {
-    match Client::find(&home.dir).await {
-        Err(gateway::Error::NotRunning) => {
-            let (name, fleet) = (
-                name.to_owned(),
-                Fleet::new(home, Settings::default(), Vec::new())?,
-            );
-            blocking(move || Ok(fleet.execute(&name, order)?)).await
-        }
-        client => Ok(client?.order(name, &order).await?),
-    }
 }

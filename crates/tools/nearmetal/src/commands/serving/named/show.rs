@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use gateway::Client;
-use machine::named::{self, Listed, Record, Registry};
-use machine::{Home, Settings};
+use api::Client;
+use fleet::tags::{self, Tag};
+use fleet::{Phase, SnapshotCache};
+use home::{Home, Record, Registry, Settings};
 use plan::units::show;
 use serde::Serialize;
 use serde_json::Value;
@@ -15,8 +16,7 @@ use crate::output;
 #[derive(Serialize)]
 struct Row {
     name: String,
-    /// As in `ps`, or `stopped`.
-    state: String,
+    state: Phase,
     model: String,
     model_path: PathBuf,
     /// Of the first of its files, and of all of them.
@@ -30,23 +30,19 @@ struct Row {
 }
 
 async fn rows(home: &Home, records: Vec<Record>) -> Result<Vec<Row>> {
-    let running = match Client::find(&home.dir).await {
-        Err(gateway::Error::NotRunning) => Vec::new(),
-        client => client?.vms().await?,
+    let running = match Client::if_running(home).await? {
+        Some(client) => client.vms().await?,
+        None => Vec::new(),
     };
     let row = |record: Record| {
-        let mut states = running
-            .iter()
-            .filter(|vm| vm["name"] == record.name.as_str());
-        let state = states.next().and_then(|vm| vm["state"].as_str());
-        let unlisted = if home.is_suspended(&record.name) {
-            "suspended"
-        } else {
-            "stopped"
+        let state = match running.iter().find(|vm| vm.name == record.name) {
+            Some(vm) => vm.phase,
+            None if SnapshotCache::new(home).suspended(&record.name).exists() => Phase::Suspended,
+            None => Phase::Stopped,
         };
-        let snapshots = Registry::new(home).snapshots(&record.name)?;
+        let snapshots = tags::list(home, &record.name)?;
         Ok(Row {
-            state: state.unwrap_or(unlisted).into(),
+            state,
             snapshots: snapshots.into_iter().map(|it| it.tag).collect(),
             name: record.name,
             model: record.model.name,
@@ -80,7 +76,7 @@ pub async fn list(home: &Home, json: bool) -> Result<()> {
         );
         [
             row.name,
-            row.state,
+            row.state.name().into(),
             row.model,
             driver,
             yes(row.autostart),
@@ -99,7 +95,7 @@ pub async fn one(home: &Home, name: &str, json: bool) -> Result<()> {
         return Ok(output::json(&row)?);
     }
     let lines = [
-        ("state", row.state),
+        ("state", row.state.name().into()),
         ("model", row.model),
         ("file", row.model_path.display().to_string()),
         ("sha256", row.files_sha256.join(" ")),
@@ -118,7 +114,7 @@ pub async fn one(home: &Home, name: &str, json: bool) -> Result<()> {
     Ok(output::table(["name", &row.name], lines.map(cells))?)
 }
 
-/// Those that are set, as they would be typed.
+/// The settings that are set, as they would be typed.
 fn flags(settings: &Settings) -> Result<String> {
     let all = serde_json::to_value(settings)?;
     let flag = |(key, value): (&String, &Value)| {
@@ -149,18 +145,17 @@ fn flags(settings: &Settings) -> Result<String> {
 }
 
 pub fn snapshots(home: &Home, name: &str, json: bool) -> Result<()> {
-    let registry = Registry::new(home);
-    if !registry.exists(name) {
-        bail!(named::Error::Unknown(name.into()));
+    if !Registry::new(home).exists(name) {
+        bail!(home::Error::UnknownVm(name.into()));
     }
-    let rows = registry.snapshots(name)?;
+    let rows = tags::list(home, name)?;
     for error in rows.iter().filter_map(|row| row.error.as_ref()) {
         tracing::warn!("{error}");
     }
     if json {
         return Ok(output::json(&rows)?);
     }
-    let cells = |row: Listed| {
+    let cells = |row: Tag| {
         let holds = match (&row.error, row.state) {
             (Some(_), _) => "unreadable",
             (_, true) => "memory and record",

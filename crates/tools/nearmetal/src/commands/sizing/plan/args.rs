@@ -3,7 +3,7 @@
 use clap::value_parser;
 use plan::{Hardware, units};
 
-use crate::cli::Format;
+use crate::output::Format;
 use crate::settings::{SettingsArgs, length};
 
 #[derive(Debug, clap::Args)]

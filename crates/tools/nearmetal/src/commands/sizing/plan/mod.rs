@@ -4,13 +4,11 @@ mod args;
 mod text;
 
 use anyhow::{Context, Result};
-use machine::drivers::qemu::accel;
-use machine::gpu::Effort;
-use machine::{Home, Settings, fit};
+use home::{Home, Settings};
 use models::Model;
 use plan::{
-    Alternative, Anatomy, Batched, Calibrations, Claim, Load, Machine, Plan, Processor, Room,
-    Runner, Setup, Source,
+    Alternative, Anatomy, Batched, Claim, Load, Machine, Plan, Processor, Room, Runner, Setup,
+    Source,
 };
 use serde::Serialize;
 
@@ -47,7 +45,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     let (model, settings) = match args
         .model
         .as_ref()
-        .map_or(Ok(None), |name| home.named(name))?
+        .map_or(Ok(None), |name| home.named_vm(name))?
     {
         Some(vm) => (Some(vm.model), vm.settings),
         None => (
@@ -61,7 +59,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         Some((model, header)) => Anatomy::new(model, header),
         None => Anatomy::of_size(args.model_size.unwrap_or(USUAL_MODEL_BYTES)),
     };
-    let mut setup = fit::setup(&settings, header.as_ref());
+    let mut setup = settings.setup(header.as_ref());
     let (vms, depth, ctx) = (args.vms, args.depth, setup.ctx);
     if depth > ctx {
         let cause = format!("--depth {depth} is past the context of {ctx} tokens; raise --ctx");
@@ -128,7 +126,7 @@ fn machine(
             ..hardware.machine()
         },
         (None, Some(rate)) => Machine::new(Processor::Unified, given(rate as f64)),
-        (None, None) => this_machine(home, settings, setup)?,
+        (None, None) => ::bench::this_machine(home, settings, setup)?,
     };
     for (figure, value) in [
         (
@@ -143,39 +141,4 @@ fn machine(
     }
     machine.memory = args.memory.map(Room::empty).or(machine.memory);
     Ok(machine)
-}
-
-fn this_machine(home: &Home, settings: &Settings, setup: &Setup) -> Result<Machine> {
-    let calibrations = Calibrations::load(&home.dir)?;
-    let survey = |effort| {
-        let hardware = fit::hardware(home, settings, effort);
-        hardware.map(|hardware| hardware.gpu().map(|card| card.info.clone()))
-    };
-    let (name, processor) = match survey(Effort::Look)? {
-        Some(card) => (
-            card.name,
-            Processor::Card {
-                memory_bytes: card.free_bytes,
-            },
-        ),
-        None => (measure::cpu_name(), Processor::Cpu),
-    };
-    let mut machine = match calibrations.machine(&name, processor, setup) {
-        Some(calibrated) => calibrated,
-        None => {
-            let of_card = survey(Effort::Measure)?.and_then(|card| card.bytes_per_s);
-            let bandwidth = of_card.map_or_else(measure::read_bandwidth, Ok)?;
-            Machine::new(processor, Source::Measured.of(bandwidth))
-        }
-    };
-    if machine.fixed_ms.source == Source::Assumed {
-        machine.fixed_ms = setup
-            .runner
-            .usual_fixed_ms(accel::availability(settings.arch()).is_err());
-    }
-    Ok(Machine {
-        name: Some(name),
-        memory: Room::here(),
-        ..machine
-    })
 }

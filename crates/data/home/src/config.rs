@@ -1,0 +1,244 @@
+//! `config.toml`, which the user writes. A command reads it when it starts.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use files::{At, Format};
+use plan::units;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use toml::{Spanned, Value};
+
+use crate::{Error, Home, Remotes};
+
+const FILE: &str = "config.toml";
+const FORMAT: Format = Format {
+    version: 1,
+    remedy: "mend it",
+};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub version: u32,
+    #[serde(deserialize_with = "listen")]
+    pub listen: SocketAddr,
+    #[serde(deserialize_with = "hosts")]
+    pub allowed_hosts: Vec<String>,
+    #[serde(deserialize_with = "origins")]
+    pub allowed_origins: Vec<String>,
+    pub allow_anonymous_loopback: bool,
+    /// The requests that may wait for one VM, beside those that it is answering.
+    pub max_queue: u16,
+    /// The most memory that a fleet's VMs may need together.
+    #[serde(deserialize_with = "size")]
+    pub memory_limit: Option<u64>,
+    pub reserve_cores: u16,
+    /// Bytes a second.
+    #[serde(deserialize_with = "rate")]
+    pub reserve_bandwidth: Option<u64>,
+    /// The disk that automatic snapshots may take. With 0, none is taken or used.
+    #[serde(deserialize_with = "budget")]
+    pub snapshot_budget: u64,
+    /// The pressure stall information to go by, in place of the host's.
+    #[serde(deserialize_with = "existing")]
+    pub pressure_file: Option<PathBuf>,
+    /// For a target, the remote that answers when it cannot.
+    pub fallback: BTreeMap<String, Spanned<String>>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            version: FORMAT.version,
+            listen: (Ipv4Addr::LOCALHOST, 8080).into(),
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            allow_anonymous_loopback: false,
+            max_queue: 64,
+            memory_limit: None,
+            reserve_cores: 0,
+            reserve_bandwidth: None,
+            snapshot_budget: 10_000_000_000,
+            pressure_file: None,
+            fallback: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, if the home has no such file.
+    pub fn load(home: &Home) -> Result<Self, Error> {
+        let path = home.dir.join(FILE);
+        let bytes = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
+            result => result.at("read", &path)?,
+        };
+        // Malformed bytes are replaced, as only a comment is likely to hold any.
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        let wrong = |at: usize, cause: String| Error::Config {
+            path: path.clone(),
+            line: text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1,
+            cause,
+        };
+        let config = Self::parse(&path, &text).map_err(|(at, cause)| wrong(at, cause))?;
+        for remote in config.fallback.values() {
+            let name = remote.get_ref();
+            if Remotes::new(home).get(name)?.is_none() {
+                let cause =
+                    format!("there is no remote {name:?}; add it with `nearmetal remote add`");
+                return Err(wrong(remote.span().start, cause));
+            }
+        }
+        Ok(config)
+    }
+
+    /// An error comes with its offset in the text.
+    fn parse(path: &Path, text: &str) -> Result<Self, (usize, String)> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: Option<Spanned<u64>>,
+        }
+        let explain = |error: toml::de::Error| {
+            let at = error.span().map_or(0, |span| span.start);
+            let start = text[..at].rfind('\n').map_or(0, |end| end + 1);
+            let line = text[start..].lines().next().unwrap_or_default();
+            let cause = error.message().replace("unknown field", "unknown key");
+            (
+                at,
+                format!("{cause}, in {:?}", format!("{:.200}", line.trim())),
+            )
+        };
+        // The version first, as a newer file may have any keys.
+        let Versioned { version } = toml::from_str(text).map_err(explain)?;
+        if let Some(version) = version {
+            let checked = FORMAT.check_version(path, *version.get_ref());
+            checked.map_err(|newer| (version.span().start, newer.to_string()))?;
+        }
+        toml::from_str(text).map_err(explain)
+    }
+}
+
+/// An address and a port, or a port of loopback.
+pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let text = match text.trim_start_matches(':').parse::<u16>() {
+        Ok(port) => format!("127.0.0.1:{port}"),
+        Err(_) => text.replacen("localhost:", "127.0.0.1:", 1),
+    };
+    text.parse()
+        .map_err(|_| "it must be an address and a port, such as 127.0.0.1:8080")
+}
+
+/// A string, or a number that was left unquoted.
+fn word<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    Ok(match Value::deserialize(from)? {
+        Value::String(text) => text.trim().into(),
+        Value::Integer(number) => number.to_string(),
+        _ => String::new(),
+    })
+}
+
+fn listen<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
+    address(&word(from)?).map_err(D::Error::custom)
+}
+
+fn size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    units::size(&word(from)?)
+        .map(Some)
+        .map_err(D::Error::custom)
+}
+
+fn budget<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    match word(from)?.as_str() {
+        "0" => Ok(0),
+        size => units::size(size).map_err(D::Error::custom),
+    }
+}
+
+fn existing<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    let path = Some(PathBuf::from(word(from)?)).filter(|path| path.is_absolute() && path.exists());
+    path.map(Some)
+        .ok_or_else(|| D::Error::custom("it must be the full path of a file that exists"))
+}
+
+fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    match word(from)?.as_str() {
+        "0" => Ok(None),
+        rate => units::rate(rate).map(Some).map_err(D::Error::custom),
+    }
+}
+
+fn hosts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    rules(from, "a host, such as \"llm.example.com\"", |host| {
+        !host.is_empty() && !host.contains('/')
+    })
+}
+
+fn origins<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    rules(
+        from,
+        "an origin, such as \"https://app.example.com\"",
+        |origin| {
+            let site = origin.split_once("://").map(|(_, site)| site);
+            matches!(origin, "*" | "null") || site.is_some_and(|site| !site.contains('/'))
+        },
+    )
+}
+
+/// Refuses those that could never match.
+fn rules<'de, D: Deserializer<'de>>(
+    from: D,
+    what: &str,
+    is_valid: fn(&str) -> bool,
+) -> Result<Vec<String>, D::Error> {
+    let rule = |text: String| {
+        let rule = text.trim().trim_end_matches('/').to_ascii_lowercase();
+        if is_valid(&rule) && rule.matches('*').count() <= 1 {
+            return Ok(rule);
+        }
+        Err(D::Error::custom(format!("{text:?} is not {what}")))
+    };
+    Vec::deserialize(from)?.into_iter().map(rule).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
+        let home = tempfile::tempdir().unwrap();
+        std::fs::write(home.path().join(FILE), bytes).unwrap();
+        Config::load(&Home::new(home.path().into(), PathBuf::new()))
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_file_is_read_as_people_save_it() {
+        let text = "\u{feff}listen = 81\r\nallowed_origins = ['HTTPS://a.example/']\r\nmemory_limit = '2 GB'";
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for config in [load(text).unwrap(), load(utf16).unwrap()] {
+            assert_eq!(config.listen.to_string(), "127.0.0.1:81");
+            assert_eq!(config.allowed_origins, ["https://a.example"]);
+            assert_eq!(config.memory_limit, Some(2_000_000_000));
+        }
+    }
+
+    #[test]
+    fn what_is_wrong_is_named_with_its_line() {
+        for (line, words) in [
+            ("alowed_hosts = []", "unknown key `alowed_hosts`"),
+            ("max_queue = -1", "max_queue = -1"),
+            ("memory_limit = 24", "with its unit"),
+            ("allowed_origins = ['a.example']", "is not an origin"),
+            ("fallback.m = 'cloud'", "no remote \"cloud\""),
+            ("version = 2\nnew = 1", "version 2, which is newer"),
+            ("listen = é", "listen = é"),
+        ] {
+            let error = load(format!("# Mine\n\n{line}\n")).unwrap_err();
+            assert!(error.contains("config.toml, line 3: "), "{error}");
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The folders that nearmetal keeps things in.
+
+use std::fs;
+use std::path::PathBuf;
+
+use engine::{Cache, Key};
+use files::At;
+use models::Store;
+
+/// One user's data, and the cache that it may share with other homes.
+#[derive(Clone, Debug)]
+pub struct Home {
+    pub dir: PathBuf,
+    pub cache: Cache,
+    pub store: Store,
+}
+
+impl Home {
+    /// Both paths are absolute.
+    pub fn new(dir: PathBuf, cache: PathBuf) -> Self {
+        Self {
+            store: Store::new(&dir),
+            dir,
+            cache: Cache::new(cache),
+        }
+    }
+
+    /// The folder of the cache that has a link to each home that has used the cache.
+    pub fn links_folder(&self) -> PathBuf {
+        self.cache.path("homes")
+    }
+
+    /// Links this home from the cache, so that a prune in another home keeps what this one needs.
+    pub fn link_from_cache(&self) -> Result<(), files::Error> {
+        let folder = self.links_folder();
+        let link = folder.join(
+            Key::default()
+                .bytes(self.dir.as_os_str().as_encoded_bytes())
+                .name(),
+        );
+        let made =
+            fs::create_dir_all(&folder).and_then(|()| std::os::unix::fs::symlink(&self.dir, &link));
+        made.at("create", &link).or_else(|error| {
+            if link.is_symlink() {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
+    }
+}

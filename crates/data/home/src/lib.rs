@@ -1,0 +1,27 @@
+//! What a user has stored: `config.toml`, named VMs and remotes. [`Home::resolve`] says what a name
+//! stands for, for every command and every request. Nothing here starts a process.
+
+#![forbid(unsafe_code)]
+
+pub mod config;
+mod error;
+mod folders;
+pub mod pins;
+mod record;
+mod registry;
+mod remote;
+mod resolve;
+mod run_dir;
+mod settings;
+mod target;
+
+pub use config::Config;
+pub use error::{Error, check_name};
+pub use folders::Home;
+pub use record::Record;
+pub use registry::Registry;
+pub use remote::{Remote, Remotes};
+pub use resolve::Destination;
+pub use run_dir::{RunDir, SocketPath};
+pub use settings::{DeviceKind, DriverKind, Idle, Settings, Span, host_memory};
+pub use target::Target;

@@ -1,0 +1,50 @@
+//! The hashes that say whether a model and an engine are still what they were.
+
+use std::path::Path;
+
+use engine::{COMMIT, Engine, Key};
+use models::Model;
+
+use crate::{Error, Home, Settings};
+
+/// The SHA-256 of each of the model's files.
+pub fn model(home: &Home, model: &Model) -> Result<Vec<String>, Error> {
+    model.files().map(|file| sha256(home, file)).collect()
+}
+
+/// llama.cpp's commit, and for a prebuilt engine a hash of its server and libraries.
+pub fn engine(home: &Home, settings: &Settings) -> Result<String, Error> {
+    let Some(dir) = &settings.engine else {
+        return Ok(COMMIT.into());
+    };
+    let mut key = Key::default();
+    for file in files::children(Engine::prebuilt(dir)?.dir())? {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let is_library = name.contains(".so") || name.ends_with(".dylib");
+        if file.is_file() && (name == engine::SERVER || is_library) {
+            key = key.bytes(sha256(home, &file)?);
+        }
+    }
+    Ok(format!("{COMMIT}+{}", key.name()))
+}
+
+/// A file's hash. The file is read again only after it has changed, or the cache has been deleted.
+fn sha256(home: &Home, file: &Path) -> Result<String, Error> {
+    let cached = home
+        .cache
+        .path("hashes")
+        .join(Key::default().file(file)?.name());
+    if let Some(known) = std::fs::read_to_string(&cached)
+        .ok()
+        .filter(|it| it.len() == 64)
+    {
+        return Ok(known);
+    }
+    if files::size(file)? > 4 << 30 {
+        tracing::info!("Hashing {}, once", file.display());
+    }
+    let hash = files::sha256(file)?;
+    // Without the cached hash, the next call is only slower.
+    drop(files::write_atomic(cached, &hash));
+    Ok(hash)
+}

@@ -1,0 +1,218 @@
+//! What a user may choose about a VM.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use control::Kernels;
+use engine::Arch;
+use models::gguf::Header;
+use plan::{Runner, Setup};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DriverKind {
+    #[default]
+    Qemu,
+    Process,
+    Native,
+    Lume,
+}
+
+impl DriverKind {
+    pub const ALL: [Self; 4] = [Self::Qemu, Self::Process, Self::Native, Self::Lume];
+
+    /// Whether our device computes for its server.
+    pub fn has_device(self) -> bool {
+        matches!(self, Self::Qemu | Self::Process)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Qemu => "qemu",
+            Self::Process => "process",
+            Self::Native => "native",
+            Self::Lume => "lume",
+        }
+    }
+}
+
+impl fmt::Display for DriverKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The hardware that is asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceKind {
+    /// A GPU if one can be used, and otherwise the CPU.
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+    Metal,
+}
+
+impl DeviceKind {
+    pub const ALL: [Self; 4] = [Self::Auto, Self::Cpu, Self::Cuda, Self::Metal];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+            Self::Metal => "metal",
+        }
+    }
+}
+
+/// How long a VM may go without a request before it is suspended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Idle {
+    Never,
+    #[serde(untagged)]
+    After(Span),
+}
+
+/// A length of time that is stored as people write it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Span(pub Duration);
+
+impl From<Span> for String {
+    fn from(span: Span) -> Self {
+        humantime::format_duration(span.0).to_string()
+    }
+}
+
+impl TryFrom<String> for Span {
+    type Error = humantime::DurationError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        humantime::parse_duration(&text).map(Self)
+    }
+}
+
+/// A VM's settings. What is `None` follows from the model and the host.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub driver: DriverKind,
+    pub device: DeviceKind,
+    #[serde(default = "Kernels::stored_default")]
+    pub kernels: Kernels,
+    /// A prebuilt engine, in place of the pinned one.
+    pub engine: Option<PathBuf>,
+    pub kernel: Option<PathBuf>,
+    /// A Linux guest's instruction set.
+    pub arch: Option<Arch>,
+    /// What a macOS guest is cloned from.
+    pub image: Option<String>,
+    /// Tokens of context for each request.
+    pub ctx: Option<u32>,
+    pub parallel: Option<u16>,
+    pub threads: Option<u16>,
+    pub guest_memory: Option<u64>,
+    pub device_memory: Option<u64>,
+    pub graph_timeout: Option<Span>,
+    /// The VM's weight in fair queueing for the hardware.
+    pub shares: Option<u16>,
+    /// Bytes a second that its device may read.
+    pub bandwidth_limit: Option<u64>,
+    pub idle: Option<Idle>,
+    /// Start it even if the plan says that it does not fit.
+    pub force: bool,
+    /// Extra flags for llama-server.
+    pub flags: Vec<String>,
+}
+
+const DEFAULT_CTX: u32 = 4096;
+
+/// A batch of 512 tokens of a large model takes minutes on a small CPU.
+const DEFAULT_GRAPH_TIMEOUT: Duration = Duration::from_secs(600);
+
+impl Settings {
+    /// The settings as the planner takes them. Without a header they are those for any model.
+    pub fn setup(&self, header: Option<&Header>) -> Setup {
+        let runner = match self.driver {
+            DriverKind::Qemu => Runner::Qemu,
+            DriverKind::Process => Runner::Process,
+            DriverKind::Native => Runner::Native,
+            DriverKind::Lume => Runner::Lume,
+        };
+        let ctx = self.ctx(header.and_then(Header::context_length));
+        let mut setup = Setup::new(runner, ctx);
+        setup.parallel = self.parallel();
+        setup.threads = self.threads();
+        setup.batch = header.map_or(setup.batch, |header| header.batch(ctx));
+        setup.repacks = self.repacks();
+        setup.has_own_kernels = self.cpu_kernels() == Kernels::Auto;
+        setup.card_quota = self.device_memory;
+        setup.with_flags(&self.flags)
+    }
+
+    pub fn arch(&self) -> Arch {
+        self.arch.unwrap_or(Arch::HOST)
+    }
+
+    pub fn ctx(&self, trained: Option<u64>) -> u32 {
+        let trained = trained
+            .and_then(|tokens| u32::try_from(tokens).ok())
+            .filter(|&tokens| tokens > 0);
+        self.ctx
+            .unwrap_or(trained.map_or(DEFAULT_CTX, |tokens| tokens.min(DEFAULT_CTX)))
+    }
+
+    /// The kernels that compute on the host's CPU.
+    pub fn cpu_kernels(&self) -> Kernels {
+        match self.driver.has_device() {
+            true => self.kernels.resolved(),
+            false => Kernels::Engine,
+        }
+    }
+
+    pub fn parallel(&self) -> u16 {
+        self.parallel.unwrap_or(1)
+    }
+
+    pub fn shares(&self) -> u16 {
+        self.shares.unwrap_or(1)
+    }
+
+    /// The thread count. The default is one for each physical core: a second thread on a core only slows ggml down.
+    pub fn threads(&self) -> u16 {
+        self.threads.unwrap_or_else(|| {
+            num_cpus::get()
+                .min(num_cpus::get_physical())
+                .try_into()
+                .unwrap_or(u16::MAX)
+        })
+    }
+
+    /// The most of the host's memory that the device allocates. With a GPU, the setting is for the GPU.
+    pub fn host_quota(&self, has_gpu: bool) -> u64 {
+        let set = self.device_memory.filter(|_| !has_gpu);
+        set.unwrap_or(host_memory() / 2)
+    }
+
+    pub fn graph_timeout(&self) -> Duration {
+        self.graph_timeout
+            .map_or(DEFAULT_GRAPH_TIMEOUT, |span| span.0)
+    }
+
+    /// Whether weights are repacked. The switch is llama-server's, and our device honours it too.
+    pub fn repacks(&self) -> bool {
+        !self
+            .flags
+            .iter()
+            .any(|flag| matches!(flag.as_str(), "-nr" | "--no-repack"))
+    }
+}
+
+pub fn host_memory() -> u64 {
+    platform::total_memory().expect("every kernel knows its memory")
+}

@@ -1,0 +1,94 @@
+//! Where a request's `model` leads, and whether its caller may go there.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use fleet::Catalog;
+use home::{Destination, Remotes, Target};
+use keys::Caller;
+use vmm::blocking;
+
+use crate::failure::Failure;
+use crate::state::GatewayState;
+use crate::text::shown;
+
+/// The name of the only target that `serve` was given.
+pub fn default(state: &GatewayState) -> Option<String> {
+    let given = state.fleet.catalog.given();
+    given.first().filter(|_| given.len() == 1).cloned()
+}
+
+/// Finds what `name` stands for. It comes from the network, so it never opens a path or starts a download.
+pub async fn find(
+    state: &Arc<GatewayState>,
+    caller: &Caller,
+    name: &str,
+) -> Result<Destination, Failure> {
+    let own = state.fleet.catalog.resolve_own(name);
+    if let Some(target) = own.filter(|target| caller.may_use(target.name())) {
+        return Ok(target.into());
+    }
+    let (state, caller, name) = (Arc::clone(state), caller.clone(), name.to_owned());
+    blocking(move || {
+        let not_found = |message| Failure::new(StatusCode::NOT_FOUND, "model_not_found", message);
+        let (catalog, word) = (&state.fleet.catalog, shown(&name));
+        match catalog.resolve(&name) {
+            Ok(Some(found)) if may_use(catalog, &caller, &found) => Ok(found),
+            Ok(Some(_)) => Err(Failure::forbidden(format!(
+                "this key may not use {word}; /v1/models lists what it may"
+            ))),
+            Ok(None) => Err(not_found(format!(
+                "there is no model {word}; /v1/models lists them, and `nearmetal pull` adds one"
+            ))),
+            Err(cause) => {
+                // The cause names paths of the host, which are not the caller's business.
+                tracing::warn!("{cause}");
+                Err(not_found(format!(
+                    "the model {word} cannot be opened; the gateway's log says why"
+                )))
+            }
+        }
+    })
+    .await
+}
+
+/// All that `caller` may use. It blocks.
+pub fn list(state: &GatewayState, caller: &Caller) -> Vec<Destination> {
+    let mut all = state.fleet.catalog.list();
+    all.retain(|found| may_use(&state.fleet.catalog, caller, found));
+    all
+}
+
+/// The remote that the user has named for when `target` cannot answer, if `caller` may use it.
+pub async fn fallback(
+    state: &Arc<GatewayState>,
+    caller: &Caller,
+    target: &Target,
+) -> Option<Destination> {
+    let own = target.record.as_ref().and_then(|it| it.fallback.clone());
+    if own.is_none() && state.config.fallback.is_empty() {
+        return None;
+    }
+    let (state, caller, name) = (Arc::clone(state), caller.clone(), target.name().to_owned());
+    blocking(move || {
+        let catalog = &state.fleet.catalog;
+        let remote = own.or_else(|| {
+            let mut pairs = state.config.fallback.iter();
+            let (_, remote) = pairs.find(|(word, _)| means(catalog, word, &name))?;
+            Some(remote.get_ref().clone())
+        })?;
+        let remote = Remotes::new(&catalog.home).get(&remote).ok()??;
+        Some(Destination::Remote(remote)).filter(|remote| may_use(catalog, &caller, remote))
+    })
+    .await
+}
+
+/// Whether `word` resolves to `name`. A model has several names: `org/repo` and `org/repo:Q4_K_M`, for one.
+fn means(catalog: &Catalog, word: &str, name: &str) -> bool {
+    matches!(catalog.resolve(word), Ok(Some(found)) if found.name() == name)
+}
+
+fn may_use(catalog: &Catalog, caller: &Caller, destination: &Destination) -> bool {
+    let name = destination.name();
+    caller.may_use(name) || (caller.targets().iter()).any(|word| means(catalog, word, name))
+}

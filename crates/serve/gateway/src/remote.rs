@@ -1,0 +1,79 @@
+//! Requests to remotes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::{HeaderValue, Request};
+use bytes::Bytes;
+use home::Remote;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::failure::{Dialect, Failure};
+
+const MAX_REQUESTS: usize = 1024;
+
+#[derive(Debug)]
+pub struct RemoteClient {
+    permits: Arc<Semaphore>,
+    client: net::Client,
+}
+
+impl Default for RemoteClient {
+    fn default() -> Self {
+        Self {
+            permits: Arc::new(Semaphore::new(MAX_REQUESTS)),
+            client: net::Client::new(false),
+        }
+    }
+}
+
+impl RemoteClient {
+    /// A permit for one request to a remote.
+    pub fn admit(&self) -> Result<OwnedSemaphorePermit, Failure> {
+        Arc::clone(&self.permits).try_acquire_owned().map_err(|_| {
+            let message =
+                format!("remotes are answering {MAX_REQUESTS} requests already; try again later");
+            Failure::busy(message, Duration::ZERO)
+        })
+    }
+
+    /// Sends a request. No other header of the caller's is passed on, least of all its key.
+    pub async fn send(
+        &self,
+        remote: &Remote,
+        path: &str,
+        dialect: Dialect,
+        betas: Vec<HeaderValue>,
+        json: Bytes,
+    ) -> Result<net::Response, String> {
+        let mut request =
+            Request::post(format!("{}{path}", remote.url)).header(CONTENT_TYPE, "application/json");
+        if let Some(variable) = &remote.key_env {
+            request = request.header(AUTHORIZATION, bearer(variable)?);
+        }
+        if dialect == Dialect::Anthropic {
+            request = request.header("anthropic-version", "2023-06-01");
+            for beta in betas {
+                request = request.header(crate::request::BETA, beta);
+            }
+        }
+        let request = request.body(json).map_err(|cause| cause.to_string())?;
+        let response = self.client.send(request).await;
+        response.map_err(|cause| format!("{cause}; check its URL in `nearmetal remote ls`"))
+    }
+}
+
+fn bearer(variable: &str) -> Result<HeaderValue, String> {
+    let key = std::env::var(variable)
+        .ok()
+        .filter(|key| !key.trim().is_empty());
+    let value = key.and_then(|key| HeaderValue::try_from(format!("Bearer {}", key.trim())).ok());
+    let mut value = value.ok_or_else(|| {
+        format!(
+            "{variable} holds no key; set it where the gateway is started, and start that again"
+        )
+    })?;
+    value.set_sensitive(true);
+    Ok(value)
+}

@@ -1,0 +1,125 @@
+//! The public routes.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::UNIX_EPOCH;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, Request, State};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use keys::Caller;
+use serde_json::{Value, json};
+
+use crate::access;
+use crate::endpoint::Endpoint;
+use crate::exchange;
+use crate::failure::{Dialect, Failure};
+use crate::state::GatewayState;
+use crate::text::shown;
+use home::Destination;
+use vmm::blocking;
+
+const MODELS: &str = "/v1/models";
+
+/// The routes that need a [`Caller`].
+pub fn keyed() -> Router<Arc<GatewayState>> {
+    let listing = Router::new()
+        .route(MODELS, get(models))
+        .route("/v1/models/{*name}", get(model));
+    Endpoint::ALL.into_iter().fold(listing, |router, route| {
+        let answer = move |State(state), Extension(caller), request: Request| {
+            exchange::answer(state, caller, route, request)
+        };
+        router.route(route.path(), post(answer))
+    })
+}
+
+pub fn health() -> Router<Arc<GatewayState>> {
+    let health = |State(state): State<Arc<GatewayState>>| async move {
+        let is_up = state.is_up.load(Ordering::Relaxed);
+        is_up
+            .then(|| Json(json!({"status": "ok"})))
+            .ok_or_else(Failure::starting)
+    };
+    Router::new().route("/health", get(health))
+}
+
+pub fn with_fallbacks(router: Router) -> Router {
+    router
+        .fallback(|uri: Uri| async move {
+            let path = uri.path();
+            // These come of a base URL with no /v1, or with one too many.
+            let meant = [format!("/v1{path}"), path.replacen("/v1", "", 1)];
+            let known = Endpoint::ALL
+                .map(Endpoint::path)
+                .into_iter()
+                .chain([MODELS]);
+            let hint = { known }
+                .find(|&known| meant.iter().any(|meant| meant == known))
+                .map(|known| format!("; check the client's base URL, as there is {known}"));
+            let message = format!(
+                "there is no route {}{}",
+                shown(path),
+                hint.unwrap_or_default()
+            );
+            Failure::new(StatusCode::NOT_FOUND, "unknown_url", message)
+        })
+        .method_not_allowed_fallback(|method: Method, uri: Uri| async move {
+            let message = format!("{} does not take {method}", uri.path());
+            Failure::new(StatusCode::METHOD_NOT_ALLOWED, "bad_method", message)
+        })
+}
+
+async fn models(
+    State(state): State<Arc<GatewayState>>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+) -> Json<Value> {
+    let dialect = Dialect::of(MODELS, &headers);
+    let data: Vec<_> = blocking(move || {
+        let all = access::list(&state, &caller);
+        all.iter().map(|one| describe(one, dialect)).collect()
+    })
+    .await;
+    let id = |model: Option<&Value>| model.map(|model| model["id"].clone());
+    Json(match dialect {
+        Dialect::Anthropic => json!({
+            "data": data, "has_more": false, "first_id": id(data.first()), "last_id": id(data.last()),
+        }),
+        _ => json!({"object": "list", "data": data}),
+    })
+}
+
+async fn model(
+    State(state): State<Arc<GatewayState>>,
+    Extension(caller): Extension<Caller>,
+    name: Result<Path<String>, PathRejection>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, Failure> {
+    let Path(name) = name.map_err(Failure::bad_request)?;
+    let found = access::find(&state, &caller, &name).await?;
+    let dialect = Dialect::of(MODELS, &headers);
+    Ok(Json(blocking(move || describe(&found, dialect)).await))
+}
+
+fn describe(destination: &Destination, dialect: Dialect) -> Value {
+    let (owner, modified) = match destination {
+        Destination::Vm(target) => {
+            let status = target.model.path.metadata();
+            (
+                "nearmetal",
+                status.and_then(|status| status.modified()).ok(),
+            )
+        }
+        Destination::Remote(_) => ("remote", None),
+    };
+    let age = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let (id, created) = (destination.name(), age.unwrap_or_default());
+    if dialect == Dialect::Anthropic {
+        let created = humantime::format_rfc3339_seconds(UNIX_EPOCH + created).to_string();
+        return json!({"id": id, "type": "model", "display_name": id, "created_at": created, "lifecycle": "active"});
+    }
+    json!({"id": id, "object": "model", "created": created.as_secs(), "owned_by": owner})
+}

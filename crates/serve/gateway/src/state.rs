@@ -1,0 +1,50 @@
+//! What a gateway's routes share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use fleet::Fleet;
+use home::Config;
+use keys::Keyring;
+use ledger::Ledger;
+use monitor::Monitor;
+
+use crate::remote::RemoteClient;
+use crate::request::Intake;
+
+#[derive(Debug)]
+pub struct GatewayState {
+    pub fleet: Arc<Fleet>,
+    /// The gateway's own settings. A private gateway has the defaults, and so no fallback of a model.
+    pub config: Config,
+    pub remotes: RemoteClient,
+    pub intake: Intake,
+    /// A private gateway has none of these three, or only the ledger.
+    pub keyring: Option<Keyring>,
+    pub ledger: Option<Ledger>,
+    pub monitor: Option<Monitor>,
+    /// Whether the targets that `serve` was given have come up.
+    pub is_up: AtomicBool,
+}
+
+impl GatewayState {
+    pub fn new(fleet: Arc<Fleet>, ledger: Option<Ledger>) -> Self {
+        Self {
+            fleet,
+            config: Config::default(),
+            remotes: RemoteClient::default(),
+            intake: Intake::default(),
+            keyring: None,
+            ledger,
+            monitor: None,
+            is_up: false.into(),
+        }
+    }
+}
+
+impl Drop for GatewayState {
+    /// By now the requests that the gateway's end cut short have been recorded too.
+    fn drop(&mut self) {
+        self.ledger.iter().for_each(Ledger::flush);
+    }
+}

@@ -1,0 +1,177 @@
+//! Starts a side's servers on this host, and learns what starting them shows.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use api::Client;
+use fleet::{CloneOptions, Fleet, Status, VmClone};
+use gateway::Gateway;
+use home::{DriverKind, Settings, Target};
+use models::Model;
+use scheduler::Scheduler;
+use synthetic::Shape;
+use vmm::blocking;
+
+use crate::samples::SideInfo;
+use crate::side::{Request, Servers, Side};
+use crate::{Error, system};
+
+/// A model that has been prepared on this host, and the fleet that runs its clones.
+#[derive(Clone, Debug)]
+pub struct Local {
+    pub(crate) fleet: Arc<Fleet>,
+    client: Client,
+    pub(crate) model: Model,
+    pub(crate) settings: Settings,
+    /// What the model was generated from, if it was.
+    pub(crate) synthetic: Option<Shape>,
+}
+
+/// How a side's servers start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// They neither resume from a snapshot nor leave one.
+    Cold,
+    Warm,
+    /// They start warm, and stay off one core.
+    BesideReservedCore,
+}
+
+/// A side's servers. Dropping it stops them.
+#[derive(Debug)]
+pub struct Running {
+    pub servers: Servers,
+    _clones: Vec<VmClone>,
+}
+
+/// The same engine and settings on the hardware, without those that only a VM or our device has.
+pub fn native_settings(settings: Settings) -> Settings {
+    Settings {
+        driver: DriverKind::Native,
+        kernel: None,
+        arch: None,
+        image: None,
+        guest_memory: None,
+        device_memory: None,
+        graph_timeout: None,
+        shares: None,
+        bandwidth_limit: None,
+        ..settings
+    }
+}
+
+impl Local {
+    pub fn new(gateway: &Gateway, target: Target, synthetic: Option<Shape>) -> Self {
+        let (fleet, client) = (Arc::clone(gateway.fleet()), gateway.client().clone());
+        Self {
+            fleet,
+            client,
+            model: target.model,
+            settings: target.settings,
+            synthetic,
+        }
+    }
+
+    pub(crate) fn to_native(&self) -> Self {
+        let mut native = self.clone();
+        native.settings = native_settings(native.settings);
+        native
+    }
+
+    /// One VM with the slots of `vms`.
+    pub(crate) fn batched(&self, vms: u16) -> Self {
+        let mut batched = self.clone();
+        batched.settings.parallel = Some(self.settings.parallel().saturating_mul(vms));
+        batched
+    }
+
+    /// Starts `count` servers that can work at once.
+    pub(crate) async fn start(&self, count: u16, how: Start) -> Result<Running, Error> {
+        let target = Target::new(self.model.clone(), self.settings.clone());
+        let options = CloneOptions {
+            is_cold: how == Start::Cold,
+            // Each side has its own, so that it pays nothing for the other sides' being up.
+            scheduler: Some(Scheduler::new(
+                (how == Start::BesideReservedCore).into(),
+                None,
+            )),
+        };
+        let mut clones = Vec::new();
+        for index in 0..count {
+            let clone = self.fleet.add_clone(&target, options.clone());
+            // The first VM leaves a snapshot for the others. Native servers' warm-ups, which nothing
+            // schedules, would fight over the cores.
+            if index == 0 || self.settings.driver == DriverKind::Native {
+                clone.ready().await?;
+            }
+            clones.push(clone);
+        }
+        let mut servers = Vec::new();
+        for clone in &clones {
+            clone.ready().await?;
+            servers.push(Side::Ours {
+                client: self.client.clone(),
+                name: clone.id(),
+            });
+        }
+        Ok(Running {
+            servers: servers.into(),
+            _clones: clones,
+        })
+    }
+
+    /// Starts one server from nothing. The time that this takes goes into `side_info`.
+    pub(crate) async fn start_cold(&self, side_info: &mut SideInfo) -> Result<Running, Error> {
+        let start = Instant::now();
+        let running = self.start(1, Start::Cold).await?;
+        side_info.cold_start_s = Some(start.elapsed().as_secs_f64());
+        Ok(running)
+    }
+
+    /// Makes starts that are not timed, and fill every cache for the one that is. Memory is read now:
+    /// with both sides up, each would be charged half of the pages that they share.
+    pub(crate) async fn warm_up(&self, vms: u16) -> Result<SideInfo, Error> {
+        tracing::info!("Starting the {} side", self.settings.driver);
+        if vms == 1 {
+            return self.measure_memory(1, Start::Cold).await;
+        }
+        // This leaves a boot snapshot, so that the later starts are all alike.
+        if self.settings.driver == DriverKind::Qemu {
+            self.start(1, Start::Warm).await?;
+        }
+        let one = self.measure_memory(1, Start::Warm).await?;
+        let all = self.measure_memory(vms, Start::Warm).await?;
+        Ok(SideInfo {
+            one_server_bytes: one.host_memory_bytes,
+            ..all
+        })
+    }
+
+    async fn measure_memory(&self, count: u16, how: Start) -> Result<SideInfo, Error> {
+        let running = self.start(count, how).await?;
+        let servers = running.servers.clone();
+        blocking(move || {
+            let (mut pids, mut last) = (Vec::new(), (None, Status::default()));
+            for server in servers.iter() {
+                let answer = server.complete(Request {
+                    tokens: 4,
+                    ..Request::one_token("Once upon a time")
+                })?;
+                last = (answer.fingerprint, server.status()?);
+                pids.append(&mut last.1.pids);
+            }
+            let (fingerprint, status) = last;
+            Ok(SideInfo {
+                host_memory_bytes: system::resident(&pids),
+                guest_memory_bytes: status.guest_memory_bytes,
+                accel: Some(status.accel),
+                kernels: status.kernels,
+                instructions: status.instructions,
+                // llama-server calls itself bNUMBER-COMMIT.
+                engine_commit: fingerprint.and_then(|build| Some(build.split_once('-')?.1.into())),
+                ..SideInfo::default()
+            })
+        })
+        .await
+    }
+}

@@ -1,0 +1,284 @@
+//! What the samples come to. These types are the JSON that `bench` prints.
+
+use control::Kernels;
+use home::DriverKind;
+use serde::Serialize;
+use vmm::Accel;
+
+use crate::breakdown::Breakdown;
+use crate::rounds::missed_cache;
+use crate::samples::{Decode, FirstToken, Samples, SideInfo, Sides};
+use crate::several::Several;
+use crate::stats::{Comparison, median};
+use crate::{Error, Workload, system};
+use bandwidth::Probe;
+use synthetic::Identity;
+
+/// All of `bench compare`, and the head of `bench`.
+#[derive(Debug, Serialize)]
+pub struct Speeds {
+    pub decode: Option<Comparison>,
+    pub prompt: Option<Comparison>,
+    pub warnings: Vec<String>,
+}
+
+impl Speeds {
+    /// `remedy` says how to get more samples.
+    pub(crate) fn new(
+        decode: Option<Comparison>,
+        prompt: Option<Comparison>,
+        remedy: &str,
+    ) -> Self {
+        let mut speeds = Self {
+            decode,
+            prompt,
+            warnings: Vec::new(),
+        };
+        let noise = |(part, _)| {
+            format!(
+                "noise swamps the {part} share, which is not known to within 5 points; quiet the machine, or {remedy}"
+            )
+        };
+        speeds.warnings = speeds
+            .parts()
+            .filter(|(_, speed)| speed.is_noisy())
+            .map(noise)
+            .collect();
+        speeds
+    }
+
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (&'static str, &Comparison)> {
+        [("decode", &self.decode), ("prompt", &self.prompt)]
+            .into_iter()
+            .filter_map(|(part, speed)| Some((part, speed.as_ref()?)))
+    }
+
+    /// Fails if a share is under `least`.
+    pub fn require(&self, least: f64) -> Result<(), Error> {
+        self.parts()
+            .try_for_each(|(part, speed)| match speed.share {
+                Some(share) if share < least => Err(Error::UnderShare { part, share, least }),
+                _ => Ok(()),
+            })
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    pub speeds: Speeds,
+    /// The median decode speed of each server.
+    pub each_tok_s: Sides<Vec<f64>>,
+    /// `None` with one VM.
+    pub several: Option<Several>,
+    /// Whether all servers of both sides wrote the same greedy text.
+    pub greedy_equal: Option<bool>,
+    pub first_token_ms: Sides<Option<f64>>,
+    pub cold_start_s: Sides<Option<f64>>,
+    pub host_memory_bytes: Sides<Option<u64>>,
+    pub guest_memory_bytes: Option<u64>,
+    pub breakdown: Option<Breakdown>,
+    /// The share of the graphs that the device ran ahead, and was then asked for.
+    pub guesses_kept: Option<f64>,
+    pub gateway_ms_per_token: Sides<Option<f64>>,
+    pub bandwidth: Bandwidth,
+    pub conditions: Conditions,
+    pub samples: Samples,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Bandwidth {
+    #[serde(flatten)]
+    pub probe: Probe,
+    /// As the device counted them. Native runs the same graphs, so it reads the same.
+    pub bytes_per_token: Option<f64>,
+    pub native_used: Option<f64>,
+    pub vm_used: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Card {
+    pub name: String,
+    pub memory_bytes: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Conditions {
+    pub nearmetal: &'static str,
+    pub engine_commit: Option<String>,
+    pub model: Option<String>,
+    pub synthetic: Option<Identity>,
+    pub model_sha256: Option<String>,
+    pub model_bytes: Option<u64>,
+    pub quantization: Option<String>,
+    pub url: Option<String>,
+    pub url_model: Option<String>,
+    pub card: Option<Card>,
+    pub cpu: Option<String>,
+    pub cores: usize,
+    pub memory_bytes: Option<u64>,
+    pub kernel: String,
+    pub driver: Option<DriverKind>,
+    pub accel: Option<Accel>,
+    pub kernels: Option<Kernels>,
+    pub instructions: Option<String>,
+    pub qemu: Option<String>,
+    pub threads: Option<u16>,
+    pub ctx: Option<u32>,
+    pub parallel: Option<u16>,
+    pub bandwidth_limit: Option<u64>,
+    pub flags: Vec<String>,
+    pub workload: Workload,
+}
+
+impl Conditions {
+    pub(crate) fn of_host(workload: Workload) -> Self {
+        Self {
+            nearmetal: env!("CARGO_PKG_VERSION"),
+            engine_commit: None,
+            model: None,
+            synthetic: None,
+            model_sha256: None,
+            model_bytes: None,
+            quantization: None,
+            url: None,
+            url_model: None,
+            card: None,
+            cpu: platform::cpu_name(),
+            cores: num_cpus::get(),
+            memory_bytes: platform::total_memory(),
+            kernel: system::kernel(),
+            driver: None,
+            accel: None,
+            kernels: None,
+            instructions: None,
+            qemu: None,
+            threads: None,
+            ctx: None,
+            parallel: None,
+            bandwidth_limit: None,
+            flags: Vec::new(),
+            workload,
+        }
+    }
+}
+
+impl Report {
+    pub(crate) fn new(
+        samples: Samples,
+        side_infos: &Sides<SideInfo>,
+        probe: Probe,
+        mut conditions: Conditions,
+    ) -> Self {
+        conditions
+            .engine_commit
+            .clone_from(&side_infos.native.engine_commit);
+        conditions.accel.clone_from(&side_infos.vm.accel);
+        conditions.kernels = side_infos.vm.kernels;
+        conditions
+            .instructions
+            .clone_from(&side_infos.vm.instructions);
+        let paired = |speeds: Sides<Vec<f64>>| Comparison::paired(&speeds.native, &speeds.vm);
+        let mut speeds = Speeds::new(
+            paired(samples.decode.values(|sample| sample.tok_s)),
+            paired(samples.prompt.values(|sample| sample.tok_s)),
+            "raise --rounds",
+        );
+        speeds
+            .warnings
+            .extend(doubts(&samples, &conditions.workload));
+
+        let decode = &samples.decode;
+        let steps: Vec<_> = decode
+            .vm
+            .iter()
+            .filter_map(|sample| sample.breakdown)
+            .collect();
+        let bytes_per_token = median(decode.vm.iter().filter_map(|sample| sample.bytes_per_token));
+        let used = decode.map(|samples| {
+            let tok_s = median(samples.iter().map(|sample| sample.tok_s))?;
+            Some(tok_s * bytes_per_token? / probe.bytes_per_s)
+        });
+        let greedy = &samples.greedy;
+        Self {
+            speeds,
+            each_tok_s: decode.map(|samples| {
+                let of = |server| median(samples.iter().map(|sample| sample.each_tok_s[server]));
+                (0..conditions.workload.vms.into()).filter_map(of).collect()
+            }),
+            several: None,
+            greedy_equal: (greedy.vm.first()).map(|text| greedy.all().all(|other| other == text)),
+            first_token_ms: samples.first_token.map(|samples| {
+                median(
+                    samples
+                        .iter()
+                        .filter(|sample| !was_computed(sample))
+                        .map(|sample| sample.ms),
+                )
+            }),
+            cold_start_s: side_infos.map(|side| side.cold_start_s),
+            host_memory_bytes: side_infos.map(|side| side.host_memory_bytes),
+            guest_memory_bytes: side_infos.vm.guest_memory_bytes,
+            guesses_kept: median(decode.vm.iter().filter_map(|sample| sample.guesses_kept)),
+            breakdown: Breakdown::median(&steps),
+            gateway_ms_per_token: decode.map(|samples| {
+                median(
+                    samples
+                        .iter()
+                        .filter_map(|sample| sample.gateway_ms_per_token),
+                )
+            }),
+            bandwidth: Bandwidth {
+                probe,
+                bytes_per_token,
+                native_used: used.native,
+                vm_used: used.vm,
+            },
+            conditions,
+            samples,
+        }
+    }
+}
+
+fn was_computed(sample: &FirstToken) -> bool {
+    missed_cache(sample.prompt_tokens, sample.cached_tokens)
+}
+
+/// The ways in which the servers did other work than they were asked for.
+fn doubts(samples: &Samples, workload: &Workload) -> impl Iterator<Item = String> {
+    let Samples {
+        decode,
+        first_token,
+        prompt,
+        ..
+    } = samples;
+    let streams = u64::from(workload.clients) * u64::from(workload.vms);
+    let wanted = u64::from(workload.tokens.saturating_sub(1)) * streams;
+    let recomputed = |sample: &Decode| missed_cache(sample.depth, sample.cached_tokens);
+    let odd_prompt = prompt
+        .all()
+        .find(|sample| sample.tokens != workload.prompt_tokens);
+    let odd_depth = decode
+        .all()
+        .find(|sample| workload.depth > 0 && sample.depth != workload.depth);
+    [
+        odd_prompt.map(|sample| {
+            format!("the server computed {} tokens of a prompt, not {}; speeds use its count", sample.tokens, workload.prompt_tokens)
+        }),
+        odd_depth.map(|sample| format!("the depth was {} tokens, not {}", sample.depth, workload.depth)),
+        decode.all().any(|sample| sample.tokens < wanted).then(|| {
+            "the endpoint ended some answers early; speeds use its counts".into()
+        }),
+        (workload.clients > 1 && decode.all().any(recomputed)).then(|| {
+            "the context did not stay cached, so decoding shared its time with prompts".into()
+        }),
+        first_token.all().any(was_computed).then(|| {
+            "a repeated prompt was not cached; such samples are left out of the first token's time".into()
+        }),
+        first_token.all().any(|sample| sample.cached_tokens.is_none()).then(|| {
+            "the endpoint does not say what it had cached, so that is taken on trust".into()
+        }),
+    ]
+    .into_iter()
+    .flatten()
+}

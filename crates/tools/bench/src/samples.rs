@@ -1,0 +1,125 @@
+//! What is asked of the sides, and what is measured of them.
+
+use control::Kernels;
+use serde::Serialize;
+use vmm::Accel;
+
+use crate::Error;
+use crate::breakdown::Breakdown;
+
+/// More than the shortest prompt takes.
+const LEAST_DEPTH: u32 = 16;
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Workload {
+    pub rounds: u32,
+    /// Decoded by each client in each round.
+    pub tokens: u32,
+    /// 0 skips that part.
+    pub prompt_tokens: u32,
+    /// Tokens in the context before decoding.
+    pub depth: u32,
+    /// On each server.
+    pub clients: u16,
+    /// Servers on each side, all working at once.
+    pub vms: u16,
+    pub schema: bool,
+    pub temperature: f64,
+}
+
+impl Workload {
+    pub(crate) fn check_fits(&self, ctx: u32) -> Result<(), Error> {
+        let decode = u64::from(self.depth.max(LEAST_DEPTH)) + u64::from(self.tokens);
+        let needed = decode.max(self.prompt_tokens.into()) + 1;
+        if needed > u64::from(ctx) {
+            return Err(Error::Context { needed, ctx });
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Sides<T> {
+    pub native: T,
+    pub vm: T,
+}
+
+impl<T> Sides<T> {
+    pub(crate) fn map<U>(&self, each: impl Fn(&T) -> U) -> Sides<U> {
+        [&self.native, &self.vm].map(each).into()
+    }
+}
+
+impl<T> Sides<Vec<T>> {
+    pub(crate) fn values(&self, of: impl Fn(&T) -> f64) -> Sides<Vec<f64>> {
+        self.map(|samples| samples.iter().map(&of).collect())
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &T> {
+        self.native.iter().chain(&self.vm)
+    }
+}
+
+impl<T> From<[T; 2]> for Sides<T> {
+    fn from([native, vm]: [T; 2]) -> Self {
+        Self { native, vm }
+    }
+}
+
+/// Sample `i` of each side is from round `i`.
+#[derive(Debug, Serialize)]
+pub struct Samples {
+    pub decode: Sides<Vec<Decode>>,
+    pub one_vm: Vec<Decode>,
+    pub batched: Vec<Decode>,
+    pub first_token: Sides<Vec<FirstToken>>,
+    pub prompt: Sides<Vec<Prompt>>,
+    /// The text of each server, taken once.
+    pub greedy: Sides<Vec<String>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Decode {
+    pub tok_s: f64,
+    /// For each server, from its own first token to its last.
+    pub each_tok_s: Vec<f64>,
+    /// Those of all clients, without the first of each.
+    pub tokens: u64,
+    pub seconds: f64,
+    /// The tokens in each context beforehand, and the fewest of them that were cached.
+    pub depth: u32,
+    pub cached_tokens: Option<u32>,
+    pub gateway_ms_per_token: Option<f64>,
+    pub bytes_per_token: Option<f64>,
+    pub guesses_kept: Option<f64>,
+    pub breakdown: Option<Breakdown>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FirstToken {
+    pub ms: f64,
+    pub prompt_tokens: u32,
+    pub cached_tokens: Option<u32>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Prompt {
+    pub tok_s: f64,
+    /// Those that each server computed.
+    pub tokens: u32,
+    pub seconds: f64,
+}
+
+/// What is learnt of one of our own sides by starting it.
+#[derive(Debug, Default)]
+pub struct SideInfo {
+    pub cold_start_s: Option<f64>,
+    /// Of all its servers, and of one alone if it has several.
+    pub host_memory_bytes: Option<u64>,
+    pub one_server_bytes: Option<u64>,
+    pub guest_memory_bytes: Option<u64>,
+    pub accel: Option<Accel>,
+    pub kernels: Option<Kernels>,
+    pub instructions: Option<String>,
+    pub engine_commit: Option<String>,
+}

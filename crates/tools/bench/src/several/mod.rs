@@ -1,0 +1,85 @@
+//! A run with `--vms N`: N VMs at once, beside all else that could do their work.
+
+mod audio;
+mod planned;
+mod report;
+mod table;
+mod trial;
+
+use home::DriverKind;
+
+pub use report::Several;
+
+use crate::local::Start;
+use crate::report::{Conditions, Report};
+use crate::rounds::Contenders;
+use crate::samples::Sides;
+use crate::stats::median;
+use crate::{Error, Local};
+use audio::Audio;
+use bandwidth::Probe;
+use planned::Planned;
+use vmm::blocking;
+
+pub async fn bench(
+    mut native: Local,
+    mut vm: Local,
+    probe: Probe,
+    mut conditions: Conditions,
+) -> Result<Report, Error> {
+    let workload = conditions.workload;
+    let vms = workload.vms;
+    let mut side_infos = Sides {
+        native: native.warm_up(vms).await?,
+        vm: vm.warm_up(vms).await?,
+    };
+    let planned = Planned::new(&vm, &side_infos.vm, &probe, &conditions)?;
+    let choice = trial::choose_threads(&native, workload).await?;
+    native.start_cold(&mut side_infos.native).await?;
+
+    let one_vm = vm.start_cold(&mut side_infos.vm).await?;
+    // It may need more memory, or more slots, than there are, which is no reason to lose the rest.
+    let batched = vm.batched(vms).start(1, Start::Cold).await;
+    let warning = batched.as_ref().err().map(|cause| {
+        format!("one VM with the slots of all {vms} is left out of the comparison: {cause}")
+    });
+    native.settings.threads = Some(choice.threads);
+    if vm.settings.driver == DriverKind::Native {
+        vm.settings.threads = Some(choice.threads);
+        conditions.threads = Some(choice.threads);
+    }
+    let all = vm.start(vms, Start::Warm).await?;
+    // Last, as they alone take their whole KV caches at once.
+    let natives = native.start(vms, Start::Warm).await?;
+    let contenders = Contenders {
+        native: natives.servers.clone(),
+        vm: all.servers.clone(),
+        one_vm: one_vm.servers.clone(),
+        batched: batched
+            .as_ref()
+            .map(|it| it.servers.clone())
+            .unwrap_or_default(),
+    };
+    let samples = contenders.sample(workload).await?;
+    drop((natives, one_vm, batched));
+
+    let reserved = if conditions.cores > 1 {
+        Some(vm.start(vms, Start::BesideReservedCore).await?)
+    } else {
+        None
+    };
+    let seconds = median(samples.decode.vm.iter().map(|sample| sample.seconds));
+    let (busy, beside) = (
+        all.servers.clone(),
+        reserved.as_ref().map(|it| it.servers.clone()),
+    );
+    let audio = blocking(move || {
+        Audio::measure(&busy, beside.as_deref(), workload, seconds.unwrap_or(0.0))
+    })
+    .await?;
+
+    let mut report = Report::new(samples, &side_infos, probe, conditions);
+    report.several = Some(Several::new(&report, &side_infos, planned, choice, audio));
+    report.speeds.warnings.extend(warning);
+    Ok(report)
+}

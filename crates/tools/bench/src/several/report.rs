@@ -1,0 +1,81 @@
+//! What a run with several VMs adds to the report.
+
+use serde::Serialize;
+
+use super::audio::Audio;
+use super::planned::Planned;
+use super::trial::Choice;
+use crate::report::Report;
+use crate::samples::Decode;
+use crate::samples::{SideInfo, Sides};
+use crate::stats::Comparison;
+
+#[derive(Debug, Serialize)]
+pub struct Several {
+    /// One VM, with the host to itself.
+    pub one_vm: Option<Rival>,
+    /// One VM with the slots and the clients of all.
+    pub batched: Option<Rival>,
+    /// How much faster the fastest server decodes than the slowest.
+    pub spread: Sides<Option<f64>>,
+    pub native: Choice,
+    /// The host memory of one server, and what each further one adds.
+    pub one_server_bytes: Sides<Option<u64>>,
+    pub further_server_bytes: Sides<Option<u64>>,
+    pub planned: Planned,
+    pub audio: Audio,
+}
+
+/// Something else that decoded in the same rounds.
+#[derive(Debug, Serialize)]
+pub struct Rival {
+    pub tok_s: f64,
+    /// The total of the several VMs, over that.
+    pub share: f64,
+    pub share_ci95: Option<[f64; 2]>,
+}
+
+impl Several {
+    pub(super) fn new(
+        report: &Report,
+        side_infos: &Sides<SideInfo>,
+        planned: Planned,
+        native: Choice,
+        audio: Audio,
+    ) -> Self {
+        let (samples, vms) = (&report.samples, report.conditions.workload.vms);
+        Self {
+            one_vm: Rival::new(&samples.one_vm, &samples.decode.vm),
+            batched: Rival::new(&samples.batched, &samples.decode.vm),
+            spread: report.each_tok_s.map(|speeds| spread(speeds)),
+            native,
+            one_server_bytes: side_infos.map(|side| side.one_server_bytes),
+            further_server_bytes: side_infos.map(|side| {
+                let added = side
+                    .host_memory_bytes?
+                    .saturating_sub(side.one_server_bytes?);
+                added.checked_div(u64::from(vms - 1))
+            }),
+            planned,
+            audio,
+        }
+    }
+}
+
+impl Rival {
+    /// `None` if it took no part.
+    fn new(own: &[Decode], several: &[Decode]) -> Option<Self> {
+        let speeds = |samples: &[Decode]| Vec::from_iter(samples.iter().map(|it| it.tok_s));
+        let compared = Comparison::paired(&speeds(own), &speeds(several))?;
+        Some(Self {
+            tok_s: compared.native_tok_s?,
+            share: compared.share?,
+            share_ci95: compared.share_ci95,
+        })
+    }
+}
+
+fn spread(speeds: &[f64]) -> Option<f64> {
+    let all = || speeds.iter().copied();
+    Some(all().reduce(f64::max)? / all().reduce(f64::min)? - 1.0)
+}

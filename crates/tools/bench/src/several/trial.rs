@@ -1,0 +1,78 @@
+//! Finds how many threads suit N native servers, so that the VMs are held against their best.
+//!
+//! Nothing schedules them. With a part of the cores each they may leave some unused, and with all
+//! the cores each they may crawl, as ggml's threads spin while they wait.
+
+use std::time::{Duration, Instant};
+
+use home::Settings;
+use serde::Serialize;
+
+use crate::local::Start;
+use crate::sampler::Sampler;
+use crate::system::GatewayThreads;
+use crate::{Error, Local, Workload};
+use vmm::blocking;
+
+const MOST_TOKENS: u32 = 32;
+/// Keeps a hiccup from ending the second trial of a model so small that the first took no time.
+const GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Serialize)]
+pub struct Choice {
+    /// For each server.
+    pub threads: u16,
+    /// Empty if there was nothing to choose between.
+    pub trials: Vec<Trial>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Trial {
+    pub threads: u16,
+    /// Of all the servers together. `None` if it was given up as too slow.
+    pub tok_s: Option<f64>,
+}
+
+pub async fn choose_threads(native: &Local, workload: Workload) -> Result<Choice, Error> {
+    let all = native.settings.threads();
+    let part = (Settings::default().threads() / workload.vms).clamp(1, all);
+    if part == all {
+        return Ok(Choice {
+            threads: all,
+            trials: Vec::new(),
+        });
+    }
+    tracing::info!("Trying the native servers with --threads {part} and {all}");
+    let start = Instant::now();
+    let with_part = speed(native, part, workload).await?;
+    // A crawl could last for hours. Giving up stops its servers, which ends its requests.
+    let patience = start.elapsed() * 2 + GRACE;
+    let with_all = tokio::time::timeout(patience, speed(native, all, workload)).await;
+    let with_all = with_all.unwrap_or(Ok(None))?;
+    let trials = [(part, with_part), (all, with_all)];
+    Ok(Choice {
+        threads: if with_all > with_part { all } else { part },
+        trials: Vec::from(trials.map(|(threads, tok_s)| Trial { threads, tok_s })),
+    })
+}
+
+/// The better of two short samples, as the first also computes the prompt.
+async fn speed(native: &Local, threads: u16, workload: Workload) -> Result<Option<f64>, Error> {
+    let mut native = native.clone();
+    native.settings.threads = Some(threads);
+    let running = native.start(workload.vms, Start::Cold).await?;
+    let (servers, gateway) = (running.servers.clone(), GatewayThreads::find());
+    let workload = Workload {
+        tokens: workload.tokens.min(MOST_TOKENS),
+        depth: 0,
+        ..workload
+    };
+    blocking(move || {
+        let Some(sampler) = Sampler::new(&servers, workload, &gateway)? else {
+            return Ok(None);
+        };
+        let (first, second) = (sampler.decode()?, sampler.decode()?);
+        Ok(Some(first.tok_s.max(second.tok_s)))
+    })
+    .await
+}

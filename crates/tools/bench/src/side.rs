@@ -1,0 +1,154 @@
+//! One side of a comparison: what it is asked, and how its answers are timed.
+
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
+
+use api::{Chunk, Client, StreamError, sse};
+use fleet::Status;
+use serde_json::{Value, json};
+
+use crate::completion::{Completion, Stopwatch, quote};
+use crate::{Error, Remote, prompts};
+
+/// The longest that one request may take. A long prompt on a small CPU is silent for many minutes.
+const TIMEOUT: Duration = Duration::from_secs(3 * 3600);
+const SEED: u32 = 1;
+
+/// The servers of one side, which work at once.
+pub type Servers = Arc<[Side]>;
+
+#[derive(Debug)]
+pub enum Side {
+    /// A clone in this process's fleet.
+    Ours {
+        client: Client,
+        name: String,
+    },
+    Remote(Remote),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub prompt: &'a str,
+    pub tokens: u32,
+    /// Each of several clients keeps to a slot of its own, where its prompt stays cached.
+    pub client: u16,
+    pub use_cache: bool,
+    pub schema: bool,
+    pub temperature: f64,
+}
+
+impl<'a> Request<'a> {
+    pub fn one_token(prompt: &'a str) -> Self {
+        Self {
+            prompt,
+            tokens: 1,
+            client: 0,
+            use_cache: true,
+            schema: false,
+            temperature: 0.0,
+        }
+    }
+}
+
+impl Side {
+    pub fn is_ours(&self) -> bool {
+        matches!(self, Self::Ours { .. })
+    }
+
+    pub fn complete(&self, request: Request<'_>) -> Result<Completion, Error> {
+        self.complete_and_tell(request, || {})
+    }
+
+    /// Calls `on_first_token` when that has been timed.
+    pub fn complete_and_tell(
+        &self,
+        request: Request<'_>,
+        on_first_token: impl Fn(),
+    ) -> Result<Completion, Error> {
+        let (mut watch, told) = (Stopwatch::default(), Once::new());
+        let sent = self.stream_while(request, |chunk| {
+            watch.feed(chunk);
+            if watch.tokens.is_some() {
+                told.call_once(&on_first_token);
+            }
+            true
+        })?;
+        watch.finish(sent)
+    }
+
+    /// Hands `goes_on` each chunk, and hangs up when it says no. Returns when the request was sent.
+    pub fn stream_while(
+        &self,
+        request: Request<'_>,
+        mut goes_on: impl FnMut(&Chunk) -> bool,
+    ) -> Result<Instant, Error> {
+        let body = self.body(request);
+        block_on(async {
+            let sent = Instant::now();
+            let mut chunks = match self {
+                Self::Ours { client, .. } => client.stream("/v1/completions", &body).await?,
+                Self::Remote(remote) => remote.stream(&body).await?,
+            };
+            loop {
+                match chunks.next().await {
+                    Ok(Some(chunk)) if goes_on(&chunk) => {}
+                    // What an answer that is no stream lacks, the stopwatch says.
+                    Ok(_) | Err(StreamError::Events(sse::Error::Truncated)) => return Ok(sent),
+                    Err(error) => return Err(Error::Interrupted(quote(&error.to_string()))),
+                }
+            }
+        })
+    }
+
+    fn body(&self, request: Request<'_>) -> Value {
+        let mut body = json!({
+            "prompt": request.prompt,
+            "max_tokens": request.tokens,
+            "seed": SEED + u32::from(request.client),
+            "temperature": request.temperature,
+            "stream": true,
+            "stream_options": {"include_usage": true},
+        });
+        match self {
+            Self::Ours { name, .. } => {
+                body["model"] = name.as_str().into();
+                // The server refuses it under a grammar, which has to rule the end out by itself.
+                body["ignore_eos"] = (!request.schema).into();
+                body["id_slot"] = request.client.into();
+                body["cache_prompt"] = request.use_cache.into();
+                if request.schema {
+                    body["json_schema"] = prompts::schema(request.tokens);
+                }
+            }
+            // Strict servers refuse fields that they do not know.
+            Self::Remote(remote) => {
+                if let Some(model) = &remote.model {
+                    body["model"] = model.as_str().into();
+                }
+            }
+        }
+        body
+    }
+
+    /// The row of `ps`, which is empty for a remote.
+    pub fn status(&self) -> Result<Status, Error> {
+        let Self::Ours { client, name } = self else {
+            return Ok(Status::default());
+        };
+        let rows = block_on(async { Ok(client.vms().await?) })?;
+        Ok(rows
+            .into_iter()
+            .rfind(|row| row.name == *name)
+            .unwrap_or_default())
+    }
+}
+
+/// Runs a request on the calling thread, so that a client's work never counts as the gateway's.
+pub fn block_on<T>(request: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let done = runtime.block_on(async { tokio::time::timeout(TIMEOUT, request).await });
+    done.unwrap_or(Err(Error::Untimed("it took over three hours")))
+}

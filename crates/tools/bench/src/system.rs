@@ -1,0 +1,55 @@
+//! What the system says about this machine and its processes. What it will not say is `None`.
+
+use std::time::Duration;
+
+use home::Settings;
+use platform::Thread;
+use vmm::drivers::qemu::Board;
+
+/// The CPU's name. For ARM CPUs, which Linux does not name, it is the architecture's.
+pub fn cpu_name() -> String {
+    platform::cpu_name().unwrap_or_else(|| std::env::consts::ARCH.into())
+}
+
+pub fn kernel() -> String {
+    let name = rustix::system::uname();
+    [name.sysname(), name.release(), name.machine()]
+        .map(|part| part.to_string_lossy())
+        .join(" ")
+}
+
+pub fn qemu(settings: &Settings) -> Option<String> {
+    let line = Board::of(settings.arch())
+        .qemu
+        .lines(|qemu| qemu.arg("--version"))
+        .ok()?
+        .into_iter()
+        .next()?;
+    Some(line.trim_start_matches("QEMU emulator version ").into())
+}
+
+/// The proportional set size: a page that several of them map counts once.
+pub fn resident(pids: &[u32]) -> Option<u64> {
+    pids.iter()
+        .map(|&pid| platform::proportional_memory(pid))
+        .sum::<Option<u64>>()
+        .filter(|&sum| sum > 0)
+}
+
+/// The threads that carry tokens from a VM to its client.
+#[derive(Clone, Debug)]
+pub struct GatewayThreads(Vec<Thread>);
+
+impl GatewayThreads {
+    /// Called on the gateway's runtime, once the VMs are up.
+    pub fn find() -> Self {
+        let mut threads = Thread::named("http link");
+        threads.push(Thread::current());
+        Self(threads)
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        let times = self.0.iter().filter_map(Thread::cpu_time);
+        times.reduce(Duration::saturating_add)
+    }
+}

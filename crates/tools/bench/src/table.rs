@@ -1,0 +1,272 @@
+//! A report as tables, for a terminal or a page.
+
+use std::fmt;
+
+use crate::completion::quote;
+use crate::report::{Report, Speeds};
+use crate::samples::Sides;
+
+const ABSENT: &str = "-";
+const MIB: f64 = (1 << 20) as f64;
+
+/// The first row is the head.
+pub struct Table(pub Vec<Vec<String>>);
+
+impl Table {
+    pub fn new(head: &[&str]) -> Self {
+        Self(vec![head.iter().map(|&cell| cell.into()).collect()])
+    }
+
+    /// A row with no value in it is left out.
+    pub fn row<const N: usize>(mut self, label: &str, cells: [Option<String>; N]) -> Self {
+        if cells.iter().any(Option::is_some) {
+            let cells = cells.map(|cell| quote(cell.as_deref().unwrap_or(ABSENT)));
+            self.0
+                .push([label.into()].into_iter().chain(cells).collect());
+        }
+        self
+    }
+
+    fn sides(self, label: &str, values: Sides<Option<f64>>, show: fn(f64) -> String) -> Self {
+        self.row(label, [values.native.map(show), values.vm.map(show)])
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = |column: usize| self.0.iter().map(|row| row[column].chars().count()).max();
+        self.0.iter().try_for_each(|row| {
+            let pad = |(column, cell)| format!("{cell:0$}  ", width(column).unwrap_or(0));
+            let line: String = row.iter().enumerate().map(pad).collect();
+            writeln!(f, "{}", line.trim_end())
+        })
+    }
+}
+
+impl fmt::Display for Speeds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.table("VM").fmt(f)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tables = self.results().into_iter().chain([self.conditions_table()]);
+        f.write_str(
+            &tables
+                .map(|table| table.to_string())
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )
+    }
+}
+
+impl Speeds {
+    fn table(&self, subject: &str) -> Table {
+        let head = [
+            "SPEED",
+            "NATIVE",
+            subject,
+            "SHARE",
+            "95% INTERVAL",
+            "TAX",
+            "TAX PER TOKEN",
+        ];
+        let exact = |share: f64| format!("{:.2}%", share * 100.0);
+        self.parts()
+            .fold(Table::new(&head), |table, (part, speed)| {
+                let cells = [
+                    speed.native_tok_s.map(tok_s),
+                    Some(tok_s(speed.vm_tok_s)),
+                    speed.share.map(exact),
+                    speed.share_ci95.map(interval),
+                    speed.tax.map(exact),
+                    speed.tax_ms_per_token.map(fine_ms),
+                ];
+                table.row(part, cells)
+            })
+    }
+}
+
+impl Report {
+    /// What is on the VM's side.
+    pub(crate) fn subject(&self) -> &'static str {
+        if self.conditions.url.is_some() {
+            "Endpoint"
+        } else {
+            "VM"
+        }
+    }
+
+    pub(crate) fn results(&self) -> Vec<Table> {
+        let subject = self.subject().to_uppercase();
+        let mut tables = vec![self.speeds.table(&subject), self.costs(&subject)];
+        tables.extend(self.servers(&subject));
+        if let Some(several) = &self.several {
+            tables.extend(several.tables(self));
+        }
+        tables.extend(self.steps());
+        tables
+    }
+
+    fn servers(&self, subject: &str) -> Option<Table> {
+        let Sides { native, vm } = &self.each_tok_s;
+        let add = |table: Table, (number, (&native, &vm)): (u16, _)| {
+            let speeds = [Some(native), Some(vm)].into();
+            table.sides(&format!("server {number}"), speeds, tok_s)
+        };
+        let head = Table::new(&["DECODE OF EACH", "NATIVE", subject]);
+        (vm.len() > 1).then(|| (1..).zip(native.iter().zip(vm)).fold(head, add))
+    }
+
+    fn costs(&self, subject: &str) -> Table {
+        let (memory, bandwidth) = (self.host_memory_bytes, &self.bandwidth);
+        let used = [bandwidth.native_used, bandwidth.vm_used].into();
+        let text = |equal| if equal { "the same" } else { "different" }.into();
+        Table::new(&["COST", "NATIVE", subject])
+            .sides("first token, cached", self.first_token_ms, |ms| {
+                format!("{ms:.1} ms")
+            })
+            .sides("cold start", self.cold_start_s, |seconds| {
+                format!("{seconds:.2} s")
+            })
+            .row("host memory", [memory.native.map(mib), memory.vm.map(mib)])
+            .row("guest memory", [None, self.guest_memory_bytes.map(mib)])
+            .sides("gateway CPU per token", self.gateway_ms_per_token, fine_ms)
+            .sides("read bandwidth used", used, percent)
+            .row("guesses kept", [None, self.guesses_kept.map(percent)])
+            .row("greedy text", [None, self.greedy_equal.map(text)])
+    }
+
+    fn steps(&self) -> Option<Table> {
+        let step = self.breakdown?;
+        let whole = step.device_ms + step.waiting_ms + step.outside_device_ms;
+        let parts = [
+            ("device", step.device_ms),
+            ("  checking", step.checking_ms),
+            ("waiting for a turn", step.waiting_ms),
+            ("outside the device", step.outside_device_ms),
+            ("  guest", step.guest_ms),
+            ("  transport", step.transport_ms),
+        ];
+        let add = |table: Table, (part, ms)| {
+            table.row(
+                part,
+                [
+                    Some(fine_ms(ms)),
+                    Some(format!("{:.2}%", ms / whole * 100.0)),
+                ],
+            )
+        };
+        Some(
+            parts
+                .into_iter()
+                .fold(Table::new(&["DECODE STEP", "TIME", "SHARE"]), add),
+        )
+    }
+
+    pub(crate) fn conditions_table(&self) -> Table {
+        let (c, probe) = (&self.conditions, &self.bandwidth.probe);
+        let work = &c.workload;
+        let named =
+            |name: &str, value: Option<String>| value.map(|value| format!("{name} {value}"));
+        let gib = |bytes: u64| format!("{:.1} GiB", bytes as f64 / MIB / 1024.0);
+        let card = c
+            .card
+            .as_ref()
+            .map(|card| format!("{}, {}", card.name, gib(card.memory_bytes)));
+        let hardware = [
+            c.cpu.clone(),
+            Some(format!("{} cores", c.cores)),
+            c.memory_bytes.map(gib),
+        ];
+        let bandwidth = [
+            Some(format!(
+                "{:.1} GB/s with {}",
+                probe.bytes_per_s / 1e9,
+                probe.instructions.unwrap_or("a copy within the GPU")
+            )),
+            self.bandwidth
+                .bytes_per_token
+                .map(|bytes| format!("a token reads {:.0} MB", bytes / 1e6)),
+        ];
+        let driver = [
+            c.driver.map(|driver| driver.to_string()),
+            named("accel", c.accel.map(|accel| accel.name().into())),
+            named("QEMU", c.qemu.clone()),
+            named("kernels", c.kernels.map(|kernels| kernels.to_string())),
+            c.instructions.clone(),
+        ];
+        let settings = c
+            .threads
+            .zip(c.ctx)
+            .zip(c.parallel)
+            .map(|((threads, ctx), parallel)| {
+                let flags = if c.flags.is_empty() {
+                    String::new()
+                } else {
+                    format!(" -- {}", c.flags.join(" "))
+                };
+                let limit = c.bandwidth_limit.map_or_else(String::new, |rate| {
+                    format!(" --bandwidth-limit {}GB/s", rate as f64 / 1e9)
+                });
+                format!("--threads {threads} --ctx {ctx} --parallel {parallel}{limit}{flags}")
+            });
+        let workload = format!(
+            "--rounds {} --tokens {} --prompt-tokens {} --depth {} --clients {} --vms {} --temperature {}{}",
+            work.rounds,
+            work.tokens,
+            work.prompt_tokens,
+            work.depth,
+            work.clients,
+            work.vms,
+            work.temperature,
+            if work.schema { " --schema" } else { "" },
+        );
+        let synthetic = c.synthetic.map(|it| {
+            let (shape, seed, version) = (it.shape, it.seed, it.version);
+            format!("random weights of the {shape} shape, seed {seed}, version {version}")
+        });
+        Table::new(&["CONDITIONS", ""])
+            .row("endpoint", [list([c.url.clone(), c.url_model.clone()])])
+            .row("model", [c.model.clone()])
+            .row("synthetic", [synthetic])
+            .row("quantization", [c.quantization.clone()])
+            .row("SHA-256", [c.model_sha256.clone()])
+            .row("engine", [named("llama.cpp", c.engine_commit.clone())])
+            .row("driver", [list(driver)])
+            .row("card", [card])
+            .row("hardware", [list(hardware)])
+            .row("read bandwidth", [list(bandwidth)])
+            .row("kernel", [Some(c.kernel.clone())])
+            .row("settings", [settings])
+            .row("workload", [Some(workload)])
+    }
+}
+
+fn list(items: impl IntoIterator<Item = Option<String>>) -> Option<String> {
+    items
+        .into_iter()
+        .flatten()
+        .reduce(|all, item| format!("{all}, {item}"))
+}
+
+pub fn tok_s(speed: f64) -> String {
+    format!("{speed:.2} tok/s")
+}
+
+pub fn mib(bytes: u64) -> String {
+    format!("{:.0} MiB", bytes as f64 / MIB)
+}
+
+pub fn interval(ends: [f64; 2]) -> String {
+    ends.map(percent).join(" to ")
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
+fn fine_ms(ms: f64) -> String {
+    format!("{ms:.3} ms")
+}

@@ -1,0 +1,295 @@
+//! What this host has, and the command that mends each gap.
+
+use std::fs;
+use std::path::Path;
+
+use engine::tool::Tool;
+use engine::{Api, Arch, Engine};
+use home::{Home, Settings};
+use plan::Room;
+use plan::units::show;
+use serde::Serialize;
+use vmm::accel;
+use vmm::drivers::lume::{Installed, metal};
+use vmm::drivers::qemu::Board;
+use vmm::gpu::{Effort, Hardware};
+
+/// Enough to run the default model.
+const LEAST_MEMORY: u64 = 1_000_000_000;
+/// Enough to build the engine, or to pull and convert a small model.
+const LEAST_DISK: u64 = 2_000_000_000;
+
+const NVCC: Tool = Tool {
+    program: "nvcc",
+    package: "nvidia-cuda-toolkit",
+    purpose: "build the CUDA back end",
+};
+/// As PCI numbers them.
+const NVIDIA: &str = "0x10de";
+const DISPLAY_CLASS: &str = "0x03";
+
+#[derive(Debug, Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    ok: bool,
+    /// What was found, or what is missing.
+    detail: String,
+    /// The command that mends the gap, unless none can.
+    pub fix: Option<String>,
+}
+
+impl Check {
+    pub const COLUMNS: [&str; 3] = ["CHECK", "OK", "DETAIL"];
+
+    pub fn row(&self) -> [String; 3] {
+        let ok = if self.ok { "yes" } else { "no" };
+        [self.name, ok, &self.detail].map(String::from)
+    }
+
+    fn found(name: &'static str, detail: impl ToString) -> Self {
+        Self {
+            name,
+            ok: true,
+            detail: detail.to_string(),
+            fix: None,
+        }
+    }
+
+    fn gap(name: &'static str, detail: impl ToString, fix: Option<&str>) -> Self {
+        Self {
+            ok: false,
+            fix: fix.map(Into::into),
+            ..Self::found(name, detail)
+        }
+    }
+}
+
+pub fn check_host(home: &Home) -> Vec<Check> {
+    let mut checks = vec![
+        engine(home),
+        qemu(),
+        accelerator(),
+        gpu(home),
+        memory(),
+        disk("disk for models", &home.dir, "NEARMETAL_HOME"),
+        disk(
+            "disk for the cache",
+            &home.cache.path(""),
+            "NEARMETAL_CACHE",
+        ),
+    ];
+    let protections = jail::Protections::probe().report().into_iter();
+    checks.extend(protections.map(|protection| Check {
+        ok: protection.active,
+        ..Check::found(protection.name, protection.detail)
+    }));
+    if let Err(error) = Arch::HOST.check() {
+        let fix = "rustup target add aarch64-unknown-linux-gnu";
+        checks.push(Check::gap("guest", error, Some(fix)));
+    }
+    if cfg!(target_os = "macos") || Installed::exists() {
+        checks.extend([lume(), preference()]);
+    }
+    checks
+}
+
+fn install(tools: &[Tool]) -> String {
+    let commands: Vec<_> = tools.iter().map(|tool| tool.install_command()).collect();
+    commands.join(" && ")
+}
+
+fn engine(home: &Home) -> Check {
+    const BUILD: &str = "nearmetal internal engine";
+    if let Some(engine) = Engine::cached(&home.cache) {
+        return Check::found("engine", engine.dir().display());
+    }
+    let mut missing = engine::BUILD_TOOLS.to_vec();
+    missing.retain(|tool| tool.find().is_err());
+    if missing.is_empty() {
+        let detail = "it is not built yet; the first `run` or `serve` builds it";
+        return Check::gap("engine", detail, Some(BUILD));
+    }
+    let names: Vec<_> = missing.iter().map(|tool| tool.program).collect();
+    let detail = format!("it is not built, and its build needs {}", names.join(", "));
+    let fix = format!("{} && {BUILD}", install(&missing));
+    Check::gap("engine", detail, Some(&fix))
+}
+
+fn qemu() -> Check {
+    let tool = Board::of(Arch::HOST).qemu;
+    let fix = tool.install_command();
+    match tool
+        .find()
+        .map(|_| tool.lines(|qemu| qemu.arg("--version")))
+    {
+        Ok(Ok(lines)) => Check::found("qemu", lines.into_iter().next().unwrap_or_default()),
+        Ok(Err(broken)) => Check::gap("qemu", broken, Some(&format!("{fix} --reinstall"))),
+        Err(_) => {
+            let detail = "it is not installed, so the default driver will not work";
+            Check::gap("qemu", detail, Some(&fix))
+        }
+    }
+}
+
+fn accelerator() -> Check {
+    let Err(reason) = accel::availability(Arch::HOST) else {
+        let detail = format!(
+            "{} is there, and each start tries it first",
+            accel::HYPERVISOR.1
+        );
+        return Check::found("accelerator", detail);
+    };
+    let fix = kvm_fix(&engine::cpu_flags(), Path::new("/dev/kvm").exists());
+    Check::gap(
+        "accelerator",
+        format!("guests are emulated, because {reason}"),
+        fix,
+    )
+}
+
+/// No command gives a CPU a flag that it lacks.
+fn kvm_fix(cpu_flags: &str, has_device: bool) -> Option<&'static str> {
+    let load = cpu_flags.split_whitespace().find_map(|flag| match flag {
+        "vmx" => Some("sudo modprobe kvm_intel"),
+        "svm" => Some("sudo modprobe kvm_amd"),
+        _ => None,
+    })?;
+    Some(if has_device {
+        r#"sudo usermod -aG kvm "$USER" && newgrp kvm"#
+    } else {
+        load
+    })
+}
+
+fn lume() -> Check {
+    match Installed::find() {
+        Ok(lume) if lume.can_disable_vnc => Check::found("lume", lume.version),
+        Ok(Installed { version, .. }) => {
+            let detail = format!("{version} cannot turn a guest's VNC server off");
+            Check::gap("lume", detail, Some("brew upgrade lume"))
+        }
+        Err(error) => Check::gap("lume", error, Some("brew install lume")),
+    }
+}
+
+fn preference() -> Check {
+    const NAME: &str = "macOS guests' GPU";
+    if metal::is_unrestricted() {
+        return Check::found(NAME, "the host lets guests use all of the GPU's features");
+    }
+    let detail = "the host holds guests to an old feature level, so they may decode at 5% of native. \
+                  The preference that lifts this is undocumented and covers all your VMs, so it is \
+                  yours to set, with them stopped; `defaults delete` undoes it";
+    Check::gap(NAME, detail, Some(&metal::unrestrict()))
+}
+
+fn gpu(home: &Home) -> Check {
+    let reason = match Hardware::without_building(home, &Settings::default(), Effort::Look) {
+        Ok(Hardware::Gpu(gpu)) => {
+            let (free, total) = (show(gpu.info.free_bytes), show(gpu.info.total_bytes));
+            let (name, api) = (gpu.info.name, gpu.api);
+            return Check::found(
+                "gpu",
+                format!("{name} through {api}, with {free} of {total} free"),
+            );
+        }
+        Ok(Hardware::Cpu(reason)) => reason.unwrap_or("the engine is not built yet".into()),
+        Err(error) => error.to_string(),
+    };
+    if Api::NATIVE == Api::Metal {
+        let build = "nearmetal bench --synthetic 1b --device metal";
+        return Check::gap("gpu", reason, Some(build));
+    }
+    let has_driver = Path::new("/dev/nvidiactl").exists();
+    if !has_driver && !has_nvidia_gpu() {
+        return Check::found("gpu", "none found; computing on the CPU");
+    }
+    let has_compiler = Path::new("/usr/local/cuda/bin/nvcc").exists() || NVCC.find().is_ok();
+    let build = "nearmetal bench --synthetic 1b --device cuda";
+    let fix = match (has_driver, has_compiler) {
+        (false, _) => "sudo apt-get install nvidia-driver && sudo reboot".into(),
+        (true, false) => format!("{} && {build}", install(&[NVCC])),
+        (true, true) => build.into(),
+    };
+    Check::gap("gpu", reason, Some(&fix))
+}
+
+/// The bus knows of a GPU that has no driver.
+fn has_nvidia_gpu() -> bool {
+    let devices = fs::read_dir("/sys/bus/pci/devices").into_iter().flatten();
+    devices.flatten().any(|device| {
+        let read = |name| fs::read_to_string(device.path().join(name)).unwrap_or_default();
+        read("vendor").trim() == NVIDIA && read("class").starts_with(DISPLAY_CLASS)
+    })
+}
+
+fn memory() -> Check {
+    let Some(room) = Room::here() else {
+        return Check::gap(
+            "memory",
+            "/proc/meminfo cannot be read",
+            Some("sudo mount -t proc proc /proc"),
+        );
+    };
+    let whose = if room.is_cgroup {
+        "this cgroup's"
+    } else {
+        "the host's"
+    };
+    let (free, total) = (show(room.free()), show(room.total_bytes));
+    let detail = format!("VMs may take {free} more, which brings {whose} {total} to 90%");
+    if room.free() >= LEAST_MEMORY {
+        return Check::found("memory", detail);
+    }
+    let detail = format!("{detail}; end what takes most, or raise the limit");
+    Check::gap(
+        "memory",
+        detail,
+        Some("ps -eo rss,pid,comm --sort=-rss | head"),
+    )
+}
+
+/// The bytes that we may write in `dir`, which need not exist yet. It is an error if we may not.
+fn free_disk(dir: &Path) -> std::io::Result<u64> {
+    let nearest = dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir);
+    rustix::fs::access(nearest.join("."), rustix::fs::Access::WRITE_OK)?;
+    let disk = rustix::fs::statvfs(nearest)?;
+    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+fn disk(name: &'static str, dir: &Path, variable: &str) -> Check {
+    let place = dir.display();
+    match free_disk(dir) {
+        Ok(free) if free >= LEAST_DISK => {
+            Check::found(name, format!("{} free in {place}", show(free)))
+        }
+        Ok(free) => {
+            let detail = format!(
+                "only {} free in {place}; free some, or move {variable}",
+                show(free)
+            );
+            Check::gap(name, detail, Some("nearmetal prune"))
+        }
+        Err(cause) => {
+            let fix = format!(r#"export {variable}="$HOME/{}""#, variable.to_lowercase());
+            Check::gap(
+                name,
+                format!("cannot write in {place}: {cause}"),
+                Some(&fix),
+            )
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kvm_is_mended_by_its_module_or_its_group() {
+        assert_eq!(kvm_fix("fpu svm", false), Some("sudo modprobe kvm_amd"));
+        assert_eq!(kvm_fix("vmx", false), Some("sudo modprobe kvm_intel"));
+        assert!(kvm_fix("vmx", true).unwrap().contains("usermod"));
+        assert_eq!(kvm_fix("svm_lock", true), None);
+    }
+}

@@ -1,0 +1,54 @@
+//! What this host can do, how to mend each gap, and a test of each driver.
+
+#![forbid(unsafe_code)]
+
+mod checks;
+mod self_test;
+
+use serde::Serialize;
+
+pub use checks::{Check, check_host};
+pub use self_test::{Attempt, self_test};
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub checks: Vec<Check>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub drivers: Vec<Attempt>,
+}
+
+/// The report for someone who was not there. A guest wrote some of it, so all is set as code.
+pub fn markdown(report: &Report) -> String {
+    let section = |title: &str, text: &str| {
+        let lines = text.split(['\n', '\r']).map(|line| format!("    {line}\n"));
+        format!("\n## {title}\n\n{}", lines.collect::<String>())
+    };
+    let table = |rows: Vec<[String; 3]>| {
+        let lines = rows
+            .iter()
+            .map(|[name, verdict, detail]| format!("{name:20} {verdict:7} {detail}"));
+        lines.collect::<Vec<_>>().join("\n")
+    };
+    let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
+    let mut text = format!(
+        "# nearmetal's self-test\n\nnearmetal {} with llama.cpp {}, on {os} for {arch}: {}\n",
+        env!("CARGO_PKG_VERSION"),
+        engine::COMMIT,
+        platform::cpu_name().unwrap_or(arch.into())
+    );
+    text += &section(
+        "Drivers",
+        &table(report.drivers.iter().map(Attempt::row).collect()),
+    );
+    text += &section(
+        "The host",
+        &table(report.checks.iter().map(Check::row).collect()),
+    );
+    for attempt in report.drivers.iter().filter(|it| !it.log.is_empty()) {
+        text += &section(
+            &format!("The log of {}", attempt.driver),
+            attempt.log.trim_end(),
+        );
+    }
+    text
+}

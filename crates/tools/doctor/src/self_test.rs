@@ -1,0 +1,213 @@
+//! Starts each driver on this host, and asks it for one short answer.
+
+use std::error::Error;
+use std::time::Instant;
+
+use control::Kernels;
+use fleet::CloneOptions;
+use gateway::Gateway;
+use home::{DeviceKind, DriverKind, Home, Settings, Target};
+use serde::Serialize;
+use serde_json::json;
+use vmm::Accel;
+use vmm::drivers::lume::Installed;
+
+const PROMPT: &str = "The history of the printing press begins";
+const TOKENS: u32 = 64;
+
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+#[derive(Debug, Serialize)]
+struct Trial {
+    accel: Accel,
+    start_s: f64,
+    /// The speed of one answer, so only a rough figure.
+    decode_tok_s: f64,
+    /// The answer, chosen greedily.
+    text: String,
+    warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Attempt {
+    pub driver: DriverKind,
+    #[serde(flatten)]
+    outcome: Outcome,
+    #[serde(skip)]
+    pub(crate) log: String,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "result", rename_all = "lowercase")]
+enum Outcome {
+    Works {
+        #[serde(flatten)]
+        tried: Trial,
+        /// `None` if the native driver failed.
+        same_as_native: Option<bool>,
+    },
+    Failed {
+        error: String,
+    },
+    /// This host is not meant to run it.
+    Absent {
+        reason: String,
+    },
+}
+
+pub async fn self_test(home: &Home, model: &str) -> Result<Vec<Attempt>> {
+    use DriverKind::{Lume, Native, Process, Qemu};
+    // Every Mac has Metal, so there a fall back to the CPU is a failure.
+    let device = if cfg!(target_os = "macos") {
+        DeviceKind::Metal
+    } else {
+        DeviceKind::Auto
+    };
+    let settings = |driver| Settings {
+        driver,
+        device,
+        // So that each driver's text can be compared with native's.
+        kernels: Kernels::Engine,
+        ..Settings::default()
+    };
+    // A model that cannot be had is no driver's fault.
+    let plain = Settings {
+        device: DeviceKind::Cpu,
+        ..settings(Native)
+    };
+    prepare(home, model, plain).await?;
+    let gateway = Gateway::private(home, false)?;
+    let (mut attempts, mut native) = (Vec::new(), None);
+    for driver in [Native, Qemu, Process, Lume] {
+        let mut log = String::new();
+        let outcome = if let Some(reason) = absence(driver) {
+            Outcome::Absent { reason }
+        } else {
+            tracing::info!("Trying the {driver} driver");
+            match try_driver(&gateway, model, settings(driver), &mut log).await {
+                Ok(tried) => {
+                    native = native.or_else(|| (driver == Native).then(|| tried.text.clone()));
+                    Outcome::Works {
+                        same_as_native: native.as_ref().map(|text| *text == tried.text),
+                        tried,
+                    }
+                }
+                Err(error) => Outcome::Failed {
+                    error: error.to_string(),
+                },
+            }
+        };
+        attempts.push(Attempt {
+            driver,
+            outcome,
+            log,
+        });
+    }
+    Ok(attempts)
+}
+
+async fn prepare(home: &Home, model: &str, settings: Settings) -> Result<Target> {
+    let (home, words) = (home.clone(), [model.into()]);
+    let prepared = vmm::blocking(move || {
+        Ok::<_, vmm::Error>((vmm::prepare(&home, &words, &settings)?, settings))
+    });
+    let (mut found, settings) = prepared.await?;
+    let target = found
+        .remove(0)
+        .target()
+        .ok_or("a remote has no driver to test")?;
+    Ok(Target::new(target.model, settings))
+}
+
+/// `log` gets the VM's log, whatever the outcome.
+async fn try_driver(
+    gateway: &Gateway,
+    model: &str,
+    settings: Settings,
+    log: &mut String,
+) -> Result<Trial> {
+    let (target, start) = (
+        prepare(gateway.fleet().home(), model, settings).await?,
+        Instant::now(),
+    );
+    let options = CloneOptions {
+        is_cold: true,
+        scheduler: None,
+    };
+    let clone = gateway.fleet().add_clone(&target, options);
+    let answer = async {
+        clone.ready().await?;
+        let (start_s, mut text, mut times) =
+            (start.elapsed().as_secs_f64(), String::new(), Vec::new());
+        let request = json!({
+            "model": clone.id(), "prompt": PROMPT, "max_tokens": TOKENS, "ignore_eos": true, "temperature": 0, "stream": true,
+        });
+        let mut chunks = gateway.client().stream("/v1/completions", &request).await?;
+        while let Some(chunk) = chunks.next().await? {
+            text += &chunk.text;
+            times.extend(chunk.is_token(times.is_empty()).then_some(chunk.received));
+        }
+        let (first, last) = times
+            .first()
+            .zip(times.last())
+            .ok_or("no token was streamed")?;
+        let decode_tok_s = f64::from(TOKENS - 1) / (*last - *first).as_secs_f64();
+        let fleet::Status {
+            accel, warnings, ..
+        } = clone.vm.status();
+        Ok(Trial {
+            accel,
+            start_s,
+            decode_tok_s,
+            text,
+            warnings,
+        })
+    };
+    let outcome = answer.await;
+    *log = clone.vm.instance.log().since(0).0;
+    outcome
+}
+
+fn absence(driver: DriverKind) -> Option<String> {
+    match driver {
+        DriverKind::Process if !cfg!(target_os = "linux") => Some("it needs a Linux host".into()),
+        DriverKind::Lume if !Installed::exists() => Some("it needs Lume, on a Mac".into()),
+        _ => None,
+    }
+}
+
+impl Attempt {
+    pub const COLUMNS: [&str; 3] = ["DRIVER", "RESULT", "DETAIL"];
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.outcome, Outcome::Failed { .. })
+    }
+
+    pub fn row(&self) -> [String; 3] {
+        let (result, detail) = match &self.outcome {
+            Outcome::Failed { error } => ("failed", error.clone()),
+            Outcome::Absent { reason } => ("absent", reason.clone()),
+            Outcome::Works {
+                tried,
+                same_as_native,
+            } => {
+                let (start, speed) = (tried.start_s, tried.decode_tok_s);
+                let mut facts = vec![format!("started in {start:.1} s, about {speed:.0} tok/s")];
+                facts.extend((tried.accel != Accel::None).then(|| tried.accel.name().into()));
+                if self.driver != DriverKind::Native {
+                    let text = |same| {
+                        if same {
+                            "native's text"
+                        } else {
+                            "NOT native's text"
+                        }
+                    };
+                    facts.extend(same_as_native.map(text).map(String::from));
+                }
+                facts.extend(tried.warnings.iter().cloned());
+                ("works", facts.join("; "))
+            }
+        };
+        [self.driver.to_string(), result.into(), detail]
+    }
+}

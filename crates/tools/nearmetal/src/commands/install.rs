@@ -1,0 +1,79 @@
+//! The commands that fit nearmetal into the user's system.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use clap_complete::Shell;
+use home::Home;
+use service::Manager;
+
+use crate::output;
+use crate::settings::one_of;
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Keep the gateway running, through systemd or launchd
+    #[command(subcommand)]
+    Service(Service),
+    /// Print a script that completes nearmetal's commands in a shell
+    Completions { shell: Shell },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Service {
+    /// Start `serve` now, and whenever the machine starts. Run it again to change the service
+    Install(Install),
+    /// Stop the service, and remove it. Models, VMs and the ledger stay
+    Remove(Choice),
+}
+
+#[derive(Debug, Args)]
+pub struct Install {
+    /// As for `serve`. Settings belong in a named VM
+    #[arg(value_name = "TARGET")]
+    targets: Vec<String>,
+    /// [default: config.toml's, or 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDRESS", value_parser = home::config::address)]
+    listen: Option<SocketAddr>,
+    /// Only print the service's file
+    #[arg(long)]
+    print: bool,
+    #[command(flatten)]
+    choice: Choice,
+}
+
+#[derive(Debug, Args)]
+pub struct Choice {
+    #[arg(long, value_parser = one_of(Manager::ALL, Manager::name), default_value = if cfg!(target_os = "macos") { "launchd" } else { "systemd" })]
+    manager: Manager,
+}
+
+/// `cli` describes the whole command line.
+pub fn run(home: &Home, command: Command, cli: &clap::Command) -> Result<()> {
+    match command {
+        Command::Service(Service::Install(args)) => {
+            let (manager, unit) = (
+                args.choice.manager,
+                service::describe(home, &args.targets, args.listen)?,
+            );
+            match args.print {
+                true => Ok(output::write(manager.render(&unit).as_bytes())?),
+                false => service::install(home, manager, &unit),
+            }
+        }
+        Command::Service(Service::Remove(choice)) => service::remove(choice.manager),
+        Command::Completions { shell } => Ok(output::write(&completions(cli, shell))?),
+    }
+}
+
+fn completions(all: &clap::Command, shell: Shell) -> Vec<u8> {
+    // The generator would offer the hidden ones too.
+    let shown = all.get_subcommands().filter(|it| !it.is_hide_set());
+    let mut command = clap::Command::new("nearmetal")
+        .version(env!("CARGO_PKG_VERSION"))
+        .subcommands(shown.cloned());
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "nearmetal", &mut script);
+    script
+}

@@ -1,0 +1,167 @@
+//! Keeps the gateway running, through systemd or launchd. It runs as the user who installs it, and
+//! needs no root.
+
+#![forbid(unsafe_code)]
+
+mod unit;
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use home::Home;
+
+use unit::LABEL;
+pub use unit::Unit;
+
+const SERVICE: &str = "nearmetal.service";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Manager {
+    Systemd,
+    Launchd,
+}
+
+/// An argument that a service's file cannot hold.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadArgument(String);
+
+pub fn install(home: &Home, manager: Manager, unit: &Unit) -> Result<()> {
+    let path = manager.file()?;
+    files::write_atomic(&path, manager.render(unit))?;
+    // launchd does not make the folder of a log.
+    std::fs::create_dir_all(&home.dir)?;
+    if let Err(cause) = manager.start(unit) {
+        bail!("{} is written, but {cause}", path.display());
+    }
+    Ok(())
+}
+
+pub fn remove(manager: Manager) -> Result<()> {
+    let path = manager.file()?;
+    if !path.exists() {
+        bail!("no service is installed: there is no {}", path.display());
+    }
+    if let Err(cause) = manager.stop() {
+        tracing::warn!("{cause}");
+    }
+    files::remove(&path)?;
+    tracing::info!("Removed {}", path.display());
+    Ok(())
+}
+
+/// The service that runs `serve` with these arguments.
+pub fn describe(home: &Home, targets: &[String], listen: Option<SocketAddr>) -> Result<Unit> {
+    let mut command = vec![text(std::env::current_exe()?)?, "serve".into()];
+    command.extend(listen.map(|address| format!("--listen={address}")));
+    for target in targets {
+        if target.starts_with('-') {
+            bail!(BadArgument(format!(
+                "{target} is no target; write ./{target} for a file"
+            )));
+        }
+        command.push(text(home.absolute_name(target))?);
+    }
+    Ok(Unit {
+        command,
+        environment: vec![
+            ("NEARMETAL_HOME", text(&home.dir)?),
+            ("NEARMETAL_CACHE", text(home.cache.path(""))?),
+            // A manager's own may lack QEMU.
+            ("PATH", text(std::env::var_os("PATH").unwrap_or_default())?),
+        ],
+        log: text(home.dir.join("service.log"))?,
+    })
+}
+
+fn text(word: impl Into<OsString>) -> Result<String, BadArgument> {
+    let word = word.into();
+    let plain = word.to_str().filter(|it| !it.contains(char::is_control));
+    plain.map(Into::into).ok_or_else(|| {
+        BadArgument(format!(
+            "a service's file cannot hold {word:?}; use a name in UTF-8 without control characters"
+        ))
+    })
+}
+
+impl Manager {
+    pub const ALL: [Self; 2] = [Self::Systemd, Self::Launchd];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Systemd => "systemd",
+            Self::Launchd => "launchd",
+        }
+    }
+
+    /// The text of the service's file.
+    pub fn render(self, unit: &Unit) -> String {
+        match self {
+            Self::Systemd => unit.for_systemd(),
+            Self::Launchd => unit.for_launchd(),
+        }
+    }
+
+    fn file(self) -> Result<PathBuf> {
+        let path = match self {
+            Self::Systemd => dirs::config_dir().map(|dir| dir.join("systemd/user").join(SERVICE)),
+            Self::Launchd => {
+                dirs::home_dir().map(|dir| dir.join(format!("Library/LaunchAgents/{LABEL}.plist")))
+            }
+        };
+        path.context("this user has no home folder; set HOME")
+    }
+
+    fn start(self, unit: &Unit) -> Result<()> {
+        match self {
+            Self::Systemd => {
+                call(&["systemctl", "--user", "daemon-reload"])?;
+                call(&["systemctl", "--user", "enable", SERVICE])?;
+                call(&["systemctl", "--user", "restart", SERVICE])?;
+                if let Err(cause) = call(&["loginctl", "enable-linger"]) {
+                    tracing::warn!("it runs only while you are logged in, as {cause}");
+                }
+                // A restart succeeds before the program has looked at its port or its targets.
+                std::thread::sleep(std::time::Duration::from_secs(2));
+                const LOG: &str = "journalctl --user --unit nearmetal";
+                if call(&["systemctl", "--user", "is-active", SERVICE]).is_err() {
+                    bail!("the gateway has ended at once; `{LOG}` says why");
+                }
+                tracing::info!("Started. Its log: {LOG}");
+            }
+            Self::Launchd => {
+                // It fails if there was none.
+                drop(self.stop());
+                call(&["launchctl", "bootstrap", &domain(), &text(self.file()?)?])?;
+                tracing::info!("Started. Its log is {}", unit.log);
+            }
+        }
+        Ok(())
+    }
+
+    fn stop(self) -> Result<()> {
+        match self {
+            Self::Systemd => call(&["systemctl", "--user", "disable", "--now", SERVICE]),
+            Self::Launchd => call(&["launchctl", "bootout", &format!("{}/{LABEL}", domain())]),
+        }
+    }
+}
+
+/// The user's login session, outside of which there is no Metal.
+fn domain() -> String {
+    format!("gui/{}", rustix::process::getuid().as_raw())
+}
+
+fn call(words: &[&str]) -> Result<()> {
+    let done = std::process::Command::new(words[0])
+        .args(&words[1..])
+        .output();
+    let cause = match done {
+        Ok(done) if done.status.success() => return Ok(()),
+        Ok(done) => String::from_utf8_lossy(&done.stderr).trim().to_owned(),
+        Err(cause) => cause.to_string(),
+    };
+    bail!("`{}` failed: {cause}", words.join(" "))
+}

@@ -1,0 +1,107 @@
+//! Clones: the VMs of `run`, `eval` and `bench`. Each is one more VM in the fleet, under a name of
+//! its own, and it is never idled or evicted.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use home::{DriverKind, Target};
+use plan::units::show;
+use vmm::drivers::lume;
+use vmm::lock;
+
+use crate::vm::StartReason;
+use crate::{CloneOptions, Error, Fleet, Vm};
+
+/// A clone. Requests name it by its [`id`](Self::id), and dropping it stops it.
+#[derive(Debug)]
+pub struct VmClone {
+    fleet: Arc<Fleet>,
+    /// The clone's first VM. One that crashes gets a successor, as any other does.
+    pub vm: Arc<Vm>,
+}
+
+impl Fleet {
+    /// Starts a clone of `target`. It returns at once.
+    pub fn add_clone(self: &Arc<Self>, target: &Target, options: CloneOptions) -> VmClone {
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        let target = Target {
+            clone: Some(NEXT.fetch_add(1, Ordering::Relaxed)),
+            ..target.clone()
+        };
+        let vm = self.create(&target, StartReason::Command, None);
+        lock(&self.catalog.clones).push((target, options));
+        self.start(&mut lock(&self.table), &vm);
+        VmClone {
+            fleet: Arc::clone(self),
+            vm,
+        }
+    }
+
+    /// How many of the `wanted` clones can run at once. It is at least one, whose start says what to
+    /// do if even that does not fit. It blocks.
+    pub fn clones_that_fit(&self, target: &Target, mut wanted: usize) -> Result<usize, Error> {
+        let is_mac = target.settings.driver == DriverKind::Lume;
+        if is_mac
+            && let clones = lume::vacancies(self.home())?.max(1)
+            && clones < wanted
+        {
+            let most = lume::MOST_GUESTS;
+            tracing::info!(
+                "macOS runs at most {most} macOS guests, so clones run {clones} at a time, not {wanted}"
+            );
+            wanted = clones;
+        }
+        let limits = [
+            self.launcher.room().map(|room| room.free()),
+            self.config.memory_limit,
+        ];
+        let Some(free) = limits
+            .into_iter()
+            .flatten()
+            .min()
+            .filter(|_| wanted > 1 && !target.settings.force)
+        else {
+            return Ok(wanted);
+        };
+        let footprint = self.launcher.footprint(self.home(), target)?;
+        let (first, shared) = (
+            footprint.bytes,
+            if is_mac { 0 } else { footprint.shared_bytes },
+        );
+        let more = free.saturating_sub(first) / (first - shared).max(1);
+        let clones =
+            usize::try_from(more).map_or(wanted, |more| more.saturating_add(1).min(wanted));
+        if clones < wanted {
+            let (name, [first, further, free]) =
+                (target.name(), [first, first - shared, free].map(show));
+            tracing::info!(
+                "Memory is short, so clones run {clones} at a time, not {wanted}: {name} needs {first}, and {further} for each further clone, and {free} is free"
+            );
+        }
+        Ok(clones)
+    }
+}
+
+impl VmClone {
+    pub fn id(&self) -> String {
+        self.vm.target.id()
+    }
+
+    /// Waits until the clone serves.
+    pub async fn ready(&self) -> Result<(), Error> {
+        let name = self.vm.target.name().into();
+        (self.vm.ready().await).map_err(|refusal| Error::Start {
+            name,
+            cause: refusal.to_string(),
+        })
+    }
+}
+
+impl Drop for VmClone {
+    fn drop(&mut self) {
+        let (fleet, id) = (&self.fleet, self.id());
+        lock(&fleet.catalog.clones).retain(|(target, _)| target.id() != id);
+        fleet.vms_of(&id).iter().for_each(|vm| vm.stop());
+        lock(&fleet.table).vms.retain(|vm| vm.target.id() != id);
+    }
+}

@@ -1,0 +1,103 @@
+//! Frees disk space in a home's store, and in a cache that other homes may share.
+//!
+//! What a process is using or making has a lock on it, and stays. [`needed`] adds what must
+//! also stay while nothing runs.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use engine::{Cache, Engine};
+use files::Freed;
+use home::Home;
+use models::Removal;
+use vmm::weights;
+
+use crate::{Error, SnapshotCache, tags};
+
+/// Removes a stored model, and the repacked copies and automatic snapshots that only it needed.
+pub fn remove_model(home: &Home, model: &str) -> Result<Removal, Error> {
+    let mut removal = home.store.remove(model, &pinned_files(home)?)?;
+    let snapshots = SnapshotCache::new(home);
+    removal.freed_bytes += files::remove(&snapshots.suspended(&removal.name))?;
+    removal.freed_bytes += snapshots.prune()?.iter().map(|it| it.bytes).sum::<u64>();
+    if let Some(engine) = Engine::cached(&home.cache) {
+        let folder = |file: &PathBuf| weights::versions(&home.cache, &engine, file);
+        let freed = sweep_packs(removal.files.iter().map(folder), &needed(home)?)?;
+        removal.freed_bytes += freed.iter().map(|it| it.bytes).sum::<u64>();
+    }
+    Ok(removal)
+}
+
+pub fn prune(home: &Home) -> Result<Vec<Freed>, Error> {
+    let mut freed = home.store.prune(&pinned_files(home)?)?;
+    freed.extend(tags::sweep_drafts(home)?);
+    freed.extend(SnapshotCache::new(home).prune()?);
+    freed.extend(tags::sweep_disks(home)?);
+    freed.extend(synthetic::prune(&home.cache)?);
+    let needed = needed(home)?;
+    let packs = files::children(&home.cache.path(weights::PACKS))?;
+    freed.extend(sweep_packs(packs, &needed)?);
+    freed.extend(home.cache.prune(&needed)?);
+    for link in files::children(&home.links_folder())? {
+        if link.is_symlink() && matches!(link.try_exists(), Ok(false)) {
+            files::remove(&link)?;
+        }
+    }
+    Ok(freed)
+}
+
+/// The model files that named VMs and their snapshots need, whether or not the store lists them.
+fn pinned_files(home: &Home) -> Result<Vec<PathBuf>, Error> {
+    let all = tags::all_records(home)?;
+    Ok(all
+        .iter()
+        .flat_map(|(_, record)| record.model.files())
+        .map(Into::into)
+        .collect())
+}
+
+/// The entries of the cache that this home or another would use at its next start.
+fn needed(home: &Home) -> Result<BTreeSet<PathBuf>, Error> {
+    let mut needed = home.cache.current()?;
+    for dir in files::children(&home.links_folder())?
+        .into_iter()
+        .chain([home.dir.clone()])
+    {
+        let other = Home::new(dir, home.cache.path(""));
+        let stored = other.store.list().into_iter().map(|model| (model, None));
+        // Our own home's damage has been reported by now, and another's is not ours to mend.
+        let named = tags::all_records(&other).unwrap_or_default().into_iter();
+        for (model, prebuilt) in stored.chain(named.map(|(_, it)| (it.model, it.settings.engine))) {
+            let engine = match &prebuilt {
+                Some(dir) => Engine::prebuilt(dir).ok(),
+                None => Engine::cached(&home.cache),
+            };
+            let Some(engine) = engine else { continue };
+            if prebuilt.is_some() {
+                needed.extend(home.cache.images(&engine)?);
+                // It may be one of the cache's, by another path.
+                let name = engine.dir().file_name().unwrap_or_default();
+                needed.insert(home.cache.path("engines").join(name));
+            }
+            // One that another process has just removed needs nothing.
+            let packs = |shard: &PathBuf| weights::packs(&home.cache, &engine, shard);
+            needed.extend(model.shards.iter().flat_map(packs));
+        }
+    }
+    Ok(needed)
+}
+
+fn sweep_packs(
+    folders: impl IntoIterator<Item = PathBuf>,
+    needed: &BTreeSet<PathBuf>,
+) -> Result<Vec<Freed>, Error> {
+    let mut freed = Vec::new();
+    for folder in folders.into_iter().filter(|folder| folder.is_dir()) {
+        freed.extend(Cache::sweep(&folder, "pack", |pack: &Path| {
+            needed.contains(pack)
+        })?);
+        // Only if it is empty.
+        drop(std::fs::remove_dir(folder));
+    }
+    Ok(freed)
+}

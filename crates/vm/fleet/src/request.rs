@@ -1,0 +1,176 @@
+//! A request's way through the fleet: into a VM's queue, then into its server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use home::Target;
+use tokio::net::UnixStream;
+use tokio::time::Instant;
+use vmm::lock;
+
+use crate::admission::Permits;
+use crate::vm::{AfterDrain, StartReason};
+use crate::{Fleet, Refusal, RequestSize, Vm};
+
+/// The longest back-off that a request waits out. For a longer one it is turned away.
+const MAX_WAIT: Duration = Duration::from_secs(4);
+
+impl Fleet {
+    /// Waits until the target's VM is up and has room for the request, and connects to it.
+    pub async fn admit(
+        self: &Arc<Self>,
+        target: &Target,
+        size: RequestSize,
+    ) -> Result<(ActiveRequest, UnixStream), Refusal> {
+        let mut may_retry = true;
+        loop {
+            let queued = self.enqueue(target)?;
+            let vm = Arc::clone(queued.vm());
+            let active = queued.activate(size).await?;
+            let symptom = match vm.instance.connect().await {
+                Ok(stream) => return Ok((active, stream)),
+                Err(symptom) => symptom.to_string(),
+            };
+            drop(active);
+            let cause = vm.exit_reason().await.unwrap_or(symptom);
+            // The VM crashed before it saw this request, which may just as well go to the next VM.
+            if !(std::mem::take(&mut may_retry) && vm.failure().is_some()) {
+                return Err(Refusal::Failed(cause));
+            }
+        }
+    }
+
+    /// Takes a place in the queue of the target's VM. If there is no such VM, one is started, and
+    /// others may be evicted for it. The start goes on whether or not anyone waits for it.
+    pub fn enqueue(self: &Arc<Self>, target: &Target) -> Result<QueuedRequest, Refusal> {
+        self.enqueue_for(target, StartReason::Request)
+    }
+
+    pub(crate) fn enqueue_for(
+        self: &Arc<Self>,
+        target: &Target,
+        reason: StartReason,
+    ) -> Result<QueuedRequest, Refusal> {
+        let (mut table, mut failure) = (lock(&self.table), None);
+        if let Some(current) = table.current(&target.id(), target.revision()) {
+            if current.target.is_outdated_by(target) {
+                current.drain(AfterDrain::Stop, "its name now stands for something else");
+            } else if let Some(queued) = QueuedRequest::new(&current, self.config.max_queue) {
+                return queued;
+            } else {
+                failure = current.failure();
+            }
+        }
+        if let Some(failure) = failure.take_if(|failure| failure.wait() > MAX_WAIT) {
+            let (retry_after, cause) = (failure.wait(), failure.cause);
+            return Err(Refusal::BackingOff { cause, retry_after });
+        }
+        let vm = self.create(target, reason, failure);
+        // Before the start, so that the VM cannot end without this caller hearing why.
+        let queued = QueuedRequest::new(&vm, 0).expect("a new VM takes a request");
+        self.start(&mut table, &vm);
+        queued
+    }
+}
+
+/// A request's place in a VM's queue. While it lasts, the VM is neither idle nor drained.
+#[derive(Debug)]
+pub struct QueuedRequest(Arc<Vm>);
+
+impl QueuedRequest {
+    /// `None` if the VM takes no more requests.
+    pub(crate) fn new(vm: &Arc<Vm>, max_queue: u16) -> Option<Result<Self, Refusal>> {
+        let slots = vm.target.settings.parallel();
+        vm.update(|demand| {
+            if demand.draining.is_some() || vm.has_ended() {
+                return None;
+            }
+            if demand.requests >= usize::from(max_queue) + usize::from(slots) {
+                // About when the queue next moves.
+                let retry_after = demand.last_duration / u32::from(slots);
+                return Some(Err(Refusal::Full {
+                    waiting: max_queue,
+                    retry_after,
+                }));
+            }
+            demand.requests += 1;
+            Some(Ok(Self(Arc::clone(vm))))
+        })
+    }
+
+    pub fn vm(&self) -> &Arc<Vm> {
+        &self.0
+    }
+
+    /// Waits until the VM runs, and then for room in its server.
+    async fn activate(self, size: RequestSize) -> Result<ActiveRequest, Refusal> {
+        self.0.ready().await?;
+        let admission = self
+            .0
+            .admission
+            .get()
+            .expect("it is set before the VM runs");
+        let permits = admission.admit(size).await?;
+        let busy = self.0.device_time().unwrap_or_default();
+        Ok(ActiveRequest {
+            number: size
+                .computes
+                .then(|| self.0.update(|demand| demand.computing.join(busy))),
+            since: Instant::now(),
+            _permits: permits,
+            queued: self,
+        })
+    }
+}
+
+impl Drop for QueuedRequest {
+    fn drop(&mut self) {
+        self.0.update(|demand| {
+            demand.requests -= 1;
+            demand.last_used = Instant::now();
+        });
+    }
+}
+
+/// The right to have one request in a VM's llama-server.
+#[derive(Debug)]
+pub struct ActiveRequest {
+    /// The request's number among those that share the device, if it computes.
+    number: Option<u64>,
+    since: Instant,
+    _permits: Permits,
+    queued: QueuedRequest,
+}
+
+impl ActiveRequest {
+    pub fn vm(&self) -> &Arc<Vm> {
+        self.queued.vm()
+    }
+
+    /// How many of the requests that compute beside this one were there before it.
+    pub fn rank(&self) -> Option<usize> {
+        self.vm().demand().computing.rank(self.number?)
+    }
+
+    /// Ends the request, and returns its share of the device's time, if there is a device.
+    pub fn finish(mut self) -> Option<Duration> {
+        self.leave()
+    }
+
+    fn leave(&mut self) -> Option<Duration> {
+        let busy = self.vm().device_time();
+        let share = self.number.take().map(|number| {
+            self.vm().update(|demand| {
+                demand.last_duration = self.since.elapsed();
+                demand.computing.leave(number, busy.unwrap_or_default())
+            })
+        });
+        busy.map(|_| share.unwrap_or_default())
+    }
+}
+
+impl Drop for ActiveRequest {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

@@ -1,0 +1,113 @@
+//! What `ps` says of a VM. The gateway writes this type, and its clients read it.
+
+use control::{Kernels, Meter};
+use home::DriverKind;
+use serde::{Deserialize, Serialize};
+use vmm::Accel;
+use vmm::snapshot::Manifest;
+
+use crate::vm::{State, Vm};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    Starting,
+    Running,
+    Suspended,
+    Failed,
+    #[default]
+    Stopped,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Suspended => "suspended",
+            Self::Failed => "failed",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+/// A row of `nearmetal ps`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub name: String,
+    pub model: String,
+    pub driver: DriverKind,
+    pub accel: Accel,
+    /// Whose kernels the VM runs, once it has started.
+    pub kernels: Option<Kernels>,
+    /// The instruction set of our kernels, if they run.
+    pub instructions: Option<String>,
+    #[serde(rename = "state")]
+    pub phase: Phase,
+    /// The requests that are being answered, and those that wait.
+    pub active: usize,
+    pub queued: usize,
+    pub guest_memory_bytes: Option<u64>,
+    pub device_seconds: Option<f64>,
+    pub pids: Vec<u32>,
+    pub error: Option<String>,
+    pub device: Option<Meter>,
+    /// Whether the VM came from a snapshot, and did not boot.
+    pub resumed: bool,
+    /// Weights that the host has taken back since the VM read them.
+    pub paged_out_bytes: u64,
+    pub warnings: Vec<String>,
+}
+
+impl Status {
+    pub(crate) fn suspended(manifest: Manifest) -> Option<Self> {
+        let guest = manifest.state?.guest;
+        Some(Self {
+            name: manifest.target,
+            model: manifest.model,
+            accel: guest.accel,
+            kernels: Some(guest.kernels),
+            phase: Phase::Suspended,
+            ..Self::default()
+        })
+    }
+}
+
+impl Vm {
+    /// The VM's row. It blocks while a process is being started or killed.
+    pub fn status(&self) -> Status {
+        let (state, info, meter) = (
+            self.state.borrow().clone(),
+            self.instance.info(),
+            self.instance.meter(),
+        );
+        let (active, requests) = {
+            let demand = self.demand();
+            (demand.computing.len(), demand.requests)
+        };
+        Status {
+            name: self.target.id(),
+            model: self.target.model.name.clone(),
+            driver: self.target.settings.driver,
+            accel: info.map(|info| info.accel).unwrap_or_default(),
+            kernels: info.map(|info| info.kernels),
+            instructions: info.and_then(|info| Some(info.kernels.instruction_set()?.name().into())),
+            phase: match state {
+                State::Starting => Phase::Starting,
+                State::Running => Phase::Running,
+                State::NoRoom(_) | State::Failed(_) => Phase::Failed,
+                State::Stopped => Phase::Stopped,
+            },
+            active,
+            queued: requests - active,
+            guest_memory_bytes: info.and_then(|info| info.guest_memory),
+            device_seconds: meter.map(|meter| meter.busy_ns as f64 / 1e9),
+            pids: self.instance.pids(),
+            error: state.cause(),
+            device: meter,
+            resumed: info.is_some_and(|info| info.is_resumed),
+            paged_out_bytes: self.instance.paged_out(),
+            warnings: self.instance.log().warnings(),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The life of one VM, as one task: back off, find memory, start, serve, end, and perhaps restart.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use home::{DriverKind, Registry};
+use tokio::time::{Instant, sleep, timeout};
+use vmm::{Error, OnFailure, SaveOptions, Saved, Source, StartOptions, blocking, lock};
+
+use crate::admission::Admission;
+use crate::vm::{AfterDrain, Failure, StartReason, State};
+use crate::{Fleet, SnapshotCache, Vm, memory, tags};
+
+/// The back-off after a failure doubles from the first to the last. A VM that has served for longer
+/// than the last starts the count afresh.
+const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
+const LAST_BACK_OFF: Duration = Duration::from_secs(60);
+
+pub async fn supervise(fleet: Arc<Fleet>, vm: Arc<Vm>) {
+    let idle_timeout = fleet.catalog.idle_timeout(&vm.target);
+    let started = tokio::select! {
+        biased;
+        _ = vm.drained(None) => Err(Error::Stopped),
+        started = start(&fleet, &vm) => started,
+    };
+    let since = Instant::now();
+    let (error, served_for) = match started {
+        Ok(()) => (
+            serve(&fleet, &vm, idle_timeout).await,
+            Some(since.elapsed()),
+        ),
+        Err(error) => (error, None),
+    };
+    let (state, its_fleet, its_vm) = (end_state(&vm, error, served_for), fleet.clone(), vm.clone());
+    blocking(move || {
+        its_vm.end(state);
+        its_fleet.forget_removed();
+    })
+    .await;
+    // A VM that never came up is tried again only when a request asks for it.
+    if let Some(failure) = vm.failure()
+        && (served_for.is_some() || vm.reason == StartReason::Restart)
+        && timeout(failure.wait(), vm.drained(idle_timeout))
+            .await
+            .is_err()
+    {
+        restart(&fleet, &vm);
+    }
+}
+
+/// Ends when the VM serves.
+async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
+    let (target, log) = (&vm.target, vm.instance.log());
+    tracing::debug!(vm = target.id(), reason = ?vm.reason, "starting");
+    if let Some(failure) = &vm.after {
+        log.announce(format_args!(
+            "Starting {} again, after: {}",
+            target.name(),
+            failure.cause
+        ));
+        sleep(failure.wait()).await;
+    }
+    memory::reserve(fleet, vm).await?;
+    fleet.wait_for_suspension(&target.id()).await;
+    if target.settings.driver == DriverKind::Lume {
+        let home = fleet.home().clone();
+        if let Err(error) = blocking(move || tags::sweep_disks(&home)).await {
+            log.note(format_args!("An unused disk stays: {error}"));
+        }
+    }
+    vm.instance.clone().start(start_options(fleet, vm)).await?;
+    let info = vm.instance.info().expect("the VM has started");
+    if let Some(path) = info.boot_snapshot.clone()
+        && let Err(error) = save(fleet, vm, path, true).await
+    {
+        log.warn(format_args!("its next start will be a boot too: {error}"));
+    }
+    if let Some(path) = fleet.suspended_path(&target.id()) {
+        drop(blocking(move || files::remove(&path)).await);
+    }
+    vm.admission
+        .get_or_init(|| Admission::new(info.ctx, target.settings.parallel()));
+    // A slow start is not idleness. But restarts alone must not keep a VM alive.
+    if vm.reason != StartReason::Restart {
+        vm.update(|demand| demand.last_used = Instant::now());
+    }
+    vm.state.send_modify(|state| {
+        if *state == State::Starting {
+            *state = State::Running;
+        }
+    });
+    tracing::debug!(vm = target.id(), resumed = info.is_resumed, "running");
+    Ok(())
+}
+
+/// The scheduler, and the snapshots that the VM may resume from.
+fn start_options(fleet: &Fleet, vm: &Vm) -> StartOptions {
+    let (id, source) = (vm.target.id(), |on_failure| {
+        move |path| Source { path, on_failure }
+    });
+    let clone = fleet
+        .catalog
+        .clone_entry(&id)
+        .map(|(_, options)| options)
+        .unwrap_or_default();
+    let mut cache = fleet.snapshot_cache().filter(|_| !clone.is_cold);
+    let snapshots = match &vm.reason {
+        // The suspended state and the base belong to the VM that this one is to replace.
+        StartReason::Replacement(asked) => {
+            cache.take_if(|_| asked.is_some());
+            Vec::from_iter(asked.clone().map(source(OnFailure::Fail)))
+        }
+        _ => {
+            let suspended = fleet.suspended_path(&id).map(source(OnFailure::Discard));
+            let base =
+                (vm.target.record.as_ref()).map(|it| Registry::new(fleet.home()).base(&it.name));
+            suspended
+                .into_iter()
+                .chain(base.map(source(OnFailure::Skip)))
+                .collect()
+        }
+    };
+    StartOptions {
+        scheduler: clone.scheduler.unwrap_or_else(|| fleet.scheduler.clone()),
+        snapshots,
+        boot_snapshots: cache.map(|cache| cache.boot_folder),
+    }
+}
+
+/// Ends when the VM can or need go on no longer, and says why.
+async fn serve(fleet: &Arc<Fleet>, vm: &Arc<Vm>, idle_timeout: Option<Duration>) -> Error {
+    let demand = vm.demand.subscribe();
+    let has_requests = Box::new(move || demand.borrow().computing.len() > 0);
+    let after = tokio::select! {
+        error = vm.instance.clone().wait(has_requests) => return error,
+        after = vm.drained(idle_timeout) => after,
+    };
+    if (after, vm.target.settings.driver) == (AfterDrain::Suspend, DriverKind::Qemu)
+        && let Some(path) = fleet.suspended_path(&vm.target.id())
+        && let Err(error) = save(fleet, vm, path, false).await
+    {
+        vm.instance
+            .log()
+            .warn(format_args!("it is stopped, and not suspended: {error}"));
+    }
+    Error::Stopped
+}
+
+/// Takes an automatic snapshot of a VM that has no request.
+async fn save(fleet: &Arc<Fleet>, vm: &Arc<Vm>, path: PathBuf, resumes: bool) -> Result<(), Error> {
+    let (cache, limit, vm) = (
+        SnapshotCache::new(fleet.home()),
+        fleet.config.snapshot_budget,
+        vm.clone(),
+    );
+    blocking(move || {
+        let _saving = lock(&vm.saving);
+        let folder = path.parent().expect("a snapshot is in a folder").into();
+        match vm.instance.save(SaveOptions {
+            folder,
+            limit,
+            resumes,
+        }) {
+            Ok(Saved::Memory(file)) => cache.insert(file, &path, limit)?,
+            Ok(Saved::Disk(_)) | Err(Error::Stopped) => return Ok(()),
+            Err(error) => return Err(error),
+        }
+        vm.instance
+            .log()
+            .note(format_args!("Saved as {}", path.display()));
+        Ok(())
+    })
+    .await
+}
+
+fn end_state(vm: &Vm, error: Error, served_for: Option<Duration>) -> State {
+    // The cause may quote the guest, which has seen prompts, so it is not among the fields.
+    tracing::debug!(vm = vm.target.id(), ?served_for, "ended");
+    let earlier =
+        (vm.after.as_ref()).filter(|_| served_for.is_none_or(|time| time < LAST_BACK_OFF));
+    let count = earlier.map_or(1, |failure| failure.count.saturating_add(1));
+    let back_off = FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(count - 1));
+    match error {
+        Error::Stopped => State::Stopped,
+        Error::NoRoom(cause) => State::NoRoom(cause),
+        error => State::Failed(Failure {
+            cause: error.to_string(),
+            count,
+            retry_at: Instant::now() + back_off.min(LAST_BACK_OFF),
+        }),
+    }
+}
+
+/// Replaces a VM that has crashed, unless a request has done so or the VM has been stopped.
+fn restart(fleet: &Arc<Fleet>, crashed: &Arc<Vm>) {
+    let mut table = lock(&fleet.table);
+    let current = table.current(&crashed.target.id(), None);
+    if current.is_some_and(|vm| Arc::ptr_eq(&vm, crashed)) && crashed.demand().draining.is_none() {
+        let vm = fleet.create(&crashed.target, StartReason::Restart, crashed.failure());
+        vm.update(|demand| demand.last_used = crashed.demand().last_used);
+        fleet.start(&mut table, &vm);
+    }
+}

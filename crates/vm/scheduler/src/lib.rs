@@ -1,0 +1,229 @@
+//! Weighted fair queueing of the CPU and the GPU among devices. `policy` decides whose turn it is,
+//! and this file carries the messages.
+
+#![forbid(unsafe_code)]
+
+mod cores;
+mod limiter;
+mod policy;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::Builder;
+use std::time::{Duration, Instant};
+
+use control::turn::Notice;
+use files::At;
+use home::{RunDir, Settings, SocketPath};
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
+
+use cores::Cores;
+use policy::{Policy, SchedParams};
+
+/// Where the devices of other commands reach the gateway's scheduler.
+const SOCKET: &str = "scheduler.sock";
+
+/// A handle to a scheduler, which has threads only while it has devices.
+#[derive(Clone, Debug)]
+pub struct Scheduler {
+    shared: Arc<Shared>,
+    cores: Cores,
+    /// The home whose gateway schedules our devices instead, whenever it is running.
+    defers_to: Option<PathBuf>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    state: Mutex<State>,
+    deadline_moved: Condvar,
+}
+
+#[derive(Debug)]
+struct State {
+    policy: Policy,
+    links: HashMap<u64, Arc<UnixStream>>,
+    last_id: u64,
+    /// When the timer next has the policy decide.
+    deadline: Option<Instant>,
+    has_timer: bool,
+}
+
+impl Scheduler {
+    /// `bytes_per_s` is the most that all devices on the CPU may read.
+    pub fn new(reserved_cores: u16, bytes_per_s: Option<u64>) -> Self {
+        let cores = Cores::without(reserved_cores);
+        let state = State {
+            policy: Policy::new(
+                cores.count,
+                cores.no_spare_cpu(),
+                bytes_per_s,
+                Instant::now(),
+            ),
+            links: HashMap::new(),
+            last_id: 0,
+            deadline: None,
+            has_timer: false,
+        };
+        let shared = Arc::new(Shared {
+            state: Mutex::new(state),
+            deadline_moved: Condvar::new(),
+        });
+        Self {
+            shared,
+            cores,
+            defers_to: None,
+        }
+    }
+
+    #[must_use]
+    pub fn deferring_to(self, home: &Path) -> Self {
+        Self {
+            defers_to: Some(home.into()),
+            ..self
+        }
+    }
+
+    /// The CPUs that VMs are pinned to. Empty for all.
+    pub fn cpus(&self) -> &[usize] {
+        &self.cores.cpus
+    }
+
+    /// A VM's thread count, capped at the unreserved cores if any are reserved.
+    pub fn threads(&self, settings: &Settings) -> u16 {
+        match settings.threads {
+            Some(threads) if self.cores.reserved == 0 => threads,
+            _ => settings.threads().min(self.cores.count),
+        }
+    }
+
+    /// Registers a new device, and returns the device's end of its link.
+    pub fn connect(&self, settings: &Settings) -> io::Result<UnixStream> {
+        let threads = self.threads(settings);
+        let params = SchedParams {
+            shares: settings.shares().into(),
+            threads,
+            // A count that was asked for is kept, as the rounding of the engine's attention depends on it.
+            fewest_threads: settings.threads.map_or(1, |_| threads),
+            bytes_per_s: settings.bandwidth_limit.unwrap_or(0),
+        };
+        let of_gateway = self.defers_to.as_ref().and_then(|home| {
+            let socket = SocketPath::new(&RunDir::root(home).ok()?, SOCKET).ok()?;
+            let mut link = UnixStream::connect(socket).ok()?;
+            link.write_all(params.as_bytes()).ok().map(|()| link)
+        });
+        if let Some(link) = of_gateway {
+            return Ok(link);
+        }
+        let (ours, mut theirs) = UnixStream::pair()?;
+        theirs.write_all(params.as_bytes())?;
+        self.shared.add_device(ours).map(|()| theirs)
+    }
+
+    /// Accepts the devices of the home's other commands, for as long as this process lasts.
+    pub fn listen(&self, home: &Path) -> Result<(), files::Error> {
+        Self::remove_socket(home);
+        let dir = RunDir::root(home)?;
+        let listener = UnixListener::bind(SocketPath::new(&dir, SOCKET)?).at("listen in", &dir)?;
+        let shared = Arc::clone(&self.shared);
+        Builder::new()
+            .name("scheduler socket".into())
+            .spawn(move || {
+                for link in listener.incoming() {
+                    // We are out of descriptors or threads, most likely.
+                    if link.and_then(|link| shared.add_device(link)).is_err() {
+                        std::thread::sleep(Duration::from_millis(100));
+                    }
+                }
+            })
+            .map(drop)
+            .at("listen in", &dir)
+    }
+
+    pub fn remove_socket(home: &Path) {
+        drop(RunDir::root(home).map(|dir| files::remove(&dir.join(SOCKET))));
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts a thread that listens to one device.
+    fn add_device(self: &Arc<Self>, link: UnixStream) -> io::Result<()> {
+        let (mut state, link) = (self.state(), Arc::new(link));
+        if !state.has_timer {
+            let shared = Arc::clone(self);
+            Builder::new()
+                .name("scheduler timer".into())
+                .spawn(move || shared.run_timer())?;
+            state.has_timer = true;
+        }
+        state.last_id += 1;
+        let (id, shared, its_link) = (state.last_id, Arc::clone(self), Arc::clone(&link));
+        Builder::new().name("scheduler".into()).spawn(move || {
+            drop(shared.read_notices(id, &its_link));
+            let mut state = shared.state();
+            state.links.remove(&id);
+            state.policy.leave(id);
+            shared.decide(&mut state);
+            shared.deadline_moved.notify_one();
+        })?;
+        state.links.insert(id, link);
+        Ok(())
+    }
+
+    /// Returns when the device has gone, or has said something that makes no sense.
+    fn read_notices(&self, id: u64, mut link: &UnixStream) -> io::Result<()> {
+        let params = SchedParams::read_from_io(link)?;
+        self.state().policy.join(id, params, Instant::now());
+        let mut bytes = [0; size_of::<Notice>()];
+        loop {
+            link.read_exact(&mut bytes)?;
+            let notice = Notice::try_read_from_bytes(&bytes).or(Err(io::ErrorKind::InvalidData))?;
+            let mut state = self.state();
+            state.policy.on_notice(id, &notice, Instant::now());
+            self.decide(&mut state);
+        }
+    }
+
+    fn decide(&self, state: &mut State) {
+        let decision = state.policy.decide(Instant::now());
+        for (id, grant) in decision.grants {
+            // A device that does not read its grants loses them.
+            drop(platform::send_now(&state.links[&id], grant.as_bytes()));
+        }
+        // A deadline that comes too early does no harm, and the timer is woken far less often.
+        if decision
+            .deadline
+            .is_some_and(|new| state.deadline.is_none_or(|old| new < old))
+        {
+            state.deadline = decision.deadline;
+            self.deadline_moved.notify_one();
+        }
+    }
+
+    fn run_timer(&self) {
+        let mut state = self.state();
+        while !state.links.is_empty() {
+            if state
+                .deadline
+                .take_if(|deadline| *deadline <= Instant::now())
+                .is_some()
+            {
+                self.decide(&mut state);
+            }
+            let wait = state
+                .deadline
+                .map_or(Duration::MAX, |deadline| deadline - Instant::now());
+            let woken = self.deadline_moved.wait_timeout(state, wait);
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        state.has_timer = false;
+    }
+}

@@ -1,0 +1,327 @@
+//! Whose turn it is. This does no I/O and reads no clock.
+//!
+//! Each device has a virtual time: the core time that it has had, over its shares. The one that is
+//! furthest behind goes next. One that has been idle comes back level with the others, so it can
+//! neither save up nor hold them back.
+//!
+//! Devices do far more side by side on a few cores each than one after another on all of them. So
+//! while several are busy, each is granted fewer threads.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::limiter::RateLimiter;
+
+/// After a turn a device may keep its cores for this long, as its guest is most likely just
+/// choosing a token. That is if it is well behind, since devices would otherwise alternate whatever
+/// their shares; or if the guest has no other CPU, since it would stall all the next one's threads.
+const ANTICIPATION: Duration = Duration::from_millis(10);
+/// A turn that lasts longer no longer keeps others waiting. Its device may have hung.
+const OVERDUE: Duration = Duration::from_secs(1);
+/// A device counts as a rival for this long after its last turn.
+const RECENT: Duration = Duration::from_secs(1);
+
+/// What the host says of a device, before the device says anything.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct SchedParams {
+    pub shares: u32,
+    pub threads: u16,
+    pub fewest_threads: u16,
+    /// 0 for no limit.
+    pub bytes_per_s: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    New,
+    Idle {
+        since: Instant,
+    },
+    /// With what it is about to run.
+    Waiting(Work),
+    Running {
+        since: Instant,
+    },
+}
+
+#[derive(Debug)]
+struct Device {
+    params: SchedParams,
+    phase: Phase,
+    resource: Resource,
+    /// Those of its latest turn.
+    threads: u16,
+    /// In seconds, for each resource.
+    vruntime: [f64; 2],
+    limiter: Option<RateLimiter>,
+    standing: Standing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Standing {
+    None,
+    Granted,
+    /// It may have begun one more turn before it heard.
+    Recalled,
+}
+
+#[derive(Debug)]
+pub struct Policy {
+    cores: u16,
+    /// Guests have no hardware thread but those that devices compute on.
+    no_spare_cpu: bool,
+    /// For all that the CPU reads.
+    limiter: Option<RateLimiter>,
+    devices: BTreeMap<u64, Device>,
+    /// For each resource, the latest virtual time at which a turn has begun.
+    min_vruntime: [f64; 2],
+}
+
+#[derive(Debug, Default)]
+pub struct Decision {
+    pub grants: Vec<(u64, Grant)>,
+    /// When to decide again, if no notice comes first.
+    pub deadline: Option<Instant>,
+}
+
+impl Decision {
+    fn wake_by(&mut self, time: Instant) {
+        self.deadline = Some(self.deadline.map_or(time, |earlier| earlier.min(time)));
+    }
+}
+
+impl Device {
+    /// How much of its resource it takes.
+    fn width(&self) -> u32 {
+        self.width_with(self.threads)
+    }
+
+    fn width_with(&self, threads: u16) -> u32 {
+        match self.resource {
+            Resource::Cpu => threads.into(),
+            Resource::Gpu => 1,
+        }
+    }
+
+    fn cost(&self, time: Duration) -> f64 {
+        time.as_secs_f64() * f64::from(self.width()) / f64::from(self.params.shares)
+    }
+
+    fn vruntime(&self) -> f64 {
+        self.vruntime[self.resource as usize]
+    }
+
+    fn is_competing(&self, now: Instant) -> bool {
+        match self.phase {
+            Phase::New => false,
+            Phase::Waiting(_) => true,
+            Phase::Idle { since } => now < since + RECENT,
+            Phase::Running { since } => now < since + OVERDUE + RECENT,
+        }
+    }
+}
+
+impl Policy {
+    pub fn new(cores: u16, no_spare_cpu: bool, bytes_per_s: Option<u64>, now: Instant) -> Self {
+        Self {
+            cores,
+            no_spare_cpu,
+            limiter: RateLimiter::new(bytes_per_s.unwrap_or(0), now),
+            devices: BTreeMap::new(),
+            min_vruntime: [0.0; 2],
+        }
+    }
+
+    pub fn join(&mut self, id: u64, mut params: SchedParams, now: Instant) {
+        params.threads = params.threads.clamp(1, self.cores);
+        params.fewest_threads = params.fewest_threads.clamp(1, params.threads);
+        params.shares = params.shares.max(1);
+        let device = Device {
+            params,
+            phase: Phase::New,
+            resource: Resource::Cpu,
+            threads: params.threads,
+            vruntime: [0.0; 2],
+            limiter: RateLimiter::new(params.bytes_per_s, now),
+            standing: Standing::None,
+        };
+        self.devices.insert(id, device);
+    }
+
+    pub fn leave(&mut self, id: u64) {
+        self.devices.remove(&id);
+    }
+
+    pub fn on_notice(&mut self, id: u64, notice: &Notice, now: Instant) {
+        let Some(device) = self.devices.get_mut(&id) else {
+            return;
+        };
+        let is_on_cpu = device.resource == Resource::Cpu;
+        match device.phase {
+            Phase::Running { since } => {
+                device.vruntime[device.resource as usize] +=
+                    device.cost((now - since).min(OVERDUE * 10));
+                if let Some(own) = &mut device.limiter {
+                    own.charge(notice.spent, since, OVERDUE * 3600);
+                }
+                if let Some(of_host) = self.limiter.as_mut().filter(|_| is_on_cpu) {
+                    of_host.charge(notice.spent, since, OVERDUE);
+                }
+            }
+            Phase::Idle { since } if self.no_spare_cpu && is_on_cpu => {
+                device.vruntime[device.resource as usize] +=
+                    device.cost((now - since).min(ANTICIPATION));
+            }
+            _ => {}
+        }
+        device.resource = notice.resource;
+        let min_vruntime = &mut self.min_vruntime[notice.resource as usize];
+        // A little credit, for a guest that is slower than `ANTICIPATION`.
+        device.vruntime[notice.resource as usize] =
+            device.vruntime().max(*min_vruntime - device.cost(2 * TURN));
+        device.phase = match notice.next {
+            Next::Idle => Phase::Idle { since: now },
+            Next::Ask => {
+                device.standing = Standing::None;
+                Phase::Waiting(notice.work)
+            }
+            // Or a device that has been broken into could keep the others waiting for good.
+            Next::Take if device.standing == Standing::None => Phase::New,
+            Next::Take => {
+                if device.standing == Standing::Recalled {
+                    device.standing = Standing::None;
+                }
+                *min_vruntime = min_vruntime.max(device.vruntime());
+                Phase::Running { since: now }
+            }
+        };
+    }
+
+    pub fn decide(&mut self, now: Instant) -> Decision {
+        let mut decision = Decision::default();
+        for resource in [Resource::Cpu, Resource::Gpu] {
+            self.grant_turns(resource, now, &mut decision);
+        }
+        decision
+    }
+
+    fn grant_turns(&mut self, resource: Resource, now: Instant, decision: &mut Decision) {
+        let (capacity, of_host) = match resource {
+            Resource::Cpu => (self.cores.into(), self.limiter.as_ref()),
+            Resource::Gpu => (1, None),
+        };
+        let mut devices: Vec<_> = self
+            .devices
+            .iter_mut()
+            .filter(|(_, it)| it.resource == resource)
+            .collect();
+        devices.sort_by(|(_, a), (_, b)| a.vruntime().total_cmp(&b.vruntime()));
+        let competing = devices.iter().filter(|(_, it)| it.is_competing(now));
+        let is_contended = competing
+            .map(|(_, it)| it.width_with(it.params.threads))
+            .sum::<u32>()
+            > capacity;
+        for (id, device) in &mut devices {
+            if is_contended && device.standing == Standing::Granted {
+                device.standing = Standing::Recalled;
+                decision.grants.push((**id, Grant::RECALL));
+            }
+        }
+
+        let ready = |device: &Device| {
+            device
+                .limiter
+                .iter()
+                .chain(of_host)
+                .map(RateLimiter::ready)
+                .fold(now, Instant::max)
+        };
+        let is_waiting = |device: &Device| matches!(device.phase, Phase::Waiting(_));
+        if !devices.iter().any(|(_, device)| is_waiting(device)) {
+            return;
+        }
+        let next = devices
+            .iter()
+            .find(|(_, it)| is_waiting(it) && ready(it) == now);
+        let ahead = next.map_or(f64::MIN, |(_, it)| it.vruntime());
+        let is_well_behind = |it: &Device| it.vruntime() + it.cost(TURN) < ahead;
+        let no_spare_cpu = self.no_spare_cpu && resource == Resource::Cpu;
+        let anticipates = |it: &Device| no_spare_cpu || (is_well_behind(it) && ready(it) == now);
+        let mut used = 0;
+        for (_, device) in &devices {
+            let until = match device.phase {
+                Phase::Running { since } => since + OVERDUE,
+                Phase::Idle { since } if anticipates(device) => since + ANTICIPATION,
+                _ => continue,
+            };
+            if now < until {
+                used += device.width();
+                decision.wake_by(until);
+            }
+        }
+
+        let is_busy = |device: &Device| match device.phase {
+            Phase::New => false,
+            Phase::Waiting(_) => ready(device) == now,
+            Phase::Idle { since } => now < since + TURN,
+            Phase::Running { since } => now < since + OVERDUE,
+        };
+        let busy = devices.iter().filter(|(_, it)| is_busy(it));
+        let each = cores_each(self.cores, busy.map(|(_, it)| it.params));
+
+        for (&id, device) in devices.into_iter().filter(|(_, it)| is_waiting(it)) {
+            if ready(device) > now {
+                decision.wake_by(ready(device));
+                continue;
+            }
+            let params = device.params;
+            device.threads = match is_contended {
+                true => each.clamp(params.fewest_threads, params.threads),
+                false => params.threads,
+            };
+            used += device.width();
+            // A narrow one may not pass it, or a wide one would never get all its cores at once.
+            if used > capacity {
+                break;
+            }
+            let allowance = device
+                .limiter
+                .iter()
+                .chain(of_host)
+                .map(RateLimiter::allowance)
+                .min();
+            let threads = device.threads.into();
+            let grant = match allowance {
+                Some(bytes) => Grant { bytes, threads },
+                None if is_contended => Grant {
+                    threads,
+                    ..Grant::TURN
+                },
+                None => Grant::STANDING,
+            };
+            if grant == Grant::STANDING {
+                device.standing = Standing::Granted;
+            }
+            decision.grants.push((id, grant));
+            decision.wake_by(now + OVERDUE);
+            device.phase = Phase::Running { since: now };
+            self.min_vruntime[resource as usize] =
+                self.min_vruntime[resource as usize].max(device.vruntime());
+        }
+    }
+}
+
+/// Cuts the cores into equal parts, as many as still let the largest share have its due on one.
+fn cores_each(cores: u16, busy: impl Iterator<Item = SchedParams>) -> u16 {
+    // One that needs them all runs beside no other.
+    let shares = busy.filter(|it| it.fewest_threads < cores);
+    let (sum, most) = shares.fold((0, 1), |(sum, most), it| {
+        (sum + u64::from(it.shares), it.shares.max(most))
+    });
+    let parts = (sum / u64::from(most)).try_into().unwrap_or(cores);
+    cores / parts.clamp(1, cores)
+}

@@ -1,0 +1,100 @@
+//! Starts the device's process, for the drivers that have one.
+
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use control::{Attachment, Config, GpuConfig, Kernels, Meter};
+use engine::Engine;
+use home::Settings;
+
+use crate::gpu::Gpu;
+use crate::launch::Launch;
+use crate::process::ProcessGroup;
+use crate::{Error, log};
+use control::Job;
+
+/// How long OpenMP's idle threads spin: about 10 µs. Our kernels do their own waiting, and between
+/// tokens a thread that spins keeps a core from the guest.
+const SPINS: &str = "300";
+
+/// The guest's ends of a device.
+pub struct Socket {
+    pub memory: File,
+    pub doorbell: UnixStream,
+}
+
+/// A device that is about to start.
+pub struct Device<'a> {
+    pub engine: &'a Engine,
+    pub settings: &'a Settings,
+    pub threads: u16,
+    pub kernels: Kernels,
+    pub gpu: Option<&'a Gpu>,
+    pub files: Vec<Attachment>,
+    /// The socket for saved state, whether state comes on it first, and the link to the scheduler.
+    pub control: Option<UnixStream>,
+    pub resumes: bool,
+    pub scheduler: Option<UnixStream>,
+}
+
+impl<'a> Device<'a> {
+    pub fn new(
+        launch: &Launch<'a>,
+        gpu: Option<&'a Gpu>,
+        kernels: Kernels,
+        files: Vec<Attachment>,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            engine: launch.engine,
+            settings: launch.settings,
+            threads: launch.threads(),
+            kernels,
+            gpu,
+            files,
+            control: None,
+            resumes: false,
+            scheduler: Some(launch.options.scheduler.connect(launch.settings)?),
+        })
+    }
+
+    /// Starts the device on the mailbox in `memory`. Also returns the device's meter.
+    pub fn start(self, memory: File, group: &Arc<ProcessGroup>) -> Result<(Socket, File), Error> {
+        let meter = platform::shared_memory("meter", size_of::<Meter>() as u64)?;
+        let (doorbell, far_end) = UnixStream::pair()?;
+        let (its_memory, its_meter) = (memory.try_clone()?, meter.try_clone()?);
+        let command = crate::worker::command(self.engine, |command| {
+            for path in (self.files.iter()).flat_map(|file| file.pack.iter().chain([&file.path])) {
+                command.read(path);
+            }
+            if self.kernels == Kernels::Auto {
+                command.env("GOMP_SPINCOUNT", SPINS);
+            }
+            let gpu = self.gpu.map(|gpu| {
+                gpu.backend.grant(command);
+                GpuConfig {
+                    library: gpu.backend.library.clone(),
+                    memory_quota: self.settings.device_memory.unwrap_or(u64::MAX),
+                }
+            });
+            Job::Serve {
+                config: Config {
+                    engine: self.engine.dir().into(),
+                    files: self.files,
+                    threads: self.threads,
+                    kernels: self.kernels,
+                    memory_quota: self.settings.host_quota(self.gpu.is_some()),
+                    gpu,
+                },
+                memory: command.inherit(its_memory.into()),
+                doorbell: command.inherit(far_end.into()),
+                meter: command.inherit(its_meter.into()),
+                control: self.control.map(|end| command.inherit(end.into())),
+                resumes: self.resumes,
+                scheduler: self.scheduler.map(|end| command.inherit(end.into())),
+            }
+        })?;
+        group.spawn(log::DEVICE, command)?;
+        Ok((Socket { memory, doorbell }, meter))
+    }
+}

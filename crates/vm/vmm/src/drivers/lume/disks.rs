@@ -1,0 +1,154 @@
+//! A home's VMs in Lume's store.
+//!
+//! A guest runs on a clone of its own, which goes when it ends. A snapshot's disk is never booted,
+//! so records share one by its name. It goes when no record names it.
+//!
+//! ```text
+//! lume/password      of this home's guests
+//! lume/claims/NAME   locked while a process uses that VM
+//! ```
+
+use std::path::PathBuf;
+
+use engine::Key;
+use files::{At, Freed, Lock};
+use home::Home;
+
+use super::cli::{Cli, Details};
+use super::{MOST_GUESTS, secret};
+use crate::{Error, LumeError as Lume};
+
+const RUN: &str = "run";
+const KEPT: &str = "kept";
+
+#[derive(Clone, Debug)]
+pub struct Disks {
+    folder: PathBuf,
+    /// The prefix of the names of this home's VMs, and of no other.
+    prefix: String,
+    pub password: String,
+}
+
+/// A VM that is not swept while this lasts.
+#[derive(Debug)]
+pub struct Claim {
+    pub name: String,
+    path: PathBuf,
+    _lock: Lock,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        drop(std::fs::remove_file(&self.path));
+    }
+}
+
+impl Disks {
+    pub fn open(home: &Home) -> Result<Self, Error> {
+        let folder = home.dir.join("lume");
+        let path = folder.join("password");
+        if !path.exists() {
+            let _lock = Lock::acquire(&folder.join("lock"), "another macOS guest's start")?;
+            if !path.exists() {
+                files::write_atomic(&path, secret()?)?;
+            }
+        }
+        let password = std::fs::read_to_string(&path).at("read", &path)?;
+        // Neither a copy of this home nor a new one in its place may sweep what is ours.
+        let place = folder.canonicalize().at("open", &folder)?;
+        let key = Key::default().bytes(place.as_os_str().as_encoded_bytes());
+        Ok(Self {
+            prefix: format!("nearmetal-{}-", &key.bytes(&password).name()[..8]),
+            password,
+            folder,
+        })
+    }
+
+    /// Whether the home has ever started a macOS guest.
+    pub fn are_used(home: &Home) -> bool {
+        home.dir.join("lume").is_dir()
+    }
+
+    /// A name for a guest, unless there is no room for another.
+    pub fn admit(&self, lume: &Cli) -> Result<Claim, Error> {
+        let path = self.folder.join("lock");
+        // Quietly, since clones that start together all pass here.
+        let turn = std::fs::File::create(&path).at("create", &path)?;
+        turn.lock().at("lock", &path)?;
+        let guests = self.guests(lume);
+        let claim = guests.and_then(|guests| match guests.len() {
+            ..MOST_GUESTS => self.fresh(RUN),
+            _ => Err(Error::NoRoom(Lume::Full(guests).to_string())),
+        });
+        turn.unlock().at("unlock", &path)?;
+        claim
+    }
+
+    /// A name for a snapshot's disk.
+    pub fn keep(&self) -> Result<Claim, Error> {
+        self.fresh(KEPT)
+    }
+
+    /// The macOS guests that Lume runs for anyone, and ours that it is about to.
+    pub fn guests(&self, lume: &Cli) -> Result<Vec<String>, Error> {
+        let running = lume.list()?.into_iter().filter(Details::is_macos_guest);
+        let mut names: Vec<_> = running.map(|vm| vm.name).collect();
+        for path in files::children(&self.folder.join("claims"))? {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if self.kind(&name) == Some(RUN) && self.claim(&name)?.is_none() {
+                names.push(name.into());
+            }
+        }
+        names.sort();
+        names.dedup();
+        Ok(names)
+    }
+
+    /// Deletes the clones that killed processes left, and the disks that no record names.
+    pub fn sweep(&self, lume: &Cli, is_named: impl Fn(&str) -> bool) -> Result<Vec<Freed>, Error> {
+        let mut freed = Vec::new();
+        for Details { name, .. } in lume.list()? {
+            let Some(kind) = self.kind(&name) else {
+                continue;
+            };
+            let Some(_claim) = self.claim(&name)? else {
+                continue;
+            };
+            // Asked after the claim, which a snapshot holds until its record is written.
+            if (kind == RUN || !is_named(&name)) && lume.has(&name)? {
+                lume.delete(&name)?;
+                freed.push(Freed {
+                    kind: "disk",
+                    path: name.into(),
+                    // Clones share their blocks, so no one can tell.
+                    bytes: 0,
+                });
+            }
+        }
+        Ok(freed)
+    }
+
+    fn kind<'a>(&self, name: &'a str) -> Option<&'a str> {
+        Some(name.strip_prefix(&self.prefix)?.split_once('-')?.0)
+    }
+
+    fn fresh(&self, kind: &str) -> Result<Claim, Error> {
+        loop {
+            if let Some(claim) =
+                self.claim(&format!("{}{kind}-{}", self.prefix, &secret()?[..8]))?
+            {
+                return Ok(claim);
+            }
+        }
+    }
+
+    /// Claims a name. `None` if another process has it.
+    fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
+        let path = self.folder.join("claims").join(name);
+        Ok(Lock::try_acquire(&path)?.map(|lock| Claim {
+            name: name.into(),
+            path,
+            _lock: lock,
+        }))
+    }
+}

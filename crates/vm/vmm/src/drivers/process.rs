@@ -1,0 +1,125 @@
+//! llama-server as a jailed host process that computes on our device: all of nearmetal but the VM.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Duration;
+
+use engine::Engine;
+use home::{Home, RunDir, Settings};
+use wire::{boot, mailbox};
+
+use super::device::{Device, Socket};
+use super::{Driver, GuestSlot, server_command};
+use crate::gpu::{Effort, Hardware};
+use crate::launch::Launch;
+use crate::placement::Placement;
+use crate::process::{ProcessGroup, Stop};
+use crate::{BootInfo, Error, arguments, weights};
+
+pub(crate) struct Process;
+
+impl Driver for Process {
+    fn check_host(&self, _: &Home, _: &Settings) -> Result<(), Error> {
+        check_system()
+    }
+
+    fn start(&self, launch: &Launch<'_>, _: &GuestSlot) -> Result<BootInfo, Error> {
+        check_system()?;
+        let placement = Placement::choose(launch)?;
+        let kernels = placement.kernels(launch.settings);
+        let files = weights::attachments(launch, placement.uses_cpu().then_some(kernels))?;
+        placement.explain(launch, kernels);
+        let (socket, meter) = Device::new(launch, placement.gpu(), kernels, files)?
+            .start(mailbox()?, launch.group)?;
+        let mut command = server_command(launch)?;
+        let names: Vec<_> = arguments::files(launch).map(|(name, _)| name).collect();
+        connect_driver(
+            command.args(arguments::for_device(launch, &placement)),
+            socket,
+            &names,
+        )?;
+        launch.group.spawn("server", command)?;
+        Ok(BootInfo {
+            meter: Some(meter),
+            kernels,
+            ..launch.boot_info()
+        })
+    }
+}
+
+/// Fails except on Linux. The guest's driver stands in for functions of Linux's libc and of llama.cpp.
+/// A Mac binds those to the library that they came from, and lets no `DYLD_*` into a jail.
+fn check_system() -> Result<(), Error> {
+    if cfg!(target_os = "linux") {
+        Ok(())
+    } else {
+        Err(Error::ProcessNeedsLinux)
+    }
+}
+
+fn mailbox() -> Result<File, Error> {
+    Ok(platform::shared_memory("mailbox", mailbox::BYTES as u64)?)
+}
+
+/// Does for a host process what init does for the server in a guest.
+fn connect_driver(
+    command: &mut jail::Command,
+    socket: Socket,
+    files: &[OsString],
+) -> Result<(), Error> {
+    wire::channel::announce(&socket.doorbell, &mailbox::IN_ORDER)?;
+    // By descriptor, since `LD_PRELOAD` cannot hold a path with a space in it.
+    let driver = command.inherit(platform::sealed("driver", engine::DRIVER)?);
+    let driver = platform::descriptor_path(driver);
+    let (memory, doorbell) = (
+        command.inherit(socket.memory.into()),
+        command.inherit(socket.doorbell.into()),
+    );
+    for (name, value) in boot::driver_environment(driver.into(), memory, doorbell, files) {
+        command.env(name, value);
+    }
+    Ok(())
+}
+
+/// Runs any llama.cpp program with a device of its own, as its test suites need. Also returns the
+/// device's log.
+pub fn attach(
+    home: &Home,
+    engine: &Engine,
+    settings: &Settings,
+    mut command: jail::Command,
+) -> Result<(ExitStatus, String), Error> {
+    check_system()?;
+    let hardware = Hardware::find(home, engine, settings.device, Effort::Prepare)?;
+    let scratch = RunDir::new(&home.dir)?;
+    command
+        .write(scratch.path())
+        .current_dir(scratch.path())
+        .env("TMPDIR", scratch.path());
+    let group = Arc::new(ProcessGroup::default());
+    // A suite computes each case on its own CPU too, and two spinning thread pools starve each other.
+    command.env("OMP_WAIT_POLICY", "passive");
+    let device = Device {
+        engine,
+        settings,
+        threads: settings.threads(),
+        kernels: settings.kernels,
+        gpu: hardware.gpu(),
+        files: Vec::new(),
+        control: None,
+        resumes: false,
+        scheduler: None,
+    };
+    let (socket, _) = device.start(mailbox()?, &group)?;
+    connect_driver(&mut command, socket, &[])?;
+    let status = command.spawn()?.wait()?;
+    // The device ends by itself now, and may still have something to say.
+    let outcome = group.wait(Duration::from_secs(5));
+    group.stop(Stop::Asked);
+    if let (false, Err(error)) = (status.success(), outcome) {
+        group.log.note(error);
+    }
+    Ok((status, group.log.since(0).0))
+}

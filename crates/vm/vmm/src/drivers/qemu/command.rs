@@ -1,0 +1,159 @@
+//! QEMU's command line, and its jail.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use engine::{Arch, Image};
+use wire::boot::{DOORBELL_PORT, LINK_PORT, SHARED_NODE, WAKE_PORT};
+
+use super::Board;
+use super::memory::{Memory, SHARED};
+use crate::accel::KVM_DEVICE;
+use crate::drivers::device::Socket;
+use crate::{Accel, Error};
+
+/// The guest runs one program for one user, so it needs no defences or accounting inside itself.
+const KERNEL_ARGUMENTS: &str = "console=hvc0 quiet loglevel=4 panic=-1 mitigations=off no_timer_check tsc=reliable \
+    init_on_alloc=0 numa_balancing=disable transparent_hugepage=never cryptomgr.notests audit=0 \
+    lsm=capability hardened_usercopy=off randomize_kstack_offset=off psi=0 noautogroup preempt=none \
+    cgroup_disable=memory,cpu,cpuacct,io,pids cpuidle.off=1 nowatchdog";
+
+pub struct Machine<'a> {
+    pub arch: Arch,
+    pub accel: Accel,
+    pub memory: Memory,
+    /// QEMU's name for the board.
+    pub board: &'a str,
+    /// The image to boot. Without one, QEMU waits to be given a saved state.
+    pub image: Option<&'a Image>,
+    /// The model's files.
+    pub disks: &'a [&'a Path],
+}
+
+/// QEMU's ends of its sockets and memory.
+pub struct QemuFds {
+    pub device: Socket,
+    /// The guest's private memory.
+    pub ram: File,
+    pub link: UnixStream,
+    pub wake: UnixStream,
+    pub monitor: UnixStream,
+}
+
+impl Machine<'_> {
+    pub fn command(&self, fds: QemuFds) -> Result<jail::Command, Error> {
+        let kind = Board::of(self.arch);
+        let program = kind.qemu.find()?;
+        let mut command = jail::Command::new(&program);
+        for path in own_files(&program, self.arch)? {
+            command.read(path);
+        }
+        let (accel, cpu) = match self.accel {
+            Accel::Kvm => {
+                command.device(KVM_DEVICE);
+                ("kvm", "host")
+            }
+            Accel::Hvf => ("hvf", "host"),
+            _ => ("tcg,thread=single,tb-size=128", kind.emulated_cpu),
+        };
+        let [memory, ram] = [fds.device.memory, fds.ram]
+            .map(|file| platform::descriptor_path(command.inherit(file.into())));
+        let [doorbell, link, wake, monitor] =
+            [fds.device.doorbell, fds.link, fds.wake, fds.monitor]
+                .map(|socket| command.inherit(socket.into()));
+        // There QEMU waits with `select`, and would write past the end of its set.
+        if cfg!(target_os = "macos") && doorbell.max(link).max(wake).max(monitor) >= 1024 {
+            let cause =
+                "QEMU cannot start while the gateway has over 1,000 connections and files open";
+            return Err(Error::NoRoom(cause.into()));
+        }
+
+        // `-nodefaults` is what leaves the network card out. Without ioeventfd, the guest's own
+        // thread rings the doorbell, and no other has to be woken first.
+        let options = format!(
+            "-nodefaults -no-user-config -display none -no-reboot
+             -machine {board},{traits} -accel {accel} -cpu {cpu} -smp 1 -m {total}B
+             -object memory-backend-file,id=private,size={private},mem-path={ram},share=on
+             -object memory-backend-file,id=shared,size={SHARED},mem-path={memory},share=on
+             -numa node,nodeid=0,cpus=0,memdev=private -numa node,nodeid={SHARED_NODE},memdev=shared
+             -device virtio-serial-pci,addr=1,max_ports=4,ioeventfd=off
+             -chardev stdio,id=console,signal=off -device virtconsole,chardev=console
+             -chardev socket,id=link,fd={link} -device virtserialport,chardev=link,name={LINK_PORT}
+             -chardev socket,id=doorbell,fd={doorbell} -device virtserialport,chardev=doorbell,name={DOORBELL_PORT}
+             -chardev socket,id=wake,fd={wake} -device virtserialport,chardev=wake,name={WAKE_PORT}
+             -chardev socket,id=monitor,fd={monitor} -qmp chardev:monitor",
+            board = self.board,
+            traits = kind.options,
+            total = self.memory.total(),
+            private = self.memory.private,
+        );
+        command.args(options.split_whitespace());
+        match self.image {
+            Some(Image { kernel, initramfs }) => command
+                .read(kernel)
+                .read(initramfs)
+                .args(["-append", KERNEL_ARGUMENTS, "-kernel"])
+                .arg(kernel)
+                .arg("-initrd")
+                .arg(initramfs),
+            None => command.args(["-incoming", "defer"]),
+        };
+        for (number, path) in self.disks.iter().enumerate() {
+            add_disk(&mut command, number, path);
+        }
+        Ok(command)
+    }
+}
+
+/// Init knows a disk by its serial number.
+fn add_disk(command: &mut jail::Command, number: usize, path: &Path) {
+    // Named as a plain file, so that QEMU never looks in it for a disk image's header.
+    let drive = format!("driver=file,node-name=disk{number},read-only=on,locking=off,filename=");
+    command
+        .read(path)
+        .arg("-blockdev")
+        .arg(option(&drive, path));
+    // The bus has too few slots for a model of many shards, but a slot has eight functions.
+    let (slot, function) = (2 + number / 8, number % 8);
+    command.arg("-device").arg(format!(
+        "virtio-blk-pci,drive=disk{number},serial={number},addr={slot:x}.{function},multifunction=on"
+    ));
+}
+
+/// QEMU's firmware, and its libraries if it was installed under a prefix of its own.
+fn own_files(program: &Path, arch: Arch) -> Result<Vec<PathBuf>, Error> {
+    // Asking takes a good part of the time that a resume does.
+    static FIRMWARE: [OnceLock<Vec<String>>; Arch::ALL.len()] = [const { OnceLock::new() }; _];
+    let firmware = match FIRMWARE[arch as usize].get() {
+        Some(known) => known,
+        None => {
+            let found = Board::of(arch)
+                .qemu
+                .lines(|qemu| qemu.args(["-L", "help"]))?;
+            FIRMWARE[arch as usize].get_or_init(|| found)
+        }
+    };
+    let firmware = firmware.iter().map(PathBuf::from);
+    let libraries = program
+        .canonicalize()
+        .ok()
+        .map(|real| real.with_file_name("../lib"));
+    Ok(firmware
+        .chain(libraries)
+        .filter(|dir| dir.is_dir())
+        .collect())
+}
+
+/// In an option's value, QEMU reads two commas as one.
+fn option(start: &str, path: &Path) -> OsString {
+    let parts: Vec<_> = path
+        .as_os_str()
+        .as_bytes()
+        .split(|&byte| byte == b',')
+        .collect();
+    OsString::from_vec([start.as_bytes(), &parts.join(&b",,"[..])].concat())
+}

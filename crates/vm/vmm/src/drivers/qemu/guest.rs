@@ -1,0 +1,158 @@
+//! A running guest, as something that can be saved and brought back.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use home::Target;
+use wire::boot::Wake;
+use zerocopy::IntoBytes;
+
+use super::monitor::{MAX_STATE_BYTES, Monitor};
+use crate::drivers::Guest;
+use crate::process::{ProcessGroup, Stop};
+use crate::server::Server;
+use crate::snapshot::{
+    Conditions, Draft, Manifest, Part, SavedState, Snapshot, VirtualHardware, pages,
+};
+use crate::{Error, SaveOptions, Saved, SnapshotError};
+
+/// A cancelled request keeps the server busy to the end of its batch.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const IDLE_POLL: Duration = Duration::from_millis(25);
+/// Enough to write tens of gigabytes to a slow disk.
+const DEVICE_DEADLINE: Duration = Duration::from_secs(10 * 60);
+
+#[derive(Debug)]
+pub struct QemuGuest {
+    pub target: Target,
+    pub server: Server,
+    pub group: Arc<ProcessGroup>,
+    pub hardware: VirtualHardware,
+    pub conditions: Conditions,
+    pub private: File,
+    pub shared: File,
+    pub monitor: Monitor,
+    pub wake: UnixStream,
+    /// The device's control socket.
+    pub device: UnixStream,
+    /// The limit on saved state. An honest device has no more than there is memory for.
+    pub most_device_bytes: u64,
+}
+
+impl Guest for QemuGuest {
+    fn save(&mut self, options: SaveOptions) -> Result<Saved, Error> {
+        let (mut draft, start) = (Draft::new(&options.folder, options.limit)?, Instant::now());
+        while !self.server.is_idle() {
+            self.group.check()?;
+            if start.elapsed() > IDLE_TIMEOUT {
+                return Err(SnapshotError::Busy.into());
+            }
+            std::thread::sleep(IDLE_POLL);
+        }
+        let mut state = self.write_state(&mut draft);
+        if options.resumes {
+            state = state.and_then(|state| self.resume().map(|()| state));
+        }
+        if let Err(error) = &state {
+            self.group.check()?;
+            self.group
+                .stop(Stop::Fault(format!("it failed during a snapshot: {error}")));
+        }
+        let manifest = Manifest::new(&self.target, Some(state?.ok_or(SnapshotError::Busy)?));
+        Ok(Saved::Memory(draft.finish(manifest)?))
+    }
+}
+
+impl QemuGuest {
+    /// Leaves the guest paused. `None` if it was in the middle of an exchange with its device. The
+    /// draft keeps its own errors, so after an error from here the guest cannot go on.
+    fn write_state(&mut self, draft: &mut Draft) -> Result<Option<SavedState>, Error> {
+        self.monitor.pause()?;
+        let frames = draft.part(Part::Device, |out| {
+            copy_frames(&self.device, self.most_device_bytes, out)
+        });
+        if frames.map_err(silent("the device"))? == 0 {
+            return Ok(None);
+        }
+        let machine = self.monitor.save()?;
+        draft.part(Part::Machine, |out| out.write_all(&machine))?;
+        draft.part(Part::Shared, |out| pages::save(&self.shared, out))?;
+        draft.part(Part::Private, |out| pages::save(&self.private, out))?;
+        self.hardware.board = self.monitor.board()?;
+        Ok(Some(SavedState {
+            conditions: self.conditions.clone(),
+            guest: self.hardware.clone(),
+        }))
+    }
+
+    /// Lets the guest run again, with the right time and random numbers of its own.
+    pub fn resume(&mut self) -> Result<(), Error> {
+        self.monitor.resume()?;
+        let mut wake = Wake::default();
+        File::open("/dev/urandom")?.read_exact(&mut wake.seed)?;
+        let now = SystemTime::now().duration_since(UNIX_EPOCH);
+        wake.nanoseconds = now.unwrap_or_default().as_nanos().try_into().unwrap_or(0);
+        let mut port = &self.wake;
+        let answer = port
+            .write_all(wake.as_bytes())
+            .and_then(|()| port.read_exact(&mut [0]));
+        answer.map_err(silent("the guest"))
+    }
+
+    /// Loads QEMU's own state. The guest's memory and its device must have been loaded.
+    pub fn load_machine(&mut self, snapshot: &Snapshot) -> Result<(), Error> {
+        let mut machine = Vec::new();
+        snapshot.part(Part::Machine, |part| {
+            part.take(MAX_STATE_BYTES).read_to_end(&mut machine)
+        })?;
+        self.monitor.load(&machine)
+    }
+}
+
+/// Returns when the device has taken its state.
+pub fn load_device(snapshot: &Snapshot, mut device: &UnixStream) -> Result<(), SnapshotError> {
+    snapshot.part(Part::Device, |part| {
+        io::copy(part, &mut device)?;
+        device.read_exact(&mut [0])
+    })
+}
+
+/// Asks the device for its state, and returns how many frames that had.
+fn copy_frames(device: &UnixStream, most: u64, out: &mut dyn Write) -> io::Result<usize> {
+    { device }.write_all(&[1])?;
+    let deadline = Instant::now() + DEVICE_DEADLINE;
+    let mut device = DeadlineReader { device, deadline }.take(most);
+    let (mut frame, mut count) = (Vec::new(), 0);
+    loop {
+        frame.resize(control::frame_length(&mut device)?, 0);
+        device.read_exact(&mut frame)?;
+        out.write_all((frame.len() as u64).as_bytes())?;
+        out.write_all(&frame)?;
+        if frame.is_empty() {
+            return Ok(count);
+        }
+        count += 1;
+    }
+}
+
+/// A reader with a deadline, so that a compromised device cannot keep us waiting by sending slowly.
+struct DeadlineReader<'a> {
+    device: &'a UnixStream,
+    deadline: Instant,
+}
+
+impl Read for DeadlineReader<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        if Instant::now() > self.deadline {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        self.device.read(bytes)
+    }
+}
+
+fn silent(who: &'static str) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Ended(format!("{who} does not answer: {cause}"))
+}

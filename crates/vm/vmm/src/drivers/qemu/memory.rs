@@ -1,0 +1,73 @@
+//! How a guest's memory is laid out.
+
+use engine::Arch;
+use home::host_memory;
+
+use crate::launch::Launch;
+use crate::{MEDIA_BYTES, text_budget};
+
+const MIB: u64 = 1 << 20;
+
+/// The part that the device can map. The mailbox is half of it, since the firmware and the kernel
+/// take some of every NUMA node.
+pub const SHARED: u64 = 32 * MIB;
+
+/// A guest may be this large on any host.
+const ALWAYS_ALLOWED: u64 = 416 * MIB;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    pub private: u64,
+}
+
+impl Memory {
+    pub fn for_launch(launch: &Launch<'_>) -> Self {
+        // A header is untrusted, so it cannot ask for more than a part of the host.
+        let most = (host_memory() / 4).max(ALWAYS_ALLOWED);
+        let setup = launch.setup();
+        let has_media = launch.model.projector.is_some();
+        let allowance = plan::Allowance {
+            text_bytes: text_budget(setup.ctx, setup.parallel),
+            media_bytes: if has_media { MEDIA_BYTES } else { 0 },
+        };
+        let needed = || plan::guest_bytes(launch.header, &setup, allowance).min(most);
+        Self::of(launch.settings.guest_memory.unwrap_or_else(needed))
+    }
+
+    fn of(total: u64) -> Self {
+        Self {
+            private: total.saturating_sub(SHARED).next_multiple_of(8 * MIB),
+        }
+    }
+
+    pub fn total(self) -> u64 {
+        self.private + SHARED
+    }
+
+    /// The guest's physical address of the shared part, which comes last.
+    pub fn shared_base(self, arch: Arch) -> u64 {
+        let gap = match arch {
+            // A q35 machine this large keeps 2 GiB low and the rest above 4 GiB.
+            Arch::X86_64 if self.total() >= 0xb000_0000 => 2 << 30,
+            Arch::X86_64 => 0,
+            // The first GiB is for devices.
+            Arch::Arm64 => 1 << 30,
+        };
+        self.private + gap
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shared_part_moves_above_the_hole_in_a_large_guest() {
+        assert_eq!(Memory::of(320 * MIB).shared_base(Arch::X86_64), 288 * MIB);
+        assert_eq!(Memory::of(2808 * MIB).shared_base(Arch::X86_64), 2776 * MIB);
+        assert_eq!(
+            Memory::of(2816 * MIB).shared_base(Arch::X86_64),
+            (2784 + 2048) * MIB
+        );
+    }
+}

@@ -1,0 +1,269 @@
+//! The two ways to start a guest: by booting it, and from a snapshot.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use engine::{Image, Key};
+use files::At;
+use platform::shared_memory;
+use wire::boot::{BootConfig, GREETING};
+use wire::mux::{self, Side};
+
+use super::Board;
+use super::command::{Machine, QemuFds};
+use super::guest::{self, QemuGuest};
+use super::memory::{Memory, SHARED};
+use super::monitor::{Monitor, with_timeout};
+use crate::drivers::GuestSlot;
+use crate::drivers::device::Device;
+use crate::launch::Launch;
+use crate::placement::Placement;
+use crate::process::{ProcessGroup, Stop};
+use crate::snapshot::{Conditions, Part, Snapshot, VirtualHardware, pages};
+use crate::{BootInfo, Error, accel, arguments, lock, weights};
+
+pub struct Starter<'a> {
+    launch: &'a Launch<'a>,
+    placement: Placement,
+    conditions: Conditions,
+    boot_config: BootConfig,
+    memory: Memory,
+    slot: &'a GuestSlot,
+}
+
+/// A guest whose processes have been started, and our ends of their sockets and memory.
+struct Spawned {
+    hardware: VirtualHardware,
+    private: File,
+    shared: File,
+    meter: File,
+    link: UnixStream,
+    wake: UnixStream,
+    monitor: UnixStream,
+    device: UnixStream,
+}
+
+impl<'a> Starter<'a> {
+    pub fn new(launch: &'a Launch<'a>, slot: &'a GuestSlot) -> Result<Self, Error> {
+        let (placement, memory) = (Placement::choose(launch)?, Memory::for_launch(launch));
+        let conditions = Conditions::of(launch.home, launch.target)?;
+        Ok(Self {
+            launch,
+            conditions: conditions.with_gpu(placement.gpu()),
+            boot_config: BootConfig {
+                shared_base: memory.shared_base(launch.settings.arch()),
+                files: arguments::files(launch).map(|(name, _)| name).collect(),
+                arguments: arguments::for_device(launch, &placement),
+            },
+            placement,
+            memory,
+            slot,
+        })
+    }
+
+    /// The cache key of the snapshot taken after a boot from `image`.
+    pub fn cache_key(&self, image: &Image) -> Result<Key, Error> {
+        let arch = self.launch.settings.arch();
+        let words = self.boot_config.arguments.iter().map(OsString::as_os_str);
+        let words = words.chain([image.initramfs.as_os_str()]);
+        let key = self
+            .conditions
+            .key(self.launch.model)?
+            .file(&Board::of(arch).qemu.find()?)?;
+        Ok(words
+            .fold(key, |key, word| key.bytes(word.as_encoded_bytes()))
+            .bytes(self.memory.private.to_le_bytes())
+            .bytes(engine::cpu_flags())
+            .bytes([u8::from(accel::availability(arch).is_ok())]))
+    }
+
+    pub fn boot(&self, image: &Image) -> Result<BootInfo, Error> {
+        let (group, arch) = (self.launch.group, self.launch.settings.arch());
+        let boot = |accel, deadline| {
+            let hardware = VirtualHardware {
+                accel,
+                board: Board::of(arch).name.into(),
+                private_bytes: self.memory.private,
+                is_packed: self.placement.uses_cpu(),
+                kernels: self.placement.kernels(self.launch.settings),
+            };
+            let spawned = self.spawn(hardware, shared_memory("mailbox", SHARED)?, Some(image))?;
+            await_greeting(&spawned.link, group, deadline)?;
+            Ok(spawned)
+        };
+        let (_, spawned) = accel::boot_with_best(accel::availability(arch), &group.log, boot)?;
+        self.boot_config.write(&spawned.link)?;
+        self.finish(spawned, None)
+    }
+
+    pub fn resume(&self, path: &Path) -> Result<BootInfo, Error> {
+        let snapshot = &Snapshot::open(path)?;
+        let Some(saved) = &snapshot.manifest.state else {
+            return Err(snapshot.damaged("it holds no state").into());
+        };
+        snapshot.check(&self.conditions.clone().with_cpu(saved.guest.accel))?;
+        // It goes on QEMU's command line.
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.');
+        if !saved.guest.board.chars().all(is_plain) {
+            return Err(snapshot.damaged("it names no board of QEMU's").into());
+        }
+        let outcome = self.load(saved.guest.clone(), snapshot);
+        outcome.map_err(|symptom| {
+            // A process that was given bad bytes may have noticed before the checksum was due.
+            let damage = snapshot.verify().map_err(Error::from);
+            let cause = damage.and_then(|()| self.launch.group.wait(Duration::from_millis(100)));
+            match cause.err().unwrap_or(symptom) {
+                error @ (Error::Stopped | Error::Snapshot(_)) => error,
+                error => snapshot.refused(&error).into(),
+            }
+        })
+    }
+
+    fn load(&self, hardware: VirtualHardware, snapshot: &Snapshot) -> Result<BootInfo, Error> {
+        let shared = shared_memory("mailbox", SHARED)?;
+        snapshot.part(Part::Shared, |part| pages::load(part, &shared))?;
+        let spawned = self.spawn(hardware, shared, None)?;
+        std::thread::scope(|scope| {
+            let device = scope.spawn(|| guest::load_device(snapshot, &spawned.device));
+            let memory = snapshot.part(Part::Private, |part| pages::load(part, &spawned.private));
+            memory.and(device.join().expect("it does not panic"))
+        })?;
+        self.finish(spawned, Some(snapshot))
+    }
+
+    fn spawn(
+        &self,
+        hardware: VirtualHardware,
+        shared: File,
+        image: Option<&Image>,
+    ) -> Result<Spawned, Error> {
+        let (launch, group) = (self.launch, self.launch.group);
+        group.clear();
+        let kernels = hardware.kernels.resolved();
+        let files = weights::attachments(launch, hardware.is_packed.then_some(kernels))?;
+        self.placement.explain(launch, kernels);
+        let (device, control) = UnixStream::pair()?;
+        let (socket, meter) = Device {
+            control: Some(control),
+            resumes: image.is_none(),
+            ..Device::new(launch, self.placement.gpu(), kernels, files)?
+        }
+        .start(shared.try_clone()?, group)?;
+
+        let private = shared_memory("guest", hardware.private_bytes)?;
+        let [link, wake, monitor] = [
+            UnixStream::pair()?,
+            UnixStream::pair()?,
+            UnixStream::pair()?,
+        ];
+        let fds = QemuFds {
+            device: socket,
+            ram: private.try_clone()?,
+            link: link.1,
+            wake: wake.1,
+            monitor: monitor.1,
+        };
+        let disks: Vec<&Path> = arguments::files(launch).map(|(_, path)| path).collect();
+        let machine = Machine {
+            arch: launch.settings.arch(),
+            accel: hardware.accel,
+            memory: Memory {
+                private: hardware.private_bytes,
+            },
+            board: &hardware.board,
+            image,
+            disks: &disks,
+        };
+        group.spawn("guest", machine.command(fds)?)?;
+        Ok(Spawned {
+            hardware,
+            private,
+            shared,
+            meter,
+            link: link.0,
+            wake: with_timeout(wake.0)?,
+            monitor: monitor.0,
+            device: with_timeout(device)?,
+        })
+    }
+
+    fn finish(&self, spawned: Spawned, snapshot: Option<&Snapshot>) -> Result<BootInfo, Error> {
+        let (accel, kernels) = (spawned.hardware.accel, spawned.hardware.kernels.resolved());
+        let guest_memory = Some(spawned.hardware.private_bytes + SHARED);
+        let gpu = self.placement.gpu();
+        let quota = self.launch.settings.host_quota(gpu.is_some());
+        let mut guest = QemuGuest {
+            target: self.launch.target.clone(),
+            server: self.launch.server.clone(),
+            group: Arc::clone(self.launch.group),
+            // The rest is for its graphs, and the commands around its pages.
+            most_device_bytes: quota + gpu.map_or(0, |gpu| gpu.info.free_bytes) + (1 << 30),
+            hardware: spawned.hardware,
+            conditions: self.conditions.clone().with_cpu(accel),
+            private: spawned.private,
+            shared: spawned.shared,
+            monitor: Monitor::new(spawned.monitor)?,
+            wake: spawned.wake,
+            device: spawned.device,
+        };
+        if let Some(snapshot) = snapshot {
+            guest.load_machine(snapshot)?;
+            guest.resume()?;
+        }
+        relay_http(spawned.link, self.launch)?;
+        *lock(self.slot) = Some(Box::new(guest));
+        Ok(BootInfo {
+            accel,
+            guest_memory,
+            meter: Some(spawned.meter),
+            kernels,
+            is_resumed: snapshot.is_some(),
+            ..self.launch.boot_info()
+        })
+    }
+}
+
+fn relay_http(link: UnixStream, launch: &Launch<'_>) -> Result<(), Error> {
+    let (dir, group) = (launch.dir, Arc::clone(launch.group));
+    let listener = UnixListener::bind(launch.server.socket()).at("listen in", dir)?;
+    std::thread::Builder::new()
+        .name("http link".into())
+        .spawn(move || {
+            if let Err(error) = mux::run(link.into(), Side::Host(listener)) {
+                group.stop(Stop::Fault(error.to_string()));
+            }
+        })?;
+    Ok(())
+}
+
+fn await_greeting(
+    mut link: &UnixStream,
+    group: &ProcessGroup,
+    deadline: Duration,
+) -> Result<(), Error> {
+    const STEP: Duration = Duration::from_millis(100);
+    crate::socket::set_timeouts(link, STEP)?;
+    let start = Instant::now();
+    let (mut greeting, mut filled) = ([0; GREETING.len()], 0);
+    while start.elapsed() < deadline && filled < greeting.len() {
+        match link.read(&mut greeting[filled..]) {
+            Ok(count @ 1..) => filled += count,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => group.wait(Duration::ZERO)?,
+            // QEMU is ending, and the group will know why.
+            _ => group.wait(STEP)?,
+        }
+    }
+    if greeting == *GREETING {
+        Ok(())
+    } else {
+        Err(Error::Deadline {
+            what: "the guest's kernel did not reach init",
+            deadline,
+        })
+    }
+}

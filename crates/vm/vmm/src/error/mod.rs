@@ -1,0 +1,78 @@
+mod lume;
+mod snapshot;
+
+use std::io;
+use std::time::Duration;
+
+pub use lume::{LumeError, MOST_GUESTS};
+pub use snapshot::SnapshotError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Engine(#[from] engine::Error),
+    #[error(transparent)]
+    Files(#[from] files::Error),
+    #[error(transparent)]
+    Jail(#[from] jail::Error),
+    #[error(transparent)]
+    Gguf(#[from] models::gguf::Error),
+    #[error(transparent)]
+    Models(#[from] models::Error),
+    #[error(transparent)]
+    Home(#[from] home::Error),
+    #[error(transparent)]
+    Snapshot(#[from] SnapshotError),
+    #[error(transparent)]
+    Lume(#[from] LumeError),
+    #[error("QEMU {0}")]
+    Monitor(String),
+    #[error("the host is out of descriptors, threads or memory: {0}")]
+    Resources(io::Error),
+    #[error("nearmetal cannot run a copy of itself: {0}; start it again")]
+    Program(io::Error),
+    #[error(
+        "the process driver needs a Linux host, as it loads the guest's driver into llama-server; \
+         use --driver qemu, or --driver native"
+    )]
+    ProcessNeedsLinux,
+    #[error("{flag} cannot be passed to llama-server: {reason}")]
+    Flag { flag: String, reason: &'static str },
+    #[error("{flag} has no meaning with --driver {driver}")]
+    Inapplicable {
+        flag: &'static str,
+        driver: home::DriverKind,
+    },
+    #[error("{api} cannot be used: {cause}")]
+    Gpu { api: engine::Api, cause: String },
+    #[error("the {0} back end is not built yet; the first `run` or `serve` builds it")]
+    GpuUnbuilt(engine::Api),
+    /// A jailed process has ended, and this is its own account.
+    #[error("{0}")]
+    Ended(String),
+    #[error("{what} within {} s", .deadline.as_secs())]
+    Deadline {
+        what: &'static str,
+        deadline: Duration,
+    },
+    #[error("a graph ran past the time limit of {} s; if the host is just slow, raise --graph-timeout", .0.as_secs())]
+    Overrun(Duration),
+    #[error("llama-server came up without using the device, and would compute in the guest")]
+    DeviceUnused,
+    #[error("{0}")]
+    NoRoom(String),
+    #[error("it was stopped")]
+    Stopped,
+}
+
+impl From<io::Error> for Error {
+    fn from(cause: io::Error) -> Self {
+        Self::Resources(cause)
+    }
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Resources(errno.into())
+    }
+}

@@ -1,0 +1,131 @@
+//! Finds the GPU that a VM computes on, if any.
+
+use std::fmt;
+use std::io::Seek;
+use std::sync::Arc;
+
+pub use control::GpuInfo;
+use engine::{Api, Engine, GpuBackend};
+use home::{DeviceKind, Home, Settings};
+
+use crate::Error;
+use crate::process::ProcessGroup;
+use control::Job;
+
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub api: Api,
+    pub info: GpuInfo,
+    pub(crate) backend: GpuBackend,
+}
+
+/// What computes.
+#[derive(Clone, Debug)]
+pub enum Hardware {
+    Gpu(Gpu),
+    /// With the reason, unless the CPU was asked for.
+    Cpu(Option<String>),
+}
+
+/// How much time finding the GPU may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effort {
+    /// A second or two. A back end that has not been built counts as no GPU.
+    Look,
+    /// Builds the back end if need be.
+    Prepare,
+    /// Builds it, and measures the GPU's bandwidth.
+    Measure,
+}
+
+impl Hardware {
+    /// Finds the hardware. A GPU that was asked for by name and cannot be had is an error.
+    pub fn find(
+        home: &Home,
+        engine: &Engine,
+        kind: DeviceKind,
+        effort: Effort,
+    ) -> Result<Self, Error> {
+        let find = |api| Gpu::find(home, engine, api, effort).map(Self::Gpu);
+        match kind {
+            DeviceKind::Cpu => Ok(Self::Cpu(None)),
+            DeviceKind::Cuda => find(Api::Cuda),
+            DeviceKind::Metal => find(Api::Metal),
+            DeviceKind::Auto => {
+                Ok(find(Api::NATIVE).unwrap_or_else(|error| Self::Cpu(Some(error.to_string()))))
+            }
+        }
+    }
+
+    /// What would compute, as far as that can be told without building anything. A GPU whose back end
+    /// is built is asked with `effort`.
+    pub fn without_building(
+        home: &Home,
+        settings: &Settings,
+        effort: Effort,
+    ) -> Result<Self, Error> {
+        let engine = match &settings.engine {
+            Some(dir) => Some(Engine::prebuilt(dir)?),
+            None => Engine::cached(&home.cache),
+        };
+        match (engine, settings.device) {
+            (Some(engine), kind) => match Self::find(home, &engine, kind, Effort::Look)? {
+                Self::Gpu(_) if effort != Effort::Look => Self::find(home, &engine, kind, effort),
+                found => Ok(found),
+            },
+            (None, DeviceKind::Auto | DeviceKind::Cpu) => Ok(Self::Cpu(None)),
+            (None, DeviceKind::Cuda) => Err(Error::GpuUnbuilt(engine::Api::Cuda)),
+            (None, DeviceKind::Metal) => Err(Error::GpuUnbuilt(engine::Api::Metal)),
+        }
+    }
+
+    pub fn gpu(&self) -> Option<&Gpu> {
+        match self {
+            Self::Gpu(gpu) => Some(gpu),
+            Self::Cpu(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Hardware {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Gpu(gpu) => write!(f, "on {}", gpu.info.name),
+            Self::Cpu(None) => write!(f, "on the CPU"),
+            Self::Cpu(Some(reason)) => write!(f, "on the CPU. {reason}"),
+        }
+    }
+}
+
+impl Gpu {
+    fn find(home: &Home, engine: &Engine, api: Api, effort: Effort) -> Result<Self, Error> {
+        let backend = if effort == Effort::Look {
+            GpuBackend::cached(&home.cache, engine, api)?.ok_or(Error::GpuUnbuilt(api))?
+        } else {
+            GpuBackend::ensure(&home.cache, engine, api)?
+        };
+        let mut answer = platform::shared_memory("survey", 4096)?;
+        let out = answer.try_clone()?;
+        let command = crate::worker::command(engine, |command| {
+            backend.grant(command);
+            Job::ProbeGpu {
+                engine: engine.dir().into(),
+                library: backend.library.clone(),
+                measure: effort == Effort::Measure,
+                out: command.inherit(out.into()),
+            }
+        })?;
+        let failed = |cause: String| Error::Gpu { api, cause };
+        Arc::<ProcessGroup>::default()
+            .run("GPU probe", command)
+            .map_err(|error| failed(error.to_string()))?;
+        answer.rewind()?;
+        let mut json = serde_json::Deserializer::from_reader(std::io::BufReader::new(answer));
+        Ok(Self {
+            api,
+            info: serde::Deserialize::deserialize(&mut json)
+                .map_err(|error| failed(error.to_string()))?,
+            backend,
+        })
+    }
+}

@@ -1,0 +1,220 @@
+//! One VM, from its start to its end.
+
+use std::fmt::Debug;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use control::Meter;
+use files::Lock;
+use futures_util::future::BoxFuture;
+use home::{Home, RunDir, Target};
+use tokio::net::UnixStream;
+
+use crate::drivers::{self, GuestSlot};
+use crate::launch::Launch;
+use crate::process::{ProcessGroup, Stop};
+use crate::server::{START_TIMEOUT, Server};
+use crate::watchdog::Watchdog;
+use crate::{BootInfo, Error, Log, SaveOptions, Saved, StartOptions, blocking, engine, lock};
+
+/// Each question costs an emulated guest time that it would rather spend on loading.
+const START_POLL: Duration = Duration::from_millis(50);
+
+/// All that a fleet can do with a VM. It exists before it is started, so that it can be stopped and
+/// its log read meanwhile.
+pub trait Instance: Debug + Send + Sync {
+    /// Starts the VM, and ends when its server answers.
+    fn start(self: Arc<Self>, options: StartOptions) -> BoxFuture<'static, Result<(), Error>>;
+
+    /// Ends when the started VM has died, hung or been stopped.
+    fn wait(
+        self: Arc<Self>,
+        has_requests: Box<dyn Fn() -> bool + Send>,
+    ) -> BoxFuture<'static, Error>;
+
+    /// Opens a connection to llama-server.
+    fn connect(&self) -> BoxFuture<'_, io::Result<UnixStream>>;
+
+    /// Saves a VM that has a guest and no request. It blocks.
+    fn save(&self, options: SaveOptions) -> Result<Saved, Error>;
+
+    /// Kills the processes, and blocks until they are gone.
+    fn stop(&self);
+
+    fn log(&self) -> &Log;
+
+    /// How the VM was started, once it has been.
+    fn info(&self) -> Option<&BootInfo>;
+
+    /// The ids of the processes. It blocks while one is being started or killed.
+    fn pids(&self) -> Vec<u32>;
+
+    /// The bytes of weights that the host has taken back since the VM read them.
+    fn paged_out(&self) -> u64;
+
+    fn meter(&self) -> Option<Meter> {
+        self.info()?.meter.as_ref().map(Meter::read)
+    }
+}
+
+pub fn create(home: &Home, target: &Target) -> Arc<dyn Instance> {
+    Arc::new(Processes {
+        home: home.clone(),
+        target: target.clone(),
+        group: ProcessGroup::new(Log::new(target.name())),
+        endpoint: OnceLock::new(),
+        info: OnceLock::new(),
+        guest: Mutex::default(),
+        locks: Mutex::default(),
+        paged_out: 0.into(),
+    })
+}
+
+/// An instance that is made of this host's processes.
+#[derive(Debug)]
+struct Processes {
+    home: Home,
+    target: Target,
+    group: Arc<ProcessGroup>,
+    endpoint: OnceLock<(Server, RunDir)>,
+    info: OnceLock<BootInfo>,
+    guest: GuestSlot,
+    locks: Mutex<Vec<Lock>>,
+    paged_out: AtomicU64,
+}
+
+impl Processes {
+    fn launch(&self, options: &StartOptions) -> Result<BootInfo, Error> {
+        let (home, target, group) = (&self.home, &self.target, &self.group);
+        let Target {
+            model,
+            settings,
+            record,
+            ..
+        } = target;
+        for drift in record
+            .iter()
+            .flat_map(|record| record.drift(home))
+            .flatten()
+        {
+            let set = format!(
+                "`nearmetal vm set {}` with --model or --engine",
+                target.name()
+            );
+            group.log.warn(format_args!("{drift}; {set} pins it anew"));
+        }
+        group.cpus.get_or_init(|| options.scheduler.cpus().into());
+        let dir = RunDir::new(&home.dir)?;
+        let server = Server::in_folder(dir.path())?;
+        let (server, dir) = self.endpoint.get_or_init(|| (server, dir));
+        let (engine, header) = (&engine(home, settings.engine.as_deref())?, &model.header()?);
+        let (dir, locks) = (dir.path(), &self.locks);
+        lock(locks).extend(model.hold()?.into_iter().chain(Lock::share(engine.dir())?));
+        let launch = Launch {
+            home,
+            target,
+            model,
+            settings,
+            options,
+            engine,
+            header,
+            dir,
+            server,
+            group,
+            locks,
+        };
+        drivers::of(settings.driver).start(&launch, &self.guest)
+    }
+
+    fn start_and_wait(&self, options: &StartOptions) -> Result<(), Error> {
+        let info = self.launch(options)?;
+        let (info, start) = (self.info.get_or_init(|| info), Instant::now());
+        while !self.server()?.is_up() {
+            self.group.wait(START_POLL)?;
+            if start.elapsed() > START_TIMEOUT {
+                let what = "llama-server did not come up";
+                return Err(Error::Deadline {
+                    what,
+                    deadline: START_TIMEOUT,
+                });
+            }
+        }
+        // The server warms up before it answers, so by now a device in use has run a graph.
+        if !info.is_resumed && self.meter().is_some_and(|meter| meter.graphs_run == 0) {
+            return Err(Error::DeviceUnused);
+        }
+        self.group.check()
+    }
+
+    fn server(&self) -> io::Result<&Server> {
+        Ok(&self.endpoint.get().ok_or(io::ErrorKind::NotConnected)?.0)
+    }
+}
+
+impl Instance for Processes {
+    fn start(self: Arc<Self>, options: StartOptions) -> BoxFuture<'static, Result<(), Error>> {
+        // A start that outlives a stop has things of its own to let go of.
+        Box::pin(blocking(move || {
+            self.start_and_wait(&options).inspect_err(|_| self.stop())
+        }))
+    }
+
+    fn wait(
+        self: Arc<Self>,
+        has_requests: Box<dyn Fn() -> bool + Send>,
+    ) -> BoxFuture<'static, Error> {
+        Box::pin(blocking(move || {
+            // A model's header and a snapshot's buffers are megabytes, freed on a new thread each time.
+            platform::return_free_memory();
+            let watchdog = Watchdog {
+                group: &self.group,
+                server: self.server().expect("the VM has been started"),
+                limit: self.target.settings.graph_timeout(),
+                meter: &|| self.meter(),
+                has_requests: &has_requests,
+                paged_out: &self.paged_out,
+            };
+            let Err(error) = watchdog.run();
+            error
+        }))
+    }
+
+    fn connect(&self) -> BoxFuture<'_, io::Result<UnixStream>> {
+        Box::pin(async { self.server()?.connect().await })
+    }
+
+    fn save(&self, options: SaveOptions) -> Result<Saved, Error> {
+        lock(&self.guest)
+            .as_mut()
+            .ok_or(Error::Stopped)?
+            .save(options)
+    }
+
+    fn stop(&self) {
+        self.group.stop(Stop::Asked);
+        // This frees the guest's memory, and waits for a snapshot that is being written.
+        lock(&self.guest).take();
+        lock(&self.locks).clear();
+        if let Some((_, dir)) = self.endpoint.get() {
+            drop(std::fs::remove_dir_all(dir.path()));
+        }
+    }
+
+    fn log(&self) -> &Log {
+        &self.group.log
+    }
+
+    fn info(&self) -> Option<&BootInfo> {
+        self.info.get()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        self.group.pids()
+    }
+
+    fn paged_out(&self) -> u64 {
+        self.paged_out.load(Ordering::Relaxed)
+    }
+}

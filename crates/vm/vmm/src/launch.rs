@@ -1,0 +1,123 @@
+//! What a driver is given, and what it gives back.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use control::Kernels;
+use engine::Engine;
+use files::Lock;
+use home::{DeviceKind, Home, Settings, Target};
+use models::Model;
+use models::gguf::Header;
+use plan::Setup;
+use scheduler::Scheduler;
+
+use crate::gpu::{Effort, Hardware};
+use crate::process::ProcessGroup;
+use crate::server::Server;
+use crate::{Accel, Error, lock};
+
+/// What a start needs besides its target.
+#[derive(Debug)]
+pub struct StartOptions {
+    pub scheduler: Scheduler,
+    /// The snapshots to resume from, the best first. Those that do not exist are passed over.
+    pub snapshots: Vec<Source>,
+    /// The folder of cached snapshots of guests that have only booted. They are tried last.
+    pub boot_snapshots: Option<PathBuf>,
+}
+
+/// A snapshot that a VM may resume from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub path: PathBuf,
+    pub on_failure: OnFailure,
+}
+
+/// What is done when a snapshot cannot be resumed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnFailure {
+    /// The start fails.
+    Fail,
+    /// The next snapshot is tried.
+    Skip,
+    /// The next is tried, and this one is deleted if it is damaged or does not fit.
+    Discard,
+}
+
+/// How a VM was started.
+#[derive(Debug, Default)]
+pub struct BootInfo {
+    pub accel: Accel,
+    pub guest_memory: Option<u64>,
+    /// The tokens of context for each request.
+    pub ctx: u32,
+    pub kernels: Kernels,
+    /// The file in which the device keeps its meter, if there is a device.
+    pub meter: Option<File>,
+    pub is_resumed: bool,
+    /// The path at which a snapshot of this fresh boot would be found by later starts.
+    pub boot_snapshot: Option<PathBuf>,
+}
+
+/// One start of one VM.
+pub struct Launch<'a> {
+    pub home: &'a Home,
+    pub target: &'a Target,
+    pub model: &'a Model,
+    pub settings: &'a Settings,
+    pub options: &'a StartOptions,
+    pub engine: &'a Engine,
+    pub header: &'a Header,
+    /// The VM's private folder, in which `server` has its socket.
+    pub dir: &'a Path,
+    pub server: &'a Server,
+    pub group: &'a Arc<ProcessGroup>,
+    /// The locks that keep `rm` and `prune` off the VM's files until it has ended.
+    pub locks: &'a Mutex<Vec<Lock>>,
+}
+
+impl Launch<'_> {
+    pub fn ctx(&self) -> u32 {
+        self.settings.ctx(self.header.context_length())
+    }
+
+    pub fn threads(&self) -> u16 {
+        self.options.scheduler.threads(self.settings)
+    }
+
+    pub fn setup(&self) -> Setup {
+        self.settings.setup(Some(self.header))
+    }
+
+    pub fn hardware(&self) -> Result<Hardware, Error> {
+        Hardware::find(
+            self.home,
+            self.engine,
+            self.settings.device,
+            Effort::Prepare,
+        )
+    }
+
+    /// The description of a VM that has neither a Linux guest nor a device.
+    pub fn boot_info(&self) -> BootInfo {
+        BootInfo {
+            ctx: self.ctx(),
+            kernels: Kernels::Engine,
+            ..BootInfo::default()
+        }
+    }
+
+    /// Says what computes: in the VM's log, and to the user unless that is no news.
+    pub fn report(&self, choice: &impl Display) {
+        static LAST: Mutex<String> = Mutex::new(String::new());
+        let (text, mut last) = (format!("Computing {choice}"), lock(&LAST));
+        self.group.log.note(&text);
+        if *last != text && self.settings.device != DeviceKind::Cpu {
+            tracing::info!("{text}");
+            *last = text;
+        }
+    }
+}

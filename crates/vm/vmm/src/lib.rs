@@ -1,0 +1,54 @@
+//! One VM. It is made from a plain description, a [`home::Target`], and knows of no other VM.
+//!
+//! An [`Instance`] starts its processes through one of the [`drivers`], watches them, and saves and
+//! stops them. Whatever the driver, llama-server then answers on a Unix socket.
+
+#![forbid(unsafe_code)]
+
+pub mod accel;
+mod arguments;
+pub mod drivers;
+mod error;
+mod footprint;
+pub mod gpu;
+mod instance;
+mod launch;
+mod log;
+mod placement;
+mod prepare;
+mod process;
+mod server;
+pub mod snapshot;
+mod socket;
+mod tools;
+mod watchdog;
+pub mod weights;
+mod worker;
+
+pub use accel::Accel;
+pub use drivers::{SaveOptions, Saved};
+pub use error::{Error, LumeError, SnapshotError};
+pub use footprint::Footprint;
+pub use instance::{Instance, create};
+pub use launch::{BootInfo, OnFailure, Source, StartOptions};
+pub use log::Log;
+pub use prepare::{check, prepare, warn_of_missing_protections};
+pub use server::{MEDIA_BYTES, text_budget};
+pub use tools::{engine, pull};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Runs `work` off the runtime's one thread, which carries every stream's tokens.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(done) => done,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down, and is about to drop this task too.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// Locks `mutex`, even after a panic: one VM's fault must not stop the others.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,100 @@
+//! Which of a model's layers go on the GPU, and which stay on the host's CPU.
+
+use std::fmt;
+
+use control::Kernels;
+use home::Settings;
+use plan::{Anatomy, Split};
+use wire::boot::DEVICE_PREFIX;
+
+use crate::Error;
+use crate::gpu::{Gpu, Hardware};
+use crate::launch::Launch;
+
+#[derive(Debug)]
+pub struct Placement {
+    hardware: Hardware,
+    split: Split,
+}
+
+impl Placement {
+    pub fn choose(launch: &Launch<'_>) -> Result<Self, Error> {
+        let hardware = launch.hardware()?;
+        let model = Anatomy::new(launch.model, launch.header);
+        let setup = launch.setup();
+        let free = hardware.gpu().map_or(0, |gpu| gpu.info.free_bytes);
+        let split = Split::new(&model, &setup, free);
+        let placement = Self { hardware, split };
+        launch.report(&placement);
+        Ok(placement)
+    }
+
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.hardware.gpu()
+    }
+
+    /// Whether the host's CPU multiplies by any of the weights.
+    pub fn uses_cpu(&self) -> bool {
+        self.gpu().is_none() || self.split.on_cpu > 0
+    }
+
+    /// The kernels that multiply. A GPU has only the engine's.
+    pub fn kernels(&self, settings: &Settings) -> Kernels {
+        if self.uses_cpu() {
+            settings.cpu_kernels()
+        } else {
+            Kernels::Engine
+        }
+    }
+
+    /// Says in the VM's log how to move to our kernels, if a pin or a snapshot keeps it from them.
+    pub fn explain(&self, launch: &Launch<'_>, running: Kernels) {
+        let target = launch.target;
+        let command = match (&target.record, launch.settings.kernels) {
+            _ if !self.uses_cpu() || running == Kernels::Auto.resolved() => return,
+            (Some(_), _) => format!("vm set {} --kernels auto", target.name()),
+            (None, Kernels::Auto) => format!("stop {}", target.name()),
+            (None, Kernels::Engine) => return,
+        };
+        launch.group.log.note(format_args!(
+            "It keeps the engine's kernels, and so its text. To move to ours, which are faster, run `nearmetal {command}`"
+        ));
+    }
+
+    /// llama-server's flags. Unless it is named, llama.cpp may leave a device unused; and it always
+    /// keeps the input layer on its own CPU, unless that is overridden.
+    pub fn arguments(&self) -> String {
+        let (first, second) = (format!("{DEVICE_PREFIX}0"), format!("{DEVICE_PREFIX}1"));
+        let devices = match (self.gpu(), self.split.on_cpu) {
+            (None, _) => first.clone(),
+            // The host's CPU is there for the ops that the GPU lacks.
+            (Some(_), 0) => format!("{first},{second} --tensor-split 1,0"),
+            (Some(_), on_cpu) => {
+                format!(
+                    "{second},{first} --tensor-split {on_cpu},{}",
+                    self.split.layers - on_cpu
+                )
+            }
+        };
+        let input = if self.split.whole || self.gpu().is_none() {
+            first
+        } else {
+            second
+        };
+        format!("--device {devices} --gpu-layers all --override-tensor embd|token_types={input}")
+    }
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.hardware)?;
+        if self.gpu().is_some() && self.split.on_cpu > 0 {
+            let (on_cpu, layers) = (self.split.on_cpu, self.split.layers);
+            write!(
+                f,
+                ", but for {on_cpu} of {layers} layers that do not fit and stay on the host's CPU"
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,225 @@
+//! The host processes of one VM. They live and die together.
+
+use std::io::PipeWriter;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use crate::{Error, Log, lock};
+
+/// When one process ends, how long the others get to end by themselves and say why.
+const GRACE: Duration = Duration::from_millis(200);
+
+#[derive(Debug)]
+struct Member {
+    role: &'static str,
+    child: Child,
+    /// Whether its output has closed. A jailed process has no children, so nothing else holds that open.
+    ended: bool,
+}
+
+#[derive(Debug, Default)]
+struct Members {
+    list: Vec<Member>,
+    /// Why the group was stopped, after which it takes no more members.
+    stopped: Option<Stop>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Stop {
+    Asked,
+    Fault(String),
+}
+
+#[derive(Debug, Default)]
+pub struct ProcessGroup {
+    members: Mutex<Members>,
+    changed: Condvar,
+    /// Where its processes may run, if not everywhere.
+    pub cpus: OnceLock<Vec<usize>>,
+    pub log: Log,
+}
+
+impl ProcessGroup {
+    pub fn new(log: Log) -> Arc<Self> {
+        Arc::new(Self {
+            log,
+            ..Self::default()
+        })
+    }
+
+    fn members(&self) -> MutexGuard<'_, Members> {
+        lock(&self.members)
+    }
+
+    /// Starts a process, whose output goes to the log under `role`.
+    pub fn spawn(
+        self: &Arc<Self>,
+        role: &'static str,
+        mut command: jail::Command,
+    ) -> Result<(), Error> {
+        command.cpus(self.cpus.get().map_or(&[], Vec::as_slice));
+        self.add(role, |writer| {
+            command.stdout(writer.try_clone()?).stderr(writer);
+            Ok(command.spawn()?)
+        })
+    }
+
+    /// Starts a program of the user's, which is not jailed.
+    pub fn spawn_trusted(
+        self: &Arc<Self>,
+        role: &'static str,
+        mut command: Command,
+    ) -> Result<(), Error> {
+        self.add(role, |writer| {
+            command.stdout(writer.try_clone()?).stderr(writer);
+            Ok(jail::spawn_tethered(command)?)
+        })
+    }
+
+    fn add(
+        self: &Arc<Self>,
+        role: &'static str,
+        spawn: impl FnOnce(PipeWriter) -> Result<Child, Error>,
+    ) -> Result<(), Error> {
+        let (output, writer) = std::io::pipe()?;
+        let mut members = self.members();
+        members.check()?;
+        let child = spawn(writer)?;
+        let (group, pid) = (Arc::clone(self), child.id());
+        members.list.push(Member {
+            role,
+            child,
+            ended: false,
+        });
+        std::thread::Builder::new()
+            .name(format!("{role} log"))
+            .spawn(move || {
+                group.log.drain(role, output);
+                group
+                    .members()
+                    .list
+                    .iter_mut()
+                    .filter(|member| member.child.id() == pid)
+                    .for_each(|member| member.ended = true);
+                group.changed.notify_all();
+            })?;
+        Ok(())
+    }
+
+    /// Runs one process to its end, in a group that has no other.
+    pub fn run(self: &Arc<Self>, role: &'static str, command: jail::Command) -> Result<(), Error> {
+        self.spawn(role, command)?;
+        let ended = self
+            .changed
+            .wait_while(self.members(), |members| members.are_running());
+        let mut members = ended.unwrap_or_else(PoisonError::into_inner);
+        members.check()?;
+        let status = members.list.remove(0).child.wait()?;
+        match status.code() {
+            Some(0) => Ok(()),
+            Some(1) => Err(Error::Ended(self.log.exit_reason(role))),
+            _ => Err(self.ended(role, status)),
+        }
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.members()
+            .list
+            .iter()
+            .map(|member| member.child.id())
+            .collect()
+    }
+
+    /// Waits for `time`, unless the group ends first: then it kills what is left, and says why.
+    pub fn wait(&self, time: Duration) -> Result<(), Error> {
+        let wait_while = |time, condition: fn(&mut Members) -> bool| {
+            self.changed
+                .wait_timeout_while(self.members(), time, condition)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0
+        };
+        if wait_while(time, |members| members.are_running()).are_running() {
+            return Ok(());
+        }
+        let mut members = wait_while(GRACE, |members| {
+            members.list.iter().any(|member| !member.ended)
+        });
+        members.check()?;
+        // A device that ends well has only lost its guest, so a failure is the better explanation.
+        let ended = members.kill().into_iter();
+        let (role, status) = ended
+            .rev()
+            .min_by_key(|(_, status)| status.success())
+            .ok_or(Error::Stopped)?;
+        Err(self.ended(role, status))
+    }
+
+    /// Fails if the group has been stopped.
+    pub fn check(&self) -> Result<(), Error> {
+        self.members().check()
+    }
+
+    fn ended(&self, role: &str, status: ExitStatus) -> Error {
+        let how = if status.success() {
+            String::new()
+        } else {
+            format!(" ({status})")
+        };
+        let words = self.log.exit_reason(role);
+        Error::Ended(format!(
+            "the {role} ended{how}{}{words}",
+            if words.is_empty() { "" } else { ": " }
+        ))
+    }
+
+    /// Hands the members over, so that their end is no longer the group's.
+    pub fn release(&self) -> Vec<(&'static str, Child)> {
+        let members = std::mem::take(&mut self.members().list).into_iter();
+        members.map(|member| (member.role, member.child)).collect()
+    }
+
+    /// Kills the members, so that others can be tried.
+    pub fn clear(&self) {
+        self.members().kill();
+    }
+
+    /// Kills the members for good. When this returns they are gone.
+    pub fn stop(&self, why: Stop) {
+        let mut members = self.members();
+        members.stopped.get_or_insert(why);
+        members.kill();
+        self.changed.notify_all();
+    }
+}
+
+impl Members {
+    fn are_running(&self) -> bool {
+        self.stopped.is_none() && !self.list.iter().any(|member| member.ended)
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        match &self.stopped {
+            None => Ok(()),
+            Some(Stop::Asked) => Err(Error::Stopped),
+            Some(Stop::Fault(cause)) => Err(Error::Ended(cause.clone())),
+        }
+    }
+
+    /// Kills the members, and returns those that had ended by themselves. A child's id is ours until we have waited for
+    /// it, so the signal cannot reach a stranger.
+    fn kill(&mut self) -> Vec<(&'static str, ExitStatus)> {
+        self.list
+            .iter_mut()
+            .for_each(|member| drop(member.child.kill()));
+        let reap = |mut member: Member| {
+            member
+                .child
+                .wait()
+                .ok()
+                .filter(|_| member.ended)
+                .map(|status| (member.role, status))
+        };
+        self.list.drain(..).filter_map(reap).collect()
+    }
+}

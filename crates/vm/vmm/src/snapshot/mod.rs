@@ -1,0 +1,10 @@
+//! The snapshot file. `docs/snapshots.md` describes its format.
+
+mod conditions;
+mod draft;
+mod file;
+pub(crate) mod pages;
+
+pub use conditions::Conditions;
+pub use draft::{Draft, link, sweep};
+pub use file::{Manifest, Part, SavedState, Snapshot, VirtualHardware};

@@ -1,0 +1,91 @@
+//! Notices a running VM that has died, hung or lost its weights from memory.
+
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use control::Meter;
+use plan::units::show;
+use platform::Resident;
+
+use crate::Error;
+use crate::process::ProcessGroup;
+use crate::server::Server;
+
+const TICK: Duration = Duration::from_millis(500);
+
+/// Code and headers that were read once at the start are mapped from files too, and a host may take
+/// those back at no cost.
+const HARMLESS_LOSS: u64 = 32 << 20;
+
+pub struct Watchdog<'a> {
+    pub group: &'a ProcessGroup,
+    pub server: &'a Server,
+    /// The longest that a graph may run. A kernel cannot be interrupted, so this is kept by killing.
+    pub limit: Duration,
+    pub meter: &'a dyn Fn() -> Option<Meter>,
+    pub has_requests: &'a dyn Fn() -> bool,
+    /// Where the bytes of weights that have been paged out are published.
+    pub paged_out: &'a AtomicU64,
+}
+
+impl Watchdog<'_> {
+    /// Blocks until the VM cannot go on, and says why.
+    pub fn run(&self) -> Result<Infallible, Error> {
+        let (mut request, mut stuck_for) = (0, Duration::ZERO);
+        let (mut most_mapped, mut warning) = (0, None);
+        loop {
+            self.check_paging(&mut most_mapped, &mut warning);
+            self.group.wait(TICK)?;
+            // Time spent waiting for the hardware is not held against a graph.
+            let Some(meter) = (self.meter)().filter(|meter| !meter.is_waiting()) else {
+                continue;
+            };
+            let is_stuck = meter.requests == request && (meter.is_busy() || (self.has_requests)());
+            stuck_for = if is_stuck {
+                stuck_for + TICK
+            } else {
+                Duration::ZERO
+            };
+            request = meter.requests;
+            if stuck_for < self.limit {
+                continue;
+            }
+            if meter.is_busy() {
+                return Err(Error::Overrun(self.limit));
+            }
+            // A client that reads slowly also keeps the device idle, but the server then still answers.
+            if !self.server.is_up() {
+                let what = "llama-server has frozen: it made no progress";
+                return Err(Error::Deadline {
+                    what,
+                    deadline: self.limit,
+                });
+            }
+            stuck_for = Duration::ZERO;
+        }
+    }
+
+    /// Warns when the host takes back weights that the VM has read. They are mapped from a file, so
+    /// nothing fails: each token just waits for the disk.
+    fn check_paging(&self, most_mapped: &mut u64, warning: &mut Option<String>) {
+        // The first process is the one that computes.
+        let first = self.group.pids().first().copied();
+        let Some(mapped) = first.and_then(|pid| Resident::of(pid)?.files) else {
+            return;
+        };
+        *most_mapped = mapped.max(*most_mapped);
+        let tolerated = (*most_mapped / 20).max(HARMLESS_LOSS);
+        let lost = Some(*most_mapped - mapped).filter(|&lost| lost > tolerated);
+        self.paged_out.store(lost.unwrap_or(0), Ordering::Relaxed);
+        if let Some(old) = warning.take_if(|_| lost.is_none()) {
+            self.group.log.retract(&old);
+        }
+        if let (Some(lost), None) = (lost, &warning) {
+            self.group.log.warn(warning.insert(format!(
+                "its weights are being paged out ({} so far), so it will be slow; free some of the host's memory",
+                show(lost)
+            )));
+        }
+    }
+}
