@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
 
 use control::{Config, Kernels};
-use device::{Session};
-use fuzz::{Case, Guest, engine, form, use_packed_weight, work};
+use device::Session;
+use fuzz::{Case, Guest, engine, signature, use_packed_weight, work};
 use ggml_sys::Op;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -21,7 +21,7 @@ use wire::{boot, mailbox};
 
 /// Dense, mixture of experts, and recurrent.
 const MODELS: &str = "^(llama|gpt-oss|qwen35)$";
-const SEEDS_PER_FORM: usize = 2;
+const SEEDS_PER_SIGNATURE: usize = 2;
 const MAX_NODE_WORK: u64 = 1 << 26;
 const MAX_REQUEST: usize = 4096;
 
@@ -131,16 +131,16 @@ impl Seeds {
     }
 
     fn add_node(&mut self, case: Case) {
-        let Some(outline) = case.outline() else {
+        let Some(topology) = case.topology() else {
             return;
         };
-        let (tensors, cost) = (outline.tensors(), work(&outline));
+        let (tensors, cost) = (topology.tensors(), work(&topology));
         if let Some(node) = tensors.last().filter(|_| cost <= MAX_NODE_WORK) {
-            let cheapest = self.nodes.entry(form(node, tensors)).or_default();
+            let cheapest = self.nodes.entry(signature(node, tensors)).or_default();
             cheapest.push((cost, case));
             cheapest.sort_by_key(|&(cost, _)| cost);
             cheapest.dedup_by_key(|&mut (cost, _)| cost);
-            cheapest.truncate(SEEDS_PER_FORM);
+            cheapest.truncate(SEEDS_PER_SIGNATURE);
         }
     }
 

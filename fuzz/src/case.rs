@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use check::{Layout, Outline};
+use check::{Layout, Topology};
 use ggml_sys::{Op, Type};
 use wire::message::{Address, Handle, Tensor};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -18,7 +18,7 @@ pub const NOISE: &[u8] = b"\x3c\x31\xad\x38\x2a\xb9\x35\x2e\xb3\x3a\xa9\x37\x30"
 pub struct Entry {
     pub tensor: Tensor,
     /// Moves the tensor after its buffer has been sized, and so perhaps out of it.
-    pub nudge: i64,
+    pub shift: i64,
     /// Its contents, over and over. For floats, all zero stands for [`NOISE`].
     pub values: [i32; 8],
 }
@@ -26,7 +26,7 @@ pub struct Entry {
 /// A command about up to two tensors. Numbers wrap around, so that any bytes are a step.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Step {
+pub struct CaseStep {
     pub action: u32,
     pub tensor: u16,
     pub other: u16,
@@ -59,12 +59,12 @@ struct Header {
 #[derive(Clone, Debug)]
 pub struct Case {
     pub entries: Vec<Entry>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<CaseStep>,
     /// Whether tensors lie against the fence before their buffer, or the one after it.
     pub at_start: bool,
 }
 
-impl Step {
+impl CaseStep {
     pub fn new(action: Action) -> Self {
         Self {
             action: action as u32,
@@ -128,7 +128,7 @@ impl Case {
         let mut case = Self {
             entries: tensors.iter().map(entry).collect(),
             steps: [Action::Query, Action::Define, Action::Run]
-                .map(Step::new)
+                .map(CaseStep::new)
                 .into(),
             at_start: false,
         };
@@ -143,7 +143,7 @@ impl Case {
                 _ => case.detach(number),
             }
         }
-        case.aim_copies();
+        case.fix_copy_targets();
         case
     }
 
@@ -156,7 +156,7 @@ impl Case {
         }
         let (header, rest) = Header::read_from_prefix(bytes).ok()?;
         let (steps, entries) =
-            rest.split_at_checked(usize::from(header.steps) * size_of::<Step>())?;
+            rest.split_at_checked(usize::from(header.steps) * size_of::<CaseStep>())?;
         let case = Self {
             entries: list(entries),
             steps: list(steps),
@@ -183,8 +183,8 @@ impl Case {
         self.entries.iter().map(|entry| entry.tensor).collect()
     }
 
-    pub fn outline(&self) -> Option<Outline> {
-        Outline::check(&self.tensors()).ok()
+    pub fn topology(&self) -> Option<Topology> {
+        Topology::check(&self.tensors()).ok()
     }
 
     /// Moves a tensor to a buffer of its own.
@@ -198,7 +198,7 @@ impl Case {
     }
 
     /// Puts the result of each copy where its second operand is, as the checker demands.
-    pub fn aim_copies(&mut self) {
+    pub fn fix_copy_targets(&mut self) {
         for number in 0..self.entries.len() {
             let node = self.entries[number].tensor;
             if node.op == Op::Cpy as u32

@@ -15,7 +15,7 @@ use wire::message::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::case::{Action, Case, Entry, FILE, Step};
+use crate::case::{Action, Case, CaseStep, Entry, FILE};
 use crate::{model, work};
 
 const QUOTA: u64 = 64 << 20;
@@ -26,7 +26,7 @@ const PAGE: u64 = 4096;
 const SLACK: u64 = 256;
 /// Room after the tensors, in which a short overrun shows.
 const MARGIN: u64 = 64;
-const PAINT: u64 = 0x2d;
+const FILL_BYTE: u64 = 0x2d;
 
 pub struct Guest {
     session: Session,
@@ -58,8 +58,8 @@ impl Guest {
     /// Returns whether the graph ran. As for a real guest, the first refusal is the end.
     pub fn play(&mut self, case: &Case) -> bool {
         let affordable = case
-            .outline()
-            .is_some_and(|outline| work(&outline) <= MAX_WORK);
+            .topology()
+            .is_some_and(|topology| work(&topology) <= MAX_WORK);
         let runs = self.session.meter().graphs_run;
         self.file = self
             .create(MapFile {
@@ -69,7 +69,7 @@ impl Guest {
                 size: model::size(),
             })
             .unwrap();
-        let entries = self.place(case);
+        let entries = self.make_buffers(case);
         for step in &case.steps {
             let skipped = matches!(step.action(), Action::Run) && !affordable;
             if !skipped && self.take(step, &entries).is_err() {
@@ -94,7 +94,7 @@ impl Guest {
     }
 
     /// Makes and fills the case's buffers, and returns its entries with their real addresses.
-    fn place(&mut self, case: &Case) -> Vec<Entry> {
+    fn make_buffers(&mut self, case: &Case) -> Vec<Entry> {
         let mut extents = BTreeMap::new();
         for entry in &case.entries {
             let Address { buffer, offset } = entry.tensor.address;
@@ -112,7 +112,7 @@ impl Guest {
             },
         )]);
         for (name, extent) in extents {
-            bases.insert(name, self.fence(extent, case.at_start));
+            bases.insert(name, self.allocate_guarded(extent, case.at_start));
         }
         let mut entries = case.entries.clone();
         for entry in entries.iter_mut().rev() {
@@ -122,7 +122,7 @@ impl Guest {
             address.offset = base
                 .offset
                 .wrapping_add(address.offset)
-                .wrapping_add_signed(entry.nudge);
+                .wrapping_add_signed(entry.shift);
             let to = *address;
             let room = self.buffers.get(&to.buffer.0).copied().unwrap_or(0);
             if !computes(&entry.tensor)
@@ -136,7 +136,7 @@ impl Guest {
     }
 
     /// The place for `extent` bytes in a new buffer, as near to a fence as can be.
-    fn fence(&mut self, extent: u64, at_start: bool) -> Address {
+    fn allocate_guarded(&mut self, extent: u64, at_start: bool) -> Address {
         let extent = extent.next_multiple_of(8);
         let size = (extent + MARGIN + SLACK).next_multiple_of(PAGE) - SLACK;
         let buffer = self.create(Allocate { device: 0, size }).unwrap();
@@ -146,7 +146,7 @@ impl Guest {
                 Fill {
                     to: Address { buffer, offset: 0 },
                     size,
-                    value: PAINT,
+                    value: FILL_BYTE,
                 },
                 &[],
             )
@@ -158,7 +158,7 @@ impl Guest {
         }
     }
 
-    fn take(&mut self, step: &Step, entries: &[Entry]) -> Result<(), Error> {
+    fn take(&mut self, step: &CaseStep, entries: &[Entry]) -> Result<(), Error> {
         let tensors: Vec<_> = entries.iter().map(|entry| entry.tensor).collect();
         let [subject, other] =
             [step.tensor, step.other].map(|number| &entries[usize::from(number) % entries.len()]);

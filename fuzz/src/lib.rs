@@ -16,7 +16,7 @@ pub use case::{Case, Entry};
 pub use guest::Guest;
 pub use mutate::{mutate, use_packed_weight};
 pub use pool::Pool;
-pub use work::{form, work};
+pub use work::{signature, work};
 
 /// The folder of the engine under test.
 pub fn engine() -> PathBuf {

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use control::Weight;
-use device::pack;
 use control::{Attachment, Kernels};
+use device::pack;
 use ggml_sys::Type::{self, *};
 use wire::message::Address;
 use zerocopy::FromZeros;

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use ggml_sys::{FLAG_COMPUTE, Op, Type};
 use wire::message::{Handle, Tensor};
 
-use crate::case::{Action, Case, Entry, FILE, Step};
+use crate::case::{Action, Case, CaseStep, Entry, FILE};
 use crate::{model, work};
 
 const TRIES: usize = 24;
@@ -58,11 +58,11 @@ pub fn mutate(case: &Case, rng: &mut Rng) -> Case {
 }
 
 fn is_promising(case: &Case) -> bool {
-    case.outline().is_some_and(|outline| {
-        let tensors = outline.tensors();
+    case.topology().is_some_and(|topology| {
+        let tensors = topology.tensors();
         let bytes: u64 = tensors.iter().map(|tensor| tensor.layout.span()).sum();
         let whole_model = tensors.len() > 64;
-        whole_model || (1..=CHEAP).contains(&work(&outline)) && bytes <= CHEAP_BYTES
+        whole_model || (1..=CHEAP).contains(&work(&topology)) && bytes <= CHEAP_BYTES
     })
 }
 
@@ -140,7 +140,7 @@ impl<'a> Mutator<'a> {
             18 => use_packed_weight(self.case, node, self.rng).unwrap_or(()),
             _ => self.append(),
         }
-        self.case.aim_copies();
+        self.case.fix_copy_targets();
     }
 
     /// Changes where tensors are, what they hold, or what is done with them.
@@ -150,14 +150,14 @@ impl<'a> Mutator<'a> {
         match self.rng.u8(..16) {
             0..2 => self.case.at_start ^= true,
             2..4 => self.case.entries[target].values = std::array::from_fn(|_| self.word()),
-            4..7 => self.steer(),
+            4..7 => self.set_indices(),
             7..9 => {
                 let shift = self.pick(&[0, 0, 2, 4, 16, 64]);
                 let mut address = self.tensor(other).address;
                 address.offset = address.offset.wrapping_add(shift);
                 self.tensor(target).address = address;
             }
-            9 => self.case.entries[target].nudge = self.number(),
+            9 => self.case.entries[target].shift = self.number(),
             10 => self.tensor(target).address.buffer = self.pick(&[Handle::NONE, FILE, FILE]),
             11 => self.tensor(target).view_src = self.pick(&[other as u16, Tensor::ABSENT]),
             12 => {
@@ -250,7 +250,7 @@ impl<'a> Mutator<'a> {
     }
 
     /// Fills a tensor of integers with indices on and around some tensor's bounds.
-    fn steer(&mut self) {
+    fn set_indices(&mut self) {
         let is_index =
             |entry: &Entry| [Type::I32 as u32, Type::I64 as u32].contains(&entry.tensor.r#type);
         let entries = &mut self.case.entries;
@@ -265,7 +265,7 @@ impl<'a> Mutator<'a> {
     /// Adds a command, and another run to feel its effect.
     fn add_step(&mut self, other: usize) {
         let (near, far) = (self.number(), self.number());
-        let step = Step {
+        let step = CaseStep {
             action: self.rng.u32(..),
             tensor: self.target as u16,
             other: other as u16,
@@ -274,7 +274,7 @@ impl<'a> Mutator<'a> {
         };
         let steps = &mut self.case.steps;
         steps.truncate(self.rng.usize(3..MAX_STEPS));
-        steps.extend([step, Step::new(Action::Run)]);
+        steps.extend([step, CaseStep::new(Action::Run)]);
     }
 
     fn repack(&mut self, number: usize) {

@@ -22,10 +22,13 @@ pub struct Pool(BTreeMap<(u32, bool), Vec<(u64, Case)>>);
 
 impl Pool {
     pub fn add(&mut self, case: &Case, rng: &mut Rng) {
-        let Some(outline) = case.outline().filter(|_| case.entries.len() <= MAX_ENTRIES) else {
+        let Some(topology) = case
+            .topology()
+            .filter(|_| case.entries.len() <= MAX_ENTRIES)
+        else {
             return;
         };
-        let Some(node) = outline.tensors().last().filter(|node| node.computes()) else {
+        let Some(node) = topology.tensors().last().filter(|node| node.computes()) else {
             return;
         };
         let is_product = matches!(node.op, Op::MulMat | Op::MulMatId);
@@ -35,7 +38,7 @@ impl Pool {
                 .iter()
                 .any(|entry| entry.tensor.address.buffer == FILE);
         let cases = self.0.entry((node.op as u32, packed)).or_default();
-        let cost = work(&outline);
+        let cost = work(&topology);
         if cases.len() < CASES_PER_KIND {
             return cases.push((cost, case.clone()));
         }

@@ -2,12 +2,12 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use check::{Outline, Tensor};
+use check::{Tensor, Topology};
 use ggml_sys::Op;
 
 /// A rough count of multiplications. A slow graph is no finding: the supervisor has a time limit.
-pub fn work(outline: &Outline) -> u64 {
-    let tensors = outline.tensors();
+pub fn work(topology: &Topology) -> u64 {
+    let tensors = topology.tensors();
     let nodes = tensors.iter().filter(|tensor| tensor.computes());
     nodes
         .map(|node| node_work(node, tensors))
@@ -49,7 +49,7 @@ fn node_work(node: &Tensor, tensors: &[Tensor]) -> u64 {
 }
 
 /// A hash of what kernels branch on: the op, its mode, and the types and contiguity of its tensors.
-pub fn form(node: &Tensor, tensors: &[Tensor]) -> u64 {
+pub fn signature(node: &Tensor, tensors: &[Tensor]) -> u64 {
     let mut hasher = DefaultHasher::new();
     let mode = match node.op {
         Op::Unary | Op::Glu | Op::Upscale | Op::Tri | Op::Concat | Op::Pool1d | Op::Pool2d => {

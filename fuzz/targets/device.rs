@@ -5,14 +5,14 @@
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use control::{Kernels};
-use fuzz::{Case, Guest, Pool, form, mutate};
+use control::Kernels;
+use fuzz::{Case, Guest, Pool, mutate, signature};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 
 /// libFuzzer sees no coverage in ggml, so it is told of each form of node that ran.
 #[unsafe(link_section = "__libfuzzer_extra_counters")]
 #[used]
-static FORMS: [AtomicU8; 1 << 13] = [const { AtomicU8::new(0) }; 1 << 13];
+static SIGNATURES: [AtomicU8; 1 << 13] = [const { AtomicU8::new(0) }; 1 << 13];
 
 thread_local! {
     static GUESTS: RefCell<[Guest; 2]> = RefCell::new(Kernels::ALL.map(Guest::start));
@@ -27,10 +27,11 @@ fuzz_target!(|bytes: &[u8]| {
                 .map(|guest| guest.play(&case))
                 .contains(&true)
         })
-        && let Some(outline) = case.outline()
+        && let Some(topology) = case.topology()
     {
-        for node in outline.tensors().iter().filter(|node| node.computes()) {
-            FORMS[form(node, outline.tensors()) as usize % FORMS.len()].store(1, Ordering::Relaxed);
+        for node in topology.tensors().iter().filter(|node| node.computes()) {
+            SIGNATURES[signature(node, topology.tensors()) as usize % SIGNATURES.len()]
+                .store(1, Ordering::Relaxed);
         }
         POOL.with_borrow_mut(|pool| pool.add(&case, &mut fastrand::Rng::new()));
     }

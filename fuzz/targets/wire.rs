@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use libfuzzer_sys::fuzz_target;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
-use wire::message::{ALIGN, Command, Fixed, Frame, Request};
+use wire::message::{ALIGN, Command, CommandHeader, Fixed, Request};
 use wire::mux::{self, Side};
 use zerocopy::IntoBytes;
 
@@ -41,7 +41,7 @@ fn decode(bytes: &[u8]) {
         assert!(rest.starts_with(&encoded));
         rest = &rest[encoded.len().next_multiple_of(ALIGN)..];
         if let Command::Define(_, tensors) = command {
-            let _ = check::Outline::check(tensors);
+            let _ = check::Topology::check(tensors);
         }
     }
     assert!(rest.is_empty());
@@ -52,7 +52,7 @@ fn encode(command: Command<'_>) -> Vec<u8> {
     fn bytes<C: Fixed>(fixed: C, tail: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::new();
         fixed.encode(tail, |piece| bytes.extend_from_slice(piece));
-        bytes.truncate(size_of::<Frame>() + size_of::<C>() + tail.len());
+        bytes.truncate(size_of::<CommandHeader>() + size_of::<C>() + tail.len());
         bytes
     }
     match command {

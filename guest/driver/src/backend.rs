@@ -8,7 +8,7 @@ use ggml_sys::{Graph, Tensor};
 use wire::message::{Define, Dependency, Optimize, Optimized};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::registry::{self, Remote};
+use crate::registry::{self, HostDevice};
 use crate::slots::Lookup;
 use crate::{Driver, buffer, driver, encode, fatal};
 
@@ -16,7 +16,7 @@ static GUID: [u8; 16] = *b"nearmetal device";
 
 pub unsafe extern "C" fn init(device: *mut Device, _: *const c_char) -> *mut Backend {
     // SAFETY: ggml's contract.
-    let optimizes = unsafe { Remote::of(device) }.info.optimizes != 0;
+    let optimizes = unsafe { HostDevice::of(device) }.info.optimizes != 0;
     let iface = BackendFns {
         get_name: Some(name),
         free: Some(free),
@@ -74,10 +74,10 @@ unsafe extern "C" fn compute(backend: *mut Backend, graph: *mut Graph) -> Status
         ..
     } = &mut *driver();
     // SAFETY: ggml's contract.
-    let (device, graph) = unsafe { (Remote::of((*backend).device).number, &*graph) };
+    let (device, graph) = unsafe { (HostDevice::of((*backend).device).number, &*graph) };
     let slot = match slots.lookup(graph.uid) {
-        Lookup::Held(slot) => slot,
-        Lookup::Vacated(slot) => {
+        Lookup::Hit(slot) => slot,
+        Lookup::Miss(slot) => {
             // SAFETY: ggml's contract.
             link.queue(
                 &Define { device, slot },
@@ -98,7 +98,7 @@ unsafe extern "C" fn optimize(
     let Driver { link, encoder, .. } = &mut *driver();
     // SAFETY: ggml's contract.
     let (answer, nodes, params) = unsafe {
-        let device = Remote::of((*backend).device).number;
+        let device = HostDevice::of((*backend).device).number;
         let answer = link.ask_bytes(
             &Optimize { device },
             encoder.graph(&*graph, false).as_bytes(),

@@ -14,7 +14,7 @@ use wire::message::{
     Address, Allocate, CopyBytes, DeviceInfo, Fill, Free, Handle, Load, MapFile, SetUsage,
 };
 
-use crate::registry::{self, Remote};
+use crate::registry::{self, HostDevice};
 use crate::slots::Slots;
 use crate::{driver, from_ggml, mapping, query};
 
@@ -108,7 +108,7 @@ unsafe fn new_buffer(
 unsafe extern "C" fn allocate(buffer_type: *mut BufferType, size: usize) -> *mut Buffer {
     // SAFETY: ggml's contract.
     unsafe {
-        let device = Remote::of((*buffer_type).device).number;
+        let device = HostDevice::of((*buffer_type).device).number;
         let handle = driver().link.ask(
             &Allocate {
                 device,
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn from_host_pointer(
 ) -> *mut Buffer {
     // SAFETY: ggml's contract, by which `size` bytes at `data` are readable.
     unsafe {
-        let number = Remote::of(device).number;
+        let number = HostDevice::of(device).number;
         let link = &mut driver().link;
         let handle = if let Some((file, offset)) = mapping::find(data.addr(), size) {
             link.ask(
@@ -169,7 +169,7 @@ unsafe extern "C" fn type_name(buffer_type: *mut BufferType) -> *const c_char {
 
 unsafe extern "C" fn alignment(buffer_type: *mut BufferType) -> usize {
     // SAFETY: ggml's contract.
-    unsafe { Remote::of((*buffer_type).device) }
+    unsafe { HostDevice::of((*buffer_type).device) }
         .info
         .alignment
         .try_into()
@@ -178,7 +178,7 @@ unsafe extern "C" fn alignment(buffer_type: *mut BufferType) -> usize {
 
 unsafe extern "C" fn max_size(buffer_type: *mut BufferType) -> usize {
     // SAFETY: ggml's contract.
-    unsafe { Remote::of((*buffer_type).device) }
+    unsafe { HostDevice::of((*buffer_type).device) }
         .info
         .max_buffer_size
         .try_into()

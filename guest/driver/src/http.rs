@@ -9,7 +9,7 @@ use wire::mux::{self, Side};
 use crate::{fatal, inherited};
 
 /// Does nothing outside a VM, where the gateway connects to the server directly. Call it once.
-pub fn carry() {
+pub fn start_link() {
     if std::env::var_os(LINK_FD).is_none() {
         return;
     }

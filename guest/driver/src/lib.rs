@@ -34,7 +34,7 @@ struct Driver {
     link: link::Link,
     encoder: encode::Encoder,
     slots: slots::Slots,
-    answers: query::Answers,
+    cache: query::QueryCache,
 }
 
 fn driver() -> MutexGuard<'static, Driver> {
@@ -43,7 +43,7 @@ fn driver() -> MutexGuard<'static, Driver> {
             link: link::Link::open(),
             encoder: encode::Encoder::default(),
             slots: slots::Slots::default(),
-            answers: query::Answers::default(),
+            cache: query::QueryCache::default(),
         })
     });
     DRIVER.lock().unwrap_or_else(|error| fatal(error))
@@ -94,6 +94,6 @@ fn inherited(variable: &str) -> OwnedFd {
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_init() -> *mut Registry {
     static HTTP: Once = Once::new();
-    HTTP.call_once(http::carry);
+    HTTP.call_once(http::start_link);
     registry::get()
 }

@@ -8,15 +8,15 @@ use rustc_hash::FxHashMap;
 use wire::message::{AllocSize, Fixed, SupportsOp};
 use zerocopy::IntoBytes;
 
-use crate::registry::Remote;
+use crate::registry::HostDevice;
 use crate::{Driver, driver, from_ggml};
 
 /// Each prompt length brings new shapes, so without a bound this would fill the guest.
-const MAX_ANSWERS: usize = 2048;
+const MAX_CACHED: usize = 2048;
 
 /// Answers by the question's kind, its device and its tensors.
 #[derive(Default)]
-pub struct Answers {
+pub struct QueryCache {
     tables: FxHashMap<(u32, u64), Table>,
 }
 
@@ -28,16 +28,16 @@ unsafe fn ask<Q: Fixed>(question: &Q, device: u64, tensor: &Tensor) -> u64 {
     let Driver {
         link,
         encoder,
-        answers,
+        cache,
         ..
     } = &mut *driver();
     // SAFETY: as the caller promises.
     let tail = unsafe { encoder.query(tensor) }.as_bytes();
-    let table = answers.tables.entry((Q::KIND, device)).or_default();
+    let table = cache.tables.entry((Q::KIND, device)).or_default();
     if let Some(&answer) = table.get(tail) {
         return answer;
     }
-    if table.len() == MAX_ANSWERS {
+    if table.len() == MAX_CACHED {
         table.clear();
     }
     let answer = link.ask(question, tail);
@@ -48,7 +48,7 @@ unsafe fn ask<Q: Fixed>(question: &Q, device: u64, tensor: &Tensor) -> u64 {
 pub unsafe extern "C" fn supports_op(device: *mut Device, tensor: *const Tensor) -> bool {
     // SAFETY: ggml's contract.
     unsafe {
-        let (device, tensor) = (Remote::of(device).number, &*tensor);
+        let (device, tensor) = (HostDevice::of(device).number, &*tensor);
         Op::from_raw(tensor.op).is_some_and(Op::is_empty)
             || ask(&SupportsOp { device }, device, tensor) != 0
     }
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn alloc_size(buffer_type: *mut BufferType, tensor: *const
         LazyLock::new(|| unsafe { from_ggml(c"ggml_op_alloc_size_may_expand") });
     // SAFETY: ggml's contract.
     let size = unsafe {
-        let (device, tensor) = (Remote::of((*buffer_type).device).number, &*tensor);
+        let (device, tensor) = (HostDevice::of((*buffer_type).device).number, &*tensor);
         // ggml lets a back end pad no other tensors, and most are others.
         let may_pad =
             MAY_EXPAND(tensor.op) || Type::from_raw(tensor.r#type).is_some_and(Type::is_quantized);

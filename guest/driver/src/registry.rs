@@ -10,19 +10,19 @@ use ggml_sys::backend::{
     GET_FEATURES, GetFeatures, Registry, RegistryFns,
 };
 use wire::boot::DEVICE_PREFIX;
-use wire::message::{DeviceInfo, Hello, Memory, QueryMemory, VERSION, Welcome};
+use wire::message::{DeviceInfo, Hello, MemoryInfo, QueryMemory, VERSION, Welcome};
 
 use crate::{backend, buffer, driver, query};
 
 /// One of the host's devices.
-pub struct Remote {
+pub struct HostDevice {
     pub number: u64,
     pub name: CString,
     pub info: DeviceInfo,
     buffer_type: *mut BufferType,
 }
 
-impl Remote {
+impl HostDevice {
     /// # Safety
     /// `device` must be one of ours.
     pub unsafe fn of(device: *mut Device) -> &'static Self {
@@ -95,7 +95,7 @@ fn new_device(reg: *mut Registry, number: u64, info: DeviceInfo) -> *mut Device 
     let name = CString::new(format!("{DEVICE_PREFIX}{number}")).expect("it holds no zero");
     // SAFETY: it was made above, and nothing else uses it yet.
     unsafe {
-        (*device).context = leak(Remote {
+        (*device).context = leak(HostDevice {
             number,
             name,
             info,
@@ -117,10 +117,10 @@ unsafe fn devices(registry: *mut Registry) -> &'static [*mut Device] {
 ///
 /// # Safety
 /// `registry` must be ours.
-unsafe fn traits(registry: *mut Registry) -> impl Iterator<Item = *const c_char> {
+unsafe fn feature_names(registry: *mut Registry) -> impl Iterator<Item = *const c_char> {
     // SAFETY: as the caller promises, and a registry of ours lists only our devices.
-    let first = unsafe { Remote::of(devices(registry)[0]) };
-    let names = first.info.traits.split_inclusive(|&byte| byte == 0);
+    let first = unsafe { HostDevice::of(devices(registry)[0]) };
+    let names = first.info.feature_names.split_inclusive(|&byte| byte == 0);
     names.map_while(|name| {
         let name = CStr::from_bytes_with_nul(name).ok()?;
         (!name.is_empty()).then_some(name.as_ptr())
@@ -129,8 +129,8 @@ unsafe fn traits(registry: *mut Registry) -> impl Iterator<Item = *const c_char>
 
 unsafe extern "C" fn registry_name(registry: *mut Registry) -> *const c_char {
     // SAFETY: ggml's contract.
-    let card = unsafe { traits(registry) }.next();
-    card.unwrap_or(c"nearmetal".as_ptr())
+    let gpu = unsafe { feature_names(registry) }.next();
+    gpu.unwrap_or(c"nearmetal".as_ptr())
 }
 
 unsafe extern "C" fn function(_: *mut Registry, name: *const c_char) -> *mut c_void {
@@ -146,7 +146,7 @@ unsafe extern "C" fn features(registry: *mut Registry) -> *const Feature {
     static LIST: OnceLock<AtomicPtr<Feature>> = OnceLock::new();
     let list = LIST.get_or_init(|| {
         // SAFETY: ggml's contract.
-        let names = unsafe { traits(registry) }.skip(1).chain([null()]);
+        let names = unsafe { feature_names(registry) }.skip(1).chain([null()]);
         let value = c"1".as_ptr();
         let list = Vec::from_iter(names.map(|name| Feature { name, value }));
         list.leak().as_mut_ptr().into()
@@ -166,12 +166,12 @@ unsafe extern "C" fn device(registry: *mut Registry, index: usize) -> *mut Devic
 
 pub unsafe extern "C" fn name(device: *mut Device) -> *const c_char {
     // SAFETY: ggml's contract.
-    unsafe { Remote::of(device) }.name.as_ptr()
+    unsafe { HostDevice::of(device) }.name.as_ptr()
 }
 
 unsafe extern "C" fn description(device: *mut Device) -> *const c_char {
     // SAFETY: ggml's contract.
-    let text = &unsafe { Remote::of(device) }.info.description;
+    let text = &unsafe { HostDevice::of(device) }.info.description;
     CStr::from_bytes_until_nul(text)
         .unwrap_or_default()
         .as_ptr()
@@ -181,9 +181,9 @@ unsafe extern "C" fn memory(device: *mut Device, free: *mut usize, total: *mut u
     let size = |bytes: u64| bytes.try_into().unwrap_or(usize::MAX);
     // SAFETY: ggml's contract.
     unsafe {
-        let memory: Memory = driver().link.ask(
+        let memory: MemoryInfo = driver().link.ask(
             &QueryMemory {
-                device: Remote::of(device).number,
+                device: HostDevice::of(device).number,
             },
             &[],
         );
@@ -201,7 +201,7 @@ unsafe extern "C" fn props(device: *mut Device, props: *mut DeviceProps) {
         r#async: true,
         host_buffer: false,
         // SAFETY: ggml's contract.
-        buffer_from_host_ptr: unsafe { Remote::of(device) }.info.maps_files != 0,
+        buffer_from_host_ptr: unsafe { HostDevice::of(device) }.info.maps_files != 0,
         events: false,
         mmap_support: true,
     };
@@ -223,7 +223,7 @@ unsafe extern "C" fn props(device: *mut Device, props: *mut DeviceProps) {
 
 pub unsafe extern "C" fn buffer_type(device: *mut Device) -> *mut BufferType {
     // SAFETY: ggml's contract.
-    unsafe { Remote::of(device) }.buffer_type
+    unsafe { HostDevice::of(device) }.buffer_type
 }
 
 unsafe extern "C" fn supports_buffer_type(device: *mut Device, candidate: *mut BufferType) -> bool {

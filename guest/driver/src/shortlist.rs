@@ -2,7 +2,7 @@
 //!
 //! For each token, `common_sampler_sample` lists every word as a candidate, which is slow in an
 //! emulator. Where its chain starts with top-k, after nothing but a few biases, we hand it only the
-//! candidates that [can matter](top_k::contenders). It takes them as it would a back end's. If a
+//! candidates that [can matter](top_k::survivors). It takes them as it would a back end's. If a
 //! grammar rejects the sampled token, the second attempt gets the whole vocabulary.
 
 use std::cell::RefCell;
@@ -20,17 +20,17 @@ type Context = *mut c_void;
 const MAX_BIASES: usize = 64;
 
 /// What we know of a live sampler.
-enum Known {
+enum SamplerInfo {
     TopK(usize),
     /// The tokens that it changes, in order.
     Bias(Vec<usize>),
     /// A chain that is the first to see the candidates: no reasoning budget comes before it.
-    Unpreceded,
+    FirstChain,
 }
 
 /// By the samplers' addresses.
-fn known() -> MutexGuard<'static, FxHashMap<usize, Known>> {
-    static KNOWN: LazyLock<Mutex<FxHashMap<usize, Known>>> = LazyLock::new(Mutex::default);
+fn known() -> MutexGuard<'static, FxHashMap<usize, SamplerInfo>> {
+    static KNOWN: LazyLock<Mutex<FxHashMap<usize, SamplerInfo>>> = LazyLock::new(Mutex::default);
     KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -50,13 +50,13 @@ thread_local! {
 }
 
 pub fn note_top_k(sampler: Raw, k: usize) {
-    known().insert(sampler.addr(), Known::TopK(k));
+    known().insert(sampler.addr(), SamplerInfo::TopK(k));
 }
 
 /// To be called before a sampler that is not null is applied.
 pub fn note_applied(sampler: Raw) {
     if CALL.with_borrow_mut(|call| call.chain.take()) == Some(sampler) {
-        known().insert(sampler.addr(), Known::Unpreceded);
+        known().insert(sampler.addr(), SamplerInfo::FirstChain);
     }
 }
 
@@ -71,7 +71,7 @@ struct Bias {
 /// As for llama.cpp's.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn llama_sampler_init_logit_bias(
-    words: i32,
+    n_vocab: i32,
     count: i32,
     biases: *const Bias,
 ) -> Raw {
@@ -79,7 +79,7 @@ unsafe extern "C" fn llama_sampler_init_logit_bias(
     let sampler = unsafe {
         call!(
             c"llama_sampler_init_logit_bias" as fn(i32, i32, *const Bias) -> Raw,
-            words,
+            n_vocab,
             count,
             biases
         )
@@ -91,7 +91,7 @@ unsafe extern "C" fn llama_sampler_init_logit_bias(
         tokens.sort_unstable();
         // In a shortlist, a token would get only the first of two biases.
         if tokens.is_sorted_by(|a, b| a < b) {
-            known().insert(sampler.addr(), Known::Bias(tokens));
+            known().insert(sampler.addr(), SamplerInfo::Bias(tokens));
         }
     }
     sampler
@@ -140,13 +140,12 @@ unsafe fn shortlist(chain: Raw, context: Context, row: i32, call: &mut Call) -> 
             // One that does nothing has a `?` before its name, and one on the device a `+`.
             match (name(member).to_bytes(), known.get(&member.addr())) {
                 ([b'?', ..], _) => {}
-                (b"logit-bias", Some(Known::Bias(tokens))) if biased.is_none() => {
+                (b"logit-bias", Some(SamplerInfo::Bias(tokens))) if biased.is_none() => {
                     biased = Some(&tokens[..])
                 }
-                (b"top-k", Some(&Known::TopK(k))) => {
+                (b"top-k", Some(&SamplerInfo::TopK(k))) => {
                     let bits = logit_bits(context, row)?;
-                    let kept =
-                        top_k::contenders(bits, |&bits| bits, k, biased.unwrap_or_default())?;
+                    let kept = top_k::survivors(bits, |&bits| bits, k, biased.unwrap_or_default())?;
                     call.logit_bits = kept.iter().map(|&token| bits[token]).collect();
                     call.tokens = kept
                         .into_iter()
@@ -170,7 +169,7 @@ unsafe fn logit_bits<'a>(context: Context, row: i32) -> Option<&'a [i32]> {
     unsafe {
         let model = call!(c"llama_get_model" as fn(Context) -> Raw, context);
         let vocabulary = call!(c"llama_model_get_vocab" as fn(Raw) -> Raw, model);
-        let words = call!(c"llama_vocab_n_tokens" as fn(Raw) -> i32, vocabulary)
+        let n_vocab = call!(c"llama_vocab_n_tokens" as fn(Raw) -> i32, vocabulary)
             .try_into()
             .ok()?;
         let logits = call!(
@@ -183,7 +182,8 @@ unsafe fn logit_bits<'a>(context: Context, row: i32) -> Option<&'a [i32]> {
             context,
             row
         );
-        (!logits.is_null() && sampled.is_null()).then(|| std::slice::from_raw_parts(logits, words))
+        (!logits.is_null() && sampled.is_null())
+            .then(|| std::slice::from_raw_parts(logits, n_vocab))
     }
 }
 

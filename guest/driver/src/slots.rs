@@ -17,15 +17,15 @@ pub struct Slots {
 
 #[derive(Debug, PartialEq)]
 pub enum Lookup {
-    Held(u64),
+    Hit(u64),
     /// The caller must define the graph in this slot.
-    Vacated(u64),
+    Miss(u64),
 }
 
 impl Slots {
     pub fn lookup(&mut self, uid: u64) -> Lookup {
         self.clock += 1;
-        let held = self
+        let hit = self
             .slots
             .iter()
             .position(|slot| uid != 0 && slot.uid == uid);
@@ -34,39 +34,39 @@ impl Slots {
                 .min_by_key(|&index| self.slots[index].last_use)
                 .unwrap_or(0)
         };
-        let index = held.unwrap_or_else(oldest);
+        let index = hit.unwrap_or_else(oldest);
         self.slots[index] = Slot {
             uid,
             last_use: self.clock,
         };
-        if held.is_some() {
-            Lookup::Held(index as u64)
+        if hit.is_some() {
+            Lookup::Hit(index as u64)
         } else {
-            Lookup::Vacated(index as u64)
+            Lookup::Miss(index as u64)
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Lookup::{Held, Vacated};
+    use super::Lookup::{Hit, Miss};
     use super::*;
 
     #[test]
     fn the_graph_that_was_used_longest_ago_makes_room() {
         let mut slots = Slots::default();
         for slot in 0..u64::from(GRAPH_SLOTS) {
-            assert_eq!(slots.lookup(100 + slot), Vacated(slot));
+            assert_eq!(slots.lookup(100 + slot), Miss(slot));
         }
         assert_eq!(
             [slots.lookup(100), slots.lookup(7), slots.lookup(101)],
-            [Held(0), Vacated(1), Vacated(2)]
+            [Hit(0), Miss(1), Miss(2)]
         );
     }
 
     #[test]
     fn a_graph_without_a_uid_is_always_sent() {
         let mut slots = Slots::default();
-        assert_eq!([slots.lookup(0), slots.lookup(0)], [Vacated(0), Vacated(1)]);
+        assert_eq!([slots.lookup(0), slots.lookup(0)], [Miss(0), Miss(1)]);
     }
 }

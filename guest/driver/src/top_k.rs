@@ -12,11 +12,11 @@ use crate::sampler::{Raw, call};
 use crate::shortlist;
 
 /// Past this it sorts by buckets, and not with a heap.
-const MOST: usize = 128;
+const MAX_HEAP_K: usize = 128;
 
 /// The address of the top-k samplers' table of functions, and the largest k that any has had.
-static KIND: AtomicUsize = AtomicUsize::new(0);
-static WIDEST: AtomicUsize = AtomicUsize::new(0);
+static VTABLE: AtomicUsize = AtomicUsize::new(0);
+static MAX_K: AtomicUsize = AtomicUsize::new(0);
 
 /// `llama_token_data`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,7 +38,7 @@ struct Candidates {
 
 /// # Safety
 /// `sampler` must be alive.
-unsafe fn kind(sampler: Raw) -> usize {
+unsafe fn vtable(sampler: Raw) -> usize {
     // SAFETY: a sampler begins with the pointer to its functions.
     unsafe { *sampler.cast() }
 }
@@ -47,8 +47,8 @@ unsafe fn kind(sampler: Raw) -> usize {
 /// `sampler` must be a live top-k sampler, of that `k`.
 pub unsafe fn note(sampler: Raw, k: usize) {
     // SAFETY: as the caller promises.
-    KIND.store(unsafe { kind(sampler) }, Relaxed);
-    WIDEST.fetch_max(k, Relaxed);
+    VTABLE.store(unsafe { vtable(sampler) }, Relaxed);
+    MAX_K.fetch_max(k, Relaxed);
 }
 
 /// # Safety
@@ -59,14 +59,14 @@ unsafe extern "C" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidat
         return;
     }
     shortlist::note_applied(sampler);
-    let k = WIDEST.load(Relaxed);
+    let k = MAX_K.load(Relaxed);
     // SAFETY: a sampler that is not null is alive, and may change the candidates as it likes.
     unsafe {
-        if kind(sampler) == KIND.load(Relaxed)
+        if vtable(sampler) == VTABLE.load(Relaxed)
             && let list = &mut *candidates
             && !list.sorted
         {
-            list.size = thin(std::slice::from_raw_parts_mut(list.data, list.size), k);
+            list.size = prefilter(std::slice::from_raw_parts_mut(list.data, list.size), k);
         }
         call!(
             c"llama_sampler_apply" as fn(Raw, *mut Candidates) -> (),
@@ -77,8 +77,8 @@ unsafe extern "C" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidat
 }
 
 /// Moves the contenders to the front, and returns how many they are.
-fn thin(candidates: &mut [Candidate], k: usize) -> usize {
-    let Some(kept) = contenders(candidates, |it| it.logit_bits, k, &[]) else {
+fn prefilter(candidates: &mut [Candidate], k: usize) -> usize {
+    let Some(kept) = survivors(candidates, |it| it.logit_bits, k, &[]) else {
         return candidates.len();
     };
     for (to, &from) in kept.iter().enumerate() {
@@ -90,7 +90,7 @@ fn thin(candidates: &mut [Candidate], k: usize) -> usize {
 /// The places, in order, of each item that is among the best `k` of those up to it. Those at the
 /// places in `biased` may yet change, so they are all kept, and crowd out no other.
 /// `None` if nothing may be dropped.
-pub fn contenders<T>(
+pub fn survivors<T>(
     items: &[T],
     bits: impl Fn(&T) -> i32,
     k: usize,
@@ -98,11 +98,11 @@ pub fn contenders<T>(
 ) -> Option<Vec<usize>> {
     const INFINITY: i32 = f32::INFINITY.to_bits().cast_signed();
     let rank = |it: &T| bits(it) ^ ((bits(it) >> 31) & i32::MAX);
-    let magnitude = |place: usize| items.get(place).map(|it| bits(it) & i32::MAX);
+    let magnitude = |index: usize| items.get(index).map(|it| bits(it) & i32::MAX);
     let mut kept = Vec::from_iter(
         (0..items.len())
             .filter(|it| !biased.contains(it))
-            .take(k.min(MOST)),
+            .take(k.min(MAX_HEAP_K)),
     );
     // The sampler's heap begins as the first, and with a NaN it is not in order. It takes no later
     // NaN. A bias could make one of an infinity.
@@ -135,8 +135,8 @@ pub fn contenders<T>(
 /// `position`, with few branches: an emulator ends a block of translated code at each.
 fn first<T>(items: &[T], is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
     const RUN: usize = 16;
-    let is_barren = |run: &&[T; RUN]| !run.iter().fold(false, |any, it| any | is_wanted(it));
-    let start = RUN * items.as_chunks().0.iter().take_while(is_barren).count();
+    let has_no_match = |run: &&[T; RUN]| !run.iter().fold(false, |any, it| any | is_wanted(it));
+    let start = RUN * items.as_chunks().0.iter().take_while(has_no_match).count();
     Some(start + items[start..].iter().position(is_wanted)?)
 }
 
@@ -144,13 +144,13 @@ fn first<T>(items: &[T], is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
 mod tests {
     use super::*;
 
-    fn thinned(logits: &[f32], k: usize) -> Vec<i32> {
+    fn prefiltered(logits: &[f32], k: usize) -> Vec<i32> {
         let mut candidates = Vec::from_iter((0..).zip(logits).map(|(token, logit)| Candidate {
             token,
             logit_bits: logit.to_bits().cast_signed(),
             probability_bits: 0,
         }));
-        let kept = thin(&mut candidates, k);
+        let kept = prefilter(&mut candidates, k);
         candidates[..kept].iter().map(|it| it.token).collect()
     }
 
@@ -167,8 +167,8 @@ mod tests {
             4.0,
             -1.0,
         ];
-        assert_eq!(thinned(&logits, 2), [0, 1, 2, 5, 7]);
-        assert_eq!(thinned(&logits, 5).len(), logits.len());
+        assert_eq!(prefiltered(&logits, 2), [0, 1, 2, 5, 7]);
+        assert_eq!(prefiltered(&logits, 5).len(), logits.len());
     }
 
     #[test]
@@ -176,7 +176,7 @@ mod tests {
         let mut logits = [0.0f32; 40];
         (logits[0], logits[1], logits[20], logits[21], logits[38]) = (9.0, 1.0, 8.0, 2.0, 3.0);
         let kept = |logits: &[f32], biased: &[usize]| {
-            contenders(logits, |it| it.to_bits().cast_signed(), 1, biased)
+            survivors(logits, |it| it.to_bits().cast_signed(), 1, biased)
         };
         assert_eq!(kept(&logits, &[]), Some(vec![0]));
         assert_eq!(kept(&logits, &[0, 5, 20]), Some(vec![0, 1, 5, 20, 21, 38]));

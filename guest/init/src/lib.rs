@@ -22,13 +22,13 @@ use wire::boot::{self, BootConfig};
 /// The host reads errors from the console, so text is all that they need to be.
 type Result<T> = std::result::Result<T, String>;
 
-trait Doing<T> {
+trait Context<T> {
     /// `action` completes the word "cannot".
-    fn doing(self, action: impl Display) -> Result<T>;
+    fn context(self, action: impl Display) -> Result<T>;
 }
 
-impl<T, E: Display> Doing<T> for std::result::Result<T, E> {
-    fn doing(self, action: impl Display) -> Result<T> {
+impl<T, E: Display> Context<T> for std::result::Result<T, E> {
+    fn context(self, action: impl Display) -> Result<T> {
         self.map_err(|cause| format!("cannot {action}: {cause}"))
     }
 }
@@ -51,14 +51,14 @@ extern "C" fn nearmetal_init() -> ! {
 fn run() -> Result<ExitStatus> {
     system::start()?;
     let mut link = system::open_port(boot::LINK_PORT)?;
-    link.write_all(boot::GREETING).doing("greet the host")?;
-    let orders = BootConfig::read(&link).doing("read the host's orders")?;
+    link.write_all(boot::GREETING).context("greet the host")?;
+    let config = BootConfig::read(&link).context("read the boot config")?;
 
-    let (mailbox, pages) = mailbox::allocate(orders.shared_base)?;
+    let (mailbox, pages) = mailbox::allocate(config.shared_base)?;
     let doorbell = system::open_port(boot::DOORBELL_PORT)?;
-    wire::channel::announce(&doorbell, &pages).doing("announce the mailbox")?;
+    wire::channel::announce(&doorbell, &pages).context("announce the mailbox")?;
     for file in [&mailbox, &doorbell, &link] {
-        fcntl_setfd(file, FdFlags::empty()).doing("pass a descriptor on")?;
+        fcntl_setfd(file, FdFlags::empty()).context("pass a descriptor on")?;
     }
 
     let port = system::open_port(boot::WAKE_PORT)?;
@@ -67,15 +67,15 @@ fn run() -> Result<ExitStatus> {
         power_off(format_args!("error: {error}"))
     });
 
-    system::name_disks(&orders.files)?;
+    system::name_disks(&config.files)?;
     let environment = boot::driver_environment(
         boot::DRIVER.into(),
         mailbox.as_raw_fd(),
         doorbell.as_raw_fd(),
-        &orders.files,
+        &config.files,
     );
     Command::new(Path::new(boot::ENGINE_DIR).join("llama-server"))
-        .args(orders.arguments)
+        .args(config.arguments)
         .envs(environment)
         .env("LD_LIBRARY_PATH", boot::LIBRARY_DIR)
         // With a malloc arena of its own, each HTTP thread keeps the memory of its largest request.
@@ -83,7 +83,7 @@ fn run() -> Result<ExitStatus> {
         .env(boot::LINK_FD, link.as_raw_fd().to_string())
         .stdin(Stdio::null())
         .status()
-        .doing("run llama-server")
+        .context("run llama-server")
 }
 
 fn power_off(reason: impl Display) -> ! {

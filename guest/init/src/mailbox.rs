@@ -10,7 +10,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use wire::boot::SHARED_NODE;
 use wire::mailbox::{BYTES, Mailbox, PAGE_BYTES, PAGES, PageList};
 
-use crate::{Doing, Result};
+use crate::{Context, Result};
 
 /// Returns the mailbox, and where its pages are in the shared memory.
 pub fn allocate(shared_base: u64) -> Result<(File, PageList)> {
@@ -19,15 +19,15 @@ pub fn allocate(shared_base: u64) -> Result<(File, PageList)> {
         "/sys/devices/system/node/node{SHARED_NODE}/hugepages/hugepages-2048kB/nr_hugepages"
     );
     fs::write(pool, PAGES.to_string())
-        .doing("reserve huge pages, which needs NUMA and hugetlbfs in the kernel")?;
+        .context("reserve huge pages, which needs NUMA and hugetlbfs in the kernel")?;
     let file = File::from(
         memfd_create("mailbox", MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
-            .doing("create the mailbox")?,
+            .context("create the mailbox")?,
     );
-    file.set_len(BYTES as u64).doing("size the mailbox")?;
+    file.set_len(BYTES as u64).context("size the mailbox")?;
 
-    let mailbox = Mailbox::map(&file).doing("get the mailbox's huge pages")?;
-    let pagemap = File::open("/proc/self/pagemap").doing("open the page map")?;
+    let mailbox = Mailbox::map(&file).context("get the mailbox's huge pages")?;
+    let pagemap = File::open("/proc/self/pagemap").context("open the page map")?;
     let mut pages = PageList::default();
     for (index, page) in pages.iter_mut().enumerate() {
         // A page has no address until it is touched.
@@ -48,6 +48,6 @@ fn physical_address(pagemap: &File, address: usize) -> Result<u64> {
     let position = address / page_size * entry.len();
     pagemap
         .read_exact_at(&mut entry, position as u64)
-        .doing("read the page map")?;
+        .context("read the page map")?;
     Ok((u64::from_ne_bytes(entry) & FRAME_NUMBER) * page_size as u64)
 }

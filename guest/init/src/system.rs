@@ -8,34 +8,34 @@ use std::time::{Duration, Instant};
 use rustix::mount::{MountFlags, mount};
 use wire::boot;
 
-use crate::{Doing, Result};
+use crate::{Context, Result};
 
 const DEVICE_DEADLINE: Duration = Duration::from_secs(30);
 
 pub fn start() -> Result<()> {
     for (kind, path) in [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")] {
-        fs::create_dir_all(path).doing(format_args!("create {path}"))?;
-        mount(kind, path, kind, MountFlags::NOSUID, None).doing(format_args!("mount {path}"))?;
+        fs::create_dir_all(path).context(format_args!("create {path}"))?;
+        mount(kind, path, kind, MountFlags::NOSUID, None).context(format_args!("mount {path}"))?;
     }
     load_modules()?;
     // Where the console's driver is a module, the kernel could not open it for us.
     let console = wait_for("the console", || open("/dev/hvc0"))?;
     rustix::stdio::dup2_stdout(&console)
         .and(rustix::stdio::dup2_stderr(&console))
-        .doing("use the console")?;
+        .context("use the console")?;
     // It may be descriptor 0, and no port may get that number: the server's stdin replaces it.
     std::mem::forget(console);
     Ok(())
 }
 
 fn load_modules() -> Result<()> {
-    let entries = fs::read_dir(boot::MODULES_DIR).doing("list the modules")?;
+    let entries = fs::read_dir(boot::MODULES_DIR).context("list the modules")?;
     let mut paths: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
     paths.sort();
     for path in paths {
-        let file = File::open(&path).doing(format_args!("open {}", path.display()))?;
+        let file = File::open(&path).context(format_args!("open {}", path.display()))?;
         rustix::system::finit_module(file, c"", 0)
-            .doing(format_args!("load {}", path.display()))?;
+            .context(format_args!("load {}", path.display()))?;
     }
     Ok(())
 }
@@ -67,7 +67,7 @@ pub fn name_disks(names: &[OsString]) -> Result<()> {
         (disks.len() == names.len()).then_some(disks)
     })?;
     disks.iter().try_for_each(|(name, disk)| {
-        std::os::unix::fs::symlink(disk, name).doing(format_args!("link to {}", disk.display()))
+        std::os::unix::fs::symlink(disk, name).context(format_args!("link to {}", disk.display()))
     })
 }
 

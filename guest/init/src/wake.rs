@@ -10,19 +10,19 @@ use rustix::time::{ClockId, clock_settime};
 use wire::boot::Wake;
 use zerocopy::IntoBytes;
 
-use crate::{Doing, Result};
+use crate::{Context, Result};
 
 pub fn listen(mut port: File) -> Result<Infallible> {
-    let mut random = File::create("/dev/urandom").doing("open /dev/urandom")?;
+    let mut random = File::create("/dev/urandom").context("open /dev/urandom")?;
     loop {
         let mut wake = Wake::default();
         port.read_exact(wake.as_mut_bytes())
-            .doing("hear the host")?;
+            .context("read the wake message")?;
         let now = Duration::from_nanos(wake.nanoseconds).try_into();
-        clock_settime(ClockId::Realtime, now.doing("read the time")?).doing("set the clock")?;
-        random.write_all(&wake.seed).doing("add the seed")?;
-        reseed(&random).doing("reseed the kernel")?;
-        port.write_all(&[1]).doing("answer the host")?;
+        clock_settime(ClockId::Realtime, now.context("read the time")?).context("set the clock")?;
+        random.write_all(&wake.seed).context("add the seed")?;
+        reseed(&random).context("reseed the kernel")?;
+        port.write_all(&[1]).context("answer the host")?;
     }
 }
 

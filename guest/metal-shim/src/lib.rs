@@ -41,29 +41,29 @@ extern "C" fn on_load() {
     match Class::named(BASE_CLASS).and_then(|class| SET_UP.find(class)) {
         // SAFETY: the method takes no arguments and returns nothing.
         Some(method) => unsafe { method.replace(set_up) },
-        None => say("this Metal makes its devices in an unknown way, so nothing is changed"),
+        None => log("this Metal makes its devices in an unknown way, so nothing is changed"),
     }
 }
 
 unsafe extern "C-unwind" fn set_up(device: Id, selector: Selector) {
     static FIRST_DEVICE: Once = Once::new();
     // SAFETY: the runtime passes a method its live receiver.
-    FIRST_DEVICE.call_once(|| raise(unsafe { Class::of(device) }));
+    FIRST_DEVICE.call_once(|| install_hooks(unsafe { Class::of(device) }));
     // SAFETY: the arguments are those that it was called with.
     unsafe { SET_UP.original()(device, selector) }
 }
 
 /// Both or neither: the kernels of a newer family need the larger threadgroups.
-fn raise(class: Class) {
+fn install_hooks(class: Class) {
     let (Some(family), Some(threadgroup)) = (FAMILY.find(class), THREADGROUP.find(class)) else {
-        return say("this device lacks a method that is needed, so nothing is changed");
+        return log("this device lacks a method that is needed, so nothing is changed");
     };
     // SAFETY: the hooks' types are those of the `MTLDevice` protocol.
     unsafe {
         family.replace(supports_family);
         threadgroup.replace(threadgroup_bytes);
     }
-    say("the GPU reports Apple family 9 and 64 KB of threadgroup memory");
+    log("the GPU reports Apple family 9 and 64 KB of threadgroup memory");
 }
 
 unsafe extern "C-unwind" fn supports_family(device: Id, selector: Selector, family: isize) -> Bool {
@@ -79,7 +79,7 @@ unsafe extern "C-unwind" fn threadgroup_bytes(device: Id, selector: Selector) ->
     unsafe { THREADGROUP.original()(device, selector) }.max(THREADGROUP_BYTES)
 }
 
-fn say(text: &str) {
+fn log(text: &str) {
     // A closed stderr is no reason to end someone else's process.
     drop(writeln!(std::io::stderr(), "metal shim: {text}"));
 }

@@ -3,7 +3,7 @@
 use ggml_sys::Op;
 use wire::message::{self, Address, Handle};
 
-use crate::{BufferInfo, Outline, Place, Refusal, Role, Rule, Slice, Tensor, View, slice};
+use crate::{BufferInfo, Extent, Refusal, Role, Rule, Slice, Tensor, Topology, View, slice};
 
 /// The smallest page of any host. Memory is readable in whole pages.
 const PAGE: u64 = 4096;
@@ -11,8 +11,8 @@ const PAGE: u64 = 4096;
 /// A graph that is safe to run, slice by slice, for as long as its buffers live.
 #[derive(Debug)]
 pub struct Graph {
-    outline: Outline,
-    places: Vec<Option<Place>>,
+    topology: Topology,
+    extents: Vec<Option<Extent>>,
     slices: Vec<Slice>,
 }
 
@@ -22,39 +22,39 @@ impl Graph {
         raw: &[message::Tensor],
         buffers: impl Fn(Handle) -> Option<BufferInfo>,
     ) -> Result<Self, Refusal> {
-        let outline = Outline::check(raw)?;
-        let mut memory = Memory {
+        let topology = Topology::check(raw)?;
+        let mut checker = ExtentChecker {
             buffers,
-            places: Vec::with_capacity(raw.len()),
+            extents: Vec::with_capacity(raw.len()),
         };
-        for (number, (raw, tensor)) in raw.iter().zip(outline.tensors()).enumerate() {
-            memory
-                .admit(tensor, raw.address)
+        for (number, (raw, tensor)) in raw.iter().zip(topology.tensors()).enumerate() {
+            checker
+                .add(tensor, raw.address)
                 .map_err(|rule| rule.at(number))?;
         }
-        let slices = slice::cut(outline.tensors(), &memory.places)?;
+        let slices = slice::cut(topology.tensors(), &checker.extents)?;
         Ok(Self {
-            outline,
-            places: memory.places,
+            topology,
+            extents: checker.extents,
             slices,
         })
     }
 
-    pub fn outline(&self) -> &Outline {
-        &self.outline
+    pub fn topology(&self) -> &Topology {
+        &self.topology
     }
 
     /// One for each tensor. A tensor without elements has none.
-    pub fn places(&self) -> &[Option<Place>] {
-        &self.places
+    pub fn extents(&self) -> &[Option<Extent>] {
+        &self.extents
     }
 
     /// `None` for a tensor without elements.
     pub fn view(&self, tensor: usize) -> Option<View> {
         Some(View {
             tensor,
-            layout: self.outline.tensors()[tensor].layout,
-            place: self.places[tensor]?,
+            layout: self.topology.tensors()[tensor].layout,
+            extent: self.extents[tensor]?,
         })
     }
 
@@ -66,72 +66,74 @@ impl Graph {
     ///
     /// This is for a GPU, which would lose most of its speed if it stopped for the others. It is
     /// safe only where an index that is out of range can reach nothing but the guest's own memory.
-    pub fn uncut(&self) -> Slice {
-        slice::whole(self.outline.tensors(), &self.places)
+    pub fn as_one_slice(&self) -> Slice {
+        slice::whole(self.topology.tensors(), &self.extents)
     }
 
     pub fn uses(&self, buffer: Handle) -> bool {
-        self.places
+        self.extents
             .iter()
             .flatten()
-            .any(|place| place.buffer == buffer)
+            .any(|extent| extent.buffer == buffer)
     }
 }
 
 /// The places of the tensors seen so far.
-struct Memory<F> {
+struct ExtentChecker<F> {
     buffers: F,
-    places: Vec<Option<Place>>,
+    extents: Vec<Option<Extent>>,
 }
 
-impl<F: Fn(Handle) -> Option<BufferInfo>> Memory<F> {
-    fn admit(&mut self, tensor: &Tensor, address: Address) -> Result<(), Rule> {
+impl<F: Fn(Handle) -> Option<BufferInfo>> ExtentChecker<F> {
+    fn add(&mut self, tensor: &Tensor, address: Address) -> Result<(), Rule> {
         if tensor.layout.is_empty() {
-            self.places.push(None);
+            self.extents.push(None);
             return Ok(());
         }
         let op = tensor.op;
-        if let Some(need) = tensor.caveats.unmet {
+        if let Some(need) = tensor.deferred.unmet {
             return Err(Rule::Operands { op, need });
         }
 
         let buffer = self.buffer(address.buffer)?;
         let span = tensor.layout.span();
-        let place = Place::check(address, span, Some(buffer), tensor.computes())?;
-        if !(buffer.skew + place.offset).is_multiple_of(tensor.layout.alignment()) {
-            return Err(Rule::Alignment(place.offset));
+        let extent = Extent::check(address, span, Some(buffer), tensor.computes())?;
+        if !(buffer.page_offset + extent.offset).is_multiple_of(tensor.layout.alignment()) {
+            return Err(Rule::Alignment(extent.offset));
         }
-        self.places.push(Some(place));
+        self.extents.push(Some(extent));
 
         if let Some(root) = tensor.view_src
-            && !self.place(root).is_some_and(|root| root.contains(&place))
+            && !self.extent(root).is_some_and(|root| root.contains(&extent))
         {
             return Err(Rule::View);
         }
         // Some back ends write a copy through its second operand.
         if let (Op::Cpy, Some(target)) = (op, tensor.src[1])
-            && self.place(target) != Some(place)
+            && self.extent(target) != Some(extent)
         {
             return Err(Rule::Operand {
                 op,
                 role: Role::Src(1),
-                need: "the place of the result",
+                need: "the extent of the result",
             });
         }
-        if let Some((operand, size)) = tensor.caveats.overread
-            && let Some(place) = self.place(operand)
+        if let Some((operand, size)) = tensor.deferred.overread
+            && let Some(extent) = self.extent(operand)
         {
-            self.readable(place, size)?;
+            self.readable(extent, size)?;
         }
         Ok(())
     }
 
-    /// Checks that loading `size` bytes from the start of `place` cannot fault.
-    fn readable(&self, place: Place, size: u64) -> Result<(), Rule> {
-        let buffer = self.buffer(place.buffer)?;
-        if buffer.skew + place.offset + size > (buffer.skew + buffer.size).next_multiple_of(PAGE) {
+    /// Checks that loading `size` bytes from the start of `extent` cannot fault.
+    fn readable(&self, extent: Extent, size: u64) -> Result<(), Rule> {
+        let buffer = self.buffer(extent.buffer)?;
+        if buffer.page_offset + extent.offset + size
+            > (buffer.page_offset + buffer.size).next_multiple_of(PAGE)
+        {
             return Err(Rule::Extent {
-                offset: place.offset,
+                offset: extent.offset,
                 size,
                 buffer: buffer.size,
             });
@@ -143,7 +145,7 @@ impl<F: Fn(Handle) -> Option<BufferInfo>> Memory<F> {
         (self.buffers)(handle).ok_or(Rule::Handle(handle.0))
     }
 
-    fn place(&self, tensor: u16) -> Option<Place> {
-        self.places[usize::from(tensor)]
+    fn extent(&self, tensor: u16) -> Option<Extent> {
+        self.extents[usize::from(tensor)]
     }
 }

@@ -2,15 +2,15 @@
 
 use ggml_sys::Type;
 
-use crate::{Layout, Place, Refusal, Rule, to_usize};
+use crate::{Extent, Layout, Refusal, Rule, to_usize};
 
-/// The most experts among which [`Values::DistinctExperts`] can look for repeats.
+/// The most experts among which [`Constraint::DistinctExperts`] can look for repeats.
 pub(crate) const MAX_DISTINCT: u64 = 64 * SEEN_WORDS as u64;
 const SEEN_WORDS: usize = 32;
 
 /// What a kernel assumes of every element of an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Values {
+pub(crate) enum Constraint {
     /// Each names one of so many rows.
     Rows(u64),
     /// Each names one of so many rows, or is negative for none.
@@ -28,15 +28,15 @@ pub(crate) enum Values {
 pub struct Indices {
     /// The first node that reads them.
     pub(crate) node: usize,
-    pub(crate) place: Place,
+    pub(crate) extent: Extent,
     pub(crate) layout: Layout,
-    pub(crate) values: Values,
+    pub(crate) values: Constraint,
 }
 
 impl Indices {
     /// Where the bytes are that [`Self::check`] needs.
-    pub fn place(&self) -> Place {
-        self.place
+    pub fn extent(&self) -> Extent {
+        self.extent
     }
 
     /// Reads each element once, and allocates nothing.
@@ -44,7 +44,7 @@ impl Indices {
     /// `bytes` must be device memory, which the guest cannot change before the slice has run.
     ///
     /// # Panics
-    /// If `bytes` is shorter than [`Self::place`].
+    /// If `bytes` is shorter than [`Self::extent`].
     pub fn check(&self, bytes: &[u8]) -> Result<(), Refusal> {
         let [_, rows, planes, cubes] = self.layout.ne.map(to_usize);
         let [_, row_stride, plane_stride, cube_stride] = self.layout.nb.map(to_usize);
@@ -62,10 +62,12 @@ impl Indices {
 
     fn check_row(&self, row: &[u8]) -> Result<(), Rule> {
         match self.values {
-            Values::Rows(limit) => self.integers(row, |value| within(value, 0, limit)),
-            Values::RowsOrNone(limit) => self.integers(row, |value| within(value, i64::MIN, limit)),
-            Values::Experts(limit) => self.integers(row, |value| within(value, -1, limit)),
-            Values::DistinctExperts(limit) => {
+            Constraint::Rows(limit) => self.integers(row, |value| within(value, 0, limit)),
+            Constraint::RowsOrNone(limit) => {
+                self.integers(row, |value| within(value, i64::MIN, limit))
+            }
+            Constraint::Experts(limit) => self.integers(row, |value| within(value, -1, limit)),
+            Constraint::DistinctExperts(limit) => {
                 let mut seen = [0u64; SEEN_WORDS];
                 self.integers(row, |value| {
                     within(value, -1, limit)?;
@@ -79,7 +81,7 @@ impl Indices {
                     Ok(())
                 })
             }
-            Values::Ordered => self.elements(row, |bytes| {
+            Constraint::Ordered => self.elements(row, |bytes| {
                 if f32::from_ne_bytes(bytes).is_nan() {
                     return Err(Rule::Unordered);
                 }

@@ -43,7 +43,7 @@ pub enum Rule {
     Parameter { op: Op, number: usize, value: i32 },
     #[error("scratch: {bytes} bytes of working memory are over the limit of {limit}")]
     Scratch { bytes: u64, limit: u64 },
-    #[error("aliasing: it writes over the values that steer it")]
+    #[error("aliasing: it writes over its own indices")]
     Aliasing,
     #[error("index: {value} is outside 0..{limit}")]
     Index { value: i64, limit: u64 },

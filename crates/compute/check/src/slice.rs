@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use crate::index::Values;
-use crate::{Indices, Layout, Place, Refusal, Rule, Tensor};
+use crate::index::Constraint;
+use crate::{Extent, Indices, Layout, Refusal, Rule, Tensor};
 
 /// Nodes that may run at one go, once `indices` have passed.
 #[derive(Clone, Debug)]
@@ -17,70 +17,70 @@ pub struct Slice {
 
 /// A cut comes only before a node that trusts values, so never inside the CPU's one fusion, of
 /// `RMS_NORM` and `MUL`.
-pub(crate) fn cut(tensors: &[Tensor], places: &[Option<Place>]) -> Result<Vec<Slice>, Refusal> {
+pub(crate) fn cut(tensors: &[Tensor], extents: &[Option<Extent>]) -> Result<Vec<Slice>, Refusal> {
     let mut slices = Vec::new();
-    let mut open = Open::at(0);
+    let mut builder = SliceBuilder::at(0);
     for (number, tensor) in tensors.iter().enumerate() {
-        if let Some(result) = places[number].filter(|_| tensor.computes()) {
-            if let Some(indices) = trusted(number, tensors, places) {
-                if indices.place.overlaps(&result) {
+        if let Some(result) = extents[number].filter(|_| tensor.computes()) {
+            if let Some(indices) = trusted(number, tensors, extents) {
+                if indices.extent.overlaps(&result) {
                     return Err(Rule::Aliasing.at(number));
                 }
-                if open.written.overlaps(indices.place) {
-                    let next = Open::at(open.slice.nodes.end);
-                    slices.push(std::mem::replace(&mut open, next).slice);
+                if builder.written.overlaps(indices.extent) {
+                    let next = SliceBuilder::at(builder.slice.nodes.end);
+                    slices.push(std::mem::replace(&mut builder, next).slice);
                 }
-                open.require(indices);
+                builder.require(indices);
             }
-            open.written.insert(result);
+            builder.written.insert(result);
         }
-        open.slice.nodes.end += usize::from(tensor.is_node);
+        builder.slice.nodes.end += usize::from(tensor.is_node);
     }
-    slices.push(open.slice);
+    slices.push(builder.slice);
     Ok(slices)
 }
 
-pub(crate) fn whole(tensors: &[Tensor], places: &[Option<Place>]) -> Slice {
-    let mut open = Open::at(0);
+pub(crate) fn whole(tensors: &[Tensor], extents: &[Option<Extent>]) -> Slice {
+    let mut builder = SliceBuilder::at(0);
     for (number, tensor) in tensors.iter().enumerate() {
-        if let Some(result) = places[number].filter(|_| tensor.computes()) {
-            if let Some(indices) = trusted(number, tensors, places)
-                && !open.written.overlaps(indices.place)
+        if let Some(result) = extents[number].filter(|_| tensor.computes()) {
+            if let Some(indices) = trusted(number, tensors, extents)
+                && !builder.written.overlaps(indices.extent)
             {
-                open.require(indices);
+                builder.require(indices);
             }
-            open.written.insert(result);
+            builder.written.insert(result);
         }
-        open.slice.nodes.end += usize::from(tensor.is_node);
+        builder.slice.nodes.end += usize::from(tensor.is_node);
     }
-    open.slice
+    builder.slice
 }
 
-fn trusted(node: usize, tensors: &[Tensor], places: &[Option<Place>]) -> Option<Indices> {
-    let (operand, values) = tensors[node].caveats.trusts?;
+fn trusted(node: usize, tensors: &[Tensor], extents: &[Option<Extent>]) -> Option<Indices> {
+    let (operand, values) = tensors[node].deferred.trusts?;
     Some(Indices {
         node,
-        place: places[usize::from(operand)]?,
+        extent: extents[usize::from(operand)]?,
         layout: tensors[usize::from(operand)].layout,
         values,
     })
 }
 
 /// The slice that is still growing.
-struct Open {
+struct SliceBuilder {
     slice: Slice,
-    written: Ranges,
-    required: HashSet<(Place, Layout, Values)>,
+    written: RangeSet,
+    required: HashSet<(Extent, Layout, Constraint)>,
 }
 
-impl Open {
+impl SliceBuilder {
     fn at(node: usize) -> Self {
         Self {
             slice: Slice {
                 nodes: node..node,
                 indices: Vec::new(),
             },
-            written: Ranges::default(),
+            written: RangeSet::default(),
             required: HashSet::new(),
         }
     }
@@ -89,7 +89,7 @@ impl Open {
     fn require(&mut self, indices: Indices) {
         if self
             .required
-            .insert((indices.place, indices.layout, indices.values))
+            .insert((indices.extent, indices.layout, indices.values))
         {
             self.slice.indices.push(indices);
         }
@@ -98,17 +98,17 @@ impl Open {
 
 /// A set of bytes, as disjoint ranges: from a buffer and a start to an end.
 #[derive(Default)]
-struct Ranges(BTreeMap<(u64, u64), u64>);
+struct RangeSet(BTreeMap<(u64, u64), u64>);
 
-impl Ranges {
-    fn overlaps(&self, place: Place) -> bool {
-        self.last_in(place.buffer.0, &(place.offset..place.end()))
+impl RangeSet {
+    fn overlaps(&self, extent: Extent) -> bool {
+        self.last_in(extent.buffer.0, &(extent.offset..extent.end()))
             .is_some()
     }
 
-    fn insert(&mut self, place: Place) {
-        let buffer = place.buffer.0;
-        let mut bytes = place.offset..place.end();
+    fn insert(&mut self, extent: Extent) {
+        let buffer = extent.buffer.0;
+        let mut bytes = extent.offset..extent.end();
         while let Some(old) = self.last_in(buffer, &bytes) {
             if old.start <= bytes.start && bytes.end <= old.end {
                 return;

@@ -1,8 +1,8 @@
 //! A tensor's layout together with its place.
 
-use crate::{Layout, Place};
+use crate::{Extent, Layout};
 
-/// A tensor of a checked graph. Every element lies inside `place`, and is aligned for its type.
+/// A tensor of a checked graph. Every element lies inside `extent`, and is aligned for its type.
 ///
 /// Only [`Graph::view`](crate::Graph::view) makes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,16 +11,16 @@ pub struct View {
     /// The tensor's number in its graph.
     pub tensor: usize,
     pub layout: Layout,
-    pub place: Place,
+    pub extent: Extent,
 }
 
 impl View {
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.place.overlaps(&other.place)
+        self.extent.overlaps(&other.extent)
     }
 
     /// Whether each element of one is the same bytes as that element of the other.
     pub fn coincides(&self, other: &Self) -> bool {
-        (self.place, self.layout) == (other.place, other.layout)
+        (self.extent, self.layout) == (other.extent, other.layout)
     }
 }

@@ -6,7 +6,7 @@ use std::ptr::{NonNull, null};
 
 use ggml_sys::backend::{self as sys, BufferType, OptimizeParams, STATUS_SUCCESS};
 use ggml_sys::{Graph, Tensor};
-use wire::message::{DeviceInfo, Memory};
+use wire::message::{DeviceInfo, MemoryInfo};
 
 use crate::region::Region;
 use crate::{Error, Ggml};
@@ -35,7 +35,7 @@ type SetThreads = unsafe extern "C" fn(*mut sys::Backend, c_int);
 
 /// ggml's record of a buffer.
 #[derive(Debug)]
-pub struct Buffer {
+pub struct GgmlBuffer {
     ggml: Ggml,
     raw: NonNull<sys::Buffer>,
 }
@@ -43,7 +43,7 @@ pub struct Buffer {
 /// A layout. ggml's kernels know a repacked tensor by the type of its buffer, and never look at
 /// where that buffer is, so one small buffer stands for all tensors of the layout.
 #[derive(Debug)]
-pub struct Repacking(Buffer);
+pub struct Repacking(GgmlBuffer);
 
 impl Backend {
     pub fn cpu(ggml: Ggml, threads: u16) -> Self {
@@ -63,7 +63,7 @@ impl Backend {
                 .map(|index| *list.add(index))
                 .take_while(|r#type| !r#type.is_null());
             let repackings = types
-                .map(|r#type| Repacking(Buffer::own(ggml, call!(r#type, alloc_buffer, 64))))
+                .map(|r#type| Repacking(GgmlBuffer::own(ggml, call!(r#type, alloc_buffer, 64))))
                 .collect();
             Self {
                 ggml,
@@ -80,7 +80,7 @@ impl Backend {
     /// number of threads, and each rounds in its own way.
     pub fn use_reference_kernels(&self) {
         const NAME: &CStr = c"ggml_backend_cpu_set_use_ref";
-        assert!(!self.is_card());
+        assert!(!self.is_gpu());
         // SAFETY: the device is alive, that is the function's type, and no graph is running.
         unsafe {
             let set: Option<unsafe extern "C" fn(*mut sys::Backend, bool)> =
@@ -97,8 +97,8 @@ impl Backend {
         }
     }
 
-    pub fn card(ggml: Ggml, library: &Path) -> Result<Self, Error> {
-        let device = ggml.card(library)?;
+    pub fn gpu(ggml: Ggml, library: &Path) -> Result<Self, Error> {
+        let device = ggml.gpu(library)?;
         // SAFETY: the device is alive.
         let (stream, plain) = unsafe {
             (
@@ -107,7 +107,7 @@ impl Backend {
             )
         };
         if stream.is_null() {
-            return Err(Error::NoCard(library.into()));
+            return Err(Error::NoGpu(library.into()));
         }
         Ok(Self {
             ggml,
@@ -119,7 +119,7 @@ impl Backend {
         })
     }
 
-    pub fn is_card(&self) -> bool {
+    pub fn is_gpu(&self) -> bool {
         self.device != self.ggml.cpu
     }
 
@@ -134,26 +134,26 @@ impl Backend {
         unsafe { CStr::from_ptr(call!(self.device, get_description)) }
     }
 
-    pub fn memory(&self) -> Memory {
+    pub fn memory(&self) -> MemoryInfo {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the device is alive, and only writes the two figures.
         unsafe { call!(self.device, get_memory, &raw mut free, &raw mut total) };
-        Memory {
+        MemoryInfo {
             free: free as u64,
             total: total as u64,
         }
     }
 
     /// Memory of the device's own, not cleared.
-    pub fn allocate(&self, size: usize) -> Option<Buffer> {
+    pub fn allocate(&self, size: usize) -> Option<GgmlBuffer> {
         // SAFETY: the buffer type is alive.
-        Buffer::of(self.ggml, unsafe { call!(self.plain, alloc_buffer, size) })
+        GgmlBuffer::of(self.ggml, unsafe { call!(self.plain, alloc_buffer, size) })
     }
 
     /// Host memory that the device can reach without the CPU, if it has such; otherwise any.
-    pub fn allocate_pinned(&self, size: usize) -> Option<Buffer> {
+    pub fn allocate_pinned(&self, size: usize) -> Option<GgmlBuffer> {
         // SAFETY: both devices, and their buffer types, are alive.
-        Buffer::of(self.ggml, unsafe {
+        GgmlBuffer::of(self.ggml, unsafe {
             let pinned = (*self.device).iface.get_host_buffer_type;
             let r#type = pinned
                 .map(|get| get(self.device))
@@ -168,7 +168,7 @@ impl Backend {
         unsafe {
             DeviceInfo {
                 description: padded(self.description().to_bytes()),
-                traits: padded(&self.traits()),
+                feature_names: padded(&self.feature_names()),
                 alignment: call!(self.plain, get_alignment) as u64,
                 max_buffer_size: (*self.plain)
                     .iface
@@ -177,15 +177,15 @@ impl Backend {
                     as u64,
                 pads_tensors: (*self.plain).iface.get_alloc_size.is_some().into(),
                 optimizes: (*self.stream).iface.graph_optimize.is_some().into(),
-                maps_files: (!self.is_card()).into(),
+                maps_files: (!self.is_gpu()).into(),
             }
         }
     }
 
     /// llama.cpp's tests know a card's tolerances and gaps by these.
-    fn traits(&self) -> Vec<u8> {
+    fn feature_names(&self) -> Vec<u8> {
         let mut names = Vec::new();
-        if !self.is_card() {
+        if !self.is_gpu() {
             return names;
         }
         // SAFETY: the registry is alive and keeps its strings, and that is the function's type.
@@ -212,9 +212,9 @@ impl Backend {
     }
 
     /// Describes `region` to ggml, which neither touches nor frees it.
-    pub fn wrap(&self, region: &Region) -> Buffer {
+    pub fn wrap(&self, region: &Region) -> GgmlBuffer {
         // SAFETY: the device is alive, and a region is aligned to a page.
-        Buffer::own(self.ggml, unsafe {
+        GgmlBuffer::own(self.ggml, unsafe {
             call!(
                 self.ggml.cpu,
                 buffer_from_host_ptr,
@@ -302,7 +302,7 @@ unsafe fn alloc_size(r#type: *mut BufferType, tensor: *const Tensor) -> u64 {
     }
 }
 
-impl Buffer {
+impl GgmlBuffer {
     fn own(ggml: Ggml, raw: *mut sys::Buffer) -> Self {
         Self::of(ggml, raw).expect("ggml has a few bytes of memory")
     }
@@ -332,7 +332,7 @@ impl Buffer {
     }
 }
 
-impl Drop for Buffer {
+impl Drop for GgmlBuffer {
     fn drop(&mut self) {
         // SAFETY: the record is ours, and the graphs that point at it are dropped first.
         unsafe { (self.ggml.free_buffer)(self.raw()) }

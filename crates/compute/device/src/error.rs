@@ -20,9 +20,9 @@ pub enum Error {
     #[error("the repacked weights in {} are damaged; delete that file", .0.display())]
     Pack(PathBuf),
     #[error("{} found no GPU that it can use", .0.display())]
-    NoCard(PathBuf),
+    NoGpu(PathBuf),
     #[error("the GPU has no memory left to start with; stop another VM, or use --device cpu")]
-    CardFull,
+    GpuFull,
     #[error("a graph failed with ggml's status {0}")]
     Compute(i32),
     #[error(transparent)]

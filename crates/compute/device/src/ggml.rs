@@ -29,7 +29,7 @@ pub struct Ggml {
 impl Ggml {
     pub fn load(engine: &Path) -> Result<Self, Error> {
         let _loading = LOADING.lock();
-        let library = Loaded::open(engine)?;
+        let library = EngineLibrary::open(engine)?;
         library.check_abi()?;
         let dir =
             CString::new(engine.as_os_str().as_bytes()).map_err(|cause| library.failed(cause))?;
@@ -60,9 +60,9 @@ impl Ggml {
     }
 
     /// The first card of the back end in `library`. If there is none, ggml has logged why.
-    pub(crate) fn card(&self, library: &Path) -> Result<*mut Device, Error> {
+    pub(crate) fn gpu(&self, library: &Path) -> Result<*mut Device, Error> {
         let _loading = LOADING.lock();
-        let none = || Error::NoCard(library.into());
+        let none = || Error::NoGpu(library.into());
         let path = CString::new(library.as_os_str().as_bytes()).map_err(|_| none())?;
         // SAFETY: the library is trusted as the engine is, and ggml checks its API version.
         unsafe {
@@ -75,12 +75,12 @@ impl Ggml {
     }
 }
 
-struct Loaded {
+struct EngineLibrary {
     engine: PathBuf,
     library: &'static Library,
 }
 
-impl Loaded {
+impl EngineLibrary {
     fn open(engine: &Path) -> Result<Self, Error> {
         let open = |name: OsString| {
             // SAFETY: this runs the engine's own code, which the user chose to trust, in a jail.

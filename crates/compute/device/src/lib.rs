@@ -2,14 +2,13 @@
 //!
 //! All of this runs in a jailed process of its own, because all of it may call ggml's C code.
 
-mod ahead;
 mod backend;
 mod buffers;
-mod card;
 mod error;
 mod executor;
 mod ggml;
-mod native;
+mod ggml_graph;
+mod gpu;
 pub mod pack;
 mod persist;
 mod probe;
@@ -17,6 +16,7 @@ mod program;
 mod query;
 mod region;
 mod session;
+mod speculation;
 mod state;
 mod turn;
 mod weights;
@@ -75,7 +75,7 @@ fn exchange(config: &Config, links: Links) -> Result<(), Error> {
     };
     // With a card at work, cores are idle: one each for the guest, the device and the rest.
     if config.gpu.is_some() && config.threads >= 3 {
-        channel.be_eager();
+        channel.enable_polling();
     }
     let mut request = Request::default();
     loop {
@@ -89,6 +89,6 @@ fn exchange(config: &Config, links: Links) -> Result<(), Error> {
         channel.read(0, request.replace(length));
         session.handle(&request, &mut |answer| channel.write(answer))?;
         channel.send()?;
-        session.run_ahead()?;
+        session.speculate()?;
     }
 }

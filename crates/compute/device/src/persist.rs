@@ -3,7 +3,7 @@
 //! So a restore has no way in of its own: it passes the checks that a guest's requests do.
 //!
 //! The state is a run of frames, each a `u64` length and that many bytes, ended by an empty one.
-//! The first holds a [`Head`]. Each other holds a handle and one command; if that command makes a
+//! The first holds a [`Header`]. Each other holds a handle and one command; if that command makes a
 //! buffer, this is its handle. A device that is in the middle of an exchange sends only the end.
 
 use std::io::{BufReader, BufWriter, Read, Write};
@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use control::frame_length;
 use ggml_sys::backend::USAGE_COMPUTE;
-use wire::channel::Position;
+use wire::channel::ChannelState;
 use wire::message::{
     self, Address, Allocate, Command, Define, Fixed, Handle, MapFile, Request, SetUsage,
 };
@@ -19,7 +19,7 @@ use wire::sparse;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Error;
-use crate::buffers::Listed;
+use crate::buffers::BufferSpec;
 use crate::state::State;
 
 /// Small enough to stay in the CPU's cache between its copies.
@@ -27,24 +27,28 @@ const CHUNK: usize = 256 << 10;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Head {
-    position: Position,
+struct Header {
+    position: ChannelState,
     last_handle: Handle,
 }
 
-pub(crate) fn save(state: &mut State, at: Option<Position>, out: impl Write) -> Result<(), Error> {
+pub(crate) fn save(
+    state: &mut State,
+    at: Option<ChannelState>,
+    out: impl Write,
+) -> Result<(), Error> {
     let mut out = Frames(BufWriter::new(out));
     if let Some(position) = at {
-        let head = Head {
+        let header = Header {
             position,
             last_handle: state.buffers.last_handle(),
         };
-        out.frame(&[head.as_bytes()])?;
+        out.frame(&[header.as_bytes()])?;
         for buffer in state.buffers.list() {
             save_buffer(state, &buffer, &mut out)?;
         }
         for (slot, program) in state.programs() {
-            let device = state.device_number(program.executor.backend().is_card());
+            let device = state.device_number(program.executor.backend().is_gpu());
             let tensors = program.source().as_bytes();
             out.command(Handle::NONE, &Define { device, slot }, tensors)?;
         }
@@ -55,11 +59,11 @@ pub(crate) fn save(state: &mut State, at: Option<Position>, out: impl Write) -> 
 
 fn save_buffer(
     state: &mut State,
-    buffer: &Listed,
+    buffer: &BufferSpec,
     out: &mut Frames<impl Write>,
 ) -> Result<(), Error> {
     let (handle, size, usage) = (buffer.handle, buffer.size, buffer.usage.into());
-    let device = state.device_number(buffer.is_on_card);
+    let device = state.device_number(buffer.is_on_gpu);
     match &buffer.file {
         Some((weights, offset)) => {
             let (file, offset) = (state.file_number(weights), *offset);
@@ -137,13 +141,13 @@ impl<W: Write> Frames<W> {
 }
 
 /// `state` must be new. Nothing may follow the state on `from` until this returns.
-pub(crate) fn restore(state: &mut State, from: impl Read) -> Result<Position, Error> {
+pub(crate) fn restore(state: &mut State, from: impl Read) -> Result<ChannelState, Error> {
     let mut from = BufReader::new(from);
     let unreadable = |cause| Error::io("read the saved state")(cause);
-    if frame_length(&mut from).map_err(unreadable)? != size_of::<Head>() {
+    if frame_length(&mut from).map_err(unreadable)? != size_of::<Header>() {
         return Err(Error::Saved);
     }
-    let head = Head::read_from_io(&mut from).map_err(unreadable)?;
+    let header = Header::read_from_io(&mut from).map_err(unreadable)?;
     let mut request = Request::default();
     while let length @ 1.. = frame_length(&mut from).map_err(unreadable)? {
         let length = length
@@ -157,21 +161,21 @@ pub(crate) fn restore(state: &mut State, from: impl Read) -> Result<Position, Er
         }
     }
     state.buffers.finish();
-    state.buffers.skip_to(head.last_handle)?;
-    Ok(head.position)
+    state.buffers.skip_to(header.last_handle)?;
+    Ok(header.position)
 }
 
 fn replay(state: &mut State, made: Handle, command: Command<'_>) -> Result<(), Error> {
     match command {
         Command::Allocate(_) | Command::MapFile(_) => {
             state.buffers.skip_to(Handle(made.0.wrapping_sub(1)))?;
-            state.obey(command, &mut |_| Ok(()))?;
+            state.execute(command, &mut |_| Ok(()))?;
             (state.buffers.last_handle() == made)
                 .then_some(())
                 .ok_or(Error::NoRoom)
         }
         Command::SetUsage(_) | Command::Write(..) | Command::Load(_) | Command::Define(..) => {
-            state.obey(command, &mut |_| Ok(()))
+            state.execute(command, &mut |_| Ok(()))
         }
         _ => Err(Error::Saved),
     }

@@ -66,21 +66,21 @@ impl Program {
         for section in plan.sections() {
             let start = Instant::now();
             for indices in &section.indices {
-                indices.check(&buffers.bytes(indices.place()))?;
+                indices.check(&buffers.bytes(indices.extent()))?;
             }
             meter.add_checking(start);
-            if let Some(card) = buffers.card() {
-                card.forget_writes();
+            if let Some(gpu) = buffers.gpu() {
+                gpu.forget_writes();
             }
             let mut last = None;
             while !plan.is_done(section, last.as_ref()) {
-                let budget = turns.take(self.executor.resource(), work, || buffers.finish());
-                let piece = last.insert(plan.next_piece(section, last.as_ref(), budget));
+                let budget = turns.acquire(self.executor.resource(), work, || buffers.finish());
+                let segment = last.insert(plan.next_segment(section, last.as_ref(), budget));
                 // SAFETY: the section's indices have passed, the caller keeps the buffers alive, and
                 // as we borrow them mutably no reference into them exists.
-                unsafe { self.executable.run(piece, turns.threads()) }?;
-                turns.spend(piece.bytes);
-                work.bytes = work.bytes.saturating_sub(piece.bytes);
+                unsafe { self.executable.run(segment, turns.threads()) }?;
+                turns.spend(segment.bytes);
+                work.bytes = work.bytes.saturating_sub(segment.bytes);
             }
         }
         meter.kernel_steps += plan.kernels() as u64;

@@ -1,6 +1,6 @@
 //! The guest's questions about tensors, which a back end answers without their data.
 
-use check::Outline;
+use check::Topology;
 use ggml_sys::Op;
 use wire::message::{Dependency, Optimized, Tensor};
 use zerocopy::IntoBytes;
@@ -8,14 +8,14 @@ use zerocopy::IntoBytes;
 use crate::Error;
 use crate::backend::Backend;
 use crate::buffers::Buffers;
-use crate::native::Native;
+use crate::ggml_graph::GgmlGraph;
 
 /// Why the checker or the back end would refuse the last of `tensors`, if either would.
-pub fn objection(backend: &Backend, tensors: &[Tensor]) -> Result<Option<String>, Error> {
+pub fn decline_reason(backend: &Backend, tensors: &[Tensor]) -> Result<Option<String>, Error> {
     let node = tensors.len().checked_sub(1).ok_or(Error::EmptyQuery)?;
-    let reason = match Outline::check(tensors) {
+    let reason = match Topology::check(tensors) {
         // SAFETY: the checker saw to its operands, and they live to the end of the statement.
-        Ok(outline) if unsafe { backend.supports(Native::new(&outline).tensor(node)) } => {
+        Ok(topology) if unsafe { backend.supports(GgmlGraph::new(&topology).tensor(node)) } => {
             return Ok(None);
         }
         Ok(_) => "the back end lacks it".to_owned(),
@@ -29,9 +29,9 @@ pub fn objection(backend: &Backend, tensors: &[Tensor]) -> Result<Option<String>
 
 pub fn alloc_size(backend: &Backend, tensors: &[Tensor]) -> Result<u64, Error> {
     let node = tensors.len().checked_sub(1).ok_or(Error::EmptyQuery)?;
-    let mut native = Native::new(&Outline::check(tensors)?);
-    // SAFETY: the checker saw to its operands, and `native` keeps them alive.
-    Ok(unsafe { backend.alloc_size(native.tensor(node)) })
+    let mut ggml = GgmlGraph::new(&Topology::check(tensors)?);
+    // SAFETY: the checker saw to its operands, and `ggml` keeps them alive.
+    Ok(unsafe { backend.alloc_size(ggml.tensor(node)) })
 }
 
 pub fn optimize(
@@ -39,7 +39,7 @@ pub fn optimize(
     buffers: &Buffers,
     tensors: &[Tensor],
 ) -> Result<Vec<u8>, Error> {
-    let mut native = Native::new(&Outline::check(tensors)?);
+    let mut ggml = GgmlGraph::new(&Topology::check(tensors)?);
     // A back end fuses some products only if it sees that their weights are its own.
     for (number, tensor) in tensors.iter().enumerate() {
         let handle = tensor.address.buffer;
@@ -48,20 +48,16 @@ pub fn optimize(
             .and(buffers.record(handle))
         {
             // SAFETY: nothing else refers to the tensor.
-            unsafe { (*native.tensor(number)).buffer = record.raw() };
+            unsafe { (*ggml.tensor(number)).buffer = record.raw() };
         }
     }
-    let mut graph = native.graph();
-    // SAFETY: the checker saw to the operands, and `native` keeps them alive.
+    let mut graph = ggml.graph();
+    // SAFETY: the checker saw to the operands, and `ggml` keeps them alive.
     let pairs = unsafe { backend.optimize(&mut graph) };
-    let order: Vec<u16> = native
-        .nodes()
-        .iter()
-        .map(|&node| native.number(node))
-        .collect();
+    let order: Vec<u16> = ggml.nodes().iter().map(|&node| ggml.number(node)).collect();
     let dependency = |&[tensor, until]: &[*mut _; 2]| Dependency {
-        tensor: native.number(tensor),
-        until: native.number(until),
+        tensor: ggml.number(tensor),
+        until: ggml.number(until),
     };
     let dependencies: Vec<_> = pairs.iter().map(dependency).collect();
     let head = Optimized {

@@ -6,10 +6,10 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use control::{Config, Meter};
-use wire::channel::{Pause, Position};
+use wire::channel::{ChannelState, Pause};
 use wire::message::Request;
 
-use crate::ahead::Ahead;
+use crate::speculation::Speculator;
 use crate::state::{Reply, State};
 use crate::turn::Turns;
 use crate::{Error, persist};
@@ -18,7 +18,7 @@ use crate::{Error, persist};
 #[derive(Debug)]
 pub struct Session {
     // First, as it holds on to parts of the state.
-    ahead: Option<Ahead>,
+    speculator: Option<Speculator>,
     state: State,
     /// How long the device has worked since its last reply.
     worked: Duration,
@@ -29,7 +29,7 @@ impl Session {
     pub fn new(config: &Config, meter_file: Option<File>) -> Result<Self, Error> {
         let mut state = State::new(config)?;
         Ok(Self {
-            ahead: state.buffers.card().and_then(|card| Ahead::new(card)),
+            speculator: state.buffers.gpu().and_then(|gpu| Speculator::new(gpu)),
             state,
             worked: Duration::ZERO,
             meter_file,
@@ -44,15 +44,15 @@ impl Session {
     }
 
     /// `at` is where the channel stands, unless that is in the middle of an exchange.
-    pub fn save(&mut self, at: Option<Position>, out: impl Write) -> Result<(), Error> {
-        if let Some(ahead) = &mut self.ahead {
-            ahead.withdraw(&mut self.state)?;
+    pub fn save(&mut self, at: Option<ChannelState>, out: impl Write) -> Result<(), Error> {
+        if let Some(speculator) = &mut self.speculator {
+            speculator.cancel(&mut self.state)?;
         }
         persist::save(&mut self.state, at, out)
     }
 
     /// For a new session.
-    pub fn restore(&mut self, saved: impl Read) -> Result<Position, Error> {
+    pub fn restore(&mut self, saved: impl Read) -> Result<ChannelState, Error> {
         let position = persist::restore(&mut self.state, saved)?;
         self.state.meter = Meter::default();
         Ok(position)
@@ -66,8 +66,8 @@ impl Session {
     pub fn add_pause(&mut self, pause: Pause) {
         let worked = std::mem::take(&mut self.worked);
         self.state.meter.add_pause(pause, worked);
-        if let Some(ahead) = &mut self.ahead {
-            ahead.odds.guest_took(pause.other_side);
+        if let Some(speculator) = &mut self.speculator {
+            speculator.costs.guest_took(pause.other_side);
         }
     }
 
@@ -75,36 +75,36 @@ impl Session {
         let start = Instant::now();
         self.state.meter.requests += 1;
         self.publish()?;
-        let outcome = match &mut self.ahead {
-            Some(ahead) => ahead.handle(&mut self.state, request, reply),
-            None => self.state.obey_all(request, reply),
+        let outcome = match &mut self.speculator {
+            Some(speculator) => speculator.handle(&mut self.state, request, reply),
+            None => self.state.execute_all(request, reply),
         };
-        self.rest(start);
+        self.end_work(start);
         self.state.meter.replies += 1;
         outcome.and(self.publish())
     }
 
     /// Uses the pause after a reply to compute the next token, if that is likely to pay.
-    pub fn run_ahead(&mut self) -> Result<(), Error> {
+    pub fn speculate(&mut self) -> Result<(), Error> {
         let start = Instant::now();
-        if !self.ahead.as_mut().is_some_and(Ahead::guess) {
+        if !self.speculator.as_mut().is_some_and(Speculator::predict) {
             return Ok(());
         }
         self.state.meter.is_guessing = 1;
         self.publish()?;
-        if let Some(ahead) = &mut self.ahead {
-            ahead.run(&mut self.state)?;
+        if let Some(speculator) = &mut self.speculator {
+            speculator.run(&mut self.state)?;
         }
         self.state.meter.is_guessing = 0;
-        self.rest(start);
+        self.end_work(start);
         self.worked = start.elapsed();
         self.publish()
     }
 
     /// Ends a stretch of work. The time that it spent waiting for turns was not work.
-    fn rest(&mut self, since: Instant) {
+    fn end_work(&mut self, since: Instant) {
         self.state.buffers.finish();
-        let waited = self.state.turns.give_back();
+        let waited = self.state.turns.release();
         self.state.meter.add_busy(since, waited);
     }
 

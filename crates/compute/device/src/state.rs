@@ -10,16 +10,16 @@ use wire::message::{Command, GRAPH_SLOTS, Handle, Load, Request, Tensor, VERSION
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::backend::Backend;
-use crate::buffers::{Buffers, NoRoom};
-use crate::card::Card;
+use crate::buffers::{AllocError, Buffers};
 use crate::executor::{self, Engine, Executor};
+use crate::gpu::Gpu;
 use crate::program::Program;
 use crate::turn::Turns;
 use crate::weights::Weights;
 use crate::{Error, Ggml, query};
 
 /// A guest cannot make the device say more than this many different things.
-const MAX_NOTES: usize = 256;
+const MAX_LOG_LINES: usize = 256;
 
 /// A model has a few thousand weights. Further loads are saved as bytes, like any others.
 const MAX_LOADS: usize = 1 << 16;
@@ -39,22 +39,23 @@ pub struct State {
     loads: Vec<Load>,
     pub meter: Meter,
     pub turns: Turns,
-    notes: HashSet<String>,
+    logged: HashSet<String>,
 }
 
 impl State {
     pub fn new(config: &Config) -> Result<Self, Error> {
         let ggml = Ggml::load(&config.engine)?;
         let mut executors = vec![executor::for_cpu(ggml, config.threads, config.kernels)];
-        let (mut card, mut card_quota) = (None, 0);
-        if let Some(gpu) = &config.gpu {
-            executors.insert(0, Rc::new(Engine::new(Backend::card(ggml, &gpu.library)?)));
-            card = Some(Card::new(Rc::clone(executors[0].backend()))?);
-            card_quota = gpu.memory_quota;
+        let (mut gpu, mut gpu_quota) = (None, 0);
+        if let Some(settings) = &config.gpu {
+            let backend = Backend::gpu(ggml, &settings.library)?;
+            executors.insert(0, Rc::new(Engine::new(backend)));
+            gpu = Some(Gpu::new(Rc::clone(executors[0].backend()))?);
+            gpu_quota = settings.memory_quota;
         }
         Ok(Self {
             slots: Default::default(),
-            buffers: Buffers::new(config.memory_quota, card, card_quota),
+            buffers: Buffers::new(config.memory_quota, gpu, gpu_quota),
             executors,
             files: config
                 .files
@@ -64,17 +65,17 @@ impl State {
             loads: Vec::new(),
             meter: Meter::default(),
             turns: Turns::default(),
-            notes: HashSet::new(),
+            logged: HashSet::new(),
         })
     }
 
-    pub fn obey_all(&mut self, request: &Request, reply: Reply<'_>) -> Result<(), Error> {
+    pub fn execute_all(&mut self, request: &Request, reply: Reply<'_>) -> Result<(), Error> {
         request
             .commands()
-            .try_for_each(|command| self.obey(command?, reply))
+            .try_for_each(|command| self.execute(command?, reply))
     }
 
-    pub fn obey(&mut self, command: Command<'_>, reply: Reply<'_>) -> Result<(), Error> {
+    pub fn execute(&mut self, command: Command<'_>, reply: Reply<'_>) -> Result<(), Error> {
         let device = command.device().unwrap_or(0);
         let executor = &numbered(&self.executors, device).ok_or(Error::NoDevice(device))?;
         let backend = executor.backend();
@@ -86,7 +87,7 @@ impl State {
                 let made = self.buffers.allocate(backend, allocate.size);
                 reply(self.handle_or_none(made).as_bytes())?;
             }
-            Command::MapFile(_) if backend.is_card() => return Err(Error::CannotMap),
+            Command::MapFile(_) if backend.is_gpu() => return Err(Error::CannotMap),
             Command::MapFile(map) => {
                 let file = file(map.file)?;
                 let range = file.range(map.offset, map.size)?;
@@ -160,8 +161,8 @@ impl State {
     }
 
     /// The guest's number for the card, or for the CPU.
-    pub fn device_number(&self, is_card: bool) -> u64 {
-        if is_card {
+    pub fn device_number(&self, is_gpu: bool) -> u64 {
+        if is_gpu {
             0
         } else {
             self.executors.len() as u64 - 1
@@ -210,9 +211,9 @@ impl State {
         Ok(welcome)
     }
 
-    fn handle_or_none(&mut self, made: Result<Handle, NoRoom>) -> Handle {
+    fn handle_or_none(&mut self, made: Result<Handle, AllocError>) -> Handle {
         made.unwrap_or_else(|cause| {
-            self.note(format!("error: {cause}"));
+            self.log_once(format!("error: {cause}"));
             Handle::NONE
         })
     }
@@ -237,20 +238,20 @@ impl State {
 
     /// What a card declines goes to the host's CPU, and what that declines to the guest's.
     fn supports(&mut self, backend: &Backend, tensors: &[Tensor]) -> Result<bool, Error> {
-        let Some(objection) = query::objection(backend, tensors)? else {
+        let Some(decline_reason) = query::decline_reason(backend, tensors)? else {
             return Ok(true);
         };
-        if !backend.is_card() {
+        if !backend.is_gpu() {
             self.meter.ops_declined += 1;
-            self.note(format!("warning: {objection}"));
+            self.log_once(format!("warning: {decline_reason}"));
         }
         Ok(false)
     }
 
-    fn note(&mut self, text: String) {
-        if self.notes.len() < MAX_NOTES && !self.notes.contains(&text) {
+    fn log_once(&mut self, text: String) {
+        if self.logged.len() < MAX_LOG_LINES && !self.logged.contains(&text) {
             eprintln!("{text}");
-            self.notes.insert(text);
+            self.logged.insert(text);
         }
     }
 }

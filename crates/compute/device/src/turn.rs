@@ -15,8 +15,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 /// The cost of the piece between two pauses, as bytes that could be read in its time. A device that
 /// is alone pauses too, or a long prompt would keep a newcomer waiting.
-const SHARED_PIECE: u64 = 64 << 20;
-const LONE_PIECE: u64 = 2 << 30;
+const SHARED_SEGMENT: u64 = 64 << 20;
+const EXCLUSIVE_SEGMENT: u64 = 2 << 30;
 
 #[derive(Debug, Default)]
 pub(crate) struct Turns {
@@ -47,7 +47,7 @@ impl Turns {
 
     /// Waits until the device may compute, and returns the cost of the piece that it may run.
     /// `finish` waits for the work that it has begun.
-    pub fn take(&mut self, resource: Resource, work: Work, finish: impl FnOnce()) -> u64 {
+    pub fn acquire(&mut self, resource: Resource, work: Work, finish: impl FnOnce()) -> u64 {
         let lasts = |turn: &Turn| {
             turn.resource == resource
                 && turn.since.elapsed() < TURN
@@ -74,8 +74,8 @@ impl Turns {
         match (resource, turn.grant) {
             // A card compiles a graph whole.
             (Resource::Gpu, _) => u64::MAX,
-            (Resource::Cpu, Grant::STANDING) => LONE_PIECE,
-            (Resource::Cpu, Grant { bytes, .. }) => SHARED_PIECE.min(bytes - turn.spent),
+            (Resource::Cpu, Grant::STANDING) => EXCLUSIVE_SEGMENT,
+            (Resource::Cpu, Grant { bytes, .. }) => SHARED_SEGMENT.min(bytes - turn.spent),
         }
     }
 
@@ -93,13 +93,13 @@ impl Turns {
         }
     }
 
-    /// Since the last [`Self::give_back`].
+    /// Since the last [`Self::release`].
     pub fn waited(&self) -> Duration {
         self.waited
     }
 
     /// Ends the turn, if it has one. Returns how long it has waited since the last call.
-    pub fn give_back(&mut self) -> Duration {
+    pub fn release(&mut self) -> Duration {
         if let Some(turn) = self.held {
             // A failure shows at the next turn.
             drop(self.notify(Next::Idle, turn.resource, Work::default()));
@@ -139,7 +139,7 @@ impl Turns {
     fn notify(&mut self, next: Next, resource: Resource, work: Work) -> io::Result<()> {
         let ended = self.held.take();
         if self.standing.is_none() && ended.is_some_and(|turn| turn.resource == Resource::Cpu) {
-            dismiss_threads();
+            release_threads();
         }
         let notice = Notice {
             spent: ended.map_or(0, |turn| turn.spent),
@@ -158,7 +158,7 @@ impl Turns {
 }
 
 /// OpenMP's threads spin for milliseconds after a graph, on cores that are now another device's.
-fn dismiss_threads() {
+fn release_threads() {
     type Pause = unsafe extern "C" fn(c_int) -> c_int;
     const SOFT: c_int = 1;
     static PAUSE: LazyLock<Option<Pause>> = LazyLock::new(|| {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
-use check::{BufferInfo, Layout, Place, Rule};
+use check::{BufferInfo, Extent, Layout, Rule};
 use control::Attachment;
 use ggml_sys::Tensor;
 use wire::message::Address;
@@ -38,13 +38,13 @@ impl Weights {
         let file = BufferInfo {
             size: self.region.len() as u64,
             writable: false,
-            skew: 0,
+            page_offset: 0,
         };
         let start = Address {
             offset,
             ..Address::NONE
         };
-        Place::check(start, size, Some(file), false).map(buffers::range)
+        Extent::check(start, size, Some(file), false).map(buffers::range)
     }
 
     /// The repacked copy of `plain`, which lies at `offset` in the file, if there is one.

@@ -12,7 +12,7 @@ pub type Codes = [i8; 4];
 
 /// The forms that an input can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum InputForm {
     Floats,
     Block32,
     Block256,
@@ -20,7 +20,7 @@ pub enum Form {
 
 /// So many columns of an input, in one of its forms.
 pub trait Input: FromBytes + IntoBytes + Immutable + KnownLayout + Debug {
-    const FORM: Form;
+    const FORM: InputForm;
     const COLUMNS: usize;
 
     /// The scalar reference, from which the other fields of a block follow.
@@ -48,7 +48,7 @@ pub struct Block256 {
     pub offsets: [[i16; 2]; 16],
 }
 
-impl Form {
+impl InputForm {
     pub const ALL: [Self; 3] = [Self::Floats, Self::Block32, Self::Block256];
 
     pub fn row_bytes(self, columns: usize) -> usize {
@@ -181,7 +181,7 @@ fn dot(codes: &[Codes], weight: impl Fn(usize) -> i32) -> i32 {
 }
 
 impl Input for f32 {
-    const FORM: Form = Form::Floats;
+    const FORM: InputForm = InputForm::Floats;
     const COLUMNS: usize = 1;
 
     fn reference(values: &[f32]) -> Self {
@@ -190,7 +190,7 @@ impl Input for f32 {
 }
 
 impl Input for Block32 {
-    const FORM: Form = Form::Block32;
+    const FORM: InputForm = InputForm::Block32;
     const COLUMNS: usize = 32;
 
     fn reference(values: &[f32]) -> Self {
@@ -200,7 +200,7 @@ impl Input for Block32 {
 }
 
 impl Input for Block256 {
-    const FORM: Form = Form::Block256;
+    const FORM: InputForm = InputForm::Block256;
     const COLUMNS: usize = 256;
 
     fn reference(values: &[f32]) -> Self {

@@ -32,7 +32,7 @@ use std::sync::Mutex;
 use lower::Kernel;
 
 pub use formats::Format;
-pub use memory::{Binding, Memory};
+pub use memory::{Binding, Bindings};
 pub use simd::Isa;
 pub use team::Threads;
 
@@ -50,7 +50,7 @@ pub struct BadIndex {
 /// Whether there is a kernel for the types of this step.
 pub fn supports(kernel: &Kernel) -> bool {
     match kernel {
-        Kernel::Project(step) => project::supports(step),
+        Kernel::Projection(step) => project::supports(step),
         Kernel::Rows(_) => true,
         Kernel::Attention(step) => attention::supports(step),
     }
@@ -62,7 +62,7 @@ pub struct Runner {
     isa: Isa,
     /// One for each thread.
     scratch: Vec<Mutex<Scratch>>,
-    inputs: project::Shared,
+    inputs: project::SharedInputs,
 }
 
 /// One thread's working memory.
@@ -79,11 +79,11 @@ impl Runner {
         Self {
             isa,
             scratch: (0..threads.max(1)).map(|_| Mutex::default()).collect(),
-            inputs: project::Shared::default(),
+            inputs: project::SharedInputs::default(),
         }
     }
 
-    /// Runs `kernels` in order. With a `band`, an attention computes only those queries.
+    /// Runs `kernels` in order. With a `chunk`, an attention computes only those queries.
     ///
     /// # Safety
     /// `memory` must be that of the kernels' graph and still be mapped, and nothing else may read
@@ -94,8 +94,8 @@ impl Runner {
     pub unsafe fn run<'a>(
         &mut self,
         kernels: impl Iterator<Item = &'a Kernel> + Send,
-        band: Option<Range<u64>>,
-        memory: &Memory,
+        chunk: Option<Range<u64>>,
+        memory: &Bindings,
         threads: &dyn Threads,
     ) -> Result<(), BadIndex> {
         let (isa, inputs) = (self.isa, &mut self.inputs);
@@ -106,9 +106,9 @@ impl Runner {
                 leader,
             };
             kernels.into_iter().try_for_each(|kernel| match kernel {
-                Kernel::Project(step) => project::run(&mut context, step, inputs),
+                Kernel::Projection(step) => project::run(&mut context, step, inputs),
                 Kernel::Rows(step) => rows::run(&mut context, step),
-                Kernel::Attention(step) => attention::run(&mut context, step, band.clone()),
+                Kernel::Attention(step) => attention::run(&mut context, step, chunk.clone()),
             })
         })
     }
@@ -117,6 +117,6 @@ impl Runner {
 /// What a kernel works with. One exists only inside [`Runner::run`], under its promises.
 struct Context<'a> {
     isa: Isa,
-    memory: &'a Memory,
+    memory: &'a Bindings,
     leader: Leader<'a, Scratch>,
 }

@@ -20,16 +20,16 @@ pub struct Binding {
 
 /// Where each tensor of one graph lies.
 #[derive(Debug)]
-pub struct Memory(Vec<Option<Binding>>);
+pub struct Bindings(Vec<Option<Binding>>);
 
 // SAFETY: it is only addresses, which are followed under the promises of `Runner::run`.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for Bindings {}
 
-impl Memory {
+impl Bindings {
     /// # Safety
     /// Each `data` must be the address of its view's place, and each `packed` be read-only.
     pub unsafe fn new(graph: &Graph, mut bind: impl FnMut(&View) -> Binding) -> Self {
-        let views = (0..graph.places().len()).map(|tensor| graph.view(tensor));
+        let views = (0..graph.extents().len()).map(|tensor| graph.view(tensor));
         Self(views.map(|view| view.as_ref().map(&mut bind)).collect())
     }
 
@@ -42,7 +42,7 @@ impl Memory {
             nb: view.layout.nb.map(to_usize),
             bytes: Bytes {
                 start: binding.data,
-                len: to_usize(view.place.size),
+                len: to_usize(view.extent.size),
                 owner: PhantomData,
             },
             // SAFETY: it is read-only, and mapped while kernels run.

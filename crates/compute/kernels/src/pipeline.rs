@@ -4,7 +4,7 @@ use lower::{Pipeline, Rope, RowOp};
 use zerocopy::transmute_mut;
 
 use crate::math;
-use crate::memory::{Memory, Row};
+use crate::memory::{Bindings, Row};
 use crate::simd::{LANES, Lanes, Simd, padded};
 
 #[derive(Debug, Default)]
@@ -16,16 +16,16 @@ pub struct Scratch {
 }
 
 /// Runs a pipeline on one row after another.
-pub struct Cursor<'a> {
+pub struct RowCursor<'a> {
     pipeline: &'a Pipeline,
-    memory: &'a Memory,
+    memory: &'a Bindings,
     scratch: &'a mut Scratch,
     /// The op and the plane for which `rotations` were computed. A token's heads share them.
     rotations_for: Option<(usize, usize)>,
 }
 
-impl<'a> Cursor<'a> {
-    pub fn new(pipeline: &'a Pipeline, memory: &'a Memory, scratch: &'a mut Scratch) -> Self {
+impl<'a> RowCursor<'a> {
+    pub fn new(pipeline: &'a Pipeline, memory: &'a Bindings, scratch: &'a mut Scratch) -> Self {
         let width = memory.tensor(&pipeline.input).ne[0];
         scratch.row.resize(width.div_ceil(LANES), Lanes::default());
         Self {
@@ -100,7 +100,7 @@ fn normalize<S: Simd>(s: S, row: &mut [Lanes], width: usize, epsilon: f32) {
     }
 }
 
-fn find_rotations(rope: &Rope, memory: &Memory, plane: usize, rotations: &mut Vec<[f32; 2]>) {
+fn find_rotations(rope: &Rope, memory: &Bindings, plane: usize, rotations: &mut Vec<[f32; 2]>) {
     let divisors = rope
         .divisors
         .as_ref()

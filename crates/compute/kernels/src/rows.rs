@@ -8,8 +8,8 @@ use lower::{Output, Rows};
 use zerocopy::IntoBytes;
 
 use crate::inputs::quantize;
-use crate::memory::{Memory, Tensor};
-use crate::pipeline::Cursor;
+use crate::memory::{Bindings, Tensor};
+use crate::pipeline::RowCursor;
 use crate::simd::{LANES, Lanes, Simd, Vectorized, unpad};
 use crate::{BadIndex, Context};
 
@@ -29,7 +29,7 @@ pub fn run(context: &mut Context, step: &Rows) -> Result<(), BadIndex> {
     context
         .leader
         .for_each(input.rows(), grain, |rows, scratch| {
-            let cursor = Cursor::new(&step.pipeline, memory, &mut scratch.pipeline);
+            let cursor = RowCursor::new(&step.pipeline, memory, &mut scratch.pipeline);
             isa.run(Store {
                 step,
                 memory,
@@ -52,8 +52,8 @@ fn is_rising(cells: &Tensor, limit: usize) -> Result<bool, BadIndex> {
 
 struct Store<'a> {
     step: &'a Rows,
-    memory: &'a Memory,
-    cursor: Cursor<'a>,
+    memory: &'a Bindings,
+    cursor: RowCursor<'a>,
     rows: Range<usize>,
 }
 

@@ -26,10 +26,10 @@ pub struct Team<T: 'static> {
     /// Valid while `unfinished` is above 0.
     job: AtomicPtr<Job<'static, T>>,
     /// One for each thread.
-    parts: Vec<Part>,
+    parts: Vec<Partition>,
     unfinished: AtomicUsize,
     grain: AtomicUsize,
-    is_dismissed: AtomicBool,
+    is_done: AtomicBool,
     sleepers: AtomicUsize,
     mutex: Mutex<()>,
     condvar: Condvar,
@@ -38,7 +38,7 @@ pub struct Team<T: 'static> {
 /// Claiming from one part does not take another's cache line from its thread.
 #[derive(Default)]
 #[repr(align(128))]
-struct Part {
+struct Partition {
     /// How many items are left, at its end.
     unclaimed: AtomicUsize,
 }
@@ -64,10 +64,10 @@ impl<T: Send + 'static> Team<T> {
     ) -> R {
         let team = Self {
             job: AtomicPtr::default(),
-            parts: scratch.iter().map(|_| Part::default()).collect(),
+            parts: scratch.iter().map(|_| Partition::default()).collect(),
             unfinished: 0.into(),
             grain: 1.into(),
-            is_dismissed: false.into(),
+            is_done: false.into(),
             sleepers: 0.into(),
             mutex: Mutex::default(),
             condvar: Condvar::new(),
@@ -83,7 +83,7 @@ impl<T: Send + 'static> Team<T> {
                         threads,
                     };
                     *lock(&outcome) = lock(&lead).take().map(|lead| or_abort(|| lead(leader)));
-                    team.is_dismissed.store(true, SeqCst);
+                    team.is_done.store(true, SeqCst);
                     team.wake();
                 }
                 Some(mut scratch) => or_abort(|| team.help(index, threads, &mut scratch)),
@@ -95,9 +95,9 @@ impl<T: Send + 'static> Team<T> {
 
     fn help(&self, index: usize, threads: usize, scratch: &mut T) {
         let unclaimed = &self.parts[index].unclaimed;
-        while !self.is_dismissed.load(SeqCst) {
+        while !self.is_done.load(SeqCst) {
             self.work(index, threads, scratch);
-            self.wait(|| unclaimed.load(SeqCst) > 0 || self.is_dismissed.load(SeqCst));
+            self.wait(|| unclaimed.load(SeqCst) > 0 || self.is_done.load(SeqCst));
         }
     }
 

@@ -21,7 +21,7 @@ mod traffic;
 
 pub use attention::Attention;
 pub use kernel::Kernel;
-pub use plan::{Action, Piece, Plan, Section, Step};
-pub use project::{Product, Project};
+pub use plan::{Action, Plan, Section, Segment, Step};
+pub use project::{Product, Projection};
 pub use rope::Rope;
 pub use rows::{Output, Pipeline, RowOp, Rows};

@@ -19,7 +19,7 @@ pub struct Nodes<'a> {
 
 impl<'a> Nodes<'a> {
     pub fn new(graph: &'a Graph) -> Self {
-        let tensors = graph.outline().tensors();
+        let tensors = graph.topology().tensors();
         let mut readers = vec![0; tensors.len()];
         for &operand in tensors.iter().flat_map(|it| it.src.iter().flatten()) {
             readers[usize::from(operand)] += 1;
@@ -28,7 +28,7 @@ impl<'a> Nodes<'a> {
     }
 
     pub fn tensor(&self, number: usize) -> &'a Tensor {
-        &self.graph.outline().tensors()[number]
+        &self.graph.topology().tensors()[number]
     }
 
     pub fn op(&self, node: usize) -> Op {
@@ -90,7 +90,7 @@ impl<'a> Nodes<'a> {
                 tensor = self.source(tensor, 0).unwrap_or(tensor);
             }
         }
-        tensor == node && (outer.place, outer.layout.r#type) == (inner.place, inner.layout.r#type)
+        tensor == node && (outer.extent, outer.layout.r#type) == (inner.extent, inner.layout.r#type)
     }
 
     /// Whether two nodes compute the same in either order.

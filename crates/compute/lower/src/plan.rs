@@ -9,10 +9,10 @@ use crate::nodes::{Match, Nodes};
 use crate::{Kernel, attention, project, rows, traffic};
 
 /// A CPU multiplies about this many pairs in the time that it takes to read a byte.
-const PRODUCTS_A_BYTE: u64 = 4;
+const PRODUCTS_PER_BYTE: u64 = 4;
 
 /// The fewest queries in a band. With fewer, ggml would use another kernel, which rounds otherwise.
-const BAND: u64 = 64;
+const MIN_CHUNK: u64 = 64;
 
 /// All that an executor needs to run a graph again and again.
 #[derive(Debug)]
@@ -40,7 +40,7 @@ pub struct Step {
     /// Its time, as the bytes that could be read in that.
     cost: u64,
     /// Only products and attention have a pause after them, so none falls inside a fusion of ggml's.
-    may_pause: bool,
+    is_preemptible: bool,
     /// The queries of an attention that can be run in bands.
     queries: Option<u64>,
 }
@@ -56,17 +56,17 @@ pub enum Action {
 /// The work between two pauses.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Piece {
+pub struct Segment {
     pub steps: Range<usize>,
     /// If it is only some of the queries of one attention. Each query's result depends on no other.
-    pub band: Option<Range<u64>>,
+    pub chunk: Option<Range<u64>>,
     pub bytes: u64,
 }
 
 impl Plan {
-    /// `slices` must be those of `graph`. `has` tells whether the executor has a kernel.
-    pub fn new(graph: &Graph, slices: &[Slice], has: Option<fn(&Kernel) -> bool>) -> Self {
-        let (nodes, tensors) = (Nodes::new(graph), graph.outline().tensors());
+    /// `slices` must be those of `graph`. `supports` tells whether the executor has a kernel.
+    pub fn new(graph: &Graph, slices: &[Slice], supports: Option<fn(&Kernel) -> bool>) -> Self {
+        let (nodes, tensors) = (Nodes::new(graph), graph.topology().tensors());
         let order = Vec::from_iter((0..tensors.len()).filter(|&it| tensors[it].is_node));
         let (mut steps, mut sections) = (Vec::new(), Vec::new());
         for slice in slices {
@@ -75,7 +75,9 @@ impl Plan {
             let mut queue = Vec::from_iter(numbers.iter().copied().filter(computes));
             let mut pending = &mut queue[..];
             while let Some(&node) = pending.first() {
-                let (action, taken) = match has.and_then(|has| fuse(&nodes, pending, has)) {
+                let (action, taken) = match supports
+                    .and_then(|supports| fuse(&nodes, pending, supports))
+                {
                     Some(found) => (Action::Kernel(found.kernel), found.nodes),
                     None => {
                         let index = numbers.partition_point(|&it| it < node);
@@ -129,56 +131,56 @@ impl Plan {
     ///
     /// Attention's cost grows with the context, so that one step of a long prompt could keep other
     /// devices waiting for seconds. One that is past the budget by itself is cut into bands.
-    pub fn next_piece(&self, section: &Section, last: Option<&Piece>, budget: u64) -> Piece {
+    pub fn next_segment(&self, section: &Section, last: Option<&Segment>, budget: u64) -> Segment {
         if let Some(last) = last
             && let Some(done) = self.unfinished(last)
         {
-            return self.band(last.steps.start, done);
+            return self.chunk(last.steps.start, done);
         }
         let start = last.map_or(section.steps.start, |last| last.steps.end);
         let (mut end, mut bytes, mut cost) = (start, 0u64, 0u64);
         for step in &self.steps[start..section.steps.end] {
             if step.queries.is_some() && step.cost > budget {
                 if end == start {
-                    return self.band(start, 0);
+                    return self.chunk(start, 0);
                 }
                 break;
             }
             end += 1;
             bytes = bytes.saturating_add(step.bytes);
             cost = cost.saturating_add(step.cost);
-            if step.may_pause && cost > budget {
+            if step.is_preemptible && cost > budget {
                 break;
             }
         }
-        Piece {
+        Segment {
             steps: start..end,
-            band: None,
+            chunk: None,
             bytes,
         }
     }
 
     /// Whether nothing of `section` follows `last`.
-    pub fn is_done(&self, section: &Section, last: Option<&Piece>) -> bool {
+    pub fn is_done(&self, section: &Section, last: Option<&Segment>) -> bool {
         last.map_or(section.steps.is_empty(), |last| {
             last.steps.end == section.steps.end && self.unfinished(last).is_none()
         })
     }
 
     /// The first query that is left after a band, if any is.
-    fn unfinished(&self, piece: &Piece) -> Option<u64> {
-        let done = piece.band.as_ref()?.end;
-        (Some(done) < self.steps[piece.steps.start].queries).then_some(done)
+    fn unfinished(&self, segment: &Segment) -> Option<u64> {
+        let done = segment.chunk.as_ref()?.end;
+        (Some(done) < self.steps[segment.steps.start].queries).then_some(done)
     }
 
     /// The last band takes what is left over, and counts the step's bytes.
-    fn band(&self, index: usize, start: u64) -> Piece {
+    fn chunk(&self, index: usize, start: u64) -> Segment {
         let step = &self.steps[index];
-        let queries = step.queries.expect("only attention has bands");
-        let is_last = queries - start < 2 * BAND;
-        Piece {
+        let queries = step.queries.expect("only attention has chunks");
+        let is_last = queries - start < 2 * MIN_CHUNK;
+        Segment {
             steps: index..index + 1,
-            band: Some(start..if is_last { queries } else { start + BAND }),
+            chunk: Some(start..if is_last { queries } else { start + MIN_CHUNK }),
             bytes: if is_last { step.bytes } else { 0 },
         }
     }
@@ -193,36 +195,36 @@ impl Step {
     }
 
     fn new(action: Action, nodes: &[usize], tensors: &[Tensor]) -> Self {
-        let (mut bytes, mut cost, mut may_pause) = (0u64, 0u64, false);
+        let (mut bytes, mut cost, mut is_preemptible) = (0u64, 0u64, false);
         for node in nodes.iter().map(|&number| &tensors[number]) {
             let read = traffic::bytes_read(node, tensors);
             let products = traffic::products(node, tensors);
             bytes = bytes.saturating_add(read);
-            cost = cost.saturating_add(read.max(products.unwrap_or(0) / PRODUCTS_A_BYTE));
-            may_pause |= products.is_some();
+            cost = cost.saturating_add(read.max(products.unwrap_or(0) / PRODUCTS_PER_BYTE));
+            is_preemptible |= products.is_some();
         }
         let first = &tensors[nodes[0]];
         let [.., queries, sequences] = first.layout.ne;
         // In ggml's band, a second sequence's results would not follow the first's.
-        let has_bands = first.op == Op::FlashAttnExt
-            && queries >= 2 * BAND
+        let has_chunks = first.op == Op::FlashAttnExt
+            && queries >= 2 * MIN_CHUNK
             && (sequences == 1 || matches!(action, Action::Kernel(_)));
         Self {
             action,
             bytes,
             cost,
-            may_pause,
-            queries: has_bands.then_some(queries),
+            is_preemptible,
+            queries: has_chunks.then_some(queries),
         }
     }
 }
 
 /// The best kernel for the first of `pending`, with whichever later nodes it takes along.
-fn fuse(nodes: &Nodes, pending: &[usize], has: fn(&Kernel) -> bool) -> Option<Match> {
+fn fuse(nodes: &Nodes, pending: &[usize], supports: fn(&Kernel) -> bool) -> Option<Match> {
     (attention::matches(nodes, pending[0]).into_iter())
         .chain(project::matches(nodes, pending))
         .chain(rows::matches(nodes, pending))
-        .find(|found| has(&found.kernel) && found.kernel.is_sound())
+        .find(|found| supports(&found.kernel) && found.kernel.is_sound())
 }
 
 /// The rest of `pending`, in order. `taken` is in order too, and lies near its start.

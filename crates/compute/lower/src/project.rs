@@ -19,7 +19,7 @@ const LOOKAHEAD: usize = 24;
 /// A step that quantises its input once, and multiplies it by one or more weights.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Project {
+pub struct Projection {
     pub input: Pipeline,
     /// I32s, one for each row of a result, that name its matrix among the weights' planes, or are
     /// -1 for a row of zeros. They are data, and not yet checked. Without them there is one plane.
@@ -41,7 +41,7 @@ pub struct Product {
     pub result: View,
 }
 
-/// The ways to run the start of `pending` as a [`Project`], the longest first.
+/// The ways to run the start of `pending` as a [`Projection`], the longest first.
 pub(crate) fn matches(nodes: &Nodes, pending: &[usize]) -> impl Iterator<Item = Match> {
     let pipeline = Pipeline::longest(nodes, pending).filter(|it| !it.ops.is_empty());
     let pipeline = pipeline.or_else(|| Pipeline::reading(nodes, nodes.source(pending[0], 1)?));
@@ -89,7 +89,7 @@ fn project(
     }
     (taken.contains(&first) && (chain.is_empty() || nodes.is_intermediate(source, reads))).then(
         || Match {
-            kernel: Kernel::Project(Project {
+            kernel: Kernel::Projection(Projection {
                 input: input.clone(),
                 experts: nodes.operand(first, 2),
                 products,
@@ -99,7 +99,7 @@ fn project(
     )
 }
 
-/// The weights of a node, if it is a product of a kind that a [`Project`] can hold.
+/// The weights of a node, if it is a product of a kind that a [`Projection`] can hold.
 fn weights(nodes: &Nodes, node: usize) -> Option<View> {
     let (tensor, weights) = (nodes.tensor(node), nodes.operand(node, 0)?);
     let suits = match tensor.op {

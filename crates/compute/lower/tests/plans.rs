@@ -7,7 +7,7 @@ mod builder;
 use builder::Builder;
 use ggml_sys::Type::{F16, F32, I32, I64, Q4_0};
 use ggml_sys::{FLAG_OUTPUT, Op};
-use lower::{Action, Kernel, Output, Piece, Plan};
+use lower::{Action, Kernel, Output, Plan, Segment};
 
 const WIDTH: u64 = 64;
 const HEADS: u64 = 2;
@@ -93,9 +93,9 @@ impl Layer {
         }
     }
 
-    fn plan(&self, has: Option<fn(&Kernel) -> bool>) -> Plan {
+    fn plan(&self, supports: Option<fn(&Kernel) -> bool>) -> Plan {
         let graph = self.graph.check().unwrap();
-        Plan::new(&graph, graph.slices(), has)
+        Plan::new(&graph, graph.slices(), supports)
     }
 
     fn steps(&self) -> Vec<String> {
@@ -112,7 +112,7 @@ fn describe(plan: &Plan) -> Vec<String> {
             Output::Tensor(_) => format!("{} store", rows.pipeline.ops.len()),
             Output::Cache { .. } => format!("{} cache", rows.pipeline.ops.len()),
         },
-        Action::Kernel(Kernel::Project(project)) => {
+        Action::Kernel(Kernel::Projection(project)) => {
             let products = project
                 .products
                 .iter()
@@ -127,12 +127,12 @@ fn describe(plan: &Plan) -> Vec<String> {
     steps.collect()
 }
 
-fn pieces(plan: &Plan, budget: u64) -> Vec<Piece> {
-    let (section, mut pieces) = (&plan.sections()[0], Vec::new());
-    while !plan.is_done(section, pieces.last()) {
-        pieces.push(plan.next_piece(section, pieces.last(), budget));
+fn segments(plan: &Plan, budget: u64) -> Vec<Segment> {
+    let (section, mut segments) = (&plan.sections()[0], Vec::new());
+    while !plan.is_done(section, segments.last()) {
+        segments.push(plan.next_segment(section, segments.last(), budget));
     }
-    pieces
+    segments
 }
 
 #[test]
@@ -246,14 +246,21 @@ fn fusing_changes_nothing_that_is_metered() {
 }
 
 #[test]
-fn pauses_fall_after_products_and_between_bands_of_attention() {
+fn preemption_points_fall_after_products_and_between_attention_chunks() {
     let plan = Layer::new(200).plan(Some(|_| true));
-    assert_eq!(pieces(&plan, u64::MAX).len(), 1);
-    let pieces = pieces(&plan, 0);
-    let cuts = Vec::from_iter(pieces.iter().map(|it| (it.steps.clone(), it.band.clone())));
-    let bands = [0..64, 64..128, 128..200].map(|band| (4..5, Some(band)));
+    assert_eq!(segments(&plan, u64::MAX).len(), 1);
+    let segments = segments(&plan, 0);
+    let cuts = Vec::from_iter(
+        segments
+            .iter()
+            .map(|it| (it.steps.clone(), it.chunk.clone())),
+    );
+    let chunks = [0..64, 64..128, 128..200].map(|chunk| (4..5, Some(chunk)));
     assert_eq!(cuts[..2], [(0..1, None), (1..4, None)]);
-    assert_eq!(cuts[2..5], bands);
+    assert_eq!(cuts[2..5], chunks);
     assert_eq!(cuts[5..], [(5..6, None), (6..7, None), (7..8, None)]);
-    assert_eq!(pieces.iter().map(|it| it.bytes).sum::<u64>(), plan.bytes());
+    assert_eq!(
+        segments.iter().map(|it| it.bytes).sum::<u64>(),
+        plan.bytes()
+    );
 }

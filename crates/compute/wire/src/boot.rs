@@ -127,13 +127,13 @@ mod tests {
         let arguments = ["--alias", "My Models é", "", "a\nb \"c\""]
             .map(OsString::from)
             .to_vec();
-        let orders = BootConfig {
+        let config = BootConfig {
             shared_base: 288 << 20,
             files: vec!["a.gguf".into(), "b.gguf".into()],
             arguments,
         };
         let mut bytes = Vec::new();
-        orders.write(&mut bytes).unwrap();
-        assert_eq!(BootConfig::read(&bytes[..]).unwrap(), orders);
+        config.write(&mut bytes).unwrap();
+        assert_eq!(BootConfig::read(&bytes[..]).unwrap(), config);
     }
 }

@@ -1,6 +1,6 @@
 //! The commands that a request holds, and their answers.
 //!
-//! A request is a run of commands: each a [`Frame`], a fixed part and, for some, a tail. The reply
+//! A request is a run of commands: each a [`CommandHeader`], a fixed part and, for some, a tail. The reply
 //! is their answers, back to back. Everything is in the CPU's own byte order, which guest and host
 //! share. Nothing here is a pointer: memory is a handle and an offset.
 
@@ -56,7 +56,7 @@ plain_data! {
         pub is_node: u16,
     }
 
-    pub struct Frame {
+    pub struct CommandHeader {
         pub kind: u32,
         /// Bytes that follow, not counting the padding up to [`ALIGN`].
         pub length: u32,
@@ -67,7 +67,7 @@ plain_data! {
         pub version: u64,
     }
 
-    /// Answer: [`Memory`].
+    /// Answer: [`MemoryInfo`].
     pub struct QueryMemory {
         pub device: u64,
     }
@@ -176,7 +176,7 @@ plain_data! {
         /// UTF-8, padded with at least one zero.
         pub description: [u8; 64],
         /// For a card: its back end's name and then its features, each ended by a zero.
-        pub traits: [u8; 128],
+        pub feature_names: [u8; 128],
         pub alignment: u64,
         pub max_buffer_size: u64,
         /// Not 0 if [`AllocSize`] may answer more than a tensor's own size.
@@ -187,7 +187,7 @@ plain_data! {
         pub maps_files: u64,
     }
 
-    pub struct Memory {
+    pub struct MemoryInfo {
         pub free: u64,
         pub total: u64,
     }
@@ -259,7 +259,7 @@ pub trait Fixed: IntoBytes + Immutable + Sized {
     fn encode(&self, tail: &[u8], mut write: impl FnMut(&[u8])) {
         let length = size_of::<Self>() + tail.len();
         write(
-            Frame {
+            CommandHeader {
                 kind: Self::KIND,
                 length: length.try_into().expect("a command is small"),
             }
@@ -274,7 +274,7 @@ pub trait Fixed: IntoBytes + Immutable + Sized {
 
     /// How many bytes [`Self::encode`] writes.
     fn encoded_len(tail: usize) -> usize {
-        size_of::<Frame>() + (size_of::<Self>() + tail).next_multiple_of(ALIGN)
+        size_of::<CommandHeader>() + (size_of::<Self>() + tail).next_multiple_of(ALIGN)
     }
 }
 
@@ -369,13 +369,13 @@ impl Request {
         std::iter::from_fn(move || {
             let bytes = std::mem::take(&mut rest);
             (!bytes.is_empty()).then(|| {
-                let (frame, bytes) =
-                    Frame::read_from_prefix(bytes).map_err(|_| Error::Truncated)?;
-                let length = frame.length as usize;
+                let (header, bytes) =
+                    CommandHeader::read_from_prefix(bytes).map_err(|_| Error::Truncated)?;
+                let length = header.length as usize;
                 let (body, next) = bytes
                     .split_at_checked(length.next_multiple_of(ALIGN))
                     .ok_or(Error::Truncated)?;
-                let command = Command::decode(frame.kind, &body[..length])?;
+                let command = Command::decode(header.kind, &body[..length])?;
                 rest = next;
                 Ok(command)
             })
@@ -432,7 +432,7 @@ mod tests {
     #[test]
     fn malformed_commands_are_named() {
         let error = |kind, length| {
-            let request = request(&[Frame { kind, length }.as_bytes(), &[0; 24]].concat());
+            let request = request(&[CommandHeader { kind, length }.as_bytes(), &[0; 24]].concat());
             request.commands().next().unwrap().unwrap_err()
         };
         assert_eq!(error(99, 8), Error::Unknown(99));
@@ -463,7 +463,7 @@ mod tests {
             bytes.truncate(cut);
             let request = request(&bytes);
             let results: Vec<_> = request.commands().collect();
-            prop_assert!(results.len() <= bytes.len().div_ceil(size_of::<Frame>()));
+            prop_assert!(results.len() <= bytes.len().div_ceil(size_of::<CommandHeader>()));
             prop_assert!(results.iter().rev().skip(1).all(Result::is_ok));
         }
     }

@@ -2,9 +2,9 @@
 
 use ggml_sys::Type::{F16, F32};
 
-use super::node::{Node, Operand, Verdict, thread_scratch};
+use super::node::{CheckResult, Node, Operand, thread_scratch};
 use super::types::{FLOATS, is_readable};
-use crate::index::Values;
+use crate::index::Constraint;
 
 const ROPE_NORMAL: i32 = 0;
 const ROPE_NEOX: i32 = 2;
@@ -17,7 +17,7 @@ const FLASH_PRECISIONS: &[i32] = &[0, 10, 15];
 /// Flash attention works on tiles of this many queries and as many keys.
 const FLASH_TILE: u64 = 64;
 
-pub fn soft_max(node: &mut Node) -> Verdict {
+pub fn soft_max(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.f32()?.packed()?;
     let [keys, queries, heads, _] = x.ne;
     node.dst.like(x)?.packed()?;
@@ -28,14 +28,14 @@ pub fn soft_max(node: &mut Node) -> Verdict {
     thread_scratch(keys)
 }
 
-fn covers(mask: Operand, keys: u64, queries: u64) -> Verdict {
+fn covers(mask: Operand, keys: u64, queries: u64) -> CheckResult {
     let covers = mask.ne[0] >= keys && mask.ne[1] >= queries;
     mask.packed()?
         .has(covers, "an element for each key and query")?;
     Ok(())
 }
 
-fn sinks(node: &mut Node, slot: usize, heads: u64) -> Verdict {
+fn sinks(node: &mut Node, slot: usize, heads: u64) -> CheckResult {
     if let Some(sinks) = node.optional(slot)? {
         sinks
             .f32()?
@@ -45,7 +45,7 @@ fn sinks(node: &mut Node, slot: usize, heads: u64) -> Verdict {
     Ok(())
 }
 
-pub fn rope(node: &mut Node) -> Verdict {
+pub fn rope(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(FLOATS)?.unit_stride()?;
     let [width, _, tokens, _] = x.ne;
     node.dst.like(x)?.unit_stride()?;
@@ -98,7 +98,7 @@ pub fn rope(node: &mut Node) -> Verdict {
     thread_scratch(width)
 }
 
-pub fn flash(node: &mut Node) -> Verdict {
+pub fn flash(node: &mut Node) -> CheckResult {
     node.choice(3, FLASH_PRECISIONS)?;
     let q = node.src(0)?.f32()?.unit_stride()?;
     let k = node.src(1)?.such(is_readable)?.unit_stride()?.tiles(q, 2)?;
@@ -114,7 +114,7 @@ pub fn flash(node: &mut Node) -> Verdict {
     if let Some(rows) = node.optional(5)? {
         keys = rows.ne[0];
         rows.i32()?.packed()?.shaped([keys, sequences, 1, 1])?;
-        node.trusts(rows, Values::RowsOrNone(cached))?;
+        node.trusts(rows, Constraint::RowsOrNone(cached))?;
     }
     if let Some(mask) = node.optional(3)? {
         covers(mask.of(&[F16])?.tiles(q, 2)?, keys, queries)?;
@@ -127,7 +127,7 @@ pub fn flash(node: &mut Node) -> Verdict {
     thread_scratch(tiles.max(partial_sums))
 }
 
-pub fn lightning_indexer(node: &mut Node) -> Verdict {
+pub fn lightning_indexer(node: &mut Node) -> CheckResult {
     let q = node.src(0)?.f32()?.unit_stride()?;
     let [width, heads, queries, sequences] = q.ne;
     let k = node.src(1)?.such(is_readable)?.unit_stride()?;
@@ -147,7 +147,7 @@ pub fn lightning_indexer(node: &mut Node) -> Verdict {
 }
 
 /// This kernel skips indices that are out of range, so none needs a check.
-pub fn top_k_mask(node: &mut Node) -> Verdict {
+pub fn top_k_mask(node: &mut Node) -> CheckResult {
     let dst = node.dst;
     let one_for_each_row = |list: Operand| {
         list.has(

@@ -2,7 +2,7 @@
 
 use ggml_sys::Type::{F16, F32};
 
-use super::node::{MAX_COUNT, Node, Operand, Verdict, at_most, product, scratch};
+use super::node::{CheckResult, MAX_COUNT, Node, Operand, at_most, product, scratch};
 use super::types::FLOATS;
 use crate::Rule;
 
@@ -12,16 +12,16 @@ const MAX_STEP: u64 = 1 << 24;
 const PATCH_MEMORY: u64 = 16 << 20;
 
 /// How a window moves along one axis.
-struct Slide {
+struct Window {
     stride: u64,
     padding: u64,
     dilation: u64,
 }
 
-impl Slide {
+impl Window {
     /// How many places a window of `size` has on `length` elements. As in ggml, a window that
     /// overhangs by less than a stride has one.
-    fn places(&self, length: u64, size: u64) -> u64 {
+    fn positions(&self, length: u64, size: u64) -> u64 {
         let (room, reach) = (length + 2 * self.padding, self.dilation * (size - 1) + 1);
         match room.checked_sub(reach) {
             Some(slack) => slack / self.stride + 1,
@@ -39,12 +39,12 @@ fn convolved(
     axis: usize,
     axes: usize,
 ) -> Result<u64, Rule> {
-    let slide = Slide {
+    let window = Window {
         stride: node.param(axis, 1..=MAX_STEP)?,
         padding: node.param(axes + axis, ..=MAX_STEP)?,
         dilation: node.param(2 * axes + axis, 1..=MAX_STEP)?,
     };
-    Ok(slide.places(x.ne[axis], kernel.ne[axis]))
+    Ok(window.positions(x.ne[axis], kernel.ne[axis]))
 }
 
 /// The result's first `AXES` dimensions.
@@ -61,10 +61,14 @@ fn convolved_all<const AXES: usize>(
 }
 
 /// Only the shape of the kernel is read, so it may have any type.
-pub fn im2col(node: &mut Node) -> Verdict {
+pub fn im2col(node: &mut Node) -> CheckResult {
     let r#type = node.dst.of(&[F32, F16])?.r#type;
     let kernel = node.src(0)?;
-    let x = node.src(1)?.of(&[F32, r#type])?.unit_stride()?.near()?;
+    let x = node
+        .src(1)?
+        .of(&[F32, r#type])?
+        .unit_stride()?
+        .small_span()?;
     let [k0, k1, k2, _] = kernel.ne;
     let ne = if node.flag(6)? {
         x.packed_planes()?
@@ -79,7 +83,7 @@ pub fn im2col(node: &mut Node) -> Verdict {
     node.yields(r#type, ne)
 }
 
-pub fn im2col_3d(node: &mut Node) -> Verdict {
+pub fn im2col_3d(node: &mut Node) -> CheckResult {
     let r#type = node.dst.of(&[F32, F16])?.r#type;
     let (kernel, x) = (node.src(0)?, node.src(1)?.f32()?.unit_stride()?);
     let channels = node.param(9, 1..)?;
@@ -89,7 +93,7 @@ pub fn im2col_3d(node: &mut Node) -> Verdict {
     node.yields(r#type, [patch, width, height, depth * (x.ne[3] / channels)])
 }
 
-pub fn col2im_1d(node: &mut Node) -> Verdict {
+pub fn col2im_1d(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(FLOATS)?.contiguous()?.dimensions(2)?;
     let stride = node.param(0, 1..=MAX_STEP)?;
     let (channels, padding) = (node.param(1, 1..)?, node.param(2, ..=MAX_STEP)?);
@@ -98,7 +102,7 @@ pub fn col2im_1d(node: &mut Node) -> Verdict {
     node.yields(x.r#type, [length, channels, 1, 1])
 }
 
-pub fn conv_2d(node: &mut Node) -> Verdict {
+pub fn conv_2d(node: &mut Node) -> CheckResult {
     let (kernel, x) = (
         node.src(0)?.of(&[F32, F16])?.contiguous()?,
         node.src(1)?.f32()?,
@@ -110,7 +114,7 @@ pub fn conv_2d(node: &mut Node) -> Verdict {
     patch_fits(kernel, outputs)
 }
 
-pub fn conv_3d(node: &mut Node) -> Verdict {
+pub fn conv_3d(node: &mut Node) -> CheckResult {
     let (kernel, x) = (
         node.src(0)?.of(&[F32, F16])?.contiguous()?,
         node.src(1)?.f32()?,
@@ -130,12 +134,12 @@ pub fn conv_3d(node: &mut Node) -> Verdict {
     patch_fits(kernel, outputs)
 }
 
-fn patch_fits(kernel: Operand, outputs: u64) -> Verdict {
+fn patch_fits(kernel: Operand, outputs: u64) -> CheckResult {
     at_most(4 * (kernel.elements() / outputs + outputs), PATCH_MEMORY)
 }
 
 /// Both kernels take every tensor as an array: one in ggml's usual order, one channels first.
-pub fn depthwise_2d(node: &mut Node) -> Verdict {
+pub fn depthwise_2d(node: &mut Node) -> CheckResult {
     let (kernel, x) = (node.src(0)?.of(&[F32, F16])?, node.src(1)?.f32()?);
     let [_, _, channels, batch] = x.ne;
     kernel.shaped([kernel.ne[0], kernel.ne[1], 1, channels])?;
@@ -162,7 +166,7 @@ fn spread(count: u64, stride: u64, size: u64) -> u64 {
     (count - 1) * stride + size
 }
 
-pub fn transposed_1d(node: &mut Node) -> Verdict {
+pub fn transposed_1d(node: &mut Node) -> CheckResult {
     let (kernel, x) = transposed(node)?;
     let [size, outputs, inputs, _] = kernel.dimensions(3)?.ne;
     x.shaped([x.ne[0], inputs, 1, 1])?;
@@ -170,7 +174,7 @@ pub fn transposed_1d(node: &mut Node) -> Verdict {
     node.yields(F32, [length, outputs, 1, 1])
 }
 
-pub fn transposed_2d(node: &mut Node) -> Verdict {
+pub fn transposed_2d(node: &mut Node) -> CheckResult {
     let (kernel, x) = transposed(node)?;
     let [_, _, outputs, inputs] = kernel.packed_planes()?.ne;
     x.has(x.ne[2] == inputs, "the kernel's channels")?;
@@ -188,13 +192,13 @@ fn transposed<'a>(node: &mut Node<'a>) -> Result<(Operand<'a>, Operand<'a>), Rul
     Ok((kernel, x))
 }
 
-pub fn pool_1d(node: &mut Node) -> Verdict {
+pub fn pool_1d(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(&[F32, F16])?.even_rows()?;
     let [_, rows, planes, cubes] = x.ne;
     node.yields(F32, [pooled(node, x, 0, 1)?, rows, planes, cubes])
 }
 
-pub fn pool_2d(node: &mut Node) -> Verdict {
+pub fn pool_2d(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(&[F32, F16])?.packed()?;
     let [width, height, planes, cubes] = x.ne;
     // The kernel steps by `nb[2]` until it leaves the span, and writes a plane at each step.
@@ -221,10 +225,10 @@ pub fn pool_2d(node: &mut Node) -> Verdict {
 fn pooled(node: &Node, x: Operand, axis: usize, axes: usize) -> Result<u64, Rule> {
     node.flag(0)?;
     let size = node.param(1 + axis, 1..=MAX_STEP)?;
-    let slide = Slide {
+    let window = Window {
         stride: node.param(1 + axes + axis, 1..=MAX_STEP)?,
         padding: node.param(1 + 2 * axes + axis, ..=MAX_STEP)?,
         dilation: 1,
     };
-    Ok(slide.places(x.ne[axis], size))
+    Ok(window.positions(x.ne[axis], size))
 }

@@ -3,19 +3,19 @@
 use ggml_sys::Op;
 use ggml_sys::Type::{F32, I32, I64};
 
-use super::node::{Node, Operand, Verdict, thread_scratch};
+use super::node::{CheckResult, Node, Operand, thread_scratch};
 use super::types::{
     FLOATS, is_float, is_readable, is_readable_block, is_writable, is_writable_block,
 };
 use crate::Layout;
-use crate::index::Values;
+use crate::index::Constraint;
 
-pub fn view(node: &mut Node) -> Verdict {
+pub fn view(node: &mut Node) -> CheckResult {
     node.ignore(0);
     Ok(())
 }
 
-pub fn duplicate(node: &mut Node) -> Verdict {
+pub fn duplicate(node: &mut Node) -> CheckResult {
     let from = node.src(0)?.small()?;
     let to = node.dst.of(&[from.r#type])?;
     to.has(
@@ -30,7 +30,7 @@ pub fn duplicate(node: &mut Node) -> Verdict {
     )
 }
 
-pub fn convert(node: &mut Node) -> Verdict {
+pub fn convert(node: &mut Node) -> CheckResult {
     let (from, to) = (node.src(0)?.small()?, node.dst);
     // Some kernels take the result's layout from the second operand.
     let target = node.src(1)?;
@@ -53,7 +53,7 @@ pub fn convert(node: &mut Node) -> Verdict {
     }
 }
 
-fn quantize(from: Operand, to: Operand) -> Verdict {
+fn quantize(from: Operand, to: Operand) -> CheckResult {
     let whole = from.ne[0].is_multiple_of(to.r#type.block_elements());
     from.unit_stride()?.has(whole, "rows of whole blocks")?;
     // Working memory is sized by a row of the result, and filled with a row of the source.
@@ -63,7 +63,7 @@ fn quantize(from: Operand, to: Operand) -> Verdict {
 }
 
 /// `SET` and `ACC`: a copy of one tensor, with another laid over a window that parameters give.
-pub fn patch(node: &mut Node) -> Verdict {
+pub fn patch(node: &mut Node) -> CheckResult {
     let types: &[_] = if node.tensor.op == Op::Set {
         &[F32, I32]
     } else {
@@ -87,7 +87,7 @@ pub fn patch(node: &mut Node) -> Verdict {
     node.need(inside, "a window inside its result")
 }
 
-pub fn get_rows(node: &mut Node) -> Verdict {
+pub fn get_rows(node: &mut Node) -> CheckResult {
     let table = node
         .src(0)?
         .such(|t| is_readable(t) || t == I32)?
@@ -98,10 +98,10 @@ pub fn get_rows(node: &mut Node) -> Verdict {
     ids.shaped([count, planes, cubes, 1])?.small()?;
     let r#type = if table.r#type == I32 { I32 } else { F32 };
     node.yields(r#type, [width, count, planes, cubes])?;
-    node.trusts(ids, Values::Rows(rows))
+    node.trusts(ids, Constraint::Rows(rows))
 }
 
-pub fn set_rows(node: &mut Node) -> Verdict {
+pub fn set_rows(node: &mut Node) -> CheckResult {
     let table = node.dst.such(|t| is_writable(t) || t == I32)?.packed()?;
     let [width, rows, planes, cubes] = table.ne;
     let from = node.src_or_empty(0)?.of(FLOATS)?.packed()?;
@@ -114,5 +114,5 @@ pub fn set_rows(node: &mut Node) -> Verdict {
     if from.r#type != F32 && from.r#type != table.r#type {
         thread_scratch(width)?;
     }
-    node.trusts(ids, Values::Rows(rows))
+    node.trusts(ids, Constraint::Rows(rows))
 }

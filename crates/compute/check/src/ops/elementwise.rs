@@ -2,9 +2,9 @@
 
 use ggml_sys::Type::{BF16, F16, F32};
 
-use super::node::{Node, Verdict};
+use super::node::{CheckResult, Node};
 use super::types::FLOATS;
-use crate::index::Values;
+use crate::index::Constraint;
 
 /// The sizes of ggml's enums, and the one member that needs a rule of its own.
 const UNARY_KINDS: u64 = 22;
@@ -12,7 +12,7 @@ const UNARY_XIELU: u64 = 17;
 const GLU_KINDS: u64 = 7;
 const TRIANGLE_KINDS: u64 = 4;
 
-pub fn binary(node: &mut Node) -> Verdict {
+pub fn binary(node: &mut Node) -> CheckResult {
     let a = node.src(0)?.of(FLOATS)?.unit_stride()?;
     let b = node.src(1)?.tiles(a, 0)?;
     let dst = node.dst.shaped(a.ne)?.unit_stride()?;
@@ -24,23 +24,23 @@ pub fn binary(node: &mut Node) -> Verdict {
     Ok(())
 }
 
-pub fn add_id(node: &mut Node) -> Verdict {
+pub fn add_id(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.f32()?.unit_stride()?;
     let [width, used, tokens, _] = x.ne;
     let biases = node.src(1)?.f32()?.unit_stride()?;
     biases.has(biases.ne[0] == width, "rows as long as the result's")?;
     let ids = node.src(2)?.i32()?.shaped([used, tokens, 1, 1])?;
     node.dst.like(x)?.unit_stride()?;
-    node.trusts(ids, Values::Experts(biases.ne[1]))
+    node.trusts(ids, Constraint::Experts(biases.ne[1]))
 }
 
-pub fn map(node: &mut Node) -> Verdict {
+pub fn map(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(FLOATS)?.unit_stride()?;
     node.dst.like(x)?.unit_stride()?;
     Ok(())
 }
 
-pub fn unary(node: &mut Node) -> Verdict {
+pub fn unary(node: &mut Node) -> CheckResult {
     if node.param(0, ..UNARY_KINDS)? == UNARY_XIELU {
         node.src(0)?.even_rows()?;
         node.dst.even_rows()?;
@@ -48,19 +48,19 @@ pub fn unary(node: &mut Node) -> Verdict {
     map(node)
 }
 
-pub fn scale(node: &mut Node) -> Verdict {
+pub fn scale(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(FLOATS)?.packed()?;
     node.dst.like(x)?.packed()?;
     Ok(())
 }
 
-pub fn leaky_relu(node: &mut Node) -> Verdict {
+pub fn leaky_relu(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(FLOATS)?.even_rows()?;
     node.dst.like(x)?.even_rows()?;
     Ok(())
 }
 
-pub fn glu(node: &mut Node) -> Verdict {
+pub fn glu(node: &mut Node) -> CheckResult {
     node.param(0, ..GLU_KINDS)?;
     let x = node.src(0)?.of(FLOATS)?.even_rows()?;
     let mut ne = x.ne;
@@ -72,13 +72,13 @@ pub fn glu(node: &mut Node) -> Verdict {
     node.yields(x.r#type, ne)
 }
 
-pub fn fill(node: &mut Node) -> Verdict {
+pub fn fill(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(&[F32, F16])?;
     node.dst.like(x)?.packed()?;
     Ok(())
 }
 
-pub fn arange(node: &mut Node) -> Verdict {
+pub fn arange(node: &mut Node) -> CheckResult {
     let dst = node.dst.f32()?.dimensions(1)?.dense()?;
     let [start, stop, step] = [0, 1, 2].map(|number| node.float(number));
     let steps = f64::from(((stop - start) / step).ceil());
@@ -86,13 +86,13 @@ pub fn arange(node: &mut Node) -> Verdict {
     Ok(())
 }
 
-pub fn triangle(node: &mut Node) -> Verdict {
+pub fn triangle(node: &mut Node) -> CheckResult {
     node.param(0, ..TRIANGLE_KINDS)?;
     let x = node.src(0)?.of(FLOATS)?.contiguous()?;
     node.yields(x.r#type, x.ne)
 }
 
-pub fn timestep_embedding(node: &mut Node) -> Verdict {
+pub fn timestep_embedding(node: &mut Node) -> CheckResult {
     let steps = node.src(0)?.f32()?.unit_stride()?;
     node.yields(F32, [node.param(0, 1..)?, steps.ne[0], 1, 1])
 }

@@ -16,9 +16,9 @@ mod types;
 
 use ggml_sys::Op;
 pub use multiply::suits_repacked;
-pub(crate) use node::Caveats;
+pub(crate) use node::DeferredChecks;
+use node::{CheckResult, Node};
 pub use node::{MAX_SCRATCH, MAX_THREAD_SCRATCH};
-use node::{Node, Verdict};
 
 use crate::{Rule, Tensor};
 
@@ -28,14 +28,14 @@ pub fn allows(op: Op) -> bool {
 }
 
 /// Checks a node that has elements against the tensors before it.
-pub(crate) fn check(tensor: &Tensor, earlier: &[Tensor]) -> Result<Caveats, Rule> {
+pub(crate) fn check(tensor: &Tensor, earlier: &[Tensor]) -> Result<DeferredChecks, Rule> {
     let rule = rule(tensor.op).ok_or(Rule::NotAllowed(tensor.op))?;
     let mut node = Node::new(tensor, earlier)?;
     rule(&mut node)?;
     node.finish()
 }
 
-fn rule(op: Op) -> Option<fn(&mut Node) -> Verdict> {
+fn rule(op: Op) -> Option<fn(&mut Node) -> CheckResult> {
     Some(match op {
         Op::None | Op::Reshape | Op::View | Op::Permute | Op::Transpose => copy::view,
         Op::Dup | Op::Cont => copy::duplicate,

@@ -3,17 +3,17 @@
 use ggml_sys::Op;
 use ggml_sys::Type::{BF16, F8_E4M3, F16, F32, Q8_0};
 
-use super::node::{Node, Operand, Verdict, product, scratch, thread_scratch};
+use super::node::{CheckResult, Node, Operand, product, scratch, thread_scratch};
 use super::types::is_readable;
 use crate::Tensor;
-use crate::index::{MAX_DISTINCT, Values};
+use crate::index::{Constraint, MAX_DISTINCT};
 
 /// Keeps the number of 16 by 16 chunks, which threads claim, inside an `int`.
 const MAX_PRODUCT: u64 = 1 << 36;
 /// DeepSeek's hyper-connections mix this many streams.
 const STREAMS: u64 = 4;
 
-pub fn mul_mat(node: &mut Node) -> Verdict {
+pub fn mul_mat(node: &mut Node) -> CheckResult {
     let x = node.src(1)?.unit_stride()?;
     let weights = node.src(0)?.such(is_readable)?.unit_stride()?.tiles(x, 2)?;
     let [width, rows, planes, cubes] = x.ne;
@@ -34,7 +34,7 @@ pub fn mul_mat(node: &mut Node) -> Verdict {
     scratch(converted(weights, x))
 }
 
-pub fn mul_mat_id(node: &mut Node) -> Verdict {
+pub fn mul_mat_id(node: &mut Node) -> CheckResult {
     let weights = node
         .src(0)?
         .such(is_readable)?
@@ -52,13 +52,13 @@ pub fn mul_mat_id(node: &mut Node) -> Verdict {
     let lists = product([experts, 72 + 8 * ids.elements()]);
     scratch(lists.saturating_add(converted(weights, x)))?;
     if used > 1 && suits_repacked(node.tensor, node.earlier) {
-        node.trusts(ids, Values::DistinctExperts(experts))
+        node.trusts(ids, Constraint::DistinctExperts(experts))
     } else {
-        node.trusts(ids, Values::Experts(experts))
+        node.trusts(ids, Constraint::Experts(experts))
     }
 }
 
-fn dot_products(node: &Node, weights: Operand, x: Operand) -> Verdict {
+fn dot_products(node: &Node, weights: Operand, x: Operand) -> CheckResult {
     node.need(weights.ne[0] == x.ne[0], "rows of one length")?;
     node.need(node.dst.elements() <= MAX_PRODUCT, "at most 2^36 results")
 }
@@ -117,10 +117,10 @@ fn is_ranking(ids: &Tensor, tensors: &[Tensor]) -> bool {
         && ids.layout.nb[..2] == sorted.layout.nb[..2]
 }
 
-pub fn out_prod(node: &mut Node) -> Verdict {
-    let b = node.src(1)?.f32()?.near()?;
+pub fn out_prod(node: &mut Node) -> CheckResult {
+    let b = node.src(1)?.f32()?.small_span()?;
     let a = node.src(0)?.such(|t| is_readable(t) && t != BF16)?;
-    a.unit_stride()?.near()?.tiles(b, 2)?;
+    a.unit_stride()?.small_span()?.tiles(b, 2)?;
     node.need(a.ne[1] == b.ne[1], "columns of one length")?;
     if a.r#type != F32 {
         node.need(a.ne[2..] == b.ne[2..], "F32 in order to broadcast")?;
@@ -130,7 +130,7 @@ pub fn out_prod(node: &mut Node) -> Verdict {
     node.yields(F32, [a.ne[0], b.ne[0], b.ne[2], b.ne[3]])
 }
 
-pub fn solve_triangle(node: &mut Node) -> Verdict {
+pub fn solve_triangle(node: &mut Node) -> CheckResult {
     let b = node.src(1)?.f32()?.contiguous()?;
     let [_, n, planes, cubes] = b.ne;
     node.src(0)?
@@ -140,7 +140,7 @@ pub fn solve_triangle(node: &mut Node) -> Verdict {
     node.yields(F32, b.ne)
 }
 
-pub fn hyper_combine(node: &mut Node) -> Verdict {
+pub fn hyper_combine(node: &mut Node) -> CheckResult {
     const MIXES: u64 = (2 + STREAMS) * STREAMS;
     node.param(1, 1..)?;
     let tokens = node.dst.ne[2];
@@ -151,7 +151,7 @@ pub fn hyper_combine(node: &mut Node) -> Verdict {
     node.yields(F32, [STREAMS, STREAMS, tokens, 1])
 }
 
-pub fn hyper_pre(node: &mut Node) -> Verdict {
+pub fn hyper_pre(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.f32()?.dimensions(3)?;
     let [width, streams, tokens, _] = x.ne;
     let gated = node.flag(1)?;
@@ -161,7 +161,7 @@ pub fn hyper_pre(node: &mut Node) -> Verdict {
     node.yields(F32, [width, tokens, 1, 1])
 }
 
-pub fn hyper_post(node: &mut Node) -> Verdict {
+pub fn hyper_post(node: &mut Node) -> CheckResult {
     let residual = node.src(1)?.f32()?.dimensions(3)?;
     let [width, streams, tokens, _] = residual.ne;
     node.src(0)?.f32()?.shaped([width, tokens, 1, 1])?;

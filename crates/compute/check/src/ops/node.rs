@@ -4,7 +4,7 @@ use std::ops::{Deref, RangeBounds};
 
 use ggml_sys::{MAX_DIMS, MAX_SRC, Op, Type};
 
-use crate::index::Values;
+use crate::index::Constraint;
 use crate::{Layout, Role, Rule, Tensor};
 
 /// The most working memory, in bytes, that a node's shapes may make its threads share.
@@ -15,17 +15,17 @@ pub const MAX_THREAD_SCRATCH: u64 = 64 << 20;
 /// The most that a kernel may count in an `int`. It leaves room to round up to a share a thread.
 pub const MAX_COUNT: u64 = 1 << 30;
 /// The most elements that are checked before each run, for one node.
-const MAX_TRUSTED: u64 = 1 << 28;
+const MAX_INDICES: u64 = 1 << 28;
 
-pub type Verdict = Result<(), Rule>;
+pub type CheckResult = Result<(), Rule>;
 
 /// What is left to check once a node has addresses, and once it has data.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Caveats {
+pub struct DeferredChecks {
     /// What the node lacks in order to run. See [`Node::need_to_run`].
     pub unmet: Option<&'static str>,
     /// An operand, and what the kernel assumes of its values.
-    pub trusts: Option<(u16, Values)>,
+    pub trusts: Option<(u16, Constraint)>,
     /// An operand, and how many bytes from its start the kernel loads.
     pub overread: Option<(u16, u64)>,
 }
@@ -37,7 +37,7 @@ pub struct Node<'a> {
     /// Has elements, and no two of them share a byte if a kernel writes them.
     pub dst: Operand<'a>,
     taken: [bool; MAX_SRC],
-    caveats: Caveats,
+    deferred: DeferredChecks,
 }
 
 impl<'a> Node<'a> {
@@ -59,22 +59,22 @@ impl<'a> Node<'a> {
             earlier,
             dst,
             taken: [false; MAX_SRC],
-            caveats: Caveats::default(),
+            deferred: DeferredChecks::default(),
         })
     }
 
-    pub fn finish(self) -> Result<Caveats, Rule> {
+    pub fn finish(self) -> Result<DeferredChecks, Rule> {
         let mut slots = self.tensor.src.iter().zip(self.taken);
         self.need(
             slots.all(|(src, taken)| taken || src.is_none()),
             "fewer operands",
         )?;
-        Ok(self.caveats)
+        Ok(self.deferred)
     }
 
     /// An operand that must be there, and have elements.
     pub fn src(&mut self, slot: usize) -> Result<Operand<'a>, Rule> {
-        self.src_or_empty(slot)?.filled()
+        self.src_or_empty(slot)?.non_empty()
     }
 
     pub fn src_or_empty(&mut self, slot: usize) -> Result<Operand<'a>, Rule> {
@@ -85,7 +85,7 @@ impl<'a> Node<'a> {
     /// An operand that has elements if it is there.
     pub fn optional(&mut self, slot: usize) -> Result<Option<Operand<'a>>, Rule> {
         self.optional_or_empty(slot)?
-            .map(Operand::filled)
+            .map(Operand::non_empty)
             .transpose()
     }
 
@@ -109,7 +109,7 @@ impl<'a> Node<'a> {
     }
 
     /// Asks for a result that is laid out as a new tensor is.
-    pub fn yields(&self, r#type: Type, ne: [u64; MAX_DIMS]) -> Verdict {
+    pub fn yields(&self, r#type: Type, ne: [u64; MAX_DIMS]) -> CheckResult {
         self.dst.of(&[r#type])?.shaped(ne)?.dense()?;
         Ok(())
     }
@@ -149,7 +149,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    pub fn need(&self, holds: bool, need: &'static str) -> Verdict {
+    pub fn need(&self, holds: bool, need: &'static str) -> CheckResult {
         if holds { Ok(()) } else { Err(self.lacks(need)) }
     }
 
@@ -166,21 +166,21 @@ impl<'a> Node<'a> {
     /// those could never run. Declining one would leave its weight in the guest.
     pub fn need_to_run(&mut self, holds: bool, need: &'static str) {
         if !holds {
-            self.caveats.unmet = Some(need);
+            self.deferred.unmet = Some(need);
         }
     }
 
     /// Has the values of `operand` checked before every run.
-    pub fn trusts(&mut self, operand: Operand, values: Values) -> Verdict {
-        operand.has(operand.elements() <= MAX_TRUSTED, "at most 2^28 elements")?;
-        self.caveats.trusts = self.number(operand).map(|number| (number, values));
+    pub fn trusts(&mut self, operand: Operand, values: Constraint) -> CheckResult {
+        operand.has(operand.elements() <= MAX_INDICES, "at most 2^28 elements")?;
+        self.deferred.trusts = self.number(operand).map(|number| (number, values));
         Ok(())
     }
 
     /// Notes that the kernel loads `bytes` from the start of `operand`, and discards those that
     /// lie past its end.
     pub fn overreads(&mut self, operand: Operand, bytes: u64) {
-        self.caveats.overread = self.number(operand).map(|number| (number, bytes));
+        self.deferred.overread = self.number(operand).map(|number| (number, bytes));
     }
 
     fn number(&self, operand: Operand) -> Option<u16> {
@@ -192,16 +192,16 @@ impl<'a> Node<'a> {
 }
 
 /// The kernel's threads share so many bytes of working memory.
-pub fn scratch(bytes: u64) -> Verdict {
+pub fn scratch(bytes: u64) -> CheckResult {
     at_most(bytes, MAX_SCRATCH)
 }
 
 /// Each of the kernel's threads has working memory for so many floats.
-pub fn thread_scratch(floats: u64) -> Verdict {
+pub fn thread_scratch(floats: u64) -> CheckResult {
     at_most(floats.saturating_mul(4), MAX_THREAD_SCRATCH)
 }
 
-pub fn at_most(bytes: u64, limit: u64) -> Verdict {
+pub fn at_most(bytes: u64, limit: u64) -> CheckResult {
     if bytes > limit {
         return Err(Rule::Scratch { bytes, limit });
     }
@@ -241,7 +241,7 @@ impl Operand<'_> {
         Ok(self)
     }
 
-    fn filled(self) -> Result<Self, Rule> {
+    fn non_empty(self) -> Result<Self, Rule> {
         self.has(!self.is_empty(), "elements")
     }
 
@@ -259,7 +259,7 @@ impl Operand<'_> {
     }
 
     /// For kernels that keep its strides or offsets in an `int`.
-    pub fn near(self) -> Result<Self, Rule> {
+    pub fn small_span(self) -> Result<Self, Rule> {
         self.has(i32::try_from(self.span()).is_ok(), "a span under 2 GiB")
     }
 

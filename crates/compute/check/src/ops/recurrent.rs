@@ -2,16 +2,16 @@
 
 use ggml_sys::Type::F32;
 
-use super::node::{Node, Operand, Verdict, product, thread_scratch};
+use super::node::{CheckResult, Node, Operand, product, thread_scratch};
 use crate::Rule;
-use crate::index::Values;
+use crate::index::Constraint;
 
 /// `RWKV_WKV7` takes heads in steps of up to this many floats, and has no loop for a rest.
 const WKV7_STEP: u64 = 64;
 /// The same for the states of Mamba-1, but only with SVE, whose vectors have up to 512 bits.
 const SCAN_STEP: u64 = if cfg!(target_arch = "aarch64") { 16 } else { 1 };
 
-pub fn ssm_conv(node: &mut Node) -> Verdict {
+pub fn ssm_conv(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.f32()?.unit_stride()?.dimensions(3)?.small()?;
     let [length, channels, sequences, _] = x.ne;
     x.has(x.nb[1] == 4 * length, "contiguous planes")?;
@@ -24,7 +24,7 @@ pub fn ssm_conv(node: &mut Node) -> Verdict {
     )
 }
 
-pub fn ssm_scan(node: &mut Node) -> Verdict {
+pub fn ssm_scan(node: &mut Node) -> CheckResult {
     let mut planes = |slot| node.src(slot)?.f32()?.unit_stride()?.packed_planes();
     // The strides of the old states also place the new ones.
     let (states, x) = (planes(0)?.dense()?, planes(1)?);
@@ -56,10 +56,10 @@ pub fn ssm_scan(node: &mut Node) -> Verdict {
         .i32()?
         .unit_stride()?
         .shaped([sequences, 1, 1, 1])?;
-    node.trusts(ids, Values::Rows(slots))
+    node.trusts(ids, Constraint::Rows(slots))
 }
 
-pub fn wkv6(node: &mut Node) -> Verdict {
+pub fn wkv6(node: &mut Node) -> CheckResult {
     let [size, heads, ..] = linear_attention(node, &[1, 2, 4], 5)?.ne;
     let bonus = node.src(3)?.contiguous()?;
     let fits = bonus.r#type == F32 && bonus.elements() == size * heads;
@@ -67,12 +67,12 @@ pub fn wkv6(node: &mut Node) -> Verdict {
     Ok(())
 }
 
-pub fn wkv7(node: &mut Node) -> Verdict {
+pub fn wkv7(node: &mut Node) -> CheckResult {
     let size = linear_attention(node, &[1, 2, 3, 4, 5], 6)?.ne[0];
     node.need(size.is_multiple_of(WKV7_STEP), "heads of a multiple of 64")
 }
 
-pub fn gated_linear(node: &mut Node) -> Verdict {
+pub fn gated_linear(node: &mut Node) -> CheckResult {
     linear_attention(node, &[1, 2, 3], 4).map(drop)
 }
 
@@ -96,7 +96,7 @@ fn linear_attention<'a>(
     Ok(first)
 }
 
-pub fn gated_delta_net(node: &mut Node) -> Verdict {
+pub fn gated_delta_net(node: &mut Node) -> CheckResult {
     let v = node.src(2)?.f32()?.packed()?;
     let [size, heads, tokens, sequences] = v.ne;
     for query_or_key in [0, 1] {

@@ -2,13 +2,13 @@
 
 use ggml_sys::Type::{BF16, F32, I32};
 
-use super::node::{Node, Verdict, thread_scratch};
+use super::node::{CheckResult, Node, thread_scratch};
 use super::types::FLOATS;
-use crate::index::Values;
+use crate::index::Constraint;
 
 const MAX_GROUPS: u64 = 1 << 16;
 
-pub fn sum(node: &mut Node) -> Verdict {
+pub fn sum(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(FLOATS)?;
     if x.r#type != F32 {
         x.packed()?;
@@ -16,17 +16,17 @@ pub fn sum(node: &mut Node) -> Verdict {
     node.yields(x.r#type, [1; 4])
 }
 
-pub fn sum_rows(node: &mut Node) -> Verdict {
+pub fn sum_rows(node: &mut Node) -> CheckResult {
     let [_, rows, planes, cubes] = node.src(0)?.f32()?.unit_stride()?.ne;
     node.yields(F32, [1, rows, planes, cubes])
 }
 
-pub fn cumsum(node: &mut Node) -> Verdict {
+pub fn cumsum(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.f32()?.unit_stride()?;
     node.yields(F32, x.ne)
 }
 
-pub fn norm(node: &mut Node) -> Verdict {
+pub fn norm(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.f32()?;
     node.dst.like(x)?;
     epsilon(node)
@@ -34,37 +34,37 @@ pub fn norm(node: &mut Node) -> Verdict {
 
 /// Fused with a `MUL`, the kernel touches nothing that the two rules do not allow between them:
 /// ggml fuses only if the weights have whole, packed rows.
-pub fn rms_norm(node: &mut Node) -> Verdict {
+pub fn rms_norm(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(&[F32, BF16])?.unit_stride()?;
     node.dst.like(x)?.packed()?;
     epsilon(node)
 }
 
-fn epsilon(node: &Node) -> Verdict {
+fn epsilon(node: &Node) -> CheckResult {
     node.need(node.float(0) >= 0.0, "an epsilon of 0 or more")
 }
 
-pub fn group_norm(node: &mut Node) -> Verdict {
+pub fn group_norm(node: &mut Node) -> CheckResult {
     node.param(0, 1..=MAX_GROUPS)?;
     let x = node.src(0)?.f32()?.unit_stride()?;
     node.dst.like(x)?.packed()?;
     Ok(())
 }
 
-pub fn argmax(node: &mut Node) -> Verdict {
+pub fn argmax(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.f32()?.dimensions(2)?.packed()?;
     node.yields(I32, [x.ne[1], 1, 1, 1])
 }
 
-pub fn argsort(node: &mut Node) -> Verdict {
+pub fn argsort(node: &mut Node) -> CheckResult {
     node.flag(0)?;
     let x = node.src(0)?.f32()?.even_rows()?;
     node.yields(I32, x.ne)?;
-    node.trusts(x, Values::Ordered)
+    node.trusts(x, Constraint::Ordered)
 }
 
 /// This kernel selects with a heap, which stays in bounds whatever the comparisons say.
-pub fn top_k(node: &mut Node) -> Verdict {
+pub fn top_k(node: &mut Node) -> CheckResult {
     let [width, rows, planes, cubes] = node.src(0)?.f32()?.even_rows()?.ne;
     let k = node.dst.ne[0];
     node.need(k <= width, "no more results than candidates")?;

@@ -3,7 +3,7 @@
 use ggml_sys::MAX_DIMS;
 use ggml_sys::Type::{BF16, F16, F32, I16, I32};
 
-use super::node::{Node, Verdict};
+use super::node::{CheckResult, Node};
 use super::types::FLOATS;
 
 /// `UPSCALE` finds its source by dividing floats. Up to this length, rounding cannot carry it past
@@ -13,13 +13,13 @@ const SCALE_MODES: u64 = 3;
 /// To align corners, and to antialias.
 const SCALE_FLAGS: u64 = 0x300;
 
-pub fn repeat(node: &mut Node) -> Verdict {
+pub fn repeat(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(&[F32, F16, BF16, I32, I16])?;
     x.unit_stride()?.tiles(node.dst, 0)?;
     node.yields(x.r#type, node.dst.ne)
 }
 
-pub fn concat(node: &mut Node) -> Verdict {
+pub fn concat(node: &mut Node) -> CheckResult {
     let along = node.param(0, ..MAX_DIMS as u64)?;
     let first = node.src_or_empty(0)?;
     let second = node.src_or_empty(1)?.of(&[first.r#type])?;
@@ -34,7 +34,7 @@ pub fn concat(node: &mut Node) -> Verdict {
     node.yields(first.r#type, ne)
 }
 
-pub fn diagonal(node: &mut Node) -> Verdict {
+pub fn diagonal(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(FLOATS)?.unit_stride()?;
     let [n, _, planes, cubes] = x.ne;
     x.shaped([n, 1, planes, cubes])?;
@@ -42,7 +42,7 @@ pub fn diagonal(node: &mut Node) -> Verdict {
 }
 
 /// A negative padding crops.
-pub fn pad(node: &mut Node) -> Verdict {
+pub fn pad(node: &mut Node) -> CheckResult {
     let mut ne = node.src(0)?.f32()?.ne;
     let circular = node.flag(8)?;
     for (dimension, n) in ne.iter_mut().enumerate() {
@@ -56,20 +56,20 @@ pub fn pad(node: &mut Node) -> Verdict {
     node.yields(F32, ne)
 }
 
-pub fn pad_reflect(node: &mut Node) -> Verdict {
+pub fn pad_reflect(node: &mut Node) -> CheckResult {
     let [length, rows, planes, cubes] = node.src(0)?.f32()?.packed()?.ne;
     let padded = node.param(0, ..length)? + length + node.param(1, ..length)?;
     node.yields(F32, [padded, rows, planes, cubes])
 }
 
-pub fn roll(node: &mut Node) -> Verdict {
+pub fn roll(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.f32()?.packed()?;
     let short = (0..MAX_DIMS).all(|d| node.signed(d).unsigned_abs() < x.ne[d]);
     node.need(short, "to wrap at most once")?;
     node.yields(F32, x.ne)
 }
 
-pub fn upscale(node: &mut Node) -> Verdict {
+pub fn upscale(node: &mut Node) -> CheckResult {
     let mode = node.param(0, ..)? & !SCALE_FLAGS;
     node.need(mode < SCALE_MODES, "a known mode")?;
     for image in [node.src(0)?.f32()?, node.dst] {

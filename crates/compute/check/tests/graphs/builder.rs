@@ -14,12 +14,12 @@ pub fn buffers(handle: Handle) -> Option<BufferInfo> {
         MEMORY => Some(BufferInfo {
             size: SIZE,
             writable: true,
-            skew: 0,
+            page_offset: 0,
         }),
         FILE => Some(BufferInfo {
             size: SIZE,
             writable: false,
-            skew: 32,
+            page_offset: 32,
         }),
         _ => None,
     }

@@ -1,6 +1,6 @@
 //! The kinds of fault that other remote back ends for ggml have had.
 
-use check::{Graph, Outline, Rule};
+use check::{Graph, Rule, Topology};
 use ggml_sys::{Op, Type};
 use wire::message::{Address, Handle, MAX_TENSORS, Tensor};
 
@@ -69,7 +69,7 @@ fn operands_may_overlap_themselves() {
         let mut graph = product();
         graph[1].nb[1] = stride;
         assert_eq!(
-            graph.check().unwrap().places()[1].unwrap().size,
+            graph.check().unwrap().extents()[1].unwrap().size,
             1024 + 4 * stride
         );
     }
@@ -79,7 +79,12 @@ fn operands_may_overlap_themselves() {
 fn elements_are_aligned() {
     product().refuses("alignment:", |g| g[1].address.offset += 2);
     product().refuses("strides:", |g| g[1].nb[1] += 2);
-    let skewed = |handle| buffers(handle).map(|buffer| check::BufferInfo { skew: 1, ..buffer });
+    let skewed = |handle| {
+        buffers(handle).map(|buffer| check::BufferInfo {
+            page_offset: 1,
+            ..buffer
+        })
+    };
     assert_eq!(
         Graph::check(&product().tensors, skewed).unwrap_err().rule,
         Rule::Alignment(0)
@@ -99,9 +104,9 @@ fn a_node_without_elements_is_hidden_from_ggml() {
     graph[2].ne[1] = 0;
     graph[2].address = Address::NONE;
     let graph = graph.check().unwrap();
-    let node = &graph.outline().tensors()[2];
+    let node = &graph.topology().tensors()[2];
     assert_eq!(
-        (node.op, node.src[0], graph.places()[2]),
+        (node.op, node.src[0], graph.extents()[2]),
         (Op::None, None, None)
     );
 }
@@ -140,14 +145,14 @@ fn no_function_pointer_is_called() {
 fn a_skipped_node_keeps_no_op() {
     let mut graph = product();
     (graph[2].op, graph[2].flags) = (Op::Custom as u32, 0);
-    assert_eq!(graph.check().unwrap().outline().tensors()[2].op, Op::None);
+    assert_eq!(graph.check().unwrap().topology().tensors()[2].op, Op::None);
 }
 
 #[test]
 fn a_file_is_never_written() {
     product().refuses("read-only:", |g| g[2].address.buffer = FILE);
     let copy = sample(Op::Cpy).unwrap();
-    copy.refuses("the place of the result", |g| g[1].address.buffer = FILE);
+    copy.refuses("the extent of the result", |g| g[1].address.buffer = FILE);
 }
 
 #[test]
@@ -163,9 +168,9 @@ fn a_view_lies_in_its_root() {
 #[test]
 fn a_graph_has_a_bounded_size() {
     let tensors = vec![product()[0]; MAX_TENSORS + 1];
-    assert!(Outline::check(&tensors[1..]).is_ok());
+    assert!(Topology::check(&tensors[1..]).is_ok());
     assert_eq!(
-        Outline::check(&tensors).unwrap_err().rule,
+        Topology::check(&tensors).unwrap_err().rule,
         Rule::TooMany(MAX_TENSORS + 1)
     );
 }

@@ -1,6 +1,6 @@
 //! Nodes that ggml's constructors would build, and that its kernels cannot run safely.
 
-use check::{Outline, suits_repacked};
+use check::{Topology, suits_repacked};
 use ggml_sys::Op;
 use ggml_sys::Type::{F16, F32, I32, Q4_K, Q8_0};
 
@@ -89,12 +89,12 @@ fn a_partial_rotation_reads_past_its_factors_only_on_their_page() {
 }
 
 #[test]
-fn the_loaders_probes_pass_as_outlines_but_never_run() {
+fn the_loaders_probes_pass_as_topologies_but_never_run() {
     let probe = |op, words, change: fn(&mut Builder)| {
         let mut graph = node(op);
         graph.refuses(words, change);
         change(&mut graph);
-        Outline::check(&graph.tensors).unwrap();
+        Topology::check(&graph.tensors).unwrap();
     };
     probe(Op::Rope, "a pair to rotate", |g| g.params(&[0, 0]));
     probe(Op::RwkvWkv6, "bonus", |g| g[3].ne[1] = 1);
@@ -103,7 +103,7 @@ fn the_loaders_probes_pass_as_outlines_but_never_run() {
 
 fn last_suits_repacked(graph: &Builder) -> bool {
     let graph = graph.check().unwrap();
-    let tensors = graph.outline().tensors();
+    let tensors = graph.topology().tensors();
     suits_repacked(tensors.last().unwrap(), tensors)
 }
 

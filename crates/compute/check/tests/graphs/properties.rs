@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use check::{Layout, Place, suits_repacked};
+use check::{Extent, Layout, suits_repacked};
 use ggml_sys::{Op, Type};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -40,7 +40,7 @@ fn offsets(layout: &Layout) -> Vec<u64> {
     })
 }
 
-fn overlap(a: Place, b: Place) -> bool {
+fn overlap(a: Extent, b: Extent) -> bool {
     a.offset.max(b.offset) < (a.offset + a.size).min(b.offset + b.size)
 }
 
@@ -55,18 +55,18 @@ proptest! {
         let mut graph = sample(op).unwrap();
         changes.into_iter().for_each(|change| damage(&mut graph, change));
         let Ok(graph) = graph.check() else { return Ok(()) };
-        let tensors = graph.outline().tensors();
-        for (tensor, place) in tensors.iter().zip(graph.places()) {
-            prop_assert_eq!(place.map_or(0, |place| place.size), tensor.layout.span());
+        let tensors = graph.topology().tensors();
+        for (tensor, extent) in tensors.iter().zip(graph.extents()) {
+            prop_assert_eq!(extent.map_or(0, |extent| extent.size), tensor.layout.span());
             prop_assert!(!suits_repacked(tensor, tensors) || tensor.computes());
-            if let Some(place) = place {
-                let buffer = buffers(place.buffer).unwrap();
-                prop_assert!(place.offset + place.size <= buffer.size);
+            if let Some(extent) = extent {
+                let buffer = buffers(extent.buffer).unwrap();
+                prop_assert!(extent.offset + extent.size <= buffer.size);
                 prop_assert!(buffer.writable || !tensor.computes());
             }
         }
         for indices in &graph.slices()[0].indices {
-            if let Ok(size) = u16::try_from(indices.place().size) {
+            if let Ok(size) = u16::try_from(indices.extent().size) {
                 // Either answer will do, so long as there is one.
                 let _ = indices.check(&vec![0; size.into()]);
             }
@@ -80,7 +80,7 @@ proptest! {
         let norm = graph.node(Op::Norm, &[x], Type::F32, &ne);
         graph[norm].nb = nb.map(|elements| 4 * elements);
         let Ok(graph) = graph.check() else { return Ok(()) };
-        let layout = &graph.outline().tensors()[1].layout;
+        let layout = &graph.topology().tensors()[1].layout;
         let offsets = offsets(layout);
         prop_assert_eq!(offsets.iter().max().unwrap() + 4, layout.span());
         prop_assert_eq!(offsets.iter().collect::<HashSet<_>>().len(), offsets.len());
@@ -98,19 +98,19 @@ proptest! {
             (graph[ids].address.offset, graph[node].address.offset) = (4 * from, 4 * to);
         }
         let Ok(graph) = graph.check() else { return Ok(()) };
-        let ids = |node: usize| graph.places()[2 * node + 1].unwrap();
-        let result = |node: usize| graph.places()[2 * node + 2].unwrap();
+        let ids = |node: usize| graph.extents()[2 * node + 1].unwrap();
+        let result = |node: usize| graph.extents()[2 * node + 2].unwrap();
         let mut before = 0..0;
         for slice in graph.slices() {
             let start = slice.nodes.start;
             prop_assert_eq!(start, before.end);
             prop_assert!(start == 0 || before.any(|node| overlap(result(node), ids(start))));
             for node in slice.nodes.clone() {
-                prop_assert!(slice.indices.iter().any(|indices| indices.place() == ids(node)));
+                prop_assert!(slice.indices.iter().any(|indices| indices.extent() == ids(node)));
                 prop_assert!((start..=node).all(|writer| !overlap(result(writer), ids(node))));
             }
             before = slice.nodes.clone();
         }
-        prop_assert_eq!(before.end, graph.places().len() / 2);
+        prop_assert_eq!(before.end, graph.extents().len() / 2);
     }
 }

@@ -23,7 +23,7 @@ fn last_indices(graph: &Builder) -> Indices {
 }
 
 fn verdict<T: IntoBytes + Immutable>(indices: &Indices, values: &[T]) -> Result<(), Rule> {
-    assert_eq!(indices.place().size, size_of_val(values) as u64);
+    assert_eq!(indices.extent().size, size_of_val(values) as u64);
     indices
         .check(values.as_bytes())
         .map_err(|refusal| refusal.rule)

@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use kernels::{Isa, Memory, Runner};
-use lower::{Piece, Plan, Step};
+use kernels::{Bindings, Isa, Runner};
+use lower::{Plan, Segment, Step};
 
-use super::engine::Nodes;
+use super::engine::BoundGraph;
 use super::{Engine, Executable, Executor};
 use crate::Error;
 use crate::backend::Backend;
@@ -21,10 +21,10 @@ pub struct Cpu {
 }
 
 #[derive(Debug)]
-struct Compiled {
+struct CpuExecutable {
     plan: Plan,
-    memory: Memory,
-    fallback: Nodes,
+    memory: Bindings,
+    fallback: BoundGraph,
     runner: Rc<RefCell<Runner>>,
 }
 
@@ -52,34 +52,34 @@ impl Executor for Cpu {
         graph: &check::Graph,
         buffers: &Buffers,
     ) -> Result<Box<dyn Executable>, Error> {
-        Ok(Box::new(Compiled {
+        Ok(Box::new(CpuExecutable {
             fallback: self.fallback.bind(graph, buffers)?,
             plan: Plan::new(graph, graph.slices(), Some(kernels::supports)),
             // SAFETY: the graph's places are in these buffers, and a pack is mapped read-only.
-            memory: unsafe { Memory::new(graph, |view| buffers.binding(view)) },
+            memory: unsafe { Bindings::new(graph, |view| buffers.binding(view)) },
             runner: Rc::clone(&self.runner),
         }))
     }
 }
 
-impl Executable for Compiled {
+impl Executable for CpuExecutable {
     fn plan(&self) -> &Plan {
         &self.plan
     }
 
-    unsafe fn run(&self, piece: &Piece, threads: u16) -> Result<(), Error> {
+    unsafe fn run(&self, segment: &Segment, threads: u16) -> Result<(), Error> {
         let backend = &*self.fallback.backend;
         backend.limit_threads(threads);
-        let steps = &self.plan.steps()[piece.steps.clone()];
+        let steps = &self.plan.steps()[segment.steps.clone()];
         for steps in steps.chunk_by(|a, b| a.kernel().is_some() == b.kernel().is_some()) {
-            let (kernels, band) = (steps.iter().filter_map(Step::kernel), piece.band.clone());
+            let (kernels, chunk) = (steps.iter().filter_map(Step::kernel), segment.chunk.clone());
             // SAFETY: as the caller promises, and all three fields are of one graph.
             unsafe {
                 match steps[0].kernel() {
                     Some(_) => {
-                        (self.runner.borrow_mut()).run(kernels, band, &self.memory, backend)?
+                        (self.runner.borrow_mut()).run(kernels, chunk, &self.memory, backend)?
                     }
-                    None => self.fallback.run(steps, band)?,
+                    None => self.fallback.run(steps, chunk)?,
                 }
             }
         }

@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use ggml_sys::{Graph, Op, Tensor};
-use lower::{Action, Piece, Plan, Step};
+use lower::{Action, Plan, Segment, Step};
 
-use super::{Executable, Executor, bands};
+use super::{Executable, Executor, attention_chunks};
 use crate::Error;
 use crate::backend::Backend;
 use crate::buffers::Buffers;
-use crate::native::Native;
+use crate::ggml_graph::GgmlGraph;
 use control::turn::Resource;
 
 #[derive(Debug)]
@@ -18,19 +18,19 @@ pub struct Engine(Rc<Backend>);
 
 /// A graph as ggml's structures, bound to memory.
 #[derive(Debug)]
-pub struct Nodes {
+pub struct BoundGraph {
     pub backend: Rc<Backend>,
     /// It points into the two fields below.
     graph: Graph,
-    native: Native,
+    ggml: GgmlGraph,
     /// Stand-ins for weights, in their products only: a repacked tensor cannot be gathered from.
     _repacked: Vec<Tensor>,
 }
 
 #[derive(Debug)]
-struct Compiled {
+struct EngineExecutable {
     plan: Plan,
-    nodes: Nodes,
+    nodes: BoundGraph,
 }
 
 impl Engine {
@@ -38,52 +38,52 @@ impl Engine {
         Self(Rc::new(backend))
     }
 
-    pub fn bind(&self, checked: &check::Graph, buffers: &Buffers) -> Result<Nodes, Error> {
+    pub fn bind(&self, checked: &check::Graph, buffers: &Buffers) -> Result<BoundGraph, Error> {
         let backend = &self.0;
-        let (tensors, places) = (checked.outline().tensors(), checked.places());
-        let mut native = Native::new(checked.outline());
+        let (tensors, extents) = (checked.topology().tensors(), checked.extents());
+        let mut ggml = GgmlGraph::new(checked.topology());
         let is_product = |tensor: &check::Tensor| matches!(tensor.op, Op::MulMat | Op::MulMatId);
         let mut repacked: Vec<Tensor> =
             Vec::with_capacity(tensors.iter().filter(|tensor| is_product(tensor)).count());
-        for (number, (tensor, &place)) in tensors.iter().zip(places).enumerate() {
+        for (number, (tensor, &extent)) in tensors.iter().zip(extents).enumerate() {
             // SAFETY: nothing else refers to it. Its operands are other tensors, before it.
-            let node = unsafe { &mut *native.tensor(number) };
-            buffers.bind(backend, node, place);
-            let Some(place) = place else { continue };
-            if let Some(root) = tensor.view_src.and_then(|root| places[usize::from(root)]) {
-                node.view_offs = place.offset.saturating_sub(root.offset);
+            let node = unsafe { &mut *ggml.tensor(number) };
+            buffers.bind(backend, node, extent);
+            let Some(extent) = extent else { continue };
+            if let Some(root) = tensor.view_src.and_then(|root| extents[usize::from(root)]) {
+                node.view_offs = extent.offset.saturating_sub(root.offset);
             }
-            // SAFETY: the checker saw to its operands, and `native` keeps them alive.
+            // SAFETY: the checker saw to its operands, and `ggml` keeps them alive.
             if tensor.computes() && !unsafe { backend.supports(node) } {
                 return Err(Error::Unsupported(tensor.op));
             }
             // A card may work in room after a result. A quantised row's padding is within the slack.
-            if backend.is_card() && tensor.computes() && !tensor.layout.r#type.is_quantized() {
+            if backend.is_gpu() && tensor.computes() && !tensor.layout.r#type.is_quantized() {
                 // SAFETY: as above.
                 let size = unsafe { backend.alloc_size(node) };
-                buffers.place(place.address(), size, true)?;
+                buffers.extent(extent.address(), size, true)?;
             }
             if is_product(tensor)
                 && check::suits_repacked(tensor, tensors)
-                && let Some(place) = tensor.src[0].and_then(|weight| places[usize::from(weight)])
-                // SAFETY: it has a place, so it exists, and `native` keeps it alive.
-                && let Some(twin) = buffers.repacked(backend, place, unsafe { &*node.src[0] })
+                && let Some(extent) = tensor.src[0].and_then(|weight| extents[usize::from(weight)])
+                // SAFETY: it has a place, so it exists, and `ggml` keeps it alive.
+                && let Some(packed) = buffers.repacked(backend, extent, unsafe { &*node.src[0] })
             {
                 let plain = std::mem::replace(
                     &mut node.src[0],
                     repacked.as_mut_ptr().wrapping_add(repacked.len()),
                 );
-                repacked.push(twin);
+                repacked.push(packed);
                 // SAFETY: as above; and the vector has room for every product, so the twin stays put.
                 if !unsafe { backend.supports(node) } {
                     node.src[0] = plain;
                 }
             }
         }
-        Ok(Nodes {
+        Ok(BoundGraph {
             backend: Rc::clone(backend),
-            graph: native.graph(),
-            native,
+            graph: ggml.graph(),
+            ggml,
             _repacked: repacked,
         })
     }
@@ -95,7 +95,7 @@ impl Executor for Engine {
     }
 
     fn resource(&self) -> Resource {
-        if self.0.is_card() {
+        if self.0.is_gpu() {
             Resource::Gpu
         } else {
             Resource::Cpu
@@ -108,35 +108,37 @@ impl Executor for Engine {
         buffers: &Buffers,
     ) -> Result<Box<dyn Executable>, Error> {
         let plan = match self.resource() {
-            Resource::Gpu => Plan::new(graph, &[graph.uncut()], None),
+            Resource::Gpu => Plan::new(graph, &[graph.as_one_slice()], None),
             Resource::Cpu => Plan::new(graph, graph.slices(), None),
         };
         let nodes = self.bind(graph, buffers)?;
-        Ok(Box::new(Compiled { plan, nodes }))
+        Ok(Box::new(EngineExecutable { plan, nodes }))
     }
 }
 
-impl Executable for Compiled {
+impl Executable for EngineExecutable {
     fn plan(&self) -> &Plan {
         &self.plan
     }
 
-    unsafe fn run(&self, piece: &Piece, threads: u16) -> Result<(), Error> {
+    unsafe fn run(&self, segment: &Segment, threads: u16) -> Result<(), Error> {
         self.nodes.backend.limit_threads(threads);
         // SAFETY: as the caller promises.
         unsafe {
-            self.nodes
-                .run(&self.plan.steps()[piece.steps.clone()], piece.band.clone())
+            self.nodes.run(
+                &self.plan.steps()[segment.steps.clone()],
+                segment.chunk.clone(),
+            )
         }
     }
 }
 
-impl Nodes {
+impl BoundGraph {
     /// Runs those of `steps` that are the engine's. Neighbours go to ggml together, for it to fuse.
     ///
     /// # Safety
     /// As for [`Executable::run`], of which these must be some steps and the band.
-    pub unsafe fn run(&self, steps: &[Step], band: Option<Range<u64>>) -> Result<(), Error> {
+    pub unsafe fn run(&self, steps: &[Step], chunk: Option<Range<u64>>) -> Result<(), Error> {
         let compute = |nodes: &[*mut Tensor]| {
             // The uid stays, which is sound as a GPU always gets the same nodes.
             let mut graph = Graph {
@@ -159,10 +161,12 @@ impl Nodes {
             while let Some(next) = ranges.next_if(|next| next.start == range.end) {
                 range.end = next.end;
             }
-            match (&self.native.nodes()[range], band.clone()) {
+            match (&self.ggml.nodes()[range], chunk.clone()) {
                 (&[.., node], Some(queries)) => {
-                    // SAFETY: `native` keeps the node and its operands alive, and the plan cut the band.
-                    let run = unsafe { bands::with(&*node, queries, |band| compute(&[band])) };
+                    // SAFETY: `ggml` keeps the node and its operands alive, and the plan cut the band.
+                    let run = unsafe {
+                        attention_chunks::with(&*node, queries, |chunk| compute(&[chunk]))
+                    };
                     run?;
                 }
                 (nodes, _) => compute(nodes)?,

@@ -1,9 +1,9 @@
 //! The interface between a checked graph and the hardware that runs it.
 //!
 //! An executor lowers a graph once, to a [`Plan`]. Its caller then checks indices, takes turns and
-//! meters, and hands it the plan a [`Piece`] at a time.
+//! meters, and hands it the plan a [`Segment`] at a time.
 
-mod bands;
+mod attention_chunks;
 mod cpu;
 mod engine;
 mod threads;
@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 use control::Kernels;
 use kernels::Isa;
-use lower::{Piece, Plan};
+use lower::{Plan, Segment};
 
 use self::cpu::Cpu;
 pub use self::engine::Engine;
@@ -44,9 +44,9 @@ pub trait Executable: Debug {
     /// A CPU computes on at most `threads`, and returns when it has finished. A GPU returns at once.
     ///
     /// # Safety
-    /// `piece` must be of its plan, and the indices of its section have passed. The graph's buffers
+    /// `segment` must be of its plan, and the indices of its section have passed. The graph's buffers
     /// must be alive, and no reference into them may exist.
-    unsafe fn run(&self, piece: &Piece, threads: u16) -> Result<(), Error>;
+    unsafe fn run(&self, segment: &Segment, threads: u16) -> Result<(), Error>;
 }
 
 pub fn for_cpu(ggml: Ggml, threads: u16, kernels: Kernels) -> Rc<dyn Executor> {

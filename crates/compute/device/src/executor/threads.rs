@@ -7,17 +7,17 @@ use kernels::Threads;
 
 use crate::backend::Backend;
 
-type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);
+type ThreadFn<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 impl Threads for Backend {
-    fn run(&self, mut work: Work<'_>) {
+    fn run(&self, mut work: ThreadFn<'_>) {
         unsafe extern "C" fn call(_: *mut Tensor, index: c_int, count: c_int, work: *mut c_void) {
             let [index, count] = [index, count].map(|n| n.try_into().expect("ggml counts from 0"));
             platform::place_thread(index, count);
             // SAFETY: this is the argument below, which outlives the graph's run.
-            unsafe { (*work.cast::<Work<'_>>())(index, count) }
+            unsafe { (*work.cast::<ThreadFn<'_>>())(index, count) }
         }
-        assert!(!self.is_card(), "only a CPU has threads");
+        assert!(!self.is_gpu(), "only a CPU has threads");
         let mut node = Tensor {
             ne: [1; 4],
             op: Op::Custom as u32,

@@ -11,7 +11,7 @@ use device::Error;
 use ggml_sys::{Op, Type};
 use wire::channel::{self, CAPACITY, Channel, NUMBER, REQUESTS};
 use wire::mailbox;
-use wire::message::{Allocate, Define, Fill, Fixed, Frame, Read, Run, Write};
+use wire::message::{Allocate, CommandHeader, Define, Fill, Fixed, Read, Run, Write};
 use zerocopy::IntoBytes;
 
 use crate::builder::{Builder, MEMORY};
@@ -189,7 +189,7 @@ fn a_command_lies_inside_its_request() {
         (0, 8, "0 is not a command"),
     ] {
         let mut link = Link::new();
-        link.send(&[Frame { kind, length }.as_bytes(), &[0; 24]].concat());
+        link.send(&[CommandHeader { kind, length }.as_bytes(), &[0; 24]].concat());
         assert_refused(link.end(), words);
     }
 }

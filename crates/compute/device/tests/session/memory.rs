@@ -4,14 +4,14 @@ use std::collections::HashSet;
 
 use device::MAX_BUFFERS;
 use wire::message::{
-    CopyBytes, Fill, GRAPH_SLOTS, Handle, MAX_TENSORS, Memory, QueryMemory, SetUsage,
+    CopyBytes, Fill, GRAPH_SLOTS, Handle, MAX_TENSORS, MemoryInfo, QueryMemory, SetUsage,
 };
 
 use crate::builder::MEMORY;
 use crate::guest::{Guest, PRODUCT, QUOTA, SIZE, assert_refused, at};
 
 fn free_bytes(guest: &mut Guest) -> u64 {
-    let memory: Memory = guest.ask(QueryMemory { device: 0 }, &[]).unwrap();
+    let memory: MemoryInfo = guest.ask(QueryMemory { device: 0 }, &[]).unwrap();
     assert_eq!(memory.total, QUOTA);
     memory.free
 }

@@ -17,7 +17,7 @@ use crate::samples::sample;
 
 const CASES: u32 = 30_000;
 /// A small number, as every kind of float.
-const PAINT: u8 = 0x2d;
+const FILL_BYTE: u8 = 0x2d;
 
 #[derive(Clone, Debug)]
 enum Change {
@@ -102,7 +102,7 @@ fn try_to_run(guest: &mut Guest, graph: &Builder, used: u64, index: i32) -> bool
         .send(Fill {
             to: start,
             size,
-            value: PAINT.into(),
+            value: FILL_BYTE.into(),
         })
         .unwrap();
     for tensor in graph.tensors.iter().filter(|tensor| span(tensor) > 0) {

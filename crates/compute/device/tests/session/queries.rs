@@ -11,7 +11,7 @@ use crate::builder::Builder;
 use crate::guest::{Guest, assert_refused, encode};
 use crate::samples::sample;
 
-fn outline(graph: Builder) -> Vec<Tensor> {
+fn topology(graph: Builder) -> Vec<Tensor> {
     let nowhere = |tensor| Tensor {
         address: Address::NONE,
         ..tensor
@@ -72,7 +72,7 @@ fn there_is_one_device() {
 fn every_allowed_op_is_supported() {
     let mut guest = Guest::new();
     for (op, graph) in Op::ALL.iter().filter_map(|&op| Some((op, sample(op)?))) {
-        assert_eq!(supports(&mut guest, &outline(graph)), 1, "{op}");
+        assert_eq!(supports(&mut guest, &topology(graph)), 1, "{op}");
     }
     assert_eq!(guest.session.meter().ops_declined, 0);
 }
@@ -80,7 +80,7 @@ fn every_allowed_op_is_supported() {
 #[test]
 fn a_node_that_would_be_refused_is_declined() {
     let mut guest = Guest::new();
-    let product = outline(guest.product());
+    let product = topology(guest.product());
     let changes: [fn(&mut Tensor); 4] = [
         |node| node.op = Op::Custom as u32,
         |node| node.op = u32::MAX,
@@ -102,7 +102,7 @@ fn a_tensor_needs_its_own_bytes() {
     let mut guest = Guest::new();
     let mut graph = Builder::default();
     graph.leaf(Type::Q4_K, &[512, 3]);
-    let mut tensors = outline(graph);
+    let mut tensors = topology(graph);
     let query = AllocSize { device: 0 };
     assert_eq!(guest.ask::<u64>(query, &tensors).unwrap(), 2 * 144 * 3);
     tensors[0].r#type = 99;
@@ -116,7 +116,7 @@ fn the_cpu_keeps_the_order_of_nodes() {
     let mut graph = guest.product();
     let bias = graph.leaf(Type::F32, &[2]);
     let sum = graph.node(Op::Add, &[2, bias], Type::F32, &[2, 2]);
-    let mut tensors = outline(graph);
+    let mut tensors = topology(graph);
     let query = Optimize { device: 0 };
     assert_eq!(
         guest.request(&encode(query, tensors.as_bytes())).unwrap(),

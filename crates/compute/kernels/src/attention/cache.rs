@@ -9,7 +9,7 @@ use crate::simd::{LANES, Lanes, Simd, padded};
 const CACHE_LINE: usize = 64;
 
 /// One head of a block's keys or values.
-pub trait Head {
+pub trait KvHead {
     /// `N` vectors of one key, from the `first`.
     fn load<S: Simd, const N: usize>(&self, s: S, first: usize, key: usize) -> [S::Floats; N];
 }
@@ -17,7 +17,7 @@ pub trait Head {
 /// For each 16 columns, those of each key. Columns past the last are zero.
 pub type Decoded = [[Lanes; LANES]];
 
-impl Head for Decoded {
+impl KvHead for Decoded {
     #[inline(always)]
     fn load<S: Simd, const N: usize>(&self, s: S, first: usize, key: usize) -> [S::Floats; N] {
         let mut vectors = [s.splat(0.0); N];
@@ -29,7 +29,7 @@ impl Head for Decoded {
 }
 
 /// A block's cells in the keys or in the values.
-pub struct Cells<'a> {
+pub struct BlockCells<'a> {
     cache: &'a Tensor<'a>,
     /// In bytes, and the greatest of them.
     offsets: [usize; LANES],
@@ -39,14 +39,14 @@ pub struct Cells<'a> {
 }
 
 /// A head of F16 with no partial vector, read where it lies.
-pub struct Halves<'a> {
-    cells: &'a Cells<'a>,
+pub struct F16Head<'a> {
+    cells: &'a BlockCells<'a>,
     /// From the head in the first cell, to the end of the head in the block's last.
     span: &'a [u16],
     vectors: usize,
 }
 
-impl Head for Halves<'_> {
+impl KvHead for F16Head<'_> {
     #[inline(always)]
     fn load<S: Simd, const N: usize>(&self, s: S, first: usize, key: usize) -> [S::Floats; N] {
         assert!(first + N <= self.vectors);
@@ -69,7 +69,7 @@ impl Head for Halves<'_> {
     }
 }
 
-impl Halves<'_> {
+impl F16Head<'_> {
     #[inline(always)]
     fn copy<S: Simd, const N: usize>(&self, s: S, first: usize, out: &mut Decoded) {
         for key in 0..LANES {
@@ -83,7 +83,7 @@ impl Halves<'_> {
     }
 }
 
-impl<'a> Cells<'a> {
+impl<'a> BlockCells<'a> {
     #[inline(always)]
     pub fn new(cache: &'a Tensor<'a>, block: &Block) -> Self {
         // The cells are inside the tensor, so nothing wraps.
@@ -99,7 +99,7 @@ impl<'a> Cells<'a> {
 
     /// The head that starts `start` bytes into each cell, if it can be read where it lies.
     #[inline(always)]
-    pub fn halves(&self, start: usize) -> Option<Halves<'_>> {
+    pub fn halves(&self, start: usize) -> Option<F16Head<'_>> {
         let Tensor {
             r#type,
             ne: [width, ..],
@@ -108,7 +108,7 @@ impl<'a> Cells<'a> {
             ..
         } = *self.cache;
         (r#type == Type::F16 && width.is_multiple_of(LANES) && nb[1].is_multiple_of(2)).then(|| {
-            Halves {
+            F16Head {
                 cells: self,
                 span: bytes.get(start, self.last / 2 + width),
                 vectors: width / LANES,

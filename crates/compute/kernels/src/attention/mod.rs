@@ -31,7 +31,7 @@ use ggml_sys::Type;
 use lower::Attention;
 
 use self::blocks::Blocks;
-use crate::memory::{Memory, Tensor};
+use crate::memory::{Bindings, Tensor};
 use crate::simd::{LANES, Lanes, Simd, Vectorized};
 use crate::{BadIndex, Context};
 
@@ -60,13 +60,15 @@ pub fn supports(step: &Attention) -> bool {
 pub fn run(
     context: &mut Context,
     step: &Attention,
-    band: Option<Range<u64>>,
+    chunk: Option<Range<u64>>,
 ) -> Result<(), BadIndex> {
     let Context { isa, memory, .. } = *context;
     let operands = Operands::new(step, memory);
     operands.check_cells()?;
     let [_, queries, heads, sequences] = operands.queries.ne;
-    let queries = band.map_or(0..queries, |band| to_usize(band.start)..to_usize(band.end));
+    let queries = chunk.map_or(0..queries, |chunk| {
+        to_usize(chunk.start)..to_usize(chunk.end)
+    });
 
     // Rows that share a KV head go together, so that it is decoded once for them all. With room to
     // spare, a task takes neighbouring heads, which are neighbours in memory.
@@ -113,7 +115,7 @@ struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
-    fn new(step: &'a Attention, memory: &'a Memory) -> Self {
+    fn new(step: &'a Attention, memory: &'a Bindings) -> Self {
         let (queries, keys) = (memory.tensor(&step.queries), memory.tensor(&step.keys));
         Self {
             step,

@@ -1,7 +1,7 @@
 //! The scores of a task's rows, and their softmax in fixed point.
 
 use super::blocks::is_hidden;
-use super::cache::{Cells, Head};
+use super::cache::{BlockCells, KvHead};
 use super::{MAX_ROWS, Scratch, Task};
 use crate::math;
 use crate::simd::{LANES, Lanes, Simd, padded};
@@ -42,7 +42,7 @@ pub fn compute<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) -> [Lanes; MAX
     let (start, kv_heads) = (task.start_in(keys), task.kv_heads());
     for index in 0..blocks.len() {
         let (block, scores) = (blocks.get(index), &mut scores[index * task.rows()..]);
-        let cells = Cells::new(keys, &block);
+        let cells = BlockCells::new(keys, &block);
         for kv_head in kv_heads.clone() {
             let start = start + kv_head * keys.nb[2];
             let halves = cells.halves(start).filter(|_| task.reads_once());
@@ -81,7 +81,7 @@ pub fn compute<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) -> [Lanes; MAX
 
 /// The dot products of a query with a block's keys.
 #[inline(always)]
-fn dots<S: Simd>(s: S, query: &[Lanes], keys: &(impl Head + ?Sized)) -> S::Floats {
+fn dots<S: Simd>(s: S, query: &[Lanes], keys: &(impl KvHead + ?Sized)) -> S::Floats {
     let mut products = [s.splat(0.0); LANES];
     in_runs!(query.len(), |first, N| {
         let mut run = [s.splat(0.0); N];

@@ -5,7 +5,7 @@
 //! the values that it weighs, and from no others.
 
 use super::blocks::is_hidden;
-use super::cache::{Cells, Decoded, Head};
+use super::cache::{BlockCells, Decoded, KvHead};
 use super::{Scratch, Task};
 use crate::math;
 use crate::simd::{LANES, Lanes, Simd, unpad};
@@ -42,7 +42,7 @@ pub fn sum<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
     let mut peak = s.splat_word(0);
     for index in 0..blocks.len() {
         let (block, scores) = (blocks.get(index), &scores[index * task.rows()..]);
-        let cells = Cells::new(values, &block);
+        let cells = BlockCells::new(values, &block);
         for kv_head in kv_heads.clone() {
             let (start, heads) = (start + kv_head * values.nb[2], task.heads_of(kv_head));
             if let Some(halves) = cells.halves(start).filter(|_| task.reads_once()) {
@@ -132,13 +132,13 @@ fn sum_rescaled<S: Simd>(s: S, task: &Task, scratch: &mut Scratch, row: usize) -
         (0..blocks.len()).filter(|&index| !is_hidden(&blocks.get(index).masks[row % queries]));
     let mut peak = s.splat_word(0);
     for index in seen.clone() {
-        Cells::new(values, &blocks.get(index)).decode(s, start, decoded);
+        BlockCells::new(values, &blocks.get(index)).decode(s, start, decoded);
         clear_unweighted(decoded, weights(index));
         peak = highest(s, peak, decoded);
     }
     let units = units_in_one(math::highest(s, peak));
     for index in seen {
-        Cells::new(values, &blocks.get(index)).decode(s, start, decoded);
+        BlockCells::new(values, &blocks.get(index)).decode(s, start, decoded);
         clear_unweighted(decoded, weights(index));
         add(
             s,
@@ -178,7 +178,7 @@ fn add<S: Simd>(
     sums: &mut [Lanes],
     exponentials: &Lanes,
     factor: f32,
-    values: &(impl Head + ?Sized),
+    values: &(impl KvHead + ?Sized),
     mut peak: S::Words,
 ) -> S::Words {
     let weights = s.store(s.mul(s.load(&exponentials.0), s.splat(factor)));

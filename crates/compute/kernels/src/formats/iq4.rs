@@ -18,7 +18,7 @@ const VALUES: [i8; 16] = [
 #[repr(C)]
 pub struct Nl {
     scale: Halves,
-    codes: Indices,
+    codes: TableCodes,
 }
 
 /// Eight blocks of 32, each of which has a 6-bit factor for the scale that they share.
@@ -28,14 +28,14 @@ pub struct Xs {
     scale: Halves,
     high_factors: Halves,
     low_factors: Words,
-    codes: [Indices; 8],
+    codes: [TableCodes; 8],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Indices([Words; 4]);
+pub struct TableCodes([Words; 4]);
 
-impl Unpack for Indices {
+impl Unpack for TableCodes {
     #[inline(always)]
     fn codes<S: Simd>(&self, s: S, index: usize) -> S::Words {
         s.lookup(
@@ -73,7 +73,7 @@ impl Tile for Nl {
 }
 
 impl Input for [Block32; 8] {
-    const FORM: crate::inputs::Form = Block32::FORM;
+    const FORM: crate::inputs::InputForm = Block32::FORM;
     const COLUMNS: usize = 256;
 
     fn reference(values: &[f32]) -> Self {

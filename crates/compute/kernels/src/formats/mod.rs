@@ -24,7 +24,7 @@ mod with_min;
 use ggml_sys::Type;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::inputs::{Form, Input};
+use crate::inputs::{Input, InputForm};
 use crate::simd::{Isa, LANES, Lanes, Simd, Vectorized};
 
 const WHOLE: &str = "it is whole, aligned blocks";
@@ -51,15 +51,15 @@ trait Tile: FromBytes + IntoBytes + Immutable + KnownLayout {
 /// The kernels for one type of weights.
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
-    pub(crate) input: Form,
+    pub(crate) input: InputForm,
     set_row: fn(&mut [u8], usize, &[u8]),
-    multiply: fn(Isa, Pair<'_>),
+    multiply: fn(Isa, StripPair<'_>),
     reference: fn(&[u8], &[f32]) -> f32,
 }
 
 /// The products of two strips with some rows of an input. A core reads about a tenth faster from two
 /// distant places than from one.
-pub(crate) struct Pair<'a> {
+pub(crate) struct StripPair<'a> {
     pub strips: [&'a [u8]; 2],
     /// All rows, in the format's form.
     pub inputs: &'a [u8],
@@ -142,14 +142,14 @@ impl Format {
         (self.reference)(row, input)
     }
 
-    pub(crate) fn multiply(&self, isa: Isa, pair: Pair<'_>) {
+    pub(crate) fn multiply(&self, isa: Isa, pair: StripPair<'_>) {
         (self.multiply)(isa, pair);
     }
 }
 
 struct Multiply<'a, T> {
     strips: [&'a [T]; 2],
-    pair: Pair<'a>,
+    pair: StripPair<'a>,
 }
 
 impl<T: Tile> Vectorized for Multiply<'_, T> {

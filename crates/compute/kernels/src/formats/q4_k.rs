@@ -13,7 +13,7 @@ use crate::simd::Simd;
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Q4K {
-    head: Head,
+    header: BlockHeader,
     /// The [`nibbles`] of each pair of groups.
     codes: [[[Words; 4]; 2]; 4],
 }
@@ -21,14 +21,14 @@ pub struct Q4K {
 /// The first 16 bytes of a block, which Q5_K has too.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Head {
+pub struct BlockHeader {
     scale: Halves,
     min_scale: Halves,
     /// The groups' scales and mins, of 6 bits each.
     groups: [Words; 3],
 }
 
-impl Head {
+impl BlockHeader {
     pub fn set_row(&mut self, lane: usize, block: &[u8]) {
         (self.scale[lane], self.min_scale[lane]) = (half_bits(block), half_bits(&block[2..]));
         set_lane(&mut self.groups, lane, &block[4..]);
@@ -107,7 +107,7 @@ impl Tile for Q4K {
     type Input = Block256;
 
     fn set_row(&mut self, lane: usize, block: &[u8]) {
-        self.head.set_row(lane, block);
+        self.header.set_row(lane, block);
         for (group, words) in self.codes.as_flattened_mut().iter_mut().enumerate() {
             set_low_bits(words, lane, &block[16..], group);
         }
@@ -120,7 +120,7 @@ impl Tile for Q4K {
         inputs: [&Block256; N],
         sums: &mut [S::Floats; N],
     ) {
-        let (scales, mut totals) = (self.head.unpack(s, 0), [s.splat_word(0); N]);
+        let (scales, mut totals) = (self.header.unpack(s, 0), [s.splat_word(0); N]);
         for (pair, words) in self.codes.iter().enumerate() {
             unrolled!(odd in [0, 1] {
                 let (group, mut partials) = (2 * pair + odd, [s.dot_start([0; 2]); N]);
@@ -130,10 +130,10 @@ impl Tile for Q4K {
                 add_scaled(s, &mut totals, partials, scales[group / 4], group % 4);
             });
         }
-        self.head.finish(s, totals, inputs, sums);
+        self.header.finish(s, totals, inputs, sums);
     }
 
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {
-        Head::reference(block, |column| low_bits(&block[16..], column), input, sum)
+        BlockHeader::reference(block, |column| low_bits(&block[16..], column), input, sum)
     }
 }

@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tile;
 use super::parts::{Unpack, add_scaled, bits, dot, word_bits};
-use super::q4_k::{Head, low_bits, set_low_bits};
+use super::q4_k::{BlockHeader, low_bits, set_low_bits};
 use super::q5_0::FiveBits;
 use crate::inputs::Block256;
 use crate::simd::Simd;
@@ -12,7 +12,7 @@ use crate::simd::Simd;
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Q5K {
-    head: Head,
+    header: BlockHeader,
     /// Of each pair of groups.
     codes: [[FiveBits; 2]; 4],
 }
@@ -21,7 +21,7 @@ impl Tile for Q5K {
     type Input = Block256;
 
     fn set_row(&mut self, lane: usize, block: &[u8]) {
-        self.head.set_row(lane, block);
+        self.header.set_row(lane, block);
         for (group, codes) in self.codes.as_flattened_mut().iter_mut().enumerate() {
             let high = |word| word_bits(&block[16..], word, group, 1) << word;
             codes.high[lane] = (0..8).map(high).fold(0, |all, word| all | word);
@@ -36,7 +36,7 @@ impl Tile for Q5K {
         inputs: [&Block256; N],
         sums: &mut [S::Floats; N],
     ) {
-        let (scales, mut totals) = (self.head.unpack(s, 0), [s.splat_word(0); N]);
+        let (scales, mut totals) = (self.header.unpack(s, 0), [s.splat_word(0); N]);
         for (pair, codes) in self.codes.iter().enumerate() {
             // A partial product has room for only 16 columns of these codes.
             unrolled!(part in [0, 1, 2, 3] {
@@ -49,12 +49,12 @@ impl Tile for Q5K {
                 add_scaled(s, &mut totals, partials, scales[group / 4], group % 4);
             });
         }
-        self.head.finish(s, totals, inputs, sums);
+        self.header.finish(s, totals, inputs, sums);
     }
 
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {
         let high = |column: usize| bits(block[16 + column % 32], column / 32, 1);
-        Head::reference(
+        BlockHeader::reference(
             block,
             |column| low_bits(&block[48..], column) + 16 * high(column),
             input,

@@ -8,15 +8,15 @@ mod strips;
 
 use std::ops::Range;
 
-use lower::{Product, Project};
+use lower::{Product, Projection};
 use zerocopy::IntoBytes;
 
 use self::routes::Routes;
 pub use self::strips::Scratch;
-use self::strips::Strips;
-use crate::inputs::Form;
+use self::strips::WorkItems;
+use crate::inputs::InputForm;
 use crate::memory::{Bytes, Tensor};
-use crate::pipeline::Cursor;
+use crate::pipeline::RowCursor;
 use crate::simd::{Simd, Vectorized};
 use crate::{BadIndex, Context, Format, rows};
 
@@ -27,17 +27,17 @@ const GRAIN: usize = 1 << 16;
 
 /// What the threads of a step all read.
 #[derive(Debug, Default)]
-pub struct Shared {
-    /// The input in each [`Form`], or nothing if no weights need that form.
-    inputs: [Vec<u32>; Form::ALL.len()],
+pub struct SharedInputs {
+    /// The input in each [`InputForm`], or nothing if no weights need that form.
+    inputs: [Vec<u32>; InputForm::ALL.len()],
     routes: Routes,
 }
 
-pub fn supports(step: &Project) -> bool {
+pub fn supports(step: &Projection) -> bool {
     formats(step).all(|format| format.is_some())
 }
 
-fn formats(step: &Project) -> impl Iterator<Item = Option<Format>> {
+fn formats(step: &Projection) -> impl Iterator<Item = Option<Format>> {
     let weights =
         |it: &Product| [Some(it.weights), it.gate].map(|it| it.map(|it| it.layout.r#type));
     step.products
@@ -47,10 +47,14 @@ fn formats(step: &Project) -> impl Iterator<Item = Option<Format>> {
         .map(Format::of)
 }
 
-pub fn run(context: &mut Context, step: &Project, shared: &mut Shared) -> Result<(), BadIndex> {
+pub fn run(
+    context: &mut Context,
+    step: &Projection,
+    shared: &mut SharedInputs,
+) -> Result<(), BadIndex> {
     let Context { isa, memory, .. } = *context;
     let input = memory.tensor(&step.input.input);
-    let row_bytes = Form::ALL.map(|form| {
+    let row_bytes = InputForm::ALL.map(|form| {
         let is_needed = formats(step).flatten().any(|format| format.input == form);
         usize::from(is_needed) * form.row_bytes(input.ne[0])
     });
@@ -79,7 +83,7 @@ pub fn run(context: &mut Context, step: &Project, shared: &mut Shared) -> Result
     context
         .leader
         .for_each(input.rows(), rows::GRAIN / input.ne[0], |rows, scratch| {
-            let cursor = Cursor::new(&step.input, memory, &mut scratch.pipeline);
+            let cursor = RowCursor::new(&step.input, memory, &mut scratch.pipeline);
             isa.run(Convert {
                 cursor,
                 input,
@@ -92,7 +96,7 @@ pub fn run(context: &mut Context, step: &Project, shared: &mut Shared) -> Result
     let inputs = std::array::from_fn(|form| {
         &shared.inputs[form].as_bytes()[..input.rows() * row_bytes[form]]
     });
-    let strips = Strips::new(isa, memory, step, inputs, &shared.routes);
+    let strips = WorkItems::new(isa, memory, step, inputs, &shared.routes);
     let grain = GRAIN / (2 * Format::ROWS * input.ne[0] * input.rows().min(slab));
     (context.leader).for_each(strips.count(), grain, |items, scratch| {
         strips.run(items, &mut scratch.project)
@@ -101,11 +105,11 @@ pub fn run(context: &mut Context, step: &Project, shared: &mut Shared) -> Result
 }
 
 struct Convert<'a> {
-    cursor: Cursor<'a>,
+    cursor: RowCursor<'a>,
     input: Tensor<'a>,
     rows: Range<usize>,
-    outs: [Bytes<'a>; Form::ALL.len()],
-    row_bytes: [usize; Form::ALL.len()],
+    outs: [Bytes<'a>; InputForm::ALL.len()],
+    row_bytes: [usize; InputForm::ALL.len()],
 }
 
 impl Vectorized for Convert<'_> {
@@ -113,7 +117,11 @@ impl Vectorized for Convert<'_> {
     fn run<S: Simd>(mut self, s: S) {
         for number in self.rows {
             let row = self.cursor.run(s, self.input.row(number));
-            for ((form, out), bytes) in Form::ALL.into_iter().zip(self.outs).zip(self.row_bytes) {
+            for ((form, out), bytes) in InputForm::ALL
+                .into_iter()
+                .zip(self.outs)
+                .zip(self.row_bytes)
+            {
                 // SAFETY: the buffer is borrowed for this loop, and only this thread has this row.
                 form.convert(s, row, unsafe { out.get_mut(number * bytes, bytes) });
             }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use check::View;
-use lower::{Product, Project};
+use lower::{Product, Projection};
 
 use super::routes::{Routes, Slab};
-use crate::formats::Pair;
-use crate::inputs::Form;
-use crate::memory::{Memory, Tensor};
+use crate::formats::StripPair;
+use crate::inputs::InputForm;
+use crate::memory::{Bindings, Tensor};
 use crate::simd::{Isa, LANES, Lanes, Simd, Vectorized, padded, unpad};
 use crate::{Format, math};
 
@@ -25,25 +25,25 @@ pub struct Scratch {
 
 /// A step's work, as a list of items: for each slab, for each product, each pair of strips.
 /// A pair has one from each half of a matrix.
-pub struct Strips<'a> {
+pub struct WorkItems<'a> {
     isa: Isa,
-    memory: &'a Memory,
+    memory: &'a Bindings,
     products: &'a [Product],
-    inputs: [&'a [u8]; Form::ALL.len()],
+    inputs: [&'a [u8]; InputForm::ALL.len()],
     routes: &'a Routes,
-    in_a_slab: usize,
+    per_slab: usize,
 }
 
-impl<'a> Strips<'a> {
+impl<'a> WorkItems<'a> {
     pub fn new(
         isa: Isa,
-        memory: &'a Memory,
-        step: &'a Project,
-        inputs: [&'a [u8]; Form::ALL.len()],
+        memory: &'a Bindings,
+        step: &'a Projection,
+        inputs: [&'a [u8]; InputForm::ALL.len()],
         routes: &'a Routes,
     ) -> Self {
         let products = &step.products[..];
-        let in_a_slab = products
+        let per_slab = products
             .iter()
             .map(|it| pairs(&memory.tensor(&it.weights)))
             .sum();
@@ -53,24 +53,24 @@ impl<'a> Strips<'a> {
             products,
             inputs,
             routes,
-            in_a_slab,
+            per_slab,
         }
     }
 
     pub fn count(&self) -> usize {
-        self.routes.slabs.len() * self.in_a_slab
+        self.routes.slabs.len() * self.per_slab
     }
 
     pub fn run(&self, items: Range<usize>, scratch: &mut Scratch) {
-        let slabs = items.start / self.in_a_slab..items.end.div_ceil(self.in_a_slab);
-        let mut first = slabs.start * self.in_a_slab;
+        let slabs = items.start / self.per_slab..items.end.div_ceil(self.per_slab);
+        let mut first = slabs.start * self.per_slab;
         for slab in &self.routes.slabs[slabs] {
             for product in self.products {
                 let count = pairs(&self.memory.tensor(&product.weights));
                 let pairs =
                     items.start.saturating_sub(first)..items.end.saturating_sub(first).min(count);
                 if !pairs.is_empty() {
-                    self.isa.run(Run {
+                    self.isa.run(PairRun {
                         all: self,
                         product,
                         slab,
@@ -105,7 +105,7 @@ impl<'a> Strips<'a> {
         let Some(plane) = slab.matrix else {
             return sums.iter_mut().flatten().for_each(|it| it.0 = [0.0; LANES]);
         };
-        let pair = Pair {
+        let pair = StripPair {
             strips: [
                 matrix.strip(plane, strips[0], first),
                 matrix.strip(plane, strips[1], second),
@@ -153,15 +153,15 @@ impl Matrix<'_> {
 }
 
 /// Some pairs of one product, with one slab.
-struct Run<'a> {
-    all: &'a Strips<'a>,
+struct PairRun<'a> {
+    all: &'a WorkItems<'a>,
     product: &'a Product,
     slab: &'a Slab,
     pairs: Range<usize>,
     scratch: &'a mut Scratch,
 }
 
-impl Vectorized for Run<'_> {
+impl Vectorized for PairRun<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self {

@@ -37,7 +37,7 @@ macro_rules! each {
 /// Keeps the compiler from regrouping a chain of sums or hoisting its loads. Either spills registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn pinned(mut sum: __m256i) -> __m256i {
+fn opaque(mut sum: __m256i) -> __m256i {
     // SAFETY: it is only a comment.
     unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nostack, preserves_flags)) };
     sum
@@ -149,7 +149,7 @@ impl Simd for Avx2 {
         fn dot_start(self, halves: [i16; 2]) -> Words { self.splat_word(cast!(halves)) }
         fn dot(self, partial: Words, codes: Words, x: [i8; 4]) -> Words {
             let x = _mm256_set1_epi32(cast!(x));
-            each!(partial, codes => pinned(_mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x))))
+            each!(partial, codes => opaque(_mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x))))
         }
         fn dot_total(self, partial: Words) -> Words {
             each!(partial => _mm256_madd_epi16(partial, _mm256_set1_epi16(1)))
@@ -159,7 +159,7 @@ impl Simd for Avx2 {
             each!(scales => _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(scales, order)))
         }
         fn dot_scaled(self, total: Words, partial: Words, scale: Words) -> Words {
-            each!(total, partial, scale => pinned(_mm256_add_epi32(total, _mm256_madd_epi16(partial, scale))))
+            each!(total, partial, scale => opaque(_mm256_add_epi32(total, _mm256_madd_epi16(partial, scale))))
         }
         fn dot_pairs(self, total: Words, pairs: Words, x: [i16; 2]) -> Words {
             self.dot_scaled(total, pairs, self.splat_word(cast!(x)))

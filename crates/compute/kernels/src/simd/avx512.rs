@@ -37,7 +37,7 @@ impl Avx512<false> {
 /// Keeps the compiler from regrouping a chain of sums or hoisting its loads. Either spills registers.
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn pinned(mut sum: __m512i) -> __m512i {
+fn opaque(mut sum: __m512i) -> __m512i {
     // SAFETY: it is only a comment.
     unsafe { asm!("/* {0} */", inout(zmm_reg) sum, options(nostack, preserves_flags)) };
     sum
@@ -141,7 +141,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let x = self.splat_word(cast!(x));
             match VNNI {
                 true => _mm512_dpbusd_epi32(partial, codes, x),
-                false => pinned(_mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, x))),
+                false => opaque(_mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, x))),
             }
         }
         fn dot_total(self, partial: Words) -> Words {
@@ -157,7 +157,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             }
         }
         fn dot_scaled(self, total: Words, partial: Words, scale: Words) -> Words {
-            pinned(_mm512_add_epi32(total, match VNNI {
+            opaque(_mm512_add_epi32(total, match VNNI {
                 true => _mm512_mullo_epi32(partial, scale),
                 false => _mm512_madd_epi16(partial, scale),
             }))

@@ -6,7 +6,7 @@ use ggml_sys::Type::{self, F16, F32, I32, Q8_0};
 use half::f16;
 use wire::message::Tensor;
 
-use crate::case::{Case, ways};
+use crate::case::{Case, variants};
 use crate::reference::{Query, decode, encode};
 use crate::values::Values;
 
@@ -32,9 +32,9 @@ impl Cache {
         };
         let rows = heads * cells * sequences;
         // Oddities are kept rare, or they would reach every query.
-        let is_odd = std::mem::take(&mut values.is_odd);
+        let has_specials = std::mem::take(&mut values.has_specials);
         let mut floats = Vec::from_iter(values.floats(width, rows).iter().map(|it| it * magnitude));
-        values.is_odd = is_odd;
+        values.has_specials = has_specials;
         for _ in 0..6 {
             let row = values.rng.usize(..rows);
             floats[row * width..][..width].copy_from_slice(&values.floats(width, 1));
@@ -157,7 +157,11 @@ fn attention_equals_its_reference_and_is_near_the_textbooks() {
             };
             values.rng.shuffle(&mut query.seen);
             let result = query.attend();
-            for (&found, ideal) in result.iter().zip(query.ideal()).filter(|_| !values.is_odd) {
+            for (&found, ideal) in result
+                .iter()
+                .zip(query.ideal())
+                .filter(|_| !values.has_specials)
+            {
                 assert!(
                     (f64::from(found) - ideal).abs() < 1e-5 * f64::from(magnitude),
                     "{found} is not {ideal}: {seed}"
@@ -195,6 +199,6 @@ fn a_listed_cell_outside_the_cache_is_refused() {
         &[4],
         &[],
     );
-    let refusal = case.run(ways()[0]).err().unwrap();
+    let refusal = case.run(variants()[0]).err().unwrap();
     assert_eq!((refusal.value, refusal.limit), (3, 3));
 }

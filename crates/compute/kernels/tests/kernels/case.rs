@@ -5,14 +5,14 @@ use std::fmt::Debug;
 
 use check::View;
 use ggml_sys::{Op, Type};
-use kernels::{BadIndex, Binding, Format, Isa, Memory, Runner, Threads};
+use kernels::{BadIndex, Binding, Bindings, Format, Isa, Runner, Threads};
 use lower::{Action, Plan};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::builder::{Builder, FILE};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Way {
+pub struct Variant {
     pub isa: Isa,
     pub threads: usize,
     pub is_packed: bool,
@@ -20,10 +20,10 @@ pub struct Way {
 }
 
 /// None of these may change a bit of any result.
-pub fn ways() -> Vec<Way> {
+pub fn variants() -> Vec<Variant> {
     let each = |isa| {
         [(1, true, true), (3, false, true), (2, true, false)].map(
-            |(threads, is_packed, is_fused)| Way {
+            |(threads, is_packed, is_fused)| Variant {
                 isa,
                 threads,
                 is_packed,
@@ -31,15 +31,15 @@ pub fn ways() -> Vec<Way> {
             },
         )
     };
-    let ways = Vec::from_iter(Isa::all().flat_map(each));
+    let variants = Vec::from_iter(Isa::all().flat_map(each));
     assert!(
-        !ways.is_empty(),
+        !variants.is_empty(),
         "this CPU has none of the kernels' instruction sets"
     );
-    ways
+    variants
 }
 
-impl Threads for Way {
+impl Threads for Variant {
     fn run(&self, work: &(dyn Fn(usize, usize) + Sync)) {
         std::thread::scope(|scope| {
             for index in 0..self.threads {
@@ -110,19 +110,19 @@ impl Case {
     }
 
     /// Returns the case as it is afterwards. Indices are left to the kernels to check.
-    pub fn run(&self, way: Way) -> Result<Self, BadIndex> {
+    pub fn run(&self, variant: Variant) -> Result<Self, BadIndex> {
         let mut case = self.clone();
         case.graph.count_uses();
         for tensor in &mut case.graph.tensors {
-            tensor.uses += u32::from(!way.is_fused);
+            tensor.uses += u32::from(!variant.is_fused);
         }
         let graph = case.graph.check().unwrap();
         let plan = Plan::new(&graph, graph.slices(), Some(kernels::supports));
         let mut packs = HashMap::new();
         let arena = case.arena.as_mut_bytes().as_mut_ptr();
         let bind = |view: &View| Binding {
-            data: arena.wrapping_add(size(view.place.offset)),
-            packed: (way.is_packed && view.place.buffer == FILE).then(|| {
+            data: arena.wrapping_add(size(view.extent.offset)),
+            packed: (variant.is_packed && view.extent.buffer == FILE).then(|| {
                 std::ptr::from_ref(
                     packs
                         .entry(view.tensor)
@@ -132,16 +132,16 @@ impl Case {
             }),
         };
         // SAFETY: the arena holds every tensor, and nothing writes to the packs.
-        let memory = unsafe { Memory::new(&graph, bind) };
-        let mut runner = Runner::new(way.isa, way.threads);
+        let memory = unsafe { Bindings::new(&graph, bind) };
+        let mut runner = Runner::new(variant.isa, variant.threads);
         for section in plan.sections() {
             let mut last = None;
             while !plan.is_done(section, last.as_ref()) {
                 // With the least budget, a long attention is cut into bands.
-                let budget = if way.is_fused { u64::MAX } else { 0 };
-                let piece = last.insert(plan.next_piece(section, last.as_ref(), budget));
+                let budget = if variant.is_fused { u64::MAX } else { 0 };
+                let segment = last.insert(plan.next_segment(section, last.as_ref(), budget));
                 let kernels =
-                    plan.steps()[piece.steps.clone()]
+                    plan.steps()[segment.steps.clone()]
                         .iter()
                         .map(|step| match &step.action {
                             Action::Kernel(kernel) => kernel,
@@ -151,9 +151,9 @@ impl Case {
                 unsafe {
                     runner.run(
                         Vec::from_iter(kernels).into_iter(),
-                        piece.band.clone(),
+                        segment.chunk.clone(),
                         &memory,
-                        &way,
+                        &variant,
                     )
                 }?;
             }
@@ -168,7 +168,7 @@ impl Case {
             Vec::new(),
             Vec::new(),
         );
-        for matrix in self.arena.as_bytes()[size(view.place.offset)..][..all].chunks(matrix) {
+        for matrix in self.arena.as_bytes()[size(view.extent.offset)..][..all].chunks(matrix) {
             for rows in matrix.chunks(Format::ROWS * row) {
                 format.pack(rows.chunks(row), &mut buffer);
                 packed.extend(&buffer);
@@ -180,10 +180,10 @@ impl Case {
     /// Asserts that each way to run it leaves these values in these tensors.
     #[track_caller]
     pub fn assert_yields(&self, expected: &[(u16, Vec<f32>)], label: impl Debug) {
-        for way in ways() {
-            let mut after = self.run(way).unwrap();
+        for variant in variants() {
+            let mut after = self.run(variant).unwrap();
             for (tensor, expected) in expected {
-                assert_same(&after.read(*tensor), expected, (&label, tensor, way));
+                assert_same(&after.read(*tensor), expected, (&label, tensor, variant));
             }
         }
     }

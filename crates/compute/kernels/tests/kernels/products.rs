@@ -4,7 +4,7 @@ use ggml_sys::Op;
 use ggml_sys::Type::{self, F32, I32};
 use kernels::Format;
 
-use crate::case::{Case, size, ways};
+use crate::case::{Case, size, variants};
 use crate::reference::{gated, rms_norm};
 use crate::values::Values;
 
@@ -110,7 +110,7 @@ fn a_product_equals_its_reference_for_every_type_and_number_of_tokens() {
             let x = case.leaf(F32, &[width, tokens], &input);
             let product = case.node(Op::MulMat, &[weights.tensor, x], &[rows, tokens], &[]);
             let expected = weights.times_all(&input, width);
-            assert!(values.is_odd || expected.iter().all(|it| it.is_finite()));
+            assert!(values.has_specials || expected.iter().all(|it| it.is_finite()));
             case.assert_yields(&[(product, expected)], (r#type, seed));
         }
     }
@@ -221,7 +221,7 @@ fn an_expert_that_does_not_exist_is_refused() {
         let x = case.leaf(F32, &[32], &[1f32; 32]);
         let ids = case.leaf(I32, &[2], &[2, expert]);
         case.node(Op::MulMatId, &[weights.tensor, x, ids], &[4, 2], &[]);
-        let refusal = case.run(ways()[0]).err().unwrap();
+        let refusal = case.run(variants()[0]).err().unwrap();
         assert_eq!((refusal.value, refusal.limit), (expert.into(), 3));
     }
 }

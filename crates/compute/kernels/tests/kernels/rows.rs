@@ -3,7 +3,7 @@
 use ggml_sys::Op;
 use ggml_sys::Type::{F16, F32, I32, I64, Q8_0};
 
-use crate::case::{Case, assert_same, ways};
+use crate::case::{Case, assert_same, variants};
 use crate::products::{EPSILON, SWIGLU};
 use crate::reference::{decode, encode, gated, rms_norm};
 use crate::values::Values;
@@ -166,9 +166,9 @@ fn rotated_keys_go_to_their_cells_and_no_others() {
             let bytes = encode(r#type, row);
             cached[chosen[token] * bytes.len()..][..bytes.len()].copy_from_slice(&bytes);
         }
-        for way in ways() {
-            let found = decode(r#type, case.run(way).unwrap().bytes(table));
-            assert_same(&found, &decode(r#type, &cached), (seed, way));
+        for variant in variants() {
+            let found = decode(r#type, case.run(variant).unwrap().bytes(table));
+            assert_same(&found, &decode(r#type, &cached), (seed, variant));
         }
     }
 }
@@ -181,7 +181,7 @@ fn a_cell_outside_the_cache_is_refused() {
         let table = case.leaf(F16, &[8, 5], &[0u16; 40]);
         let ids = case.leaf(I64, &[2], &[4, cell]);
         case.graph.in_place(Op::SetRows, &[x, ids, table], table);
-        let refusal = case.run(ways()[0]).err().unwrap();
+        let refusal = case.run(variants()[0]).err().unwrap();
         assert_eq!((refusal.value, refusal.limit), (cell, 5));
     }
 }

@@ -27,11 +27,11 @@ pub const REPLIES: usize = mailbox::BYTES / 2;
 pub const NUMBER: usize = 0;
 const LENGTH: usize = 8;
 const TAKEN: usize = 16;
-const TURN: usize = 24;
+const ELAPSED: usize = 24;
 /// Not 0 if the message comes without a ring.
 const SILENT: usize = 32;
 /// Not 0 while the sender watches for the answer.
-const WATCHING: usize = 40;
+const POLLING: usize = 40;
 const BODY: usize = 64;
 
 /// The most bytes in one message.
@@ -39,11 +39,11 @@ pub const CAPACITY: usize = mailbox::BYTES / 2 - BODY - size_of::<u64>();
 
 /// How many ticks a message may lie unannounced before it counts as lost. Ticks, and not one long
 /// wait, so that time for which the whole host was stopped counts once.
-const PATIENCE: u32 = 10;
+const MAX_OVERDUE_TICKS: u32 = 10;
 const TICK: Duration = Duration::from_secs(1);
 
 /// Longer than a GPU's token, and than an emulated guest takes to build a graph.
-const WATCH: Duration = Duration::from_millis(100);
+const POLL_TIME: Duration = Duration::from_millis(100);
 /// Looks at the mailbox between two yields.
 const SPINS: u32 = 32;
 
@@ -98,10 +98,10 @@ enum Arrival {
 /// All that the device's end knows between two requests.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Position {
+pub struct ChannelState {
     pages: PageList,
     /// Requests that have been answered.
-    turns: u64,
+    exchanges: u64,
 }
 
 /// One end of the channel.
@@ -119,8 +119,8 @@ pub struct Channel {
     sent_at: Instant,
     taken_at: Instant,
     /// Whether to watch the mailbox after every message, and not only after a silent one.
-    eager: bool,
-    watching: bool,
+    always_poll: bool,
+    polling: bool,
 }
 
 impl Channel {
@@ -137,29 +137,29 @@ impl Channel {
     /// The device's end. Waits until the guest has said which pages of `memory` are the mailbox.
     pub fn device(memory: impl AsFd, doorbell: OwnedFd) -> Result<Self, Error> {
         let mut doorbell = File::from(doorbell);
-        let mut start = Position::default();
+        let mut start = ChannelState::default();
         doorbell.read_exact(start.pages.as_mut_bytes())?;
         Self::resume(memory, doorbell.into(), start)
     }
 
     /// The device's end, for a guest that has been restored along with its mailbox.
-    pub fn resume(memory: impl AsFd, doorbell: OwnedFd, at: Position) -> Result<Self, Error> {
+    pub fn resume(memory: impl AsFd, doorbell: OwnedFd, at: ChannelState) -> Result<Self, Error> {
         let mailbox = Mailbox::gather(memory, &at.pages)?;
         // No guest gets that far, and the count must have room to go on.
-        let turns = at.turns.min(u64::MAX / 2);
+        let exchanges = at.exchanges.min(u64::MAX / 2);
         Ok(Self {
             pages: at.pages,
-            sent: turns,
-            taken: turns,
+            sent: exchanges,
+            taken: exchanges,
             ..Self::new(mailbox, doorbell.into(), REPLIES, REQUESTS)
         })
     }
 
     /// `None` while a message is on its way, as its ring could not be saved.
-    pub fn position(&self) -> Option<Position> {
-        self.unannounced().is_none().then_some(Position {
+    pub fn position(&self) -> Option<ChannelState> {
+        self.unannounced().is_none().then_some(ChannelState {
             pages: self.pages,
-            turns: self.taken,
+            exchanges: self.taken,
         })
     }
 
@@ -175,14 +175,14 @@ impl Channel {
             written: 0,
             sent_at: Instant::now(),
             taken_at: Instant::now(),
-            eager: false,
-            watching: false,
+            always_poll: false,
+            polling: false,
         }
     }
 
     /// Spends a core on sparing both sides the doorbell. The other side follows suit.
-    pub fn be_eager(&mut self) {
-        self.eager = true;
+    pub fn enable_polling(&mut self) {
+        self.always_poll = true;
     }
 
     /// How many more bytes the next message can hold.
@@ -209,12 +209,14 @@ impl Channel {
             .copy_in(self.outgoing + BODY + length, self.sent.as_bytes());
         self.mailbox.store(self.outgoing + LENGTH, length as u64);
         self.sent_at = Instant::now();
-        let turn = (self.sent_at - self.taken_at).as_nanos();
-        self.mailbox
-            .store(self.outgoing + TURN, turn.try_into().unwrap_or(u64::MAX));
-        let silent = self.mailbox.load(self.incoming + WATCHING) != 0;
+        let elapsed = (self.sent_at - self.taken_at).as_nanos();
+        self.mailbox.store(
+            self.outgoing + ELAPSED,
+            elapsed.try_into().unwrap_or(u64::MAX),
+        );
+        let silent = self.mailbox.load(self.incoming + POLLING) != 0;
         self.mailbox.store(self.outgoing + SILENT, silent.into());
-        self.set_watching(silent || self.eager);
+        self.set_polling(silent || self.always_poll);
         self.mailbox.store(self.outgoing + NUMBER, self.sent);
         if !silent {
             self.doorbell.write_all(self.sent.as_bytes())?;
@@ -222,16 +224,15 @@ impl Channel {
         Ok(())
     }
 
-    fn set_watching(&mut self, watching: bool) {
-        self.watching = watching;
-        self.mailbox
-            .store(self.outgoing + WATCHING, watching.into());
+    fn set_polling(&mut self, polling: bool) {
+        self.polling = polling;
+        self.mailbox.store(self.outgoing + POLLING, polling.into());
     }
 
     /// Waits for the next message, and returns its length.
     pub fn receive(&mut self) -> Result<usize, Error> {
         // In a guest, a timer would cost time at every token.
-        if !self.watching || self.await_message(TICK, None)? == Arrival::Rung {
+        if !self.polling || self.await_message(TICK, None)? == Arrival::Rung {
             self.take_ring()?;
         }
         self.take_message()
@@ -291,9 +292,9 @@ impl Channel {
         other: Option<BorrowedFd<'_>>,
     ) -> Result<Arrival, Error> {
         // The other side may have seen us watching just before we stopped, so we soon look again.
-        let mut wait = if self.watching { tick / 1024 } else { tick };
-        if self.watching {
-            self.watch();
+        let mut wait = if self.polling { tick / 1024 } else { tick };
+        if self.polling {
+            self.poll_mailbox();
         }
         let mut overdue = 0;
         loop {
@@ -312,7 +313,7 @@ impl Channel {
                 Err(errno) => return Err(io::Error::from(errno).into()),
             }
             match self.unannounced().filter(|_| wait == tick) {
-                Some(number) if overdue == PATIENCE => return Err(Error::Lost(number)),
+                Some(number) if overdue == MAX_OVERDUE_TICKS => return Err(Error::Lost(number)),
                 Some(_) => overdue += 1,
                 None => overdue = 0,
             }
@@ -320,7 +321,7 @@ impl Channel {
         }
     }
 
-    fn watch(&mut self) {
+    fn poll_mailbox(&mut self) {
         let start = Instant::now();
         loop {
             // At least once: on a guest's one CPU, this is when the last token goes to its client.
@@ -332,8 +333,8 @@ impl Channel {
                 }
                 std::hint::spin_loop();
             }
-            if start.elapsed() > WATCH {
-                return self.set_watching(false);
+            if start.elapsed() > POLL_TIME {
+                return self.set_polling(false);
             }
         }
     }
@@ -355,7 +356,7 @@ impl Channel {
     pub fn pause(&self) -> Pause {
         let whole = self.taken_at.saturating_duration_since(self.sent_at);
         let other_side = whole.min(Duration::from_nanos(
-            self.mailbox.load(self.incoming + TURN),
+            self.mailbox.load(self.incoming + ELAPSED),
         ));
         Pause {
             other_side,

@@ -120,9 +120,9 @@ fn an_idle_channel_has_nothing_overdue() {
 }
 
 #[test]
-fn sides_that_watch_do_not_ring() {
+fn sides_that_poll_do_not_ring() {
     let (mut guest, mut device) = pair();
-    device.be_eager();
+    device.enable_polling();
     for round in 0..3 {
         assert_eq!(pass(&mut guest, &mut device, &[round]), [round]);
         assert_eq!(pass(&mut device, &mut guest, &[round, 1]), [round, 1]);
@@ -138,17 +138,17 @@ fn sides_that_watch_do_not_ring() {
 }
 
 #[test]
-fn a_silent_message_that_comes_after_the_watch_is_found() {
+fn a_silent_message_that_comes_after_polling_ends_is_found() {
     let (mut guest, mut device) = pair();
-    device.be_eager();
+    device.enable_polling();
     pass(&mut guest, &mut device, b"");
     pass(&mut device, &mut guest, b"");
     let waiting = std::thread::spawn(move || device.receive_unless(None));
-    while guest.mailbox.load(REPLIES + WATCHING) != 0 {
-        std::thread::sleep(WATCH / 10);
+    while guest.mailbox.load(REPLIES + POLLING) != 0 {
+        std::thread::sleep(POLL_TIME / 10);
     }
     // What the guest would have seen a moment earlier.
-    guest.mailbox.store(REPLIES + WATCHING, 1);
+    guest.mailbox.store(REPLIES + POLLING, 1);
     guest.write(b"late").unwrap();
     guest.send().unwrap();
     assert_eq!(waiting.join().unwrap().unwrap(), Some(4));

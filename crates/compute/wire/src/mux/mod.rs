@@ -69,7 +69,7 @@ pub fn run(link: OwnedFd, side: Side) -> Result<(), Error> {
         scratch: vec![0; MAX_DATA],
     };
     loop {
-        match mux.turn() {
+        match mux.poll_once() {
             Err(Error::Io(error)) if is_closed(&error) => return Ok(()),
             other => other?,
         }
@@ -95,7 +95,7 @@ enum Source {
 }
 
 impl Mux {
-    fn turn(&mut self) -> Result<(), Error> {
+    fn poll_once(&mut self) -> Result<(), Error> {
         for (source, events) in self.wait()? {
             match source {
                 Source::Link if events != PollFlags::OUT => self.read_link()?,
@@ -184,14 +184,14 @@ impl Mux {
         let mut inbox = std::mem::take(&mut self.inbox);
         let mut rest = &inbox[..];
         while let Some((id, frame)) = Frame::decode(&mut rest)? {
-            self.obey(id, frame)?;
+            self.handle_frame(id, frame)?;
         }
         inbox.drain(..inbox.len() - rest.len());
         self.inbox = inbox;
         Ok(())
     }
 
-    fn obey(&mut self, id: u64, frame: Frame<'_>) -> Result<(), Error> {
+    fn handle_frame(&mut self, id: u64, frame: Frame<'_>) -> Result<(), Error> {
         match (frame, self.streams.get_mut(&id)) {
             (Frame::Open, _) => return self.connect(id),
             // It crossed our `Close` on the way.

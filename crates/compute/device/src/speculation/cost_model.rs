@@ -3,21 +3,21 @@
 use std::time::Duration;
 
 /// What an undo costs, in seconds.
-const UNDO: f64 = 0.0004;
+const UNDO_SECONDS: f64 = 0.0004;
 
 /// All three are running means.
 #[derive(Debug, Default)]
-pub struct Odds {
+pub struct CostModel {
     /// The share of guesses that were wrong.
-    wrong: f64,
+    miss_rate: f64,
     guest_seconds: f64,
     device_seconds: f64,
 }
 
-impl Odds {
-    pub fn learn(&mut self, right: bool) {
+impl CostModel {
+    pub fn record(&mut self, is_hit: bool) {
         // Slowly, as the last guess of every answer is wrong.
-        self.wrong += (f64::from(!right) - self.wrong) / 32.0;
+        self.miss_rate += (f64::from(!is_hit) - self.miss_rate) / 32.0;
     }
 
     pub fn guest_took(&mut self, time: Duration) {
@@ -33,10 +33,10 @@ impl Odds {
 
     /// A right guess hides the shorter of the two times. A wrong one makes the guest wait for what
     /// is left of it, and for the undo.
-    pub fn favour(&self) -> bool {
+    pub fn is_profitable(&self) -> bool {
         let hidden = self.guest_seconds.min(self.device_seconds);
-        let lost = self.device_seconds - hidden + UNDO;
-        (1.0 - self.wrong) * hidden > self.wrong * lost
+        let lost = self.device_seconds - hidden + UNDO_SECONDS;
+        (1.0 - self.miss_rate) * hidden > self.miss_rate * lost
     }
 }
 
@@ -44,19 +44,19 @@ impl Odds {
 mod tests {
     use super::*;
 
-    fn favours(guest_ms: u64, device_ms: u64, wrong_one_in: u32) -> bool {
-        let mut odds = Odds::default();
+    fn is_profitable(guest_ms: u64, device_ms: u64, miss_one_in: u32) -> bool {
+        let mut costs = CostModel::default();
         for step in 0..200 {
-            odds.guest_took(Duration::from_millis(guest_ms));
-            odds.device_took(Duration::from_millis(device_ms));
-            odds.learn(step % wrong_one_in != 0);
+            costs.guest_took(Duration::from_millis(guest_ms));
+            costs.device_took(Duration::from_millis(device_ms));
+            costs.record(step % miss_one_in != 0);
         }
-        odds.favour()
+        costs.is_profitable()
     }
 
     #[test]
-    fn the_longer_a_graph_runs_the_surer_a_guess_must_be() {
-        assert!(favours(3, 4, 2) && !favours(3, 4, 1));
-        assert!(!favours(3, 25, 4) && favours(3, 25, 100));
+    fn a_longer_graph_needs_a_lower_miss_rate() {
+        assert!(is_profitable(3, 4, 2) && !is_profitable(3, 4, 1));
+        assert!(!is_profitable(3, 25, 4) && is_profitable(3, 25, 100));
     }
 }

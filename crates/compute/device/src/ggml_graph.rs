@@ -3,12 +3,12 @@
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use check::Outline;
+use check::Topology;
 use ggml_sys::{Graph, HashSet, Op, Tensor};
 
 /// None of the vectors ever grows, so pointers into them stay good when this moves.
 #[derive(Debug)]
-pub struct Native {
+pub struct GgmlGraph {
     tensors: Vec<Tensor>,
     nodes: Vec<*mut Tensor>,
     /// ggml's hash set of nodes, and their use counts, without which it fuses nothing.
@@ -17,26 +17,26 @@ pub struct Native {
     use_counts: Vec<u32>,
 }
 
-impl Native {
+impl GgmlGraph {
     /// The tensors have no data yet.
-    pub fn new(outline: &Outline) -> Self {
-        let checked = outline.tensors();
+    pub fn new(topology: &Topology) -> Self {
+        let checked = topology.tensors();
         let slots = 2 * checked.len() + 1;
-        let mut native = Self {
+        let mut ggml = Self {
             tensors: Vec::with_capacity(checked.len()),
             nodes: Vec::new(),
             used: vec![0; slots.div_ceil(32)],
             keys: vec![null_mut(); slots],
             use_counts: vec![0; slots],
         };
-        let first = native.tensors.as_mut_ptr();
+        let first = ggml.tensors.as_mut_ptr();
         let pointer = |number: Option<u16>| {
             number.map_or(null_mut(), |number| first.wrapping_add(number.into()))
         };
         for (number, tensor) in checked.iter().enumerate() {
             // CUDA fuses on the belief that no result overlaps a leaf that has no op.
             let op = if tensor.is_result { Op::Dup } else { tensor.op };
-            native.tensors.push(Tensor {
+            ggml.tensors.push(Tensor {
                 r#type: tensor.layout.r#type as u32,
                 ne: tensor.layout.ne,
                 nb: tensor.layout.nb,
@@ -48,10 +48,10 @@ impl Native {
                 ..Tensor::ZERO
             });
             if tensor.is_node {
-                native.add_node(first.wrapping_add(number), tensor.uses);
+                ggml.add_node(first.wrapping_add(number), tensor.uses);
             }
         }
-        native
+        ggml
     }
 
     fn add_node(&mut self, node: *mut Tensor, uses: u32) {

@@ -11,14 +11,14 @@ const MAX_INPUTS: usize = 32;
 const MAX_INPUT_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Step {
+pub struct DecodeStep {
     pub writes: Vec<(Address, Vec<u8>)>,
     pub run: Run,
     /// The logits.
     pub read: Read,
 }
 
-impl Step {
+impl DecodeStep {
     pub fn of(request: &Request) -> Option<Self> {
         let (mut writes, mut size) = (Vec::new(), 0);
         let mut commands = request.commands();
@@ -44,9 +44,9 @@ impl Step {
 
     /// Whether the two differ only in the bytes that they write.
     pub fn is_like(&self, other: &Self) -> bool {
-        let place = |(to, bytes): &(Address, Vec<u8>)| (*to, bytes.len());
+        let target = |(to, bytes): &(Address, Vec<u8>)| (*to, bytes.len());
         (self.run, self.read) == (other.run, other.read)
-            && (self.writes.iter().map(place)).eq(other.writes.iter().map(place))
+            && (self.writes.iter().map(target)).eq(other.writes.iter().map(target))
     }
 
     /// Runs it like any request, with all the checks, and returns the reply.
@@ -55,7 +55,7 @@ impl Step {
         let writes = self.writes.iter();
         let writes = writes.map(|(to, bytes)| Command::Write(Write { to: *to }, bytes));
         for command in writes.chain([Command::Run(self.run), Command::Read(self.read)]) {
-            state.obey(command, &mut |bytes| {
+            state.execute(command, &mut |bytes| {
                 reply.extend_from_slice(bytes);
                 Ok(())
             })?;

@@ -1,23 +1,23 @@
 //! Copies, on the card, of what a guess overwrites.
 
-use check::Place;
+use check::Extent;
 
-use super::shape::Shape;
-use super::step::Step;
+use super::effects::GraphEffects;
+use super::step::DecodeStep;
 use crate::buffers::{self, Buffers};
-use crate::card::{Card, Memory};
+use crate::gpu::{Gpu, GpuMemory};
 
 const RESULT_BYTES: u64 = 16 << 20;
 const ROW_BYTES: u64 = 48 << 20;
 
 /// A token stores a row in every table, and a copy of each would take a twentieth of its time. So
 /// the rows of this many tokens are saved at once.
-const ROWS_AHEAD: u64 = 64;
+const TOKENS_PER_COPY: u64 = 64;
 const MAX_ROWS: usize = 2048;
 
 #[derive(Debug)]
-pub struct Undo {
-    memory: Memory,
+pub struct UndoLog {
+    memory: GpuMemory,
     /// Rows that nothing has written since they were saved: the next guess's, and those after them.
     windows: Vec<Saved>,
     /// All that the present guess overwrites.
@@ -26,51 +26,56 @@ pub struct Undo {
 
 #[derive(Clone, Copy, Debug)]
 struct Saved {
-    place: Place,
+    extent: Extent,
     /// Where the copy starts in the undo's memory.
     copy: u64,
 }
 
-impl Undo {
-    pub fn new(card: &Card) -> Option<Self> {
+impl UndoLog {
+    pub fn new(gpu: &Gpu) -> Option<Self> {
         Some(Self {
-            memory: Memory::new(&card.backend, (RESULT_BYTES + ROW_BYTES).try_into().ok()?)?,
+            memory: GpuMemory::new(&gpu.backend, (RESULT_BYTES + ROW_BYTES).try_into().ok()?)?,
             windows: Vec::new(),
             overwritten: Vec::new(),
         })
     }
 
     /// Saves what `step` will overwrite, but for its inputs. False if that is too much.
-    pub fn save(&mut self, buffers: &mut Buffers, shape: &Shape, step: &Step) -> bool {
-        let Some(rows) = rows(shape, step) else {
+    pub fn save(
+        &mut self,
+        buffers: &mut Buffers,
+        effects: &GraphEffects,
+        step: &DecodeStep,
+    ) -> bool {
+        let Some(rows) = rows(effects, step) else {
             return false;
         };
-        let results: u64 = shape.results.iter().map(|place| place.size).sum();
-        let ahead = ROW_BYTES / rows.iter().map(|(row, _)| row.size).sum::<u64>().max(1);
-        if results > RESULT_BYTES || ahead == 0 {
+        let results: u64 = effects.results.iter().map(|extent| extent.size).sum();
+        let max_tokens = ROW_BYTES / rows.iter().map(|(row, _)| row.size).sum::<u64>().max(1);
+        if results > RESULT_BYTES || max_tokens == 0 {
             return false;
         }
-        let starts = |(window, (row, _)): (&Saved, &(Place, _))| {
-            window.place.part(0, row.size) == Some(*row)
+        let starts = |(window, (row, _)): (&Saved, &(Extent, _))| {
+            window.extent.part(0, row.size) == Some(*row)
         };
         if self.windows.len() != rows.len() || !self.windows.iter().zip(&rows).all(starts) {
-            let windows = windows(&rows, ahead.min(ROWS_AHEAD));
+            let windows = windows(&rows, max_tokens.min(TOKENS_PER_COPY));
             self.windows = self.copy_out(buffers, windows, RESULT_BYTES);
         }
-        self.overwritten = self.copy_out(buffers, shape.results.iter().copied(), 0);
-        let saved = |(window, &(place, _)): (&Saved, _)| Saved { place, ..*window };
+        self.overwritten = self.copy_out(buffers, effects.results.iter().copied(), 0);
+        let saved = |(window, &(extent, _)): (&Saved, _)| Saved { extent, ..*window };
         self.overwritten
             .extend(self.windows.iter().zip(&rows).map(saved));
         true
     }
 
     /// The guess stands, so each window moves on by the row that it wrote.
-    pub fn keep(&mut self) {
+    pub fn commit(&mut self) {
         let rows = &self.overwritten[self.overwritten.len() - self.windows.len()..];
         let rest = |(window, row): (&Saved, &Saved)| {
             Some(Saved {
-                place: window.place.part(row.place.size, u64::MAX)?,
-                copy: window.copy + row.place.size,
+                extent: window.extent.part(row.extent.size, u64::MAX)?,
+                copy: window.copy + row.extent.size,
             })
         };
         let windows: Option<_> = self.windows.iter().zip(rows).map(rest).collect();
@@ -84,46 +89,46 @@ impl Undo {
     }
 
     /// To be called before anything but a guess changes the card's memory.
-    pub fn forget(&mut self) {
+    pub fn invalidate(&mut self) {
         self.windows.clear();
     }
 
     fn copy_out(
         &self,
         buffers: &mut Buffers,
-        places: impl IntoIterator<Item = Place>,
+        extents: impl IntoIterator<Item = Extent>,
         mut copy: u64,
     ) -> Vec<Saved> {
-        let save = |place: Place| {
-            let saved = Saved { place, copy };
+        let save = |extent: Extent| {
+            let saved = Saved { extent, copy };
             self.copy(buffers, saved, true);
-            copy += place.size;
+            copy += extent.size;
             saved
         };
-        places.into_iter().map(save).collect()
+        extents.into_iter().map(save).collect()
     }
 
     fn copy(&self, buffers: &mut Buffers, saved: Saved, out: bool) {
         let start = usize::try_from(saved.copy).expect("it lies in memory");
         let copy = self
             .memory
-            .span(start..start + buffers::range(saved.place).len());
-        let (card, live) = buffers
-            .on_card(saved.place)
-            .expect("a shape's places are on the card");
+            .span(start..start + buffers::range(saved.extent).len());
+        let (gpu, live) = buffers
+            .on_gpu(saved.extent)
+            .expect("the extents are on the GPU");
         let (from, to) = if out { (live, copy) } else { (copy, live) };
-        card.copy(from, to);
+        gpu.copy(from, to);
     }
 }
 
 /// Each row that `step` stores, with the rest of its table from there on. `None` if one is outside
 /// its table, or if there are too many, as in a transposed cache.
-fn rows(shape: &Shape, step: &Step) -> Option<Vec<(Place, Place)>> {
+fn rows(effects: &GraphEffects, step: &DecodeStep) -> Option<Vec<(Extent, Extent)>> {
     let mut rows = Vec::new();
-    for table in &shape.tables {
+    for table in &effects.tables {
         for &id in step.writes[table.input].1.as_chunks().0 {
             let start = u64::from_ne_bytes(id).checked_mul(table.row_bytes)?;
-            let rest = table.place.part(start, u64::MAX)?;
+            let rest = table.extent.part(start, u64::MAX)?;
             rows.push((rest.part(0, table.row_bytes)?, rest));
             if rows.len() > MAX_ROWS {
                 return None;
@@ -135,10 +140,10 @@ fn rows(shape: &Shape, step: &Step) -> Option<Vec<(Place, Place)>> {
 
 /// Each row with up to `count - 1` after it. Windows that would overlap are cut to one row, since a
 /// row that is stored through one would leave the other's copy stale.
-fn windows(rows: &[(Place, Place)], count: u64) -> Vec<Place> {
-    let window = |(row, rest): &(Place, Place)| rest.part(0, count * row.size).unwrap_or(*row);
+fn windows(rows: &[(Extent, Extent)], count: u64) -> Vec<Extent> {
+    let window = |(row, rest): &(Extent, Extent)| rest.part(0, count * row.size).unwrap_or(*row);
     let mut sorted: Vec<_> = rows.iter().map(window).collect();
-    sorted.sort_by_key(|place| (place.buffer.0, place.offset));
+    sorted.sort_by_key(|extent| (extent.buffer.0, extent.offset));
     if sorted.windows(2).any(|pair| pair[0].overlaps(&pair[1])) {
         return rows.iter().map(|&(row, _)| row).collect();
     }

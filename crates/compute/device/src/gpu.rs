@@ -10,7 +10,7 @@ use std::rc::Rc;
 use ggml_sys::{Tensor, Type, backend as sys};
 
 use crate::Error;
-use crate::backend::{Backend, Buffer, call};
+use crate::backend::{Backend, GgmlBuffer, call};
 
 /// Holds the longest message twice, so that a token never waits for room.
 const STAGING: usize = 16 << 20;
@@ -19,33 +19,33 @@ const STAGING: usize = 16 << 20;
 const SLACK: usize = 4096;
 
 #[derive(Debug)]
-pub struct Card {
-    staging: Buffer,
+pub struct Gpu {
+    staging: GgmlBuffer,
     /// How much of `staging` the stream may still be using.
     staged: usize,
     /// The writes that nothing but a later one of them can have changed, and where each is staged.
-    written: Vec<(Span, usize)>,
+    written: Vec<(GpuSpan, usize)>,
     /// What tensors without elements are in, as the back end looks at every operand's buffer.
-    nothing: Memory,
+    placeholder: GpuMemory,
     pub backend: Rc<Backend>,
 }
 
-/// Zeroed memory on the card. Its owner calls [`Card::finish`] before dropping it.
+/// Zeroed memory on the card. Its owner calls [`Gpu::finish`] before dropping it.
 #[derive(Debug)]
-pub struct Memory {
-    pub record: Buffer,
+pub struct GpuMemory {
+    pub record: GgmlBuffer,
     len: usize,
 }
 
-/// Bytes inside a [`Memory`], which outlives this.
+/// Bytes inside a [`GpuMemory`], which outlives this.
 #[derive(Clone, Copy, Debug)]
-pub struct Span {
+pub struct GpuSpan {
     buffer: *mut sys::Buffer,
     start: *mut u8,
     len: usize,
 }
 
-impl Memory {
+impl GpuMemory {
     pub fn new(backend: &Backend, len: usize) -> Option<Self> {
         let record = backend.allocate(len.checked_add(SLACK)?)?;
         // SAFETY: the buffer is alive.
@@ -57,8 +57,8 @@ impl Memory {
         self.len
     }
 
-    pub fn span(&self, range: Range<usize>) -> Span {
-        let whole = Span {
+    pub fn span(&self, range: Range<usize>) -> GpuSpan {
+        let whole = GpuSpan {
             buffer: self.record.raw(),
             start: self.record.base(),
             len: self.len,
@@ -67,7 +67,7 @@ impl Memory {
     }
 }
 
-impl Span {
+impl GpuSpan {
     fn part(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self {
@@ -95,19 +95,19 @@ impl Span {
     }
 }
 
-impl Card {
+impl Gpu {
     pub fn new(backend: Rc<Backend>) -> Result<Self, Error> {
         Ok(Self {
-            staging: backend.allocate_pinned(STAGING).ok_or(Error::CardFull)?,
+            staging: backend.allocate_pinned(STAGING).ok_or(Error::GpuFull)?,
             staged: 0,
             written: Vec::new(),
-            nothing: Memory::new(&backend, 0).ok_or(Error::CardFull)?,
+            placeholder: GpuMemory::new(&backend, 0).ok_or(Error::GpuFull)?,
             backend,
         })
     }
 
-    pub fn nothing(&self) -> &Buffer {
-        &self.nothing.record
+    pub fn placeholder(&self) -> &GgmlBuffer {
+        &self.placeholder.record
     }
 
     /// Waits for all that has been sent.
@@ -138,15 +138,15 @@ impl Card {
         std::ptr::slice_from_raw_parts_mut(self.staging.base().wrapping_add(start), len)
     }
 
-    pub fn write(&mut self, to: Span, bytes: &[u8]) {
+    pub fn write(&mut self, to: GpuSpan, bytes: &[u8]) {
         // In small pieces, so that the card fetches one while we stage the next.
-        const PIECE: usize = STAGING / 8;
-        for (at, piece) in (0..).step_by(PIECE).zip(bytes.chunks(PIECE)) {
-            let (to, start) = (to.part(at..at + piece.len()), self.stage(piece.len()));
-            let staged = self.staged(start, piece.len());
+        const CHUNK: usize = STAGING / 8;
+        for (at, chunk) in (0..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
+            let (to, start) = (to.part(at..at + chunk.len()), self.stage(chunk.len()));
+            let staged = self.staged(start, chunk.len());
             // SAFETY: nothing else uses that part until the stream has finished, and `to` is as long.
             unsafe {
-                (*staged).copy_from_slice(piece);
+                (*staged).copy_from_slice(chunk);
                 let (stream, data) = (self.backend.stream, staged.cast());
                 call!(stream, set_tensor_async, &mut to.tensor(), data, 0, to.len);
             }
@@ -155,7 +155,7 @@ impl Card {
     }
 
     /// Waits for the card, unless the bytes are ones that have just been written.
-    pub fn read(&mut self, from: Span) -> Cow<'_, [u8]> {
+    pub fn read(&mut self, from: GpuSpan) -> Cow<'_, [u8]> {
         if from.len > STAGING {
             let mut bytes = Vec::new();
             for at in (0..from.len).step_by(STAGING) {
@@ -175,7 +175,7 @@ impl Card {
         Cow::Borrowed(unsafe { &*self.staged(start, from.len) })
     }
 
-    fn just_written(&self, span: Span) -> Option<usize> {
+    fn just_written(&self, span: GpuSpan) -> Option<usize> {
         let wanted = span.addresses();
         let (last, start) = self
             .written
@@ -186,13 +186,13 @@ impl Card {
             .then(|| start + (wanted.start - last.start))
     }
 
-    pub fn fill(&mut self, to: Span, value: u8) {
+    pub fn fill(&mut self, to: GpuSpan, value: u8) {
         self.finish();
         // SAFETY: the span lies in its buffer, which is alive.
         unsafe { call!(to.buffer, memset_tensor, &mut to.tensor(), value, 0, to.len) }
     }
 
-    pub fn copy(&mut self, from: Span, to: Span) {
+    pub fn copy(&mut self, from: GpuSpan, to: GpuSpan) {
         assert_eq!(from.len, to.len);
         self.forget_writes();
         let stream = self.backend.stream;

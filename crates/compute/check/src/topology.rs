@@ -3,7 +3,7 @@
 use ggml_sys::{FLAG_COMPUTE, FLAG_INPUT, FLAG_OUTPUT, MAX_OP_PARAMS, MAX_SRC, Op};
 use wire::message::{self, MAX_TENSORS};
 
-use crate::ops::{self, Caveats};
+use crate::ops::{self, DeferredChecks};
 use crate::{Layout, Refusal, Rule};
 
 #[derive(Clone, Debug)]
@@ -21,14 +21,14 @@ pub struct Tensor {
     pub is_node: bool,
     /// A leaf that an earlier graph computed.
     pub is_result: bool,
-    pub(crate) caveats: Caveats,
+    pub(crate) deferred: DeferredChecks,
 }
 
 /// Tensors whose layouts, ops and operands have passed.
 #[derive(Debug)]
-pub struct Outline(Vec<Tensor>);
+pub struct Topology(Vec<Tensor>);
 
-impl Outline {
+impl Topology {
     pub fn check(raw: &[message::Tensor]) -> Result<Self, Refusal> {
         if raw.len() > MAX_TENSORS {
             return Err(Rule::TooMany(raw.len()).at(MAX_TENSORS));
@@ -63,7 +63,7 @@ impl Tensor {
             view_src: reference(raw.view_src)?,
             is_node,
             is_result: !is_node && raw.op != Op::None as u32,
-            caveats: Caveats::default(),
+            deferred: DeferredChecks::default(),
         };
         if !is_node || raw.flags & FLAG_COMPUTE == 0 {
             return Ok(tensor);
@@ -81,7 +81,7 @@ impl Tensor {
         for (src, &number) in tensor.src.iter_mut().zip(&raw.src) {
             *src = reference(number)?;
         }
-        tensor.caveats = ops::check(&tensor, earlier)?;
+        tensor.deferred = ops::check(&tensor, earlier)?;
         Ok(tensor)
     }
 

@@ -1,27 +1,27 @@
 //! What a step's inputs mean, and what its graph leaves behind.
 
-use check::{Place, Tensor};
+use check::{Extent, Tensor};
 use ggml_sys::backend::USAGE_COMPUTE;
 use ggml_sys::{FLAG_OUTPUT, Op, Type};
 
-use super::step::Step;
+use super::step::DecodeStep;
 use crate::state::State;
 
 /// Each costs a copy for every token.
 const MAX_RESULTS: usize = 8;
 
 #[derive(Debug)]
-pub struct Shape {
+pub struct GraphEffects {
     /// One for each of the step's writes.
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<InputKind>,
     /// What the graph computes for others to read. Its other scratch is dead once it has run.
-    pub results: Vec<Place>,
+    pub results: Vec<Extent>,
     /// The KV cache.
-    pub tables: Vec<Table>,
+    pub tables: Vec<KvTable>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Input {
+pub enum InputKind {
     /// One for each row of logits.
     Tokens,
     /// Positions, or cells of the cache.
@@ -32,35 +32,35 @@ pub enum Input {
 
 /// A tensor into which the graph stores rows.
 #[derive(Debug)]
-pub struct Table {
-    pub place: Place,
+pub struct KvTable {
+    pub extent: Extent,
     pub row_bytes: u64,
     /// The write that holds the rows' numbers, as 64-bit integers.
     pub input: usize,
 }
 
-impl Shape {
+impl GraphEffects {
     /// `None` if the graph is not a decoder's on the card, or changes more than an undo would hold,
     /// as a recurrent model's does.
-    pub fn of(state: &State, step: &Step) -> Option<Self> {
+    pub fn of(state: &State, step: &DecodeStep) -> Option<Self> {
         let program = state.program(step.run.slot).ok()?;
-        let (tensors, places) = (
-            program.checked.outline().tensors(),
-            program.checked.places(),
+        let (tensors, extents) = (
+            program.checked.topology().tensors(),
+            program.checked.extents(),
         );
         let input_at = |number: usize| {
-            let place = places[number]?;
+            let extent = extents[number]?;
             let fills = |(to, bytes): &(_, Vec<u8>)| {
-                *to == place.address() && bytes.len() as u64 == place.size
+                *to == extent.address() && bytes.len() as u64 == extent.size
             };
             let is_given = !tensors[number].is_node;
             step.writes.iter().position(fills).filter(|_| is_given)
         };
         let operand = |tensor: &Tensor, index: usize| tensor.src[index].map(usize::from);
 
-        let logits = state.buffers.place(step.read.from, step.read.size, true);
-        let mut shape = Self {
-            inputs: vec![Input::Integers; step.writes.len()],
+        let logits = state.buffers.extent(step.read.from, step.read.size, true);
+        let mut effects = Self {
+            inputs: vec![InputKind::Integers; step.writes.len()],
             results: vec![logits.ok()?],
             tables: Vec::new(),
         };
@@ -69,49 +69,49 @@ impl Shape {
             if let Some(input) = input_at(number)
                 && let r#type @ (Type::F16 | Type::F32) = tensor.layout.r#type
             {
-                shape.inputs[input] = Input::Mask(r#type.block_bytes().try_into().ok()?);
+                effects.inputs[input] = InputKind::Mask(r#type.block_bytes().try_into().ok()?);
             }
-            let Some(place) = places[number].filter(|_| tensor.is_node) else {
+            let Some(extent) = extents[number].filter(|_| tensor.is_node) else {
                 continue;
             };
-            let is_scratch = state.buffers.record(place.buffer)?.usage() == USAGE_COMPUTE;
+            let is_scratch = state.buffers.record(extent.buffer)?.usage() == USAGE_COMPUTE;
             if tensor.op == Op::GetRows
                 && let Some(input) = operand(tensor, 1).and_then(input_at)
                 && let vocabulary = tensors[operand(tensor, 0)?].layout.ne[1]
                 && vocabulary.checked_mul(step.writes[input].1.len() as u64) == Some(step.read.size)
             {
-                shape.inputs[input] = Input::Tokens;
+                effects.inputs[input] = InputKind::Tokens;
             }
             if tensor.op == Op::SetRows && !is_scratch {
                 let ids = operand(tensor, 1)?;
                 let [_, rows, 1, 1] = tensor.layout.ne else {
                     return None;
                 };
-                shape.tables.push(Table {
-                    place,
+                effects.tables.push(KvTable {
+                    extent,
                     row_bytes: tensor.layout.nb[1],
                     input: input_at(ids).filter(|_| {
                         tensors[ids].layout.r#type == Type::I64
-                            && tensor.layout.nb[1] * rows == place.size
+                            && tensor.layout.nb[1] * rows == extent.size
                     })?,
                 });
             } else if tensor.computes() && !is_scratch {
                 return None;
             } else if is_scratch
                 && (tensor.flags & FLAG_OUTPUT != 0 || tensor.uses > readers[number])
-                && !shape.results.contains(&place)
+                && !effects.results.contains(&extent)
             {
-                shape.results.push(place);
+                effects.results.push(extent);
             }
         }
-        let on_card = |place: &Place| {
+        let on_gpu = |extent: &Extent| {
             let backend = program.executor.backend();
-            backend.is_card() && state.buffers.info_for(backend, place.buffer).is_some()
+            backend.is_gpu() && state.buffers.info_for(backend, extent.buffer).is_some()
         };
-        let suits = shape.inputs.contains(&Input::Tokens)
-            && shape.results.len() <= MAX_RESULTS
-            && shape.results.iter().all(on_card);
-        suits.then_some(shape)
+        let suits = effects.inputs.contains(&InputKind::Tokens)
+            && effects.results.len() <= MAX_RESULTS
+            && effects.results.iter().all(on_gpu);
+        suits.then_some(effects)
     }
 }
 

@@ -1,41 +1,47 @@
 //! The step that is likely to follow two others. A wrong guess costs time, and nothing else.
 
-use super::sampler::{self, Sampler};
-use super::shape::{Input, Shape};
-use super::step::Step;
+use super::effects::{GraphEffects, InputKind};
+use super::sampler::{self, SamplerReplica};
+use super::step::DecodeStep;
 
 /// `logits` is the reply to `last`.
-pub fn next(shape: &Shape, before: &Step, last: &Step, logits: &[u8], sampler: &Sampler) -> Step {
+pub fn next(
+    effects: &GraphEffects,
+    before: &DecodeStep,
+    last: &DecodeStep,
+    logits: &[u8],
+    sampler: &SamplerReplica,
+) -> DecodeStep {
     let mut next = last.clone();
     let earlier = before.writes.iter().zip(&last.writes);
     for ((input, (_, bytes)), ((_, before), (_, last))) in
-        shape.inputs.iter().zip(&mut next.writes).zip(earlier)
+        effects.inputs.iter().zip(&mut next.writes).zip(earlier)
     {
         match *input {
-            Input::Tokens => choose(bytes.as_chunks_mut().0, logits.as_chunks().0, sampler),
-            Input::Integers => count_on(bytes, before),
-            Input::Mask(width) => slide(bytes, before, last, width),
+            InputKind::Tokens => choose(bytes.as_chunks_mut().0, logits.as_chunks().0, sampler),
+            InputKind::Integers => extrapolate(bytes, before),
+            InputKind::Mask(width) => shift_mask(bytes, before, last, width),
         }
     }
     next
 }
 
 /// In a batch we cannot tell whose row is whose, so each gets its likeliest token.
-fn choose(tokens: &mut [[u8; 4]], logits: &[[u8; 4]], sampler: &Sampler) {
+fn choose(tokens: &mut [[u8; 4]], logits: &[[u8; 4]], sampler: &SamplerReplica) {
     if let [token] = tokens {
         *token = sampler.choose(logits).to_ne_bytes();
         return;
     }
     let rows = logits.chunks_exact(logits.len() / tokens.len());
     for (token, row) in tokens.iter_mut().zip(rows) {
-        if let [(_, best)] = sampler::likeliest(row, 1)[..] {
+        if let [(_, best)] = sampler::top_tokens(row, 1)[..] {
             *token = best.to_ne_bytes();
         }
     }
 }
 
 /// Adds to each integer what the last step added. A 64-bit one does as two halves.
-fn count_on(integers: &mut [u8], before: &[u8]) {
+fn extrapolate(integers: &mut [u8], before: &[u8]) {
     for (word, &before) in (integers.as_chunks_mut().0.iter_mut()).zip(before.as_chunks().0) {
         let (last, before) = (i32::from_ne_bytes(*word), i32::from_ne_bytes(before));
         *word = last.wrapping_add(last.wrapping_sub(before)).to_ne_bytes();
@@ -43,7 +49,7 @@ fn count_on(integers: &mut [u8], before: &[u8]) {
 }
 
 /// Repeats each of the last step's changes, one element on: a cell opens, or leaves a window.
-fn slide(mask: &mut [u8], before: &[u8], last: &[u8], width: usize) {
+fn shift_mask(mask: &mut [u8], before: &[u8], last: &[u8], width: usize) {
     let changes = before.chunks_exact(width).zip(last.chunks_exact(width));
     for (element, (before, last)) in mask.chunks_exact_mut(width).skip(1).zip(changes) {
         if before.iter().ne(last) {
@@ -65,7 +71,7 @@ mod tests {
         choose(
             &mut tokens,
             &logits,
-            &Sampler::new(wire::message::Sampler::GREEDY),
+            &SamplerReplica::new(wire::message::Sampler::GREEDY),
         );
         assert_eq!(tokens.map(i32::from_ne_bytes), [1, 2]);
     }
@@ -73,11 +79,11 @@ mod tests {
     #[test]
     fn cells_and_windows_move_on() {
         let mut cells = [8i64, 4100, 0];
-        count_on(cells.as_mut_bytes(), [7i64, 4098, 0].as_bytes());
+        extrapolate(cells.as_mut_bytes(), [7i64, 4098, 0].as_bytes());
         assert_eq!(cells, [9, 4102, 0]);
 
         let mut mask = *b"-oo--";
-        slide(&mut mask, b"oo---", b"-oo--", 1);
+        shift_mask(&mut mask, b"oo---", b"-oo--", 1);
         assert_eq!(&mask, b"--oo-");
     }
 }

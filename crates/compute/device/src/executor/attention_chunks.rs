@@ -1,4 +1,4 @@
-//! ggml's attention, for only a [band](lower::Piece::band) of its queries.
+//! ggml's attention, for only a [band](lower::Segment::chunk) of its queries.
 
 use std::ops::Range;
 
@@ -20,14 +20,14 @@ pub unsafe fn with<T>(node: &Tensor, queries: Range<u64>, run: impl FnOnce(*mut 
         tensor.ne[axis] = queries.end - queries.start;
         tensor
     };
-    let mut band = part(*node, 2);
+    let mut chunk = part(*node, 2);
     // SAFETY: as the caller promises.
     let mut operands =
         [QUERY, MASK].map(|operand| unsafe { node.src[operand].as_ref() }.map(|it| part(*it, 1)));
     for (operand, part) in [QUERY, MASK].into_iter().zip(&mut operands) {
         if let Some(part) = part {
-            band.src[operand] = part;
+            chunk.src[operand] = part;
         }
     }
-    run(&raw mut band)
+    run(&raw mut chunk)
 }

@@ -9,7 +9,7 @@ use wire::message;
 const MAX_CANDIDATES: usize = 256;
 
 #[derive(Debug)]
-pub struct Sampler {
+pub struct SamplerReplica {
     top_k: usize,
     top_p: f32,
     min_p: f32,
@@ -19,7 +19,7 @@ pub struct Sampler {
     draw: f64,
 }
 
-impl Sampler {
+impl SamplerReplica {
     /// Any values will do, as all that comes of them is a guess.
     pub fn new(hint: message::Sampler) -> Self {
         let top_k = usize::try_from(hint.top_k).ok().filter(|&k| k > 0);
@@ -40,7 +40,7 @@ impl Sampler {
     }
 
     pub fn choose(&self, logits: &[[u8; 4]]) -> i32 {
-        let mut best = likeliest(logits, self.top_k);
+        let mut best = top_tokens(logits, self.top_k);
         let Some(&(most, first)) = best.first() else {
             return 0;
         };
@@ -48,9 +48,12 @@ impl Sampler {
             let weight = |&(logit, _): &(f32, _)| f64::from(((logit - most) / temperature).exp());
             best.iter().map(weight).collect::<Vec<_>>()
         };
-        best.truncate(reaching(&weights(&best, 1.0), self.top_p.into()) + 1);
+        best.truncate(cumulative_index(&weights(&best, 1.0), self.top_p.into()) + 1);
         best.retain(|&(logit, _)| logit >= most + self.min_p.ln());
-        let chosen = best.get(reaching(&weights(&best, self.temperature), self.draw));
+        let chosen = best.get(cumulative_index(
+            &weights(&best, self.temperature),
+            self.draw,
+        ));
         chosen
             .filter(|_| self.temperature > 0.0)
             .map_or(first, |&(_, token)| token)
@@ -58,7 +61,7 @@ impl Sampler {
 }
 
 /// The place at which the running sum reaches that share of the whole.
-fn reaching(weights: &[f64], share: f64) -> usize {
+fn cumulative_index(weights: &[f64], share: f64) -> usize {
     let mut left = share * weights.iter().sum::<f64>();
     let falls_short = |weight: &&f64| {
         left -= **weight;
@@ -68,7 +71,7 @@ fn reaching(weights: &[f64], share: f64) -> usize {
 }
 
 /// Logits with their tokens, the highest first.
-pub fn likeliest(logits: &[[u8; 4]], count: usize) -> Vec<(f32, i32)> {
+pub fn top_tokens(logits: &[[u8; 4]], count: usize) -> Vec<(f32, i32)> {
     let (mut best, mut floor) = (Vec::with_capacity(count + 1), f32::NEG_INFINITY);
     for (logit, token) in logits
         .iter()
@@ -76,8 +79,8 @@ pub fn likeliest(logits: &[[u8; 4]], count: usize) -> Vec<(f32, i32)> {
         .zip(0..)
     {
         if logit > floor {
-            let place = best.partition_point(|&(other, _)| other >= logit);
-            best.insert(place, (logit, token));
+            let rank = best.partition_point(|&(other, _)| other >= logit);
+            best.insert(rank, (logit, token));
             best.truncate(count);
             floor = best.get(count - 1).map_or(floor, |&(last, _)| last);
         }
@@ -90,7 +93,7 @@ mod tests {
     use super::*;
 
     fn tokens([top_p, min_p, temperature]: [f32; 3], top_k: u32) -> Vec<i32> {
-        let mut sampler = Sampler::new(message::Sampler {
+        let mut sampler = SamplerReplica::new(message::Sampler {
             seed: 1,
             top_k,
             top_p: top_p.to_bits(),

@@ -10,19 +10,19 @@ pub struct BufferInfo {
     pub size: u64,
     pub writable: bool,
     /// How far the buffer's first byte is from a page boundary. Not 0 only for a range of a file.
-    pub skew: u64,
+    pub page_offset: u64,
 }
 
 /// Bytes that lie inside a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub struct Place {
+pub struct Extent {
     pub buffer: Handle,
     pub offset: u64,
     pub size: u64,
 }
 
-impl Place {
+impl Extent {
     /// Checks `size` bytes at `address`, in the buffer that its handle names, if any.
     pub fn check(
         address: message::Address,
