@@ -1,4 +1,4 @@
-//! Makes the fuzzers' seeds, by playing the device for llama.cpp's own suites.
+//! Makes the fuzzers' seeds, by acting as the device for llama.cpp's own suites.
 //!
 //! Usage: record DRIVER CORPUS
 
@@ -19,7 +19,7 @@ use wire::channel::{self, Channel};
 use wire::message::{Command, Request, Tensor};
 use wire::{boot, mailbox};
 
-/// Dense, mixture of experts, and recurrent.
+/// The models: dense, mixture of experts, and recurrent.
 const MODELS: &str = "^(llama|gpt-oss|qwen35)$";
 const SEEDS_PER_SIGNATURE: usize = 2;
 const MAX_NODE_WORK: u64 = 1 << 26;
@@ -54,7 +54,7 @@ fn main() {
 
 #[derive(Default)]
 struct Seeds {
-    /// The cheapest nodes of each form.
+    /// The cheapest nodes of each signature.
     nodes: BTreeMap<u64, Vec<(u64, Case)>>,
     /// Whole graphs, by their number of tensors.
     models: BTreeMap<usize, Case>,

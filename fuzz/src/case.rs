@@ -7,7 +7,7 @@ use ggml_sys::{Op, Type};
 use wire::message::{Address, Handle, Tensor};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-/// In a case, this handle is the attached file. Each higher one is a buffer that is made to fit.
+/// The handle of a case's attached file. Each higher handle is a buffer that is sized to fit.
 pub const FILE: Handle = Handle(1);
 
 /// Bytes that are small and finite as every kind of float, at every alignment.
@@ -17,9 +17,9 @@ pub const NOISE: &[u8] = b"\x3c\x31\xad\x38\x2a\xb9\x35\x2e\xb3\x3a\xa9\x37\x30"
 #[repr(C)]
 pub struct Entry {
     pub tensor: Tensor,
-    /// Moves the tensor after its buffer has been sized, and so perhaps out of it.
+    /// An offset added after the buffer has been sized, which may move the tensor out of it.
     pub shift: i64,
-    /// Its contents, over and over. For floats, all zero stands for [`NOISE`].
+    /// The pattern that fills the tensor. For floats, all zero stands for [`NOISE`].
     pub values: [i32; 8],
 }
 
@@ -60,7 +60,7 @@ struct Header {
 pub struct Case {
     pub entries: Vec<Entry>,
     pub steps: Vec<CaseStep>,
-    /// Whether tensors lie against the fence before their buffer, or the one after it.
+    /// Whether tensors lie against the guard page before their buffer, or the page after it.
     pub at_start: bool,
 }
 
@@ -90,7 +90,7 @@ impl Entry {
         self.layout().map_or(0, |layout| layout.span())
     }
 
-    /// Gives it the strides of a new tensor.
+    /// Gives the tensor dense strides.
     pub fn pack(&mut self) {
         let Tensor { r#type, ne, nb, .. } = &mut self.tensor;
         let r#type = Type::from_raw(*r#type).unwrap_or(Type::F32);
@@ -119,7 +119,7 @@ pub fn repeat(pattern: &[u8], length: usize) -> Vec<u8> {
 }
 
 impl Case {
-    /// Runs a graph or a query as a guest sent it, but with a buffer for each tensor.
+    /// A case that runs a graph or a query as a guest sent it, but with a buffer for each tensor.
     pub fn new(tensors: &[Tensor]) -> Self {
         let entry = |&tensor| Entry {
             tensor,
@@ -187,7 +187,6 @@ impl Case {
         Topology::check(&self.tensors()).ok()
     }
 
-    /// Moves a tensor to a buffer of its own.
     pub fn detach(&mut self, number: usize) {
         let tensor = &mut self.entries[number].tensor;
         tensor.address = Address {
@@ -209,7 +208,7 @@ impl Case {
         }
     }
 
-    /// Keeps the tensors in `range`, and as leaves those that they refer to.
+    /// Keeps the tensors in `range`, and as leaves the tensors that they refer to.
     pub fn crop(&self, range: Range<usize>) -> Self {
         let mut entries = self.entries[..range.end].to_vec();
         let mut kept = vec![false; range.end];

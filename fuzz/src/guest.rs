@@ -1,7 +1,7 @@
 //! Plays cases against a real session.
 //!
 //! ggml is not instrumented, so two things stand in for a sanitizer. Each buffer's tensors lie
-//! against a fence, where a stray access faults. And after every run, each byte that is not in
+//! against a guard page, where a stray access faults. And after every run, each byte that is not in
 //! some node's result must be as it was, since the checks on indices rest on that.
 
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ const QUOTA: u64 = 64 << 20;
 pub const MAX_WORK: u64 = 1 << 30;
 
 const PAGE: u64 = 4096;
-/// What the device maps after a buffer, for vector loads.
+/// The padding that the device maps after a buffer, for vector loads.
 const SLACK: u64 = 256;
 /// Room after the tensors, in which a short overrun shows.
 const MARGIN: u64 = 64;
@@ -55,7 +55,7 @@ impl Guest {
         }
     }
 
-    /// Returns whether the graph ran. As for a real guest, the first refusal is the end.
+    /// Runs a case, and returns whether its graph ran. As for a real guest, any refusal ends it.
     pub fn play(&mut self, case: &Case) -> bool {
         let affordable = case
             .topology()
@@ -80,7 +80,7 @@ impl Guest {
             .into_keys()
             .chain([self.file.0])
         {
-            // A step may have freed it already.
+            // A step may have freed the buffer already.
             let _ = self.send(
                 Free {
                     buffer: Handle(buffer),
@@ -135,7 +135,7 @@ impl Guest {
         entries
     }
 
-    /// The place for `extent` bytes in a new buffer, as near to a fence as can be.
+    /// Allocates a buffer, and returns the address for `extent` bytes nearest a guard page.
     fn allocate_guarded(&mut self, extent: u64, at_start: bool) -> Address {
         let extent = extent.next_multiple_of(8);
         let size = (extent + MARGIN + SLACK).next_multiple_of(PAGE) - SLACK;
@@ -229,7 +229,7 @@ impl Guest {
         .map(drop)
     }
 
-    /// Makes a buffer of `size` bytes, reads its last one, and frees it.
+    /// Makes a buffer of `size` bytes, reads its last byte, and frees it.
     fn peek(&mut self, command: impl Fixed, size: u64) -> Result<(), Error> {
         let buffer = self.create(command)?;
         let from = Address {
@@ -290,7 +290,7 @@ impl Guest {
     }
 }
 
-/// Worked out here, so that the checker does not mark its own work.
+/// Whether a kernel runs for `tensor`. Computed here so that the test does not rely on the checker.
 fn computes(tensor: &Tensor) -> bool {
     tensor.is_node != 0
         && tensor.flags & FLAG_COMPUTE != 0

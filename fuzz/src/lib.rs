@@ -18,7 +18,6 @@ pub use mutate::{mutate, use_packed_weight};
 pub use pool::Pool;
 pub use work::{signature, work};
 
-/// The folder of the engine under test.
 pub fn engine() -> PathBuf {
     std::env::var_os("NEARMETAL_TEST_ENGINE")
         .expect("NEARMETAL_TEST_ENGINE names an engine's folder; fuzz/run sets it")

@@ -54,7 +54,6 @@ pub fn size() -> u64 {
         .map_or(0, |last| last.tensor.address.offset + last.span())
 }
 
-/// Writes the file and its pack.
 pub fn write(dir: &Path, kernels: Kernels) -> Attachment {
     let (path, packed) = (dir.join("model"), dir.join("pack"));
     fs::write(&path, repeat(NOISE, size() as usize)).unwrap();

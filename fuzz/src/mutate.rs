@@ -11,11 +11,11 @@ use crate::{model, work};
 const TRIES: usize = 24;
 const MAX_STEPS: usize = 12;
 const MAX_ENTRIES: usize = 512;
-/// Graphs that are cheaper than this are preferred, as more of them run in a second.
+/// The preferred limit on a graph's cost, as more cheap graphs run in a second.
 const CHEAP: u64 = 1 << 24;
 const CHEAP_BYTES: u64 = 2 << 20;
 
-/// On and around the widths of vectors, blocks and tiles.
+/// Sizes on and around the widths of vectors, blocks and tiles.
 const SIZES: &[i64] = &[
     0, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 63, 64, 65, 96, 128, 129, 256,
     512, 520, 1024,
@@ -39,7 +39,7 @@ pub fn mutate(case: &Case, rng: &mut Rng) -> Case {
     let mut mutant = case.clone();
     for _ in 0..tries {
         mutant.clone_from(case);
-        // Each try changes the graph, or one that left it alone would always win.
+        // Each try changes the graph, or a try that left it alone would always win.
         for _ in 0..rng.usize(1..=3) {
             Mutator::new(&mut mutant, rng).graph();
         }
@@ -116,7 +116,7 @@ impl<'a> Mutator<'a> {
         }
     }
 
-    /// Changes something that the checker sees in the outline.
+    /// Changes something that the checker sees in the topology.
     fn graph(&mut self) {
         let (target, node, axis) = (self.target, self.node, self.axis);
         match self.rng.u8(..20) {
@@ -262,7 +262,7 @@ impl<'a> Mutator<'a> {
         }
     }
 
-    /// Adds a command, and another run to feel its effect.
+    /// Adds a command, and another run to show its effect.
     fn add_step(&mut self, other: usize) {
         let (near, far) = (self.number(), self.number());
         let step = CaseStep {

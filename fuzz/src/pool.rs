@@ -16,7 +16,7 @@ const MAX_ENTRIES: usize = 16;
 /// Less work than this costs about as much as making the buffers.
 const SMALL: u64 = 1 << 20;
 
-/// Keyed by the last tensor's op, and by whether the file is used, as it has other kernels.
+/// Cases by the last tensor's op, and by whether they use the file, which has other kernels.
 #[derive(Default)]
 pub struct Pool(BTreeMap<(u32, bool), Vec<(u64, Case)>>);
 
@@ -42,14 +42,14 @@ impl Pool {
         if cases.len() < CASES_PER_KIND {
             return cases.push((cost, case.clone()));
         }
-        // Half are there to stay, so that the kind cannot drift to shapes of all ones.
+        // Half are never replaced, so that the kind cannot drift to shapes of all ones.
         let old = &mut cases[rng.usize(CASES_PER_KIND / 2..CASES_PER_KIND)];
         if cost <= old.0.max(SMALL) {
             *old = (cost, case.clone());
         }
     }
 
-    /// Each kind is as likely as any other.
+    /// Picks a case. Each kind is equally likely.
     pub fn pick(&self, rng: &mut Rng) -> Option<Case> {
         let cases = rng.choice(self.0.values())?;
         let two = [rng.choice(cases)?, rng.choice(cases)?];

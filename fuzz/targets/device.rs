@@ -9,7 +9,7 @@ use control::Kernels;
 use fuzz::{Case, Guest, Pool, mutate, signature};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 
-/// libFuzzer sees no coverage in ggml, so it is told of each form of node that ran.
+/// libFuzzer sees no coverage in ggml, so it is told of each node signature that ran.
 #[unsafe(link_section = "__libfuzzer_extra_counters")]
 #[used]
 static SIGNATURES: [AtomicU8; 1 << 13] = [const { AtomicU8::new(0) }; 1 << 13];

@@ -26,7 +26,7 @@ fuzz_target!(|bytes: &[u8]| {
     demultiplex(bytes);
 });
 
-/// Each command must encode to the bytes that it came from, and only an error may leave any over.
+/// Checks that each command encodes to its source bytes, and that only an error leaves any over.
 fn decode(bytes: &[u8]) {
     let mut request = Request::default();
     request.replace(bytes.len()).copy_from_slice(bytes);
@@ -47,7 +47,7 @@ fn decode(bytes: &[u8]) {
     assert!(rest.is_empty());
 }
 
-/// Without the padding, which may hold anything.
+/// Encodes a command without the padding, which may hold anything.
 fn encode(command: Command<'_>) -> Vec<u8> {
     fn bytes<C: Fixed>(fixed: C, tail: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -76,8 +76,8 @@ fn encode(command: Command<'_>) -> Vec<u8> {
     }
 }
 
-/// The host has one client, on stream 1, when `bytes` arrive. It must come to an end, blame only
-/// the protocol, and pass on no more than it was sent.
+/// Feeds `bytes` to a host that has one client, on stream 1. The host must end, report only
+/// protocol errors, and forward no more than it was sent.
 fn demultiplex(bytes: &[u8]) {
     let mut client = UnixStream::connect_addr(&LISTENER.local_addr().unwrap()).unwrap();
     client.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();

@@ -42,7 +42,7 @@ unsafe extern "C" fn name(backend: *mut Backend) -> *const c_char {
 
 unsafe extern "C" fn free(backend: *mut Backend) {
     synchronize(backend);
-    // SAFETY: `init` boxed it, and ggml frees a back end once.
+    // SAFETY: `init` boxed the back end, and ggml frees it once.
     drop(unsafe { Box::from_raw(backend) });
 }
 
@@ -65,7 +65,7 @@ extern "C" fn synchronize(_: *mut Backend) {
     driver().link.wait();
 }
 
-/// Only queues the graph, so that the reads of its outputs travel with it.
+/// Queues the graph without ringing, so that the reads of its outputs travel with it.
 unsafe extern "C" fn compute(backend: *mut Backend, graph: *mut Graph) -> Status {
     let Driver {
         link,

@@ -18,13 +18,13 @@ use crate::registry::{self, HostDevice};
 use crate::slots::Slots;
 use crate::{driver, from_ggml, mapping, query};
 
-/// No CPU can read here, so a stray access faults instead of computing on rubbish.
+/// A base address that no CPU can read, so a stray access faults instead of reading garbage.
 const NOWHERE: usize = 1 << 62;
 
 struct Context {
     handle: Handle,
     base: *mut c_void,
-    /// What the device was last told of the buffer's usage.
+    /// The usage that the device was last told.
     usage: u32,
 }
 
@@ -39,10 +39,10 @@ pub fn type_fns(info: &DeviceInfo) -> BufferTypeFns {
     }
 }
 
-/// Where `tensor` is on the device, or nowhere if it is in no buffer of ours.
+/// The device address of `tensor`, or `Address::NONE` if it is in no buffer of ours.
 ///
 /// # Safety
-/// Its buffer must be alive, if it has one.
+/// The tensor's buffer, if any, must be alive.
 pub unsafe fn address(tensor: &Tensor) -> Address {
     // SAFETY: as the caller promises.
     match unsafe { context(tensor.buffer) } {
@@ -68,7 +68,7 @@ unsafe fn context<'a>(buffer: *mut Buffer) -> Option<&'a mut Context> {
     }
 }
 
-/// ggml frees a buffer with C++'s `delete`, so ggml must also make it.
+/// Has ggml make a buffer, since ggml frees it with C++'s `delete`.
 ///
 /// # Safety
 /// `buffer_type` must be ours.
@@ -101,7 +101,7 @@ unsafe fn new_buffer(
         base,
         usage: USAGE_ANY,
     }));
-    // SAFETY: it only stores its arguments.
+    // SAFETY: the function only stores its arguments.
     unsafe { INIT(buffer_type, fns, context.cast(), size) }
 }
 
@@ -120,8 +120,8 @@ unsafe extern "C" fn allocate(buffer_type: *mut BufferType, size: usize) -> *mut
     }
 }
 
-/// The loader passes a range of the model's mapping here. The host maps the same range of the same
-/// file, so the weights never enter the guest. Any other memory is uploaded.
+/// Makes a buffer of guest memory. For a range of the model's mapping, the host maps the same range
+/// of the same file, so the weights never enter the guest. Any other memory is uploaded.
 pub unsafe extern "C" fn from_host_pointer(
     device: *mut Device,
     data: *mut c_void,
@@ -186,7 +186,7 @@ unsafe extern "C" fn max_size(buffer_type: *mut BufferType) -> usize {
 }
 
 unsafe extern "C" fn free(buffer: *mut Buffer) {
-    // SAFETY: `new_buffer` boxed it, and ggml frees a buffer once.
+    // SAFETY: `new_buffer` boxed the context, and ggml frees a buffer once.
     let context = unsafe { Box::from_raw((*buffer).context.cast::<Context>()) };
     let mut driver = driver();
     driver.link.queue(
@@ -195,7 +195,7 @@ unsafe extern "C" fn free(buffer: *mut Buffer) {
         },
         &[],
     );
-    // The device drops the graphs that use it. That is rare, so we do not track which they are.
+    // The device drops the graphs that use the buffer. Frees are rare, so we forget all graphs.
     driver.slots = Slots::default();
 }
 
@@ -204,8 +204,8 @@ unsafe extern "C" fn get_base(buffer: *mut Buffer) -> *mut c_void {
     unsafe { context(buffer) }.map_or(null_mut(), |context| context.base)
 }
 
-/// ggml sets a buffer's usage without telling the back end, so we look whenever it places or
-/// loads a tensor.
+/// Sends the buffer's usage if it has changed. ggml sets it without telling the back end, so we
+/// look whenever ggml places or loads a tensor.
 unsafe extern "C" fn init_tensor(buffer: *mut Buffer, _: *mut Tensor) -> Status {
     // SAFETY: ggml's contract.
     if let (usage, Some(context)) = unsafe { ((*buffer).usage, context(buffer)) }
@@ -260,7 +260,7 @@ unsafe extern "C" fn clear(buffer: *mut Buffer, value: u8) {
     }
 }
 
-/// Serves buffers and back ends alike: a write is copied at once, so it never has to be waited for.
+/// Writes a tensor, for buffers and back ends alike. The bytes are copied at once, so none waits.
 pub unsafe extern "C" fn set_tensor<T>(
     _: *mut T,
     tensor: *mut Tensor,

@@ -1,4 +1,4 @@
-//! Turns ggml's tensors, which point at each other, into the wire's, which are numbered.
+//! Encodes ggml's tensors, which point at each other, as the wire's numbered tensors.
 
 use ggml_sys::{FLAG_COMPUTE, Graph, HashSet, MAX_OP_PARAMS, MAX_SRC, Op, Tensor};
 use rustc_hash::FxHashMap;
@@ -8,17 +8,15 @@ use crate::{buffer, fatal};
 
 const ABSENT: u16 = message::Tensor::ABSENT;
 
-/// Keeps its memory from one use to the next.
 #[derive(Default)]
 pub struct Encoder {
     tensors: Vec<message::Tensor>,
-    /// A tensor's number, by its address.
     numbers: FxHashMap<usize, u16>,
 }
 
 impl Encoder {
-    /// A graph's nodes in order, each after the leaves that it is the first to use. What another
-    /// part of the graph computed is a leaf here. `is_placed` says whether ggml has given them memory.
+    /// Encodes a graph's nodes in order, each after the leaves that it is the first to use. Another
+    /// part's results are leaves here. `is_placed` says whether the tensors have memory yet.
     ///
     /// # Safety
     /// `graph` and all its tensors must be alive.
@@ -64,7 +62,7 @@ impl Encoder {
         addresses
     }
 
-    /// One node after its operands, with nothing that differs between like nodes.
+    /// Encodes one node after its operands, omitting whatever differs between equivalent nodes.
     ///
     /// # Safety
     /// The operands of `tensor` must be alive.

@@ -1,6 +1,6 @@
 //! In a VM, the driver also carries the server's HTTP to the host.
 //!
-//! Init could do that, but then each token would switch address spaces twice. An emulator forgets
+//! Init could do that, but then each token would switch address spaces twice. An emulator flushes
 //! its page mappings and jump targets at every switch, which costs about a millisecond a token.
 
 use wire::boot::{LINK_FD, SERVER_SOCKET};
@@ -8,7 +8,7 @@ use wire::mux::{self, Side};
 
 use crate::{fatal, inherited};
 
-/// Does nothing outside a VM, where the gateway connects to the server directly. Call it once.
+/// Starts the HTTP link. Call once. Outside a VM it does nothing, as the gateway connects directly.
 pub fn start_link() {
     if std::env::var_os(LINK_FD).is_none() {
         return;
@@ -22,9 +22,9 @@ pub fn start_link() {
 }
 
 /// Keeps a thread that is woken from preempting its waker. So the thread that decodes submits the
-/// next token before another sends the last one. Threads that start later inherit this.
+/// next token before another thread sends the last. Threads that start later inherit this.
 fn run_until_blocked() {
     let lowest = libc::sched_param { sched_priority: 1 };
-    // SAFETY: it only reads the parameter. If the kernel refuses, we are merely slower.
+    // SAFETY: the call only reads the parameter. If the kernel refuses, we are merely slower.
     unsafe { libc::sched_setscheduler(0, libc::SCHED_RR, &raw const lowest) };
 }

@@ -29,7 +29,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 
 use ggml_sys::backend::Registry;
 
-/// All that the driver remembers. llama.cpp computes from one thread, so one lock will do.
+/// The driver's state. llama.cpp computes from one thread, so one lock is enough.
 struct Driver {
     link: link::Link,
     encoder: encode::Encoder,
@@ -51,7 +51,7 @@ fn driver() -> MutexGuard<'static, Driver> {
 
 /// Ends the server. Most of ggml's calls cannot fail, and going on would give wrong text.
 fn fatal(cause: impl Display) -> ! {
-    // In one piece, as the server's own log is written by another thread.
+    // One write, as another thread writes the server's own log.
     let line = format!("\nnearmetal driver: error: {cause}\n");
     eprint!("{line}");
     // SAFETY: always sound. `exit` would run destructors that call back into the broken driver.
@@ -61,14 +61,14 @@ fn fatal(cause: impl Display) -> ! {
 /// A function of the ggml that loaded us.
 ///
 /// # Safety
-/// `F` must be its type.
+/// `F` must be the function's type.
 unsafe fn from_ggml<F>(name: &CStr) -> F {
     // SAFETY: as the caller promises.
     unsafe { symbol(libc::RTLD_DEFAULT, name) }
 }
 
 /// # Safety
-/// `scope` must be one that `dlsym` takes, and `F` the function's type.
+/// `scope` must be a handle that `dlsym` takes, and `F` the function's type.
 unsafe fn symbol<F>(scope: *mut c_void, name: &CStr) -> F {
     // SAFETY: as the caller promises, and the name is a C string.
     let function = unsafe { libc::dlsym(scope, name.as_ptr()) };

@@ -9,7 +9,7 @@ use crate::{fatal, inherited};
 
 pub struct Link {
     channel: Channel,
-    /// Where the answers to the queued reads go, in order.
+    /// The destinations of the queued reads, in order.
     reads: Vec<Destination>,
     read_bytes: usize,
     /// Whether anything is queued that a caller may wait for.
@@ -87,7 +87,7 @@ impl Link {
     }
 
     /// Completes the queued graphs and reads. Writes alone stay queued: ggml waits before it copies
-    /// each input, and no one can see a write before the next graph or read.
+    /// each input, and nothing can see a write before the next graph or read.
     pub fn wait(&mut self) {
         if self.busy {
             self.exchange();

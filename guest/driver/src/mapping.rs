@@ -1,4 +1,4 @@
-//! Watches llama.cpp map the model, by standing in for three functions of the C library.
+//! Tracks llama.cpp's mappings of the model, by interposing three functions of the C library.
 //!
 //! That tells us which file range a pointer means. It also lets us drop the loader's requests to
 //! read the whole file in, which would pull every weight through the guest.
@@ -23,7 +23,7 @@ fn mappings() -> MutexGuard<'static, Vec<Mapping>> {
     MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The attached file, and the offset in it, that `size` bytes at `address` are.
+/// The attached file and offset that `size` bytes at `address` map, if any.
 pub fn find(address: usize, size: usize) -> Option<(u64, u64)> {
     let mappings = mappings();
     let mapping = mappings
@@ -35,7 +35,7 @@ pub fn find(address: usize, size: usize) -> Option<(u64, u64)> {
     ))
 }
 
-/// The loader unmaps parts of the model once its buffers exist, and the heap reuses the addresses.
+/// Forgets a range. The loader unmaps parts of the model, and the heap reuses the addresses.
 fn forget(address: usize, size: usize) {
     mappings().retain(|m| {
         m.addresses.end <= address || address.saturating_add(size) <= m.addresses.start
@@ -43,7 +43,7 @@ fn forget(address: usize, size: usize) {
 }
 
 fn attached_file(fd: c_int) -> Option<u64> {
-    // SAFETY: it is not -1, and the caller of `mmap` keeps it open.
+    // SAFETY: `fd` is not -1, and the caller of `mmap` keeps it open.
     let opened =
         rustix::fs::fstat((fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?).ok()?;
     let paths = (0..).map_while(|index| std::env::var_os(file_variable(index)));
@@ -102,7 +102,7 @@ pub unsafe extern "C" fn munmap(address: *mut c_void, size: usize) -> c_int {
     }
 }
 
-/// The advice is only ever a hint, and the one caller advises on the model.
+/// Ignores the advice, which is only a hint. The one caller advises on the model.
 #[unsafe(no_mangle)]
 pub extern "C" fn posix_madvise(_: *mut c_void, _: usize, _: c_int) -> c_int {
     0

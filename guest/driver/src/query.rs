@@ -1,4 +1,4 @@
-//! Questions about one node. ggml asks them of every layer of every graph, so answers are kept.
+//! Queries about one node. ggml asks them of every layer of every graph, so answers are cached.
 
 use std::sync::LazyLock;
 
@@ -11,10 +11,10 @@ use zerocopy::IntoBytes;
 use crate::registry::HostDevice;
 use crate::{Driver, driver, from_ggml};
 
-/// Each prompt length brings new shapes, so without a bound this would fill the guest.
+/// The most cached answers. Each prompt length brings new shapes, which would fill the guest.
 const MAX_CACHED: usize = 2048;
 
-/// Answers by the question's kind, its device and its tensors.
+/// Answers by the query's kind, device and tensors.
 #[derive(Default)]
 pub struct QueryCache {
     tables: FxHashMap<(u32, u64), Table>,
@@ -61,7 +61,7 @@ pub unsafe extern "C" fn alloc_size(buffer_type: *mut BufferType, tensor: *const
     // SAFETY: ggml's contract.
     let size = unsafe {
         let (device, tensor) = (HostDevice::of((*buffer_type).device).number, &*tensor);
-        // ggml lets a back end pad no other tensors, and most are others.
+        // ggml lets a back end pad only these tensors, which are a minority.
         let may_pad =
             MAY_EXPAND(tensor.op) || Type::from_raw(tensor.r#type).is_some_and(Type::is_quantized);
         let plain = tensor.span().filter(|_| !may_pad);

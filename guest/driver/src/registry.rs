@@ -1,4 +1,4 @@
-//! The devices, as ggml finds them: one for each that the host offers.
+//! The registry through which ggml finds the devices: one for each that the host offers.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::{null, null_mut};
@@ -14,7 +14,6 @@ use wire::message::{DeviceInfo, Hello, MemoryInfo, QueryMemory, VERSION, Welcome
 
 use crate::{backend, buffer, driver, query};
 
-/// One of the host's devices.
 pub struct HostDevice {
     pub number: u64,
     pub name: CString,
@@ -36,7 +35,7 @@ pub fn get() -> *mut Registry {
     REGISTRY.load(Ordering::Relaxed)
 }
 
-/// ggml keeps these objects until the process ends.
+/// Leaks an object that ggml keeps until the process ends.
 fn leak<T>(value: T) -> *mut T {
     Box::into_raw(Box::new(value))
 }
@@ -63,7 +62,7 @@ fn register() -> *mut Registry {
         .zip(welcome.devices)
         .map(|(number, info)| new_device(registry, number, info))
         .collect();
-    // SAFETY: it was made above, and nothing else uses it yet.
+    // SAFETY: the registry was made above, and nothing else uses it yet.
     unsafe { (*registry).context = leak(devices).cast() };
     registry
 }
@@ -93,7 +92,7 @@ fn new_device(reg: *mut Registry, number: u64, info: DeviceInfo) -> *mut Device 
         context: null_mut(),
     });
     let name = CString::new(format!("{DEVICE_PREFIX}{number}")).expect("it holds no zero");
-    // SAFETY: it was made above, and nothing else uses it yet.
+    // SAFETY: the device was made above, and nothing else uses it yet.
     unsafe {
         (*device).context = leak(HostDevice {
             number,
@@ -113,7 +112,7 @@ unsafe fn devices(registry: *mut Registry) -> &'static [*mut Device] {
     unsafe { &*(*registry).context.cast::<Vec<*mut Device>>() }
 }
 
-/// The name of the card's back end and then its features; nothing if there is no card.
+/// The name of the GPU's back end and then its features; nothing if there is no GPU.
 ///
 /// # Safety
 /// `registry` must be ours.
@@ -191,7 +190,7 @@ unsafe extern "C" fn memory(device: *mut Device, free: *mut usize, total: *mut u
     }
 }
 
-/// Whatever the host computes on: llama.cpp hands whole layers only to a GPU.
+/// Always a GPU, whatever the host computes on: llama.cpp hands whole layers only to a GPU.
 extern "C" fn device_type(_: *mut Device) -> u32 {
     DEVICE_TYPE_GPU
 }

@@ -1,7 +1,7 @@
-//! Watches llama.cpp set up its sampler, by standing in for five of its functions.
+//! Records the settings of llama.cpp's sampler, by interposing five of its functions.
 //!
-//! A device that knows the settings and the seed can tell which token the server is about to
-//! choose, and start on it. Each function only takes note, and calls the real one.
+//! A device that knows the settings and the seed can predict the server's next token, and start on
+//! it. Each function only records its arguments, and calls the real function.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -12,7 +12,7 @@ use crate::{driver, shortlist, top_k};
 
 pub type Raw = *mut c_void;
 
-/// Those of the sampler that was made last.
+/// The settings of the sampler that was made last.
 fn settings() -> MutexGuard<'static, Sampler> {
     static SETTINGS: Mutex<Sampler> = Mutex::new(Sampler::GREEDY);
     SETTINGS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -23,7 +23,7 @@ macro_rules! call {
     ($name:literal as fn($($type:ty),*) -> $result:ty, $($argument:expr),*) => {{
         use std::sync::LazyLock;
         static REAL: LazyLock<unsafe extern "C" fn($($type),*) -> $result> =
-            // SAFETY: that is its type.
+            // SAFETY: that is the function's type.
             LazyLock::new(|| unsafe { $crate::symbol(libc::RTLD_NEXT, $name) });
         REAL($($argument),*)
     }};
@@ -33,7 +33,7 @@ pub(crate) use call;
 /// # Safety
 /// `sampler` must outlive the result.
 pub unsafe fn name<'a>(sampler: Raw) -> &'a CStr {
-    // SAFETY: that is its type, and a live sampler keeps its name.
+    // SAFETY: that is the function's type, and a live sampler keeps its name.
     unsafe {
         CStr::from_ptr(call!(
             c"llama_sampler_name" as fn(Raw) -> *const c_char,
@@ -45,7 +45,7 @@ pub unsafe fn name<'a>(sampler: Raw) -> &'a CStr {
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_top_k(k: i32) -> Raw {
     settings().top_k = k.try_into().unwrap_or(0);
-    // SAFETY: that is its type, and with a k above 0 it makes a top-k sampler.
+    // SAFETY: that is the function's type, and with a k above 0 it makes a top-k sampler.
     unsafe {
         let sampler = call!(c"llama_sampler_init_top_k" as fn(i32) -> Raw, k);
         if let Ok(k @ 1..) = k.try_into() {
@@ -59,7 +59,7 @@ pub extern "C" fn llama_sampler_init_top_k(k: i32) -> Raw {
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_top_p(p: f32, least: usize) -> Raw {
     settings().top_p = p.to_bits();
-    // SAFETY: that is its type.
+    // SAFETY: that is the function's type.
     unsafe {
         call!(
             c"llama_sampler_init_top_p" as fn(f32, usize) -> Raw,
@@ -72,7 +72,7 @@ pub extern "C" fn llama_sampler_init_top_p(p: f32, least: usize) -> Raw {
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_min_p(p: f32, least: usize) -> Raw {
     settings().min_p = p.to_bits();
-    // SAFETY: that is its type.
+    // SAFETY: that is the function's type.
     unsafe {
         call!(
             c"llama_sampler_init_min_p" as fn(f32, usize) -> Raw,
@@ -85,7 +85,7 @@ pub extern "C" fn llama_sampler_init_min_p(p: f32, least: usize) -> Raw {
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_temp_ext(temperature: f32, range: f32, power: f32) -> Raw {
     settings().temperature = temperature.to_bits();
-    // SAFETY: that is its type.
+    // SAFETY: that is the function's type.
     unsafe {
         call!(
             c"llama_sampler_init_temp_ext" as fn(f32, f32, f32) -> Raw,
@@ -96,14 +96,14 @@ pub extern "C" fn llama_sampler_init_temp_ext(temperature: f32, range: f32, powe
     }
 }
 
-/// The server calls this just before it computes the end of a prompt, and it picks the seed.
+/// Sends the sampler hint. The server resets, which picks the seed, just before a prompt's end.
 ///
 /// # Safety
 /// As for llama.cpp's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_reset(sampler: Raw) {
     const NO_SEED: u32 = u32::MAX;
-    // SAFETY: those are their types, and a sampler that is not null is alive and has a name.
+    // SAFETY: those are the functions' types, and a non-null sampler is alive and has a name.
     let seed = unsafe {
         call!(c"llama_sampler_reset" as fn(Raw) -> (), sampler);
         if sampler.is_null() || name(sampler) != c"chain" {

@@ -1,9 +1,9 @@
 //! Gives llama.cpp's sampler a shortlist of tokens in place of the whole vocabulary.
 //!
-//! For each token, `common_sampler_sample` lists every word as a candidate, which is slow in an
-//! emulator. Where its chain starts with top-k, after nothing but a few biases, we hand it only the
-//! candidates that [can matter](top_k::survivors). It takes them as it would a back end's. If a
-//! grammar rejects the sampled token, the second attempt gets the whole vocabulary.
+//! For each token, `common_sampler_sample` lists the whole vocabulary as candidates, which is slow
+//! in an emulator. Where its chain starts with top-k, after nothing but a few biases, we hand it
+//! only the candidates that [can matter](top_k::survivors). It takes them as it would a back end's.
+//! If a grammar rejects the sampled token, the second attempt gets the whole vocabulary.
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -16,19 +16,18 @@ use crate::top_k;
 
 type Context = *mut c_void;
 
-/// Each is searched for in the shortlist.
+/// The most biases, as each is searched for in the shortlist.
 const MAX_BIASES: usize = 64;
 
 /// What we know of a live sampler.
 enum SamplerInfo {
     TopK(usize),
-    /// The tokens that it changes, in order.
+    /// A logit bias, with the tokens that it changes, in order.
     Bias(Vec<usize>),
     /// A chain that is the first to see the candidates: no reasoning budget comes before it.
     FirstChain,
 }
 
-/// By the samplers' addresses.
 fn known() -> MutexGuard<'static, FxHashMap<usize, SamplerInfo>> {
     static KNOWN: LazyLock<Mutex<FxHashMap<usize, SamplerInfo>>> = LazyLock::new(Mutex::default);
     KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
@@ -37,7 +36,7 @@ fn known() -> MutexGuard<'static, FxHashMap<usize, SamplerInfo>> {
 /// The state of the call to `common_sampler_sample` that this thread is in.
 #[derive(Default)]
 struct Call {
-    /// Its chain, until any sampler has been applied.
+    /// The call's sampler chain, until any sampler has been applied.
     chain: Option<Raw>,
     /// Whether the shortlist is yet to be taken.
     is_offered: bool,
@@ -53,7 +52,7 @@ pub fn note_top_k(sampler: Raw, k: usize) {
     known().insert(sampler.addr(), SamplerInfo::TopK(k));
 }
 
-/// To be called before a sampler that is not null is applied.
+/// Records whether a chain is applied first. Call this before applying any non-null sampler.
 pub fn note_applied(sampler: Raw) {
     if CALL.with_borrow_mut(|call| call.chain.take()) == Some(sampler) {
         known().insert(sampler.addr(), SamplerInfo::FirstChain);
@@ -85,7 +84,7 @@ unsafe extern "C" fn llama_sampler_init_logit_bias(
         )
     };
     if let Ok(count @ 1..=MAX_BIASES) = count.try_into() {
-        // SAFETY: the caller has that many.
+        // SAFETY: the caller passes `count` biases.
         let biases = unsafe { std::slice::from_raw_parts(biases, count) };
         let mut tokens = Vec::from_iter(biases.iter().filter_map(|it| it.token.try_into().ok()));
         tokens.sort_unstable();
@@ -111,12 +110,12 @@ unsafe extern "C" fn llama_sampler_free(sampler: Raw) {
     }
 }
 
-/// None, unless `chain` is one.
+/// A chain's members, or none if `chain` is another kind of sampler.
 ///
 /// # Safety
-/// It must be null, or outlive the iterator.
+/// `chain` must be null, or outlive the iterator.
 unsafe fn members(chain: Raw) -> impl Iterator<Item = Raw> {
-    // SAFETY: as the caller promises. Past the end it returns null.
+    // SAFETY: as the caller promises. Past the end the function returns null.
     let member = move |index| unsafe {
         call!(
             c"llama_sampler_chain_get" as fn(Raw, i32) -> Raw,
@@ -127,7 +126,7 @@ unsafe fn members(chain: Raw) -> impl Iterator<Item = Raw> {
     (0..).map(member).take_while(|member| !member.is_null())
 }
 
-/// The tokens that can matter to `chain`, if we can tell.
+/// Stores in `call` the tokens that can matter to `chain`. `None` if we cannot tell.
 ///
 /// # Safety
 /// `chain` must be alive, and `row` one of the context's outputs.
@@ -137,7 +136,7 @@ unsafe fn shortlist(chain: Raw, context: Context, row: i32, call: &mut Call) -> 
     // SAFETY: as the caller promises.
     unsafe {
         for member in members(chain) {
-            // One that does nothing has a `?` before its name, and one on the device a `+`.
+            // A name starts with `?` if its sampler does nothing, and `+` if it is on the device.
             match (name(member).to_bytes(), known.get(&member.addr())) {
                 ([b'?', ..], _) => {}
                 (b"logit-bias", Some(SamplerInfo::Bias(tokens))) if biased.is_none() => {
@@ -160,12 +159,12 @@ unsafe fn shortlist(chain: Raw, context: Context, row: i32, call: &mut Call) -> 
     None
 }
 
-/// `None` if a sampler on the device has left the row with only some of its logits.
+/// A row's logits. `None` if a sampler on the device has left only some of them.
 ///
 /// # Safety
 /// `context` must be alive, and decode nothing while the result is in use.
 unsafe fn logit_bits<'a>(context: Context, row: i32) -> Option<&'a [i32]> {
-    // SAFETY: as the caller promises. A row has a logit for each word.
+    // SAFETY: as the caller promises. A row has a logit for each token of the vocabulary.
     unsafe {
         let model = call!(c"llama_get_model" as fn(Context) -> Raw, context);
         let vocabulary = call!(c"llama_model_get_vocab" as fn(Raw) -> Raw, model);
@@ -251,7 +250,7 @@ unsafe extern "C" fn llama_get_sampled_candidates_ith(context: Context, row: i32
     })
 }
 
-/// The sampler asks this last, so it ends the offer.
+/// The shortlist's length. The sampler asks for it last, so this ends the offer.
 ///
 /// # Safety
 /// As for llama.cpp's.

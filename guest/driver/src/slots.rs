@@ -1,4 +1,4 @@
-//! Which graph the device holds in which slot.
+//! The guest's LRU record of which graph the device holds in which slot.
 
 use wire::message::GRAPH_SLOTS;
 

@@ -1,8 +1,8 @@
-//! Thins out the candidates before llama.cpp's top-k sampler sorts them.
+//! Prefilters the candidates before llama.cpp's top-k sampler sorts them.
 //!
-//! That sampler compares a float for each word of the vocabulary, and an emulator does each such
-//! comparison in software. We compare the bits as integers, and drop only what its heap would have
-//! passed over. So it makes the same moves, and even ties fall the same way.
+//! That sampler compares a float for each token of the vocabulary, which an emulator does in
+//! software. We compare the bits as integers, and drop only what the sampler's heap would have
+//! skipped. So the heap makes the same moves, and even ties fall the same way.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::sampler::{Raw, call};
 use crate::shortlist;
 
-/// Past this it sorts by buckets, and not with a heap.
+/// The largest k for which the sampler uses a heap. Past it, the sampler sorts by buckets.
 const MAX_HEAP_K: usize = 128;
 
-/// The address of the top-k samplers' table of functions, and the largest k that any has had.
+/// The address of the top-k samplers' vtable, and the largest k that any of them has had.
 static VTABLE: AtomicUsize = AtomicUsize::new(0);
 static MAX_K: AtomicUsize = AtomicUsize::new(0);
 
@@ -76,7 +76,7 @@ unsafe extern "C" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidat
     }
 }
 
-/// Moves the contenders to the front, and returns how many they are.
+/// Moves the survivors to the front, and returns their count.
 fn prefilter(candidates: &mut [Candidate], k: usize) -> usize {
     let Some(kept) = survivors(candidates, |it| it.logit_bits, k, &[]) else {
         return candidates.len();
@@ -87,9 +87,9 @@ fn prefilter(candidates: &mut [Candidate], k: usize) -> usize {
     kept.len()
 }
 
-/// The places, in order, of each item that is among the best `k` of those up to it. Those at the
-/// places in `biased` may yet change, so they are all kept, and crowd out no other.
-/// `None` if nothing may be dropped.
+/// The indices, in order, of each item that is among the best `k` of the items up to it. Items in
+/// `biased` may yet change, so all are kept, and displace no other. `None` if nothing may be
+/// dropped.
 pub fn survivors<T>(
     items: &[T],
     bits: impl Fn(&T) -> i32,
@@ -104,8 +104,8 @@ pub fn survivors<T>(
             .filter(|it| !biased.contains(it))
             .take(k.min(MAX_HEAP_K)),
     );
-    // The sampler's heap begins as the first, and with a NaN it is not in order. It takes no later
-    // NaN. A bias could make one of an infinity.
+    // The sampler's heap begins as the first k items, and a NaN among them breaks its order. It
+    // takes no later NaN. A bias could turn an infinity into a NaN.
     if kept.len() < k
         || kept.iter().any(|&it| magnitude(it) > Some(INFINITY))
         || biased

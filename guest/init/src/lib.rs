@@ -19,7 +19,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::system::{RebootCommand, reboot};
 use wire::boot::{self, BootConfig};
 
-/// The host reads errors from the console, so text is all that they need to be.
+/// Errors are plain text, as the host reads them from the console.
 type Result<T> = std::result::Result<T, String>;
 
 trait Context<T> {
@@ -33,7 +33,7 @@ impl<T, E: Display> Context<T> for std::result::Result<T, E> {
     }
 }
 
-/// Only for PID 1.
+/// Runs the guest and powers it off. Only for PID 1.
 pub fn boot() -> ! {
     match run() {
         Ok(status) => power_off(format_args!("llama-server ended with {status}")),

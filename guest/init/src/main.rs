@@ -1,7 +1,7 @@
 #![forbid(unsafe_code)]
 
 fn main() {
-    // Anywhere but in a guest, that would mount over the system and turn it off.
+    // Anywhere but in a guest, booting would mount over the system and turn it off.
     #[cfg(target_os = "linux")]
     if std::process::id() == 1 {
         nearmetal_init::boot();

@@ -23,7 +23,7 @@ pub fn start() -> Result<()> {
     rustix::stdio::dup2_stdout(&console)
         .and(rustix::stdio::dup2_stderr(&console))
         .context("use the console")?;
-    // It may be descriptor 0, and no port may get that number: the server's stdin replaces it.
+    // The console may be descriptor 0, which no port may get: the server's stdin replaces it.
     std::mem::forget(console);
     Ok(())
 }
@@ -75,7 +75,7 @@ fn open(path: impl AsRef<Path>) -> Option<File> {
     File::options().read(true).write(true).open(path).ok()
 }
 
-/// The kernel finds devices in the background, and there is no udev to say when.
+/// Polls for a device. The kernel finds devices in the background, and no udev says when.
 fn wait_for<T>(what: &str, find: impl Fn() -> Option<T>) -> Result<T> {
     let start = Instant::now();
     while start.elapsed() < DEVICE_DEADLINE {

@@ -1,4 +1,4 @@
-//! Brings a guest up to date after a pause, which may have lasted weeks and ended in many clones.
+//! Resets the clock and the seed after a pause, which may have lasted weeks and made many clones.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -26,7 +26,7 @@ pub fn listen(mut port: File) -> Result<Infallible> {
     }
 }
 
-/// Left to itself, the kernel would go on from its old key for up to a minute.
+/// Forces a reseed. The kernel would otherwise keep its old key for up to a minute.
 #[allow(unsafe_code)]
 fn reseed(random: &File) -> rustix::io::Result<()> {
     const RNDRESEEDCRNG: Opcode = opcode::none(b'R', 7);

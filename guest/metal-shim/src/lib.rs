@@ -49,11 +49,11 @@ unsafe extern "C-unwind" fn set_up(device: Id, selector: Selector) {
     static FIRST_DEVICE: Once = Once::new();
     // SAFETY: the runtime passes a method its live receiver.
     FIRST_DEVICE.call_once(|| install_hooks(unsafe { Class::of(device) }));
-    // SAFETY: the arguments are those that it was called with.
+    // SAFETY: the arguments are this call's own.
     unsafe { SET_UP.original()(device, selector) }
 }
 
-/// Both or neither: the kernels of a newer family need the larger threadgroups.
+/// Replaces both methods or neither: the kernels of a newer family need the larger threadgroups.
 fn install_hooks(class: Class) {
     let (Some(family), Some(threadgroup)) = (FAMILY.find(class), THREADGROUP.find(class)) else {
         return log("this device lacks a method that is needed, so nothing is changed");
@@ -70,12 +70,12 @@ unsafe extern "C-unwind" fn supports_family(device: Id, selector: Selector, fami
     if APPLE_FAMILIES.contains(&family) {
         return objc::YES;
     }
-    // SAFETY: the arguments are those that it was called with.
+    // SAFETY: the arguments are this call's own.
     unsafe { FAMILY.original()(device, selector, family) }
 }
 
 unsafe extern "C-unwind" fn threadgroup_bytes(device: Id, selector: Selector) -> usize {
-    // SAFETY: the arguments are those that it was called with.
+    // SAFETY: the arguments are this call's own.
     unsafe { THREADGROUP.original()(device, selector) }.max(THREADGROUP_BYTES)
 }
 

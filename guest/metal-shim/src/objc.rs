@@ -83,7 +83,6 @@ impl<F: Copy> Hook<F> {
         Some(Method { hook: self, raw })
     }
 
-    /// For the replacement to call.
     pub fn original(&self) -> F {
         *self.original.wait()
     }
@@ -96,7 +95,7 @@ impl<F: Copy> Method<F> {
         // SAFETY: the runtime gave us the method, and `F` is a function pointer of its type.
         unsafe {
             let old = method_getImplementation(self.raw);
-            // First, since another thread may call the replacement at once.
+            // Save the original first, since another thread may call the replacement at once.
             (self.hook.original).get_or_init(|| std::mem::transmute_copy(&old));
             method_setImplementation(self.raw, std::mem::transmute_copy(&new));
         }

@@ -34,7 +34,7 @@ unsafe fn from_ggml<F>(name: &CStr) -> F {
 }
 
 fn cpu() -> *mut Device {
-    // SAFETY: that is its type.
+    // SAFETY: that is the function's type.
     let by_type: extern "C" fn(u32) -> *mut Device =
         unsafe { from_ggml(c"ggml_backend_dev_by_type") };
     by_type(DEVICE_TYPE_CPU)
@@ -73,7 +73,7 @@ fn register() -> *mut Registry {
         },
         context: device.cast(),
     });
-    // SAFETY: it was made above, and nothing else uses it yet.
+    // SAFETY: the device was made above, and nothing else uses it yet.
     unsafe { ((*device).reg, (*device).context) = (registry, memory::new_type(device).cast()) };
     registry
 }

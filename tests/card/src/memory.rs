@@ -1,4 +1,4 @@
-//! Buffers. As on a real card, their own functions do not wait for the stream.
+//! Buffers. As on a real GPU, their own functions do not wait for the stream.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;

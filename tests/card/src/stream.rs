@@ -1,4 +1,4 @@
-//! The stream. A copy waits in it until a graph comes, or someone waits.
+//! The stream. A copy stays queued until a graph comes, or the caller synchronises.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null;
@@ -10,7 +10,7 @@ use crate::{cpu, leak, memory, name};
 
 struct Stream {
     cpu: *mut Backend,
-    /// From, to, and how many bytes.
+    /// Each queued copy's source, destination and size.
     copies: Vec<(*const c_void, *mut c_void, usize)>,
 }
 
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn new(device: *mut Device, _: *const c_char) -> *mut Back
 /// # Safety
 /// `backend` must be ours.
 unsafe fn stream<'a>(backend: *mut Backend) -> &'a mut Stream {
-    // SAFETY: `new` put it there, and ggml uses a back end from one thread.
+    // SAFETY: `new` stored the stream there, and ggml uses a back end from one thread.
     unsafe { &mut *(*backend).context.cast() }
 }
 

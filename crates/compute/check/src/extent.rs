@@ -1,4 +1,4 @@
-//! Where bytes lie in device memory.
+//! Byte ranges in device memory.
 
 use wire::message::{self, Handle};
 
@@ -9,11 +9,11 @@ use crate::Rule;
 pub struct BufferInfo {
     pub size: u64,
     pub writable: bool,
-    /// How far the buffer's first byte is from a page boundary. Not 0 only for a range of a file.
+    /// The offset of the buffer's first byte in its page. Not 0 only for a range of a file.
     pub page_offset: u64,
 }
 
-/// Bytes that lie inside a buffer.
+/// A byte range that lies inside a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Extent {

@@ -1,4 +1,4 @@
-//! An outline with a place in memory for each tensor, cut into slices.
+//! A checked graph: a topology with an extent for each tensor, cut into slices.
 
 use ggml_sys::Op;
 use wire::message::{self, Address, Handle};
@@ -44,12 +44,12 @@ impl Graph {
         &self.topology
     }
 
-    /// One for each tensor. A tensor without elements has none.
+    /// Each tensor's extent. A tensor without elements has none.
     pub fn extents(&self) -> &[Option<Extent>] {
         &self.extents
     }
 
-    /// `None` for a tensor without elements.
+    /// A tensor's layout and extent. `None` for a tensor without elements.
     pub fn view(&self, tensor: usize) -> Option<View> {
         Some(View {
             tensor,
@@ -62,10 +62,10 @@ impl Graph {
         &self.slices
     }
 
-    /// All the nodes as one slice, with only those indices that no node before their reader writes.
+    /// All nodes as one slice, which checks only the indices that no earlier node writes.
     ///
-    /// This is for a GPU, which would lose most of its speed if it stopped for the others. It is
-    /// safe only where an index that is out of range can reach nothing but the guest's own memory.
+    /// This is for a GPU, which would lose most of its speed if it stopped to check the others. It
+    /// is safe only where an out-of-range index can reach nothing but the guest's own memory.
     pub fn as_one_slice(&self) -> Slice {
         slice::whole(self.topology.tensors(), &self.extents)
     }
@@ -78,7 +78,7 @@ impl Graph {
     }
 }
 
-/// The places of the tensors seen so far.
+/// Checks each tensor's extent, and keeps the extents seen so far.
 struct ExtentChecker<F> {
     buffers: F,
     extents: Vec<Option<Extent>>,

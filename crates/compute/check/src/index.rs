@@ -1,4 +1,4 @@
-//! Values in tensor data that a kernel trusts, and so can be checked only just before it runs.
+//! Values in tensor data that a kernel trusts. They can be checked only just before it runs.
 
 use ggml_sys::Type;
 
@@ -8,25 +8,25 @@ use crate::{Extent, Layout, Refusal, Rule, to_usize};
 pub(crate) const MAX_DISTINCT: u64 = 64 * SEEN_WORDS as u64;
 const SEEN_WORDS: usize = 32;
 
-/// What a kernel assumes of every element of an operand.
+/// A constraint that a kernel assumes of every element of an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Constraint {
-    /// Each names one of so many rows.
+    /// A row index, under this limit.
     Rows(u64),
-    /// Each names one of so many rows, or is negative for none.
+    /// A row index under this limit, or negative for none.
     RowsOrNone(u64),
-    /// Each names one of so many experts, or is -1 for none.
+    /// An expert's index under this limit, or -1 for none.
     Experts(u64),
-    /// The same, and no row names an expert twice.
+    /// Like `Experts`, and no row names an expert twice.
     DistinctExperts(u64),
     /// Floats without a NaN, which may lead `std::sort` out of its array.
     Ordered,
 }
 
-/// A tensor whose values steer a kernel's reads or writes.
+/// A tensor whose values decide where a kernel reads or writes.
 #[derive(Clone, Debug)]
 pub struct Indices {
-    /// The first node that reads them.
+    /// The first node that reads the indices.
     pub(crate) node: usize,
     pub(crate) extent: Extent,
     pub(crate) layout: Layout,
@@ -34,12 +34,11 @@ pub struct Indices {
 }
 
 impl Indices {
-    /// Where the bytes are that [`Self::check`] needs.
     pub fn extent(&self) -> Extent {
         self.extent
     }
 
-    /// Reads each element once, and allocates nothing.
+    /// Checks the values. Reads each element once, and allocates nothing.
     ///
     /// `bytes` must be device memory, which the guest cannot change before the slice has run.
     ///

@@ -10,8 +10,8 @@ const MAX_BYTES: u64 = 1 << 40;
 /// A layout whose sizes can be multiplied and added without overflow.
 ///
 /// Its elements may share bytes: real graphs broadcast by a zero stride, and slide windows by a
-/// short one. That is safe to read, since [`Self::span`] covers every element, and each op's rule
-/// asks for whatever strides its kernel assumes.
+/// short stride. That is safe to read, since [`Self::span`] covers every element, and each op's
+/// rule asks for whatever strides its kernel assumes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Layout {
@@ -57,7 +57,7 @@ impl Layout {
         self.ne.contains(&0)
     }
 
-    /// Bytes from its first to its last.
+    /// The number of bytes from the first element to the end of the last.
     pub fn span(&self) -> u64 {
         if self.is_empty() {
             return 0;
@@ -79,7 +79,7 @@ impl Layout {
         self.ne[1..].iter().product()
     }
 
-    /// What its address and strides are multiples of: the size of a block's widest field.
+    /// The alignment of the address and the strides: the size of a block's widest field.
     pub(crate) fn alignment(&self) -> u64 {
         match self.r#type {
             Type::MXFP4 | Type::NVFP4 => 1,
@@ -115,7 +115,7 @@ impl Layout {
         (0..dimensions).all(|d| blocks[d] == 1 || self.nb[d] == dense[d])
     }
 
-    /// Whether all its strides are those of a new tensor.
+    /// Whether all strides equal a new tensor's.
     pub(crate) fn is_dense(&self) -> bool {
         self.nb == self.dense_strides()
     }

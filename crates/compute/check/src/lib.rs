@@ -1,7 +1,7 @@
-//! The first wall: turns what a guest says into graphs that are safe to run.
+//! The checker: turns a guest's messages into graphs that are safe to run.
 //!
 //! ggml's kernels trust their tensors. So the device runs only a [`Graph`], and asks ggml only
-//! about an [`Topology`], and nothing but this crate can make either. Checks come in three steps:
+//! about a [`Topology`], and nothing but this crate can make either. Checks come in three steps:
 //!
 //! 1. [`Topology::check`] needs no addresses: layouts, the allow-list, and each op's operands.
 //! 2. [`Graph::check`] places each tensor in a buffer, and cuts the nodes into slices.

@@ -1,4 +1,4 @@
-//! Why something was refused.
+//! The checker's errors.
 
 use std::fmt;
 
@@ -59,7 +59,6 @@ impl Rule {
     }
 }
 
-/// What a tensor is to a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Src(usize),
@@ -78,7 +77,7 @@ impl fmt::Display for Role {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("tensor {tensor} breaks the rule on {rule}")]
 pub struct Refusal {
-    /// Its place in the list that the guest sent.
+    /// The tensor's index in the list that the guest sent.
     pub tensor: usize,
     pub rule: Rule,
 }

@@ -6,17 +6,17 @@ use std::ops::Range;
 use crate::index::Constraint;
 use crate::{Extent, Indices, Layout, Refusal, Rule, Tensor};
 
-/// Nodes that may run at one go, once `indices` have passed.
+/// Nodes that may run without a stop, once `indices` have passed their check.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Slice {
-    /// Counted among the nodes alone.
+    /// Indices into the graph's nodes, not counting leaves.
     pub nodes: Range<usize>,
     pub indices: Vec<Indices>,
 }
 
-/// A cut comes only before a node that trusts values, so never inside the CPU's one fusion, of
-/// `RMS_NORM` and `MUL`.
+/// Cuts a graph into slices. A cut comes only before a node that trusts values, so never inside the
+/// CPU's one fusion, of `RMS_NORM` and `MUL`.
 pub(crate) fn cut(tensors: &[Tensor], extents: &[Option<Extent>]) -> Result<Vec<Slice>, Refusal> {
     let mut slices = Vec::new();
     let mut builder = SliceBuilder::at(0);
@@ -66,7 +66,6 @@ fn trusted(node: usize, tensors: &[Tensor], extents: &[Option<Extent>]) -> Optio
     })
 }
 
-/// The slice that is still growing.
 struct SliceBuilder {
     slice: Slice,
     written: RangeSet,
@@ -85,7 +84,7 @@ impl SliceBuilder {
         }
     }
 
-    /// Every layer stores to its cache by the same indices, and one check serves them all.
+    /// Adds a check, once: every layer stores to its KV cache by the same indices.
     fn require(&mut self, indices: Indices) {
         if self
             .required
@@ -96,7 +95,7 @@ impl SliceBuilder {
     }
 }
 
-/// A set of bytes, as disjoint ranges: from a buffer and a start to an end.
+/// A set of bytes, as disjoint ranges. It maps a buffer and a start to an end.
 #[derive(Default)]
 struct RangeSet(BTreeMap<(u64, u64), u64>);
 

@@ -1,4 +1,4 @@
-//! Tensors that fit together, wherever they may lie in memory.
+//! A graph's tensors, checked without their addresses.
 
 use ggml_sys::{FLAG_COMPUTE, FLAG_INPUT, FLAG_OUTPUT, MAX_OP_PARAMS, MAX_SRC, Op};
 use wire::message::{self, MAX_TENSORS};
@@ -15,16 +15,16 @@ pub struct Tensor {
     pub params: [i32; MAX_OP_PARAMS],
     pub flags: u32,
     pub uses: u32,
-    /// Places in the list, all before this tensor's own.
+    /// The operands' indices in the list, all before this tensor's own.
     pub src: [Option<u16>; MAX_SRC],
     pub view_src: Option<u16>,
     pub is_node: bool,
-    /// A leaf that an earlier graph computed.
+    /// Whether this is a leaf that an earlier graph computed.
     pub is_result: bool,
     pub(crate) deferred: DeferredChecks,
 }
 
-/// Tensors whose layouts, ops and operands have passed.
+/// A list of tensors whose layouts, ops and operands have passed the checks.
 #[derive(Debug)]
 pub struct Topology(Vec<Tensor>);
 
@@ -85,7 +85,6 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// Whether a kernel runs for it.
     pub fn computes(&self) -> bool {
         !self.op.is_empty()
     }

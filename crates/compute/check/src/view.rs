@@ -1,4 +1,4 @@
-//! A tensor's layout together with its place.
+//! A tensor's layout together with its extent.
 
 use crate::{Extent, Layout};
 
@@ -19,7 +19,7 @@ impl View {
         self.extent.overlaps(&other.extent)
     }
 
-    /// Whether each element of one is the same bytes as that element of the other.
+    /// Whether the two views have each element in the same bytes.
     pub fn coincides(&self, other: &Self) -> bool {
         (self.extent, self.layout) == (other.extent, other.layout)
     }

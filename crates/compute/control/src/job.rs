@@ -39,7 +39,6 @@ pub enum Job {
     },
 }
 
-/// A device's settings.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     pub engine: PathBuf,
@@ -53,7 +52,6 @@ pub struct Config {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuConfig {
-    /// The GPU's ggml back end.
     pub library: PathBuf,
     /// The most bytes of the GPU's memory that the guest may allocate. Weights count, being copies.
     pub memory_quota: u64,
@@ -75,7 +73,6 @@ pub struct Weight {
     pub dims: Vec<u64>,
 }
 
-/// A GPU's name, memory and bandwidth.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GpuInfo {
     pub name: String,

@@ -19,7 +19,7 @@ pub enum Kernels {
 impl Kernels {
     pub const ALL: [Self; 2] = [Self::Auto, Self::Engine];
 
-    /// The default of stored VMs that name none. They ran on the engine's, and keep their text.
+    /// The default for stored VMs that name no kernels: the engine's, so their text stays the same.
     pub fn stored_default() -> Self {
         Self::Engine
     }

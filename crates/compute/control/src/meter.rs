@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use wire::channel::Pause;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// A device's counters. It keeps them at the start of a file, where its supervisor can read them.
+/// A device's counters, kept at the start of a file where its supervisor can read them.
 #[derive(
     Clone,
     Copy,
@@ -35,21 +35,21 @@ pub struct Meter {
     /// Queries answered with no, which leave a node to the guest's own CPU.
     pub ops_declined: u64,
     pub busy_ns: u64,
-    /// Time for which it had work, and waited for its turn. That is not in `busy_ns`.
+    /// Time that the device had work and waited for its turn. It is not in `busy_ns`.
     pub waiting_ns: u64,
-    /// The part of `busy_ns` that went on checking graphs and indices.
+    /// The part of `busy_ns` spent on checking graphs and indices.
     pub checking_ns: u64,
-    /// The guest's own time between a reply and its next request, idle time included, less what
-    /// the device spent meanwhile on a guess.
+    /// The guest's own time between a reply and its next request, idle time included, less what the
+    /// device spent meanwhile on speculation.
     pub guest_ns: u64,
-    /// The rest of that pause: both doorbells.
+    /// The rest of the time between a reply and the next request: both doorbells.
     pub transport_ns: u64,
-    /// Weights, KV cache and inputs that graphs have read.
+    /// Bytes of weights, KV cache and inputs that graphs have read.
     pub bytes_read: u64,
-    /// Steps of graphs that our kernels have run, and those that were left to the engine's.
+    /// Steps of graphs that our kernels have run, and steps that were left to the engine's.
     pub kernel_steps: u64,
     pub engine_steps: u64,
-    /// Graphs that were run before the guest asked, and those for which it then did ask.
+    /// Graphs that ran speculatively, and how many of them the guest then requested.
     pub graphs_guessed: u64,
     pub guesses_kept: u64,
     #[serde(skip)]
@@ -59,7 +59,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// All zero until the device has had a request.
+    /// Reads the counters, which are all zero until the device has had a request.
     pub fn read(file: &File) -> Self {
         let mut meter = Self::default();
         file.read_exact_at(meter.as_mut_bytes(), 0)
@@ -75,7 +75,7 @@ impl Meter {
         file.write_all_at(self.as_bytes(), 0)
     }
 
-    /// Whether it is busy, but has to wait for its turn.
+    /// Whether the device has work, but has to wait for its turn.
     pub fn is_waiting(&self) -> bool {
         self.is_waiting != 0
     }

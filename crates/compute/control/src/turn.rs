@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-/// The length of a turn, which ends at the next preemption point. Starting threads for it costs about 4 ms.
+/// The length of a turn, up to the next preemption point. Starting its threads costs about 4 ms.
 pub const TURN: Duration = Duration::from_millis(40);
 
 /// The hardware that a turn is for. Each kind has a queue of its own.
@@ -23,7 +23,7 @@ pub enum Resource {
 #[repr(C)]
 pub struct Work {
     pub bytes: u64,
-    /// The tokens in its batch. A few means decoding.
+    /// The tokens in the graph's batch. A few means decoding.
     pub tokens: u64,
 }
 
@@ -32,9 +32,9 @@ pub struct Work {
 #[repr(u32)]
 pub enum Next {
     Idle,
-    /// It waits for a [`Grant`].
+    /// The device waits for a [`Grant`].
     Ask,
-    /// It goes ahead, by its standing grant.
+    /// The device goes on under its standing grant.
     Take,
 }
 

@@ -27,7 +27,7 @@ pub struct Backend {
     plain: *mut BufferType,
     /// The layouts into which this CPU's kernels want weights rearranged, best first.
     repackings: Vec<Repacking>,
-    /// A CPU's own number of threads, and the function that sets how many it uses.
+    /// On a CPU: the most threads, and the function that sets the thread count.
     threads: Option<(u16, SetThreads)>,
 }
 
@@ -40,8 +40,8 @@ pub struct GgmlBuffer {
     raw: NonNull<sys::Buffer>,
 }
 
-/// A layout. ggml's kernels know a repacked tensor by the type of its buffer, and never look at
-/// where that buffer is, so one small buffer stands for all tensors of the layout.
+/// A repacked layout. ggml's kernels know a repacked tensor by the type of its buffer, and never
+/// look at where that buffer is, so one small buffer stands for all tensors of the layout.
 #[derive(Debug)]
 pub struct Repacking(GgmlBuffer);
 
@@ -76,8 +76,8 @@ impl Backend {
         }
     }
 
-    /// For a CPU. ggml's other kernels are chosen by the size of the batch and the
-    /// number of threads, and each rounds in its own way.
+    /// Makes a CPU use ggml's reference kernels. The other kernels are chosen by the batch size and
+    /// the thread count, and each rounds in its own way.
     pub fn use_reference_kernels(&self) {
         const NAME: &CStr = c"ggml_backend_cpu_set_use_ref";
         assert!(!self.is_gpu());
@@ -89,7 +89,7 @@ impl Backend {
         }
     }
 
-    /// For the graphs that follow.
+    /// Caps the thread count for the graphs that follow.
     pub fn limit_threads(&self, most: u16) {
         if let Some((own, set)) = self.threads {
             // SAFETY: the function came with this stream, and no graph is running on it.
@@ -123,7 +123,7 @@ impl Backend {
         self.device != self.ggml.cpu
     }
 
-    /// As llama.cpp's `--device` takes it.
+    /// The device's name, as llama.cpp's `--device` takes it.
     pub fn name(&self) -> &CStr {
         // SAFETY: the device is alive, and keeps its name.
         unsafe { CStr::from_ptr(call!(self.device, get_name)) }
@@ -144,13 +144,13 @@ impl Backend {
         }
     }
 
-    /// Memory of the device's own, not cleared.
+    /// Allocates the device's own memory, without clearing it.
     pub fn allocate(&self, size: usize) -> Option<GgmlBuffer> {
         // SAFETY: the buffer type is alive.
         GgmlBuffer::of(self.ggml, unsafe { call!(self.plain, alloc_buffer, size) })
     }
 
-    /// Host memory that the device can reach without the CPU, if it has such; otherwise any.
+    /// Allocates host memory that the device can reach without the CPU, or failing that any.
     pub fn allocate_pinned(&self, size: usize) -> Option<GgmlBuffer> {
         // SAFETY: both devices, and their buffer types, are alive.
         GgmlBuffer::of(self.ggml, unsafe {
@@ -182,7 +182,7 @@ impl Backend {
         }
     }
 
-    /// llama.cpp's tests know a card's tolerances and gaps by these.
+    /// A GPU back end's name and features, by which llama.cpp's tests know its tolerances and gaps.
     fn feature_names(&self) -> Vec<u8> {
         let mut names = Vec::new();
         if !self.is_gpu() {
@@ -262,7 +262,7 @@ impl Backend {
         list
     }
 
-    /// The CPU returns when it has finished, and a card at once.
+    /// Runs a graph. On the CPU this returns when the graph has finished, and on a GPU at once.
     ///
     /// # Safety
     /// `graph` must be a slice of a checked graph whose buffers are alive and whose indices have
@@ -278,12 +278,12 @@ impl Backend {
 
 impl Drop for Backend {
     fn drop(&mut self) {
-        // SAFETY: we made it, and nothing uses it after this.
+        // SAFETY: we made the stream, and nothing uses it after this.
         unsafe { call!(self.stream, free) }
     }
 }
 
-/// Cut short if need be, so that it ends with a zero.
+/// `text` padded with zeros, and truncated if need be so that it ends with a zero.
 fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
     let (mut field, len) = ([0; N], text.len().min(N - 1));
     field[..len].copy_from_slice(&text[..len]);
@@ -291,7 +291,7 @@ fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
 }
 
 /// # Safety
-/// Both must be alive.
+/// `type` and `tensor` must be alive.
 unsafe fn alloc_size(r#type: *mut BufferType, tensor: *const Tensor) -> u64 {
     // SAFETY: as the caller promises.
     unsafe {
@@ -311,7 +311,7 @@ impl GgmlBuffer {
         NonNull::new(raw).map(|raw| Self { ggml, raw })
     }
 
-    /// An address that only the buffer's own back end may be able to follow.
+    /// The base address, which perhaps only the buffer's own back end can dereference.
     pub fn base(&self) -> *mut u8 {
         // SAFETY: the record is alive.
         unsafe { call!(self.raw(), get_base) }.cast()

@@ -16,7 +16,7 @@ use crate::gpu::{Gpu, GpuMemory, GpuSpan};
 use crate::region::Region;
 use crate::weights::Weights;
 
-/// A model needs about a dozen.
+/// The most buffers of one guest. A model needs about a dozen.
 pub const MAX_BUFFERS: usize = 4096;
 
 #[derive(Debug)]
@@ -56,22 +56,22 @@ pub struct Buffers {
     table: HashMap<Handle, Allocation>,
     last_handle: u64,
     gpu: Option<Gpu>,
-    /// What is left of the quotas on the host's memory and on the card's.
+    /// The quotas on the host's memory and on the GPU's, with what is left of each.
     quotas: [MemoryInfo; 2],
 }
 
-/// What it takes to make a buffer again.
+/// The description from which a buffer can be recreated.
 #[derive(Debug)]
 pub struct BufferSpec {
     pub handle: Handle,
     pub size: u64,
     pub usage: u32,
     pub is_on_gpu: bool,
-    /// The file that it is a range of, and where that starts.
+    /// The file that the buffer is a range of, and the range's offset.
     pub file: Option<(Rc<Weights>, u64)>,
 }
 
-/// Why there is no new buffer. This is the one refusal that a guest survives, as ggml expects to.
+/// A failed allocation. This is the one refusal that a guest survives, as ggml expects.
 #[derive(Debug, thiserror::Error)]
 pub enum AllocError {
     #[error("the guest has its quota of {MAX_BUFFERS} buffers")]
@@ -128,7 +128,7 @@ impl Buffers {
         Ok(handle)
     }
 
-    /// `range` must lie in the file, and `backend` be the CPU's.
+    /// Makes a buffer of part of a file. `range` must lie in the file, and `backend` be the CPU's.
     pub fn map(
         &mut self,
         backend: &Backend,
@@ -151,7 +151,7 @@ impl Buffers {
         Ok(Handle(self.last_handle))
     }
 
-    /// The oldest first.
+    /// Describes all buffers, the oldest first.
     pub fn list(&self) -> Vec<BufferSpec> {
         let describe = |(&handle, buffer): (&Handle, &Allocation)| BufferSpec {
             handle,
@@ -174,7 +174,7 @@ impl Buffers {
         Handle(self.last_handle)
     }
 
-    /// Counts the handles up to `last` as used. None is ever used twice.
+    /// Marks the handles up to `last` as used. No handle is ever used twice.
     pub fn skip_to(&mut self, last: Handle) -> Result<(), Error> {
         if !(self.last_handle..u64::MAX / 2).contains(&last.0) {
             return Err(Error::Saved);
@@ -183,7 +183,7 @@ impl Buffers {
         Ok(())
     }
 
-    /// The caller first drops every graph that uses it.
+    /// Frees a buffer. The caller first drops every graph that uses it.
     pub fn free(&mut self, handle: Handle) -> Result<(), Rule> {
         self.finish();
         match self.table.remove(&handle).ok_or(Rule::Handle(handle.0))? {
@@ -194,7 +194,7 @@ impl Buffers {
         Ok(())
     }
 
-    /// Waits until the card, if there is one, has done all that it was sent.
+    /// Waits until the GPU, if there is one, has finished its queued work.
     pub fn finish(&mut self) {
         self.gpu.iter_mut().for_each(Gpu::finish);
     }
@@ -230,7 +230,7 @@ impl Buffers {
         })
     }
 
-    /// A back end knows only the buffers that its kernels can reach.
+    /// Describes a buffer, but only if the kernels of `backend` can reach it.
     pub fn info_for(&self, backend: &Backend, handle: Handle) -> Option<BufferInfo> {
         let on_gpu = matches!(self.table.get(&handle)?, Allocation::Gpu(_));
         self.info(handle).filter(|_| on_gpu == backend.is_gpu())
@@ -240,7 +240,7 @@ impl Buffers {
         Extent::check(address, size, self.info(address.buffer), write)
     }
 
-    /// `None` for a place in the host's memory.
+    /// The GPU and the span of an extent. `None` for an extent in the host's memory.
     pub fn on_gpu(&mut self, extent: Extent) -> Option<(&mut Gpu, GpuSpan)> {
         match self.table.get(&extent.buffer)? {
             Allocation::Gpu(memory) => Some((self.gpu.as_mut()?, memory.span(range(extent)))),
@@ -249,7 +249,7 @@ impl Buffers {
     }
 
     /// # Panics
-    /// If its buffer has been freed.
+    /// If the extent's buffer has been freed.
     pub fn bytes(&mut self, extent: Extent) -> Cow<'_, [u8]> {
         let all = match &self.table[&extent.buffer] {
             Allocation::Host { region, .. } => region.bytes(),
@@ -317,9 +317,9 @@ impl Buffers {
         }
     }
 
-    /// Points `tensor` at its place. One without elements has none.
+    /// Points `tensor` at its extent. A tensor without elements has none.
     pub fn bind(&self, backend: &Backend, tensor: &mut Tensor, extent: Option<Extent>) {
-        /// Not null, which ggml takes for "unallocated", and not mapped.
+        /// An address that is not mapped, and not null, which ggml takes for "unallocated".
         const NOWHERE: usize = 128;
         if let Some(extent) = extent {
             let buffer = &self.table[&extent.buffer];
@@ -332,7 +332,7 @@ impl Buffers {
         }
     }
 
-    /// Where our kernels find a view of the host's memory.
+    /// The addresses at which our kernels find a view of the host's memory.
     pub fn binding(&self, view: &View) -> Binding {
         let buffer = &self.table[&view.extent.buffer];
         let packed = match buffer {
@@ -347,7 +347,7 @@ impl Buffers {
         }
     }
 
-    /// The repacked copy of `plain`, if it is at `extent` in a file that has one.
+    /// The repacked copy of `plain`, if `extent` is in a file that has such a copy.
     pub fn repacked(&self, backend: &Backend, extent: Extent, plain: &Tensor) -> Option<Tensor> {
         let Allocation::File { weights, range, .. } = &self.table[&extent.buffer] else {
             return None;

@@ -61,7 +61,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// For `map_err`. `action` completes the word "cannot".
+    /// An adapter for `map_err`. `action` completes the word "cannot".
     pub(crate) fn io<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
         |cause| Self::Io {
             action: action.into(),

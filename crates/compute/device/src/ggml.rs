@@ -12,10 +12,10 @@ use libloading::{Library, library_filename};
 use crate::Error;
 use crate::backend::call;
 
-/// What ggml keeps before each tensor in a context.
+/// The size of the header that ggml keeps before each tensor in a context.
 const OBJECT_BYTES: usize = 32;
 
-/// ggml's list of back ends has no lock of its own.
+/// Guards ggml's list of back ends, which has no lock of its own.
 static LOADING: Mutex<()> = Mutex::new(());
 
 /// An engine whose ABI is ours. It is never unloaded, as ggml cannot be.
@@ -59,7 +59,7 @@ impl Ggml {
         }
     }
 
-    /// The first card of the back end in `library`. If there is none, ggml has logged why.
+    /// The first GPU of the back end in `library`. If there is none, ggml has logged why.
     pub(crate) fn gpu(&self, library: &Path) -> Result<*mut Device, Error> {
         let _loading = LOADING.lock();
         let none = || Error::NoGpu(library.into());
@@ -92,8 +92,8 @@ impl EngineLibrary {
                     cause: cause.to_string(),
                 })
         };
-        // Each before those that need it, so that an engine that was moved still finds it. A package
-        // brings OpenMP, which few hosts without a compiler have.
+        // Each library loads before those that need it, so that a moved engine still finds it. A
+        // package brings OpenMP, which few hosts without a compiler have.
         const OPENMP: &str = "libgomp.so.1";
         if engine.join(OPENMP).is_file() {
             open(OPENMP.into())?;
@@ -115,8 +115,8 @@ impl EngineLibrary {
             .map_err(|_| self.differs(format!("it has no {}", name.to_string_lossy())))
     }
 
-    /// The commit is the real test, as structures change without a version. A build from an archive
-    /// does not know its commit, so whatever else can be asked is compared too.
+    /// Checks the ABI. The commit is the real test, as structures change without a version. A build
+    /// from an archive does not know its commit, so all else that can be queried is compared too.
     fn check_abi(&self) -> Result<(), Error> {
         // SAFETY: these functions have had these types in every ggml that has them, and return
         // static strings. Tables only grow at the end, and each walk stops at the first difference.

@@ -1,4 +1,4 @@
-//! A checked outline as ggml's own structures, which point at each other.
+//! A checked topology as ggml's own structures, which point at each other.
 
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -6,19 +6,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use check::Topology;
 use ggml_sys::{Graph, HashSet, Op, Tensor};
 
-/// None of the vectors ever grows, so pointers into them stay good when this moves.
+/// ggml's tensors and nodes. No vector ever grows, so pointers into them survive a move.
 #[derive(Debug)]
 pub struct GgmlGraph {
     tensors: Vec<Tensor>,
     nodes: Vec<*mut Tensor>,
-    /// ggml's hash set of nodes, and their use counts, without which it fuses nothing.
+    /// ggml's hash set of nodes, and their use counts, without which ggml fuses nothing.
     used: Vec<u32>,
     keys: Vec<*mut Tensor>,
     use_counts: Vec<u32>,
 }
 
 impl GgmlGraph {
-    /// The tensors have no data yet.
+    /// Builds the tensors, without data.
     pub fn new(topology: &Topology) -> Self {
         let checked = topology.tensors();
         let slots = 2 * checked.len() + 1;
@@ -34,7 +34,7 @@ impl GgmlGraph {
             number.map_or(null_mut(), |number| first.wrapping_add(number.into()))
         };
         for (number, tensor) in checked.iter().enumerate() {
-            // CUDA fuses on the belief that no result overlaps a leaf that has no op.
+            // CUDA's fusion assumes that no result overlaps a leaf that has no op.
             let op = if tensor.is_result { Op::Dup } else { tensor.op };
             ggml.tensors.push(Tensor {
                 r#type: tensor.layout.r#type as u32,
@@ -64,7 +64,7 @@ impl GgmlGraph {
         self.use_counts[slot] = uses;
     }
 
-    /// Good for as long as `self` lives. Nothing else refers to the tensor between calls into ggml.
+    /// A pointer, valid while `self` lives. Nothing else refers to the tensor between ggml calls.
     pub fn tensor(&mut self, number: usize) -> *mut Tensor {
         assert!(number < self.tensors.len());
         self.tensors.as_mut_ptr().wrapping_add(number)
@@ -80,7 +80,7 @@ impl GgmlGraph {
         &self.nodes
     }
 
-    /// All the nodes as a graph, which is good for as long as `self` lives.
+    /// All the nodes as a graph, which is valid while `self` lives.
     pub fn graph(&mut self) -> Graph {
         // A back end may trust a uid to mean the same graph, so a guest must not choose it.
         static NEXT_UID: AtomicU64 = AtomicU64::new(1);

@@ -1,7 +1,7 @@
 //! A GPU's memory, which the host reaches only by copies.
 //!
-//! Copies and graphs go to one stream, in order, and return at once. Bytes on their way lie in a
-//! pinned buffer, from which the card fetches them by itself.
+//! Copies and graphs go to one stream, in order, and return at once. Bytes in transit lie in a
+//! pinned staging buffer, from which the GPU fetches them by itself.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -12,10 +12,10 @@ use ggml_sys::{Tensor, Type, backend as sys};
 use crate::Error;
 use crate::backend::{Backend, GgmlBuffer, call};
 
-/// Holds the longest message twice, so that a token never waits for room.
+/// The staging buffer's size: twice the longest message, so that a token never waits for room.
 const STAGING: usize = 16 << 20;
 
-/// Kernels read up to 512 elements past a quantised row.
+/// Padding after each buffer, as kernels read up to 512 elements past a quantised row.
 const SLACK: usize = 4096;
 
 #[derive(Debug)]
@@ -23,21 +23,21 @@ pub struct Gpu {
     staging: GgmlBuffer,
     /// How much of `staging` the stream may still be using.
     staged: usize,
-    /// The writes that nothing but a later one of them can have changed, and where each is staged.
+    /// Recent writes and their staging offsets. Only a later entry can have changed their bytes.
     written: Vec<(GpuSpan, usize)>,
-    /// What tensors without elements are in, as the back end looks at every operand's buffer.
+    /// The buffer for tensors without elements, as the back end looks at every operand's buffer.
     placeholder: GpuMemory,
     pub backend: Rc<Backend>,
 }
 
-/// Zeroed memory on the card. Its owner calls [`Gpu::finish`] before dropping it.
+/// Zeroed memory on the GPU. Its owner calls [`Gpu::finish`] before dropping it.
 #[derive(Debug)]
 pub struct GpuMemory {
     pub record: GgmlBuffer,
     len: usize,
 }
 
-/// Bytes inside a [`GpuMemory`], which outlives this.
+/// A byte range inside a [`GpuMemory`], which must outlive the span.
 #[derive(Clone, Copy, Debug)]
 pub struct GpuSpan {
     buffer: *mut sys::Buffer,
@@ -81,7 +81,7 @@ impl GpuSpan {
         self.start.addr()..self.start.addr() + self.len
     }
 
-    /// A back end copies only tensors.
+    /// The span as a tensor of bytes, since a back end copies only tensors.
     fn tensor(self) -> Tensor {
         let len = self.len as u64;
         Tensor {
@@ -110,7 +110,6 @@ impl Gpu {
         &self.placeholder.record
     }
 
-    /// Waits for all that has been sent.
     pub fn finish(&mut self) {
         // SAFETY: the stream is alive.
         unsafe { call!(self.backend.stream, synchronize) };
@@ -118,12 +117,12 @@ impl Gpu {
         self.forget_writes();
     }
 
-    /// To be called when a graph has been sent, which may write anywhere.
+    /// Forgets the staged writes. Call this when sending a graph, which may write anywhere.
     pub fn forget_writes(&mut self) {
         self.written.clear();
     }
 
-    /// Sets aside part of the staging buffer, and returns where that starts.
+    /// Reserves part of the staging buffer, and returns its offset.
     fn stage(&mut self, len: usize) -> usize {
         if self.staged + len > STAGING {
             self.finish();
@@ -139,7 +138,7 @@ impl Gpu {
     }
 
     pub fn write(&mut self, to: GpuSpan, bytes: &[u8]) {
-        // In small pieces, so that the card fetches one while we stage the next.
+        // Small chunks let the GPU fetch one while we stage the next.
         const CHUNK: usize = STAGING / 8;
         for (at, chunk) in (0..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
             let (to, start) = (to.part(at..at + chunk.len()), self.stage(chunk.len()));
@@ -154,7 +153,7 @@ impl Gpu {
         }
     }
 
-    /// Waits for the card, unless the bytes are ones that have just been written.
+    /// Reads a span. Waits for the GPU, unless the bytes were just written and are still staged.
     pub fn read(&mut self, from: GpuSpan) -> Cow<'_, [u8]> {
         if from.len > STAGING {
             let mut bytes = Vec::new();

@@ -36,21 +36,21 @@ pub use error::Error;
 pub use ggml::Ggml;
 pub use session::Session;
 
-/// All that joins a device to the world.
+/// All of a device's connections to other processes.
 #[derive(Debug)]
 pub struct Links {
     pub memory: OwnedFd,
     pub doorbell: OwnedFd,
     pub meter: File,
-    /// Carries its [saved state](persist). A byte on it asks for that.
+    /// The socket for the device's [saved state](persist). A byte on it requests a save.
     pub control: Option<UnixStream>,
-    /// Its state arrives on `control` before anything else is done, and a byte answers that.
+    /// Whether a saved state arrives first on `control`. The device acknowledges it with a byte.
     pub resumes: bool,
-    /// Where it asks for its [turns](turn).
+    /// The socket on which the device asks for its [turns](turn).
     pub scheduler: Option<UnixStream>,
 }
 
-/// Serves one guest until it goes. Any error is the end of that guest.
+/// Serves one guest until it disconnects. Any error ends that guest.
 pub fn serve(config: &Config, links: Links) -> Result<(), Error> {
     match exchange(config, links) {
         Err(Error::Channel(channel::Error::Closed)) => Ok(()),
@@ -73,7 +73,7 @@ fn exchange(config: &Config, links: Links) -> Result<(), Error> {
         }
         None => Channel::device(&links.memory, links.doorbell)?,
     };
-    // With a card at work, cores are idle: one each for the guest, the device and the rest.
+    // With a GPU at work, cores are idle: one each for the guest, the device and the rest.
     if config.gpu.is_some() && config.threads >= 3 {
         channel.enable_polling();
     }

@@ -1,10 +1,10 @@
-//! The device's state, saved as the commands that would make it again.
+//! The device's state, saved as the commands that would recreate it.
 //!
-//! So a restore has no way in of its own: it passes the checks that a guest's requests do.
+//! So a restore is no separate entry point: it passes the same checks as a guest's requests.
 //!
-//! The state is a run of frames, each a `u64` length and that many bytes, ended by an empty one.
-//! The first holds a [`Header`]. Each other holds a handle and one command; if that command makes a
-//! buffer, this is its handle. A device that is in the middle of an exchange sends only the end.
+//! The state is a list of frames, each a `u64` length and that many bytes. An empty frame ends it.
+//! The first holds a [`Header`]. Each later frame holds one command, after the handle of the buffer
+//! that the command makes, if any. In the middle of an exchange, a device sends only the end.
 
 use std::io::{BufReader, BufWriter, Read, Write};
 use std::ops::Range;
@@ -22,7 +22,7 @@ use crate::Error;
 use crate::buffers::BufferSpec;
 use crate::state::State;
 
-/// Small enough to stay in the CPU's cache between its copies.
+/// The bytes saved at once: few enough to stay in the CPU's cache between copies.
 const CHUNK: usize = 256 << 10;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -92,7 +92,7 @@ fn save_buffer(
     if buffer.file.is_some() || buffer.usage == USAGE_COMPUTE {
         return Ok(());
     }
-    // A card holds copies of the weights. Those that are still as their file has them stay there.
+    // A GPU holds copies of the weights. Those that still match their file are saved as loads.
     let mut done = 0;
     for load in state.loads_into(handle) {
         if load.to.offset >= done && state.is_as_loaded(&load, CHUNK)? {
@@ -140,7 +140,7 @@ impl<W: Write> Frames<W> {
     }
 }
 
-/// `state` must be new. Nothing may follow the state on `from` until this returns.
+/// Restores into a new `state`. Nothing may follow the saved state on `from` until this returns.
 pub(crate) fn restore(state: &mut State, from: impl Read) -> Result<ChannelState, Error> {
     let mut from = BufReader::new(from);
     let unreadable = |cause| Error::io("read the saved state")(cause);

@@ -1,4 +1,4 @@
-//! What a GPU is, how much room it has, and how fast its memory is.
+//! Finds a GPU's name, free memory and memory bandwidth.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -10,7 +10,7 @@ use crate::backend::Backend;
 use crate::gpu::{Gpu, GpuMemory};
 use crate::{Error, Ggml};
 
-/// Far more than any card's caches hold.
+/// The largest copy: far more than any GPU's caches hold.
 const MAX_BYTES: usize = 1 << 30;
 const ROUNDS: usize = 8;
 const COPIES: u32 = 4;
@@ -29,7 +29,7 @@ pub fn gpu(engine: &Path, library: &Path, measure: bool) -> Result<GpuInfo, Erro
     })
 }
 
-/// The best of several rounds.
+/// The copy bandwidth, as the best of several rounds.
 fn bandwidth(gpu: &mut Gpu, len: usize) -> Result<f64, Error> {
     let memory = GpuMemory::new(&gpu.backend, 2 * len).ok_or(Error::GpuFull)?;
     let (from, to) = (memory.span(0..len), memory.span(len..2 * len));

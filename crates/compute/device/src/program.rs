@@ -16,7 +16,6 @@ use crate::Error;
 #[derive(Debug)]
 pub struct Program {
     pub checked: check::Graph,
-    /// What the guest sent.
     source: Box<[message::Tensor]>,
     executable: Box<dyn Executable>,
     pub executor: Rc<dyn Executor>,
@@ -51,7 +50,7 @@ impl Program {
     }
 
     /// # Safety
-    /// None of the buffers that it [uses](check::Graph::uses) may have been freed.
+    /// No buffer that the graph [uses](check::Graph::uses) may have been freed.
     pub unsafe fn run(
         &self,
         buffers: &mut Buffers,

@@ -1,4 +1,4 @@
-//! The guest's questions about tensors, which a back end answers without their data.
+//! The guest's queries about tensors, which a back end answers without their data.
 
 use check::Topology;
 use ggml_sys::Op;
@@ -14,7 +14,7 @@ use crate::ggml_graph::GgmlGraph;
 pub fn decline_reason(backend: &Backend, tensors: &[Tensor]) -> Result<Option<String>, Error> {
     let node = tensors.len().checked_sub(1).ok_or(Error::EmptyQuery)?;
     let reason = match Topology::check(tensors) {
-        // SAFETY: the checker saw to its operands, and they live to the end of the statement.
+        // SAFETY: the node's operands are checked, and live to the end of the statement.
         Ok(topology) if unsafe { backend.supports(GgmlGraph::new(&topology).tensor(node)) } => {
             return Ok(None);
         }
@@ -30,7 +30,7 @@ pub fn decline_reason(backend: &Backend, tensors: &[Tensor]) -> Result<Option<St
 pub fn alloc_size(backend: &Backend, tensors: &[Tensor]) -> Result<u64, Error> {
     let node = tensors.len().checked_sub(1).ok_or(Error::EmptyQuery)?;
     let mut ggml = GgmlGraph::new(&Topology::check(tensors)?);
-    // SAFETY: the checker saw to its operands, and `ggml` keeps them alive.
+    // SAFETY: the node's operands are checked, and `ggml` keeps them alive.
     Ok(unsafe { backend.alloc_size(ggml.tensor(node)) })
 }
 
@@ -52,7 +52,7 @@ pub fn optimize(
         }
     }
     let mut graph = ggml.graph();
-    // SAFETY: the checker saw to the operands, and `ggml` keeps them alive.
+    // SAFETY: the operands are checked, and `ggml` keeps them alive.
     let pairs = unsafe { backend.optimize(&mut graph) };
     let order: Vec<u16> = ggml.nodes().iter().map(|&node| ggml.number(node)).collect();
     let dependency = |&[tensor, until]: &[*mut _; 2]| Dependency {

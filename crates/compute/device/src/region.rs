@@ -1,4 +1,4 @@
-//! Memory that tensors lie in, with a fence on each side.
+//! Memory for tensors, with guard pages on each side.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +9,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 pub const HUGE_PAGE: usize = 2 << 20;
 
-/// Vector kernels may load a little past a tensor's last byte.
+/// Padding after a region, as vector kernels may load a little past a tensor's last byte.
 const SLACK: usize = 256;
 
 /// Page-aligned memory of this process. No guest can reach it.
@@ -22,14 +22,14 @@ pub struct Region {
 }
 
 impl Region {
-    /// Takes no real memory until it is written.
+    /// A region of zeros, which takes no physical memory until it is written.
     pub fn zeroed(len: usize) -> io::Result<Self> {
         let region = Self::reserve(len, true)?;
         region.zero(len + SLACK)?;
         Ok(region)
     }
 
-    /// All of a file, read-only. Every process that maps it shares one copy.
+    /// Maps a whole file, read-only. Every process that maps it shares one copy.
     pub fn of_file(file: &File) -> io::Result<Self> {
         let len = file
             .metadata()?
@@ -90,7 +90,7 @@ impl Region {
         Ok(())
     }
 
-    /// Decoding streams through all the weights for each token, and misses the TLB at every page.
+    /// Asks for huge pages: each token streams all the weights, and misses the TLB at every page.
     fn prefer_huge_pages(&self) {
         platform::prefer_huge_pages(self.base, self.len);
     }
@@ -118,14 +118,14 @@ impl Region {
     }
 
     /// # Panics
-    /// If it is a file's.
+    /// If the region maps a file.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         assert!(self.writable, "a file's region is read-only");
         // SAFETY: mapped, writable, and borrowed from `self` alone.
         unsafe { std::slice::from_raw_parts_mut(self.base, self.len) }
     }
 
-    /// Zeroes it by giving its pages back, so that a KV cache costs only what it holds.
+    /// Zeroes the region by releasing its pages, so that a KV cache costs only what it holds.
     pub fn clear(&mut self) -> io::Result<()> {
         assert!(self.writable, "a file's region is read-only");
         self.zero(self.len + SLACK)

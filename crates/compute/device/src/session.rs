@@ -1,4 +1,4 @@
-//! One guest's time with the device: its requests, and the pauses between them.
+//! One guest's session: its requests, and speculation between them.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -17,7 +17,7 @@ use crate::{Error, persist};
 /// The device, whatever carries its messages: a VM, a process or a test.
 #[derive(Debug)]
 pub struct Session {
-    // First, as it holds on to parts of the state.
+    // Dropped first, as it refers to parts of the state.
     speculator: Option<Speculator>,
     state: State,
     /// How long the device has worked since its last reply.
@@ -36,14 +36,14 @@ impl Session {
         })
     }
 
-    /// From now on it computes only when the scheduler at the far end lets it.
+    /// Connects a scheduler. From now on the device computes only in the turns that it is granted.
     pub fn take_turns(&mut self, scheduler: UnixStream) -> Result<(), Error> {
         let meter = self.meter_file.as_ref().map(File::try_clone).transpose();
         self.state.turns = Turns::new(scheduler, meter.map_err(Error::io("share the meter"))?);
         Ok(())
     }
 
-    /// `at` is where the channel stands, unless that is in the middle of an exchange.
+    /// Saves the state. `at` is the channel's state, or `None` in the middle of an exchange.
     pub fn save(&mut self, at: Option<ChannelState>, out: impl Write) -> Result<(), Error> {
         if let Some(speculator) = &mut self.speculator {
             speculator.cancel(&mut self.state)?;
@@ -51,7 +51,7 @@ impl Session {
         persist::save(&mut self.state, at, out)
     }
 
-    /// For a new session.
+    /// Restores a saved state. The session must be new.
     pub fn restore(&mut self, saved: impl Read) -> Result<ChannelState, Error> {
         let position = persist::restore(&mut self.state, saved)?;
         self.state.meter = Meter::default();
@@ -62,7 +62,7 @@ impl Session {
         self.state.meter
     }
 
-    /// Tells the device how long the guest took over the request that it is about to handle.
+    /// Records how long the guest took over the request that is about to be handled.
     pub fn add_pause(&mut self, pause: Pause) {
         let worked = std::mem::take(&mut self.worked);
         self.state.meter.add_pause(pause, worked);
@@ -84,7 +84,7 @@ impl Session {
         outcome.and(self.publish())
     }
 
-    /// Uses the pause after a reply to compute the next token, if that is likely to pay.
+    /// Computes the next token speculatively after a reply, if that is likely to pay.
     pub fn speculate(&mut self) -> Result<(), Error> {
         let start = Instant::now();
         if !self.speculator.as_mut().is_some_and(Speculator::predict) {
@@ -101,7 +101,7 @@ impl Session {
         self.publish()
     }
 
-    /// Ends a stretch of work. The time that it spent waiting for turns was not work.
+    /// Finishes queued work, ends the turn and meters the time. Waiting for turns is not busy time.
     fn end_work(&mut self, since: Instant) {
         self.state.buffers.finish();
         let waited = self.state.turns.release();

@@ -18,13 +18,13 @@ use crate::turn::Turns;
 use crate::weights::Weights;
 use crate::{Error, Ggml, query};
 
-/// A guest cannot make the device say more than this many different things.
+/// The most distinct lines that a guest can make the device log.
 const MAX_LOG_LINES: usize = 256;
 
-/// A model has a few thousand weights. Further loads are saved as bytes, like any others.
+/// The most loads recorded. A model has a few thousand weights. Further loads are saved as bytes.
 const MAX_LOADS: usize = 1 << 16;
 
-/// Takes the next piece of a reply.
+/// A sink for the parts of a reply.
 pub type Reply<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), channel::Error>;
 
 #[derive(Debug)]
@@ -32,10 +32,10 @@ pub struct State {
     // Fields drop in this order, and each of the first three points into the next.
     slots: [Option<Rc<Program>>; GRAPH_SLOTS as usize],
     pub buffers: Buffers,
-    /// By the guest's numbers for them: the card, if there is one, and then the CPU.
+    /// Indexed by the guest's device numbers: the GPU, if there is one, and then the CPU.
     executors: Vec<Rc<dyn Executor>>,
     files: Vec<Rc<Weights>>,
-    /// What has been copied from the files into buffers that still exist.
+    /// The copies from attached files into buffers that still exist.
     loads: Vec<Load>,
     pub meter: Meter,
     pub turns: Turns,
@@ -154,13 +154,12 @@ impl State {
         program.ok_or(Error::EmptySlot(slot))
     }
 
-    /// With their slots.
     pub fn programs(&self) -> impl Iterator<Item = (u64, &Program)> {
         let slots = (0..).zip(&self.slots);
         slots.filter_map(|(slot, program)| Some((slot, program.as_deref()?)))
     }
 
-    /// The guest's number for the card, or for the CPU.
+    /// The guest's number for the GPU, or for the CPU.
     pub fn device_number(&self, is_gpu: bool) -> u64 {
         if is_gpu {
             0
@@ -174,7 +173,7 @@ impl State {
         number.expect("only attached files are mapped") as u64
     }
 
-    /// In the order of their places.
+    /// The loads into `buffer`, by rising offset.
     pub fn loads_into(&self, buffer: Handle) -> Vec<Load> {
         let mut loads = self.loads.clone();
         loads.retain(|load| load.to.buffer == buffer);
@@ -182,7 +181,7 @@ impl State {
         loads
     }
 
-    /// Whether the place of `load` still holds the file's bytes. It reads `step` of them at a time.
+    /// Whether the target of `load` still holds the file's bytes. Compares `step` bytes at a time.
     pub fn is_as_loaded(&mut self, load: &Load, step: usize) -> Result<bool, Error> {
         let file = numbered(&self.files, load.file).ok_or(Error::NoFile(load.file))?;
         let range = file.range(load.offset, load.size)?;
@@ -218,8 +217,8 @@ impl State {
         })
     }
 
-    /// llama.cpp builds the same graph anew for each request. The program that we still have needs
-    /// no checking, and a card has already compiled it.
+    /// Puts a graph in a slot. llama.cpp rebuilds the same graph for each request, so an equal
+    /// cached program is reused: it needs no checking, and a GPU has already compiled it.
     fn define(
         &mut self,
         slot: u64,
@@ -236,7 +235,7 @@ impl State {
         Ok(())
     }
 
-    /// What a card declines goes to the host's CPU, and what that declines to the guest's.
+    /// Answers `SupportsOp`. Declined ops fall from the GPU to the host's CPU, then to the guest's.
     fn supports(&mut self, backend: &Backend, tensors: &[Tensor]) -> Result<bool, Error> {
         let Some(decline_reason) = query::decline_reason(backend, tensors)? else {
             return Ok(true);

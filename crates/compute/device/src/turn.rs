@@ -13,14 +13,14 @@ use libloading::os::unix::Library;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
-/// The cost of the piece between two pauses, as bytes that could be read in its time. A device that
-/// is alone pauses too, or a long prompt would keep a newcomer waiting.
+/// The cost of a segment between preemption points, as the bytes that could be read in its time. A
+/// device that is alone has such points too, or a long prompt would keep a newcomer waiting.
 const SHARED_SEGMENT: u64 = 64 << 20;
 const EXCLUSIVE_SEGMENT: u64 = 2 << 30;
 
 #[derive(Debug, Default)]
 pub(crate) struct Turns {
-    /// Without one, every turn is granted.
+    /// Without a scheduler, every turn is granted.
     scheduler: Option<UnixStream>,
     meter: Option<File>,
     standing: Option<Resource>,
@@ -45,8 +45,8 @@ impl Turns {
         }
     }
 
-    /// Waits until the device may compute, and returns the cost of the piece that it may run.
-    /// `finish` waits for the work that it has begun.
+    /// Waits until the device may compute, and returns the cost of the segment that it may run.
+    /// `finish` waits for the work that the device has begun.
     pub fn acquire(&mut self, resource: Resource, work: Work, finish: impl FnOnce()) -> u64 {
         let lasts = |turn: &Turn| {
             turn.resource == resource
@@ -57,7 +57,7 @@ impl Turns {
             if self.held.is_some() {
                 finish();
             }
-            // The scheduler went with its gateway. That is no reason for this VM to end.
+            // The scheduler ended with its gateway, which is no reason for this VM to end.
             let grant = self.ask(resource, work).unwrap_or_else(|_| {
                 self.scheduler = None;
                 Grant::STANDING
@@ -72,14 +72,13 @@ impl Turns {
         });
         self.held = Some(turn);
         match (resource, turn.grant) {
-            // A card compiles a graph whole.
+            // A GPU compiles a graph whole.
             (Resource::Gpu, _) => u64::MAX,
             (Resource::Cpu, Grant::STANDING) => EXCLUSIVE_SEGMENT,
             (Resource::Cpu, Grant { bytes, .. }) => SHARED_SEGMENT.min(bytes - turn.spent),
         }
     }
 
-    /// The most that the present turn allows.
     pub fn threads(&self) -> u16 {
         let granted = self
             .held
@@ -93,12 +92,12 @@ impl Turns {
         }
     }
 
-    /// Since the last [`Self::release`].
+    /// The time spent waiting for turns since the last [`Self::release`].
     pub fn waited(&self) -> Duration {
         self.waited
     }
 
-    /// Ends the turn, if it has one. Returns how long it has waited since the last call.
+    /// Ends the current turn, if any. Returns the time spent waiting since the last call.
     pub fn release(&mut self) -> Duration {
         if let Some(turn) = self.held {
             // A failure shows at the next turn.
@@ -130,7 +129,7 @@ impl Turns {
         grant.expect("the iterator has no end")
     }
 
-    /// A recall is all that can come unasked. It is read along with the next grant.
+    /// Whether a recall, the only unrequested message, is waiting. It is read with the next grant.
     fn is_recalled(&self) -> io::Result<bool> {
         let mut fds = [PollFd::new(self.link()?, PollFlags::IN)];
         Ok(rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())))? > 0)
@@ -157,7 +156,7 @@ impl Turns {
     }
 }
 
-/// OpenMP's threads spin for milliseconds after a graph, on cores that are now another device's.
+/// Stops OpenMP's threads, which spin for milliseconds after a graph, on another device's cores.
 fn release_threads() {
     type Pause = unsafe extern "C" fn(c_int) -> c_int;
     const SOFT: c_int = 1;

@@ -52,7 +52,7 @@ impl Weights {
         self.pack.as_ref()?.find(backend, offset, plain)
     }
 
-    /// The same for our kernels.
+    /// Our kernels' packed copy of the tensor at `offset` in the file, if there is one.
     pub fn strips(&self, offset: u64, layout: &Layout) -> Option<&[u8]> {
         self.pack.as_ref()?.strips(offset, layout)
     }

@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::{Error, Ggml, Links, pack, probe, serve};
 
-/// What the device may take beyond its quota: the kernels' working memory, stacks and cached graphs.
+/// Memory allowed beyond the quota, for the kernels' working memory, stacks and cached graphs.
 const HEADROOM: u64 = 2 << 30;
 const STACK: u64 = 8 << 20;
 
@@ -55,7 +55,7 @@ pub fn main(description: RawFd) -> Result<(), Error> {
                     .memory_quota
                     .saturating_add(HEADROOM + STACK * u64::from(config.threads)),
             );
-            // It fails if the user's own limit is lower still. A Mac refuses it or does not keep it.
+            // This fails if the user's own limit is lower. A Mac refuses the limit or ignores it.
             let _ = setrlimit(
                 Resource::Data,
                 Rlimit {

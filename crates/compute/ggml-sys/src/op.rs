@@ -4,7 +4,7 @@ use std::fmt;
 
 macro_rules! ops {
     ($($variant:ident $name:literal,)*) => {
-        /// An operation. Its number is its place in the list.
+        /// An operation. Its number is its index in the list.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(u32)]
         pub enum Op { $($variant,)* }
@@ -12,7 +12,6 @@ macro_rules! ops {
         impl Op {
             pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
-            /// What `ggml_op_name` calls it.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)* }
             }
@@ -129,7 +128,7 @@ impl Op {
         Self::ALL.get(raw as usize).copied()
     }
 
-    /// Whether it only describes memory, so that no kernel runs for it.
+    /// Whether the op only describes memory, so that no kernel runs for it.
     pub const fn is_empty(self) -> bool {
         matches!(
             self,

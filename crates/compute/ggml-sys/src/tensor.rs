@@ -8,7 +8,7 @@ use crate::backend::Buffer;
 
 pub const MAX_DIMS: usize = 4;
 pub const MAX_SRC: usize = 10;
-/// In 32-bit words.
+/// The size of an op's parameters, in 32-bit words.
 pub const MAX_OP_PARAMS: usize = 16;
 
 pub const FLAG_INPUT: u32 = 1;
@@ -56,7 +56,7 @@ impl Tensor {
         padding: [0; 8],
     };
 
-    /// Bytes from its first to its last, as `ggml_nbytes` counts them. `None` for an unknown type.
+    /// The tensor's size in bytes, as `ggml_nbytes` counts it. `None` for an unknown type.
     pub fn span(&self) -> Option<u64> {
         let r#type = Type::from_raw(self.r#type)?;
         if self.ne.contains(&0) {
@@ -78,7 +78,7 @@ impl Tensor {
 #[repr(C)]
 pub struct HashSet {
     pub size: usize,
-    /// One bit a slot.
+    /// A bit for each slot.
     pub used: *mut u32,
     pub keys: *mut *mut Tensor,
 }
@@ -111,12 +111,12 @@ pub struct Graph {
     pub use_counts: *mut u32,
     pub visited_hash_set: HashSet,
     pub order: u32,
-    /// Equal in two graphs only if they are the same graph. Zero promises nothing.
+    /// An id that two graphs share only if they are the same graph. Zero promises nothing.
     pub uid: u64,
 }
 
 impl Graph {
-    /// A graph of `nodes` that has no use counts and no uid. It is good for as long as they are.
+    /// A graph of `nodes` without use counts or a uid. It is valid while `nodes` is.
     pub fn of(nodes: &mut [*mut Tensor]) -> Self {
         Self {
             size: 0,
@@ -145,11 +145,11 @@ impl Graph {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct CustomParams {
-    /// Each thread calls it with the node, its own index, the number of threads, and `userdata`.
+    /// Each thread calls this with the node, its own index, the thread count and `userdata`.
     pub fun: unsafe extern "C" fn(*mut Tensor, c_int, c_int, *mut c_void),
     pub n_tasks: c_int,
     pub userdata: *mut c_void,
 }
 
-/// As a number of tasks, one for each thread.
+/// The `n_tasks` that means one task for each thread.
 pub const N_TASKS_MAX: c_int = -1;

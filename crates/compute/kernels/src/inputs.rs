@@ -18,7 +18,7 @@ pub enum InputForm {
     Block256,
 }
 
-/// So many columns of an input, in one of its forms.
+/// A block of [`Self::COLUMNS`] columns of an input, in one form.
 pub trait Input: FromBytes + IntoBytes + Immutable + KnownLayout + Debug {
     const FORM: InputForm;
     const COLUMNS: usize;
@@ -33,7 +33,7 @@ pub struct Block32 {
     pub codes: [Codes; 8],
     pub scale: f32,
     pub sum: i32,
-    /// What starts a dot product with weights whose codes are 16 too high.
+    /// The initial value of a dot product with weights whose codes are 16 too high.
     pub offset: [i16; 2],
 }
 
@@ -42,9 +42,9 @@ pub struct Block32 {
 pub struct Block256 {
     pub codes: [Codes; 64],
     pub scale: f32,
-    /// Of each 32 codes, in the order 0 and 2, 1 and 3, 4 and 6, 5 and 7.
+    /// The sum of each 32 codes, in the order 0 and 2, 1 and 3, 4 and 6, 5 and 7.
     pub sums: [[i16; 2]; 4],
-    /// For each 16 codes, what starts a dot product with weights whose codes are 32 too high.
+    /// For each 16 codes, the initial value of a dot product with codes that are 32 too high.
     pub offsets: [[i16; 2]; 16],
 }
 
@@ -59,7 +59,7 @@ impl InputForm {
         }
     }
 
-    /// `out` has the [size](Self::row_bytes) of a row, and is aligned to 4.
+    /// Converts a row to this form. `out` has the [size](Self::row_bytes) of a row, aligned to 4.
     #[inline(always)]
     pub fn convert<S: Simd>(self, s: S, row: &[Lanes], out: &mut [u8]) {
         const FITS: &str = "it has room for whole blocks";
@@ -84,7 +84,7 @@ impl InputForm {
 }
 
 /// The scale of a block, and the factor that turns its values into codes. A block with an infinity
-/// or a NaN has no codes, and its scale makes its products NaN. Nor has one of tiny values.
+/// or a NaN has no codes, and its scale makes its products NaN. Tiny values have no codes either.
 #[inline(always)]
 fn scales(peak: f32) -> (f32, Option<f32>) {
     let factor = 127.0 / peak;
@@ -143,7 +143,6 @@ impl Block32 {
         }
     }
 
-    /// The scalar reference for a dot product.
     pub fn dot(&self, weight: impl Fn(usize) -> i32) -> i32 {
         dot(&self.codes, weight)
     }
@@ -167,7 +166,6 @@ impl Block256 {
         }
     }
 
-    /// The scalar reference for a dot product.
     pub fn dot(&self, weight: impl Fn(usize) -> i32) -> i32 {
         dot(&self.codes, weight)
     }

@@ -38,7 +38,7 @@ pub use team::Threads;
 
 use crate::team::{Leader, Team};
 
-/// An index in a tensor's data that names nothing.
+/// An out-of-range index in a tensor's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("tensor {tensor} holds the index {value}, which is not under {limit}")]
 pub struct BadIndex {
@@ -60,12 +60,10 @@ pub fn supports(kernel: &Kernel) -> bool {
 #[derive(Debug)]
 pub struct Runner {
     isa: Isa,
-    /// One for each thread.
     scratch: Vec<Mutex<Scratch>>,
     inputs: project::SharedInputs,
 }
 
-/// One thread's working memory.
 #[derive(Debug, Default)]
 struct Scratch {
     pipeline: pipeline::Scratch,
@@ -74,7 +72,7 @@ struct Scratch {
 }
 
 impl Runner {
-    /// It uses at most `threads` of those that it is lent.
+    /// A runner that uses at most `threads` of the threads that it is lent.
     pub fn new(isa: Isa, threads: usize) -> Self {
         Self {
             isa,
@@ -114,7 +112,7 @@ impl Runner {
     }
 }
 
-/// What a kernel works with. One exists only inside [`Runner::run`], under its promises.
+/// A kernel's context. It exists only inside [`Runner::run`], whose safety conditions hold.
 struct Context<'a> {
     isa: Isa,
     memory: &'a Bindings,

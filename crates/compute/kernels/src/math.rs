@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use crate::simd::{LANES, Simd};
 
-/// Within these, `exp` is a normal number.
+/// The arguments for which `exp` is a normal number.
 const EXP_RANGE: [f32; 2] = [-86.0, 88.0];
 /// ln 2, as a part that multiplies exactly and the rest.
 const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
@@ -19,7 +19,7 @@ const SERIES: [f32; 7] = [
     1.0,
 ];
 
-/// Good to 3 parts in 10^7. An argument is clamped to [`EXP_RANGE`], and a NaN to its low end.
+/// `e^x`, to 3 parts in 10^7. `x` is clamped to [`EXP_RANGE`], and a NaN to its low end.
 #[inline(always)]
 pub fn exp<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     let x = s.min(s.max(x, s.splat(EXP_RANGE[0])), s.splat(EXP_RANGE[1]));
@@ -41,14 +41,14 @@ pub fn gated<S: Simd>(s: S, gate: S::Floats, x: S::Floats) -> S::Floats {
     s.mul(s.div(gate, s.add(s.splat(1.0), falling)), x)
 }
 
-/// NaN unless `x` is finite.
+/// `tanh(x)`, or NaN unless `x` is finite.
 #[inline(always)]
 pub fn tanh<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     let (rising, one) = (exp(s, s.add(x, x)), s.splat(1.0));
     s.add(s.div(s.sub(rising, one), s.add(rising, one)), s.sub(x, x))
 }
 
-/// The greater of `peak` and the bits of `x`'s magnitude. As integers, those put NaN above infinity.
+/// The greater of `peak` and the bits of `|x|`. Compared as integers, NaN is above infinity.
 #[inline(always)]
 pub fn peak<S: Simd>(s: S, peak: S::Words, x: S::Floats) -> S::Words {
     s.max_signed(peak, s.and(s.bits(x), s.splat_word(u32::MAX >> 1)))

@@ -9,25 +9,23 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::BadIndex;
 
-/// Where a tensor lies.
 #[derive(Clone, Copy, Debug)]
 pub struct Binding {
-    /// The first byte of its place.
+    /// The first byte of the tensor's extent.
     pub data: *mut u8,
-    /// Its [packed](crate::Format::pack) copy, if it has one.
+    /// The tensor's [packed](crate::Format::pack) copy, if it has one.
     pub packed: Option<*const [u8]>,
 }
 
-/// Where each tensor of one graph lies.
 #[derive(Debug)]
 pub struct Bindings(Vec<Option<Binding>>);
 
-// SAFETY: it is only addresses, which are followed under the promises of `Runner::run`.
+// SAFETY: these are only addresses, dereferenced under the safety conditions of `Runner::run`.
 unsafe impl Sync for Bindings {}
 
 impl Bindings {
     /// # Safety
-    /// Each `data` must be the address of its view's place, and each `packed` be read-only.
+    /// Each `data` must be the address of its view's extent, and each `packed` be read-only.
     pub unsafe fn new(graph: &Graph, mut bind: impl FnMut(&View) -> Binding) -> Self {
         let views = (0..graph.extents().len()).map(|tensor| graph.view(tensor));
         Self(views.map(|view| view.as_ref().map(&mut bind)).collect())
@@ -45,7 +43,7 @@ impl Bindings {
                 len: to_usize(view.extent.size),
                 owner: PhantomData,
             },
-            // SAFETY: it is read-only, and mapped while kernels run.
+            // SAFETY: the pack is read-only, and mapped while kernels run.
             packed: binding.packed.map(|packed| unsafe { &*packed }),
         }
     }
@@ -74,7 +72,7 @@ impl<'a> Bytes<'a> {
     /// `count` elements, from the byte at `offset`.
     #[inline(always)]
     pub fn get<T: FromBytes + Immutable>(&self, offset: usize, count: usize) -> &'a [T] {
-        // SAFETY: it is in bounds and aligned, any bytes are a `T`, and writers keep out of its way.
+        // SAFETY: the part is in bounds and aligned, any bytes are a `T`, and no thread writes it.
         unsafe { &*self.part(offset, count) }
     }
 
@@ -86,11 +84,11 @@ impl<'a> Bytes<'a> {
         offset: usize,
         count: usize,
     ) -> &'a mut [T] {
-        // SAFETY: it is in bounds and aligned, any bytes are a `T`, and the caller promises the rest.
+        // SAFETY: the part is in bounds and aligned, any bytes are a `T`; the rest is promised.
         unsafe { &mut *self.part(offset, count) }
     }
 
-    /// For a prefetch, so it is not checked.
+    /// An unchecked address, for prefetching only.
     #[inline(always)]
     pub fn address(&self, offset: usize) -> *const u8 {
         self.start.wrapping_add(offset)
@@ -139,7 +137,7 @@ impl<'a> Tensor<'a> {
         row * self.nb[1] + plane * self.nb[2] + cube * self.nb[3]
     }
 
-    /// The offset of the row that stands for `row` of a larger tensor, over which this one repeats.
+    /// The offset of the row that broadcasts to `row` of a larger tensor.
     #[inline(always)]
     pub fn repeated_offset(&self, row: Row) -> usize {
         let wrap = |axis: usize| match self.ne[axis + 1] {
@@ -149,13 +147,13 @@ impl<'a> Tensor<'a> {
         self.offset([wrap(0), wrap(1), wrap(2)])
     }
 
-    /// A whole row of a type that is not quantised. Rows repeat.
+    /// A whole row of a type that is not quantised. Rows broadcast.
     #[inline(always)]
     pub fn elements<T: FromBytes + Immutable>(&self, row: Row) -> &'a [T] {
         self.bytes.get(self.repeated_offset(row), self.ne[0])
     }
 
-    /// How many bytes so many elements of a row take.
+    /// The size in bytes of `elements` elements of a row.
     #[inline(always)]
     pub fn bytes_for(&self, elements: usize) -> usize {
         elements / to_usize(self.r#type.block_elements()) * to_usize(self.r#type.block_bytes())
@@ -171,7 +169,7 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    /// An element that must name one of `limit` things, or lie in `none`.
+    /// Reads an index, which must be under `limit` or lie in `none`.
     #[inline(always)]
     pub fn index(
         &self,

@@ -9,7 +9,7 @@ use crate::simd::{LANES, Lanes, Simd, padded};
 
 #[derive(Debug, Default)]
 pub struct Scratch {
-    /// Its last vector is filled up with zeros.
+    /// The current row. Its last vector is padded with zeros.
     row: Vec<Lanes>,
     /// Each pair's cosine and sine.
     rotations: Vec<[f32; 2]>,

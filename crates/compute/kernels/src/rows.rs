@@ -40,7 +40,7 @@ pub fn run(context: &mut Context, step: &Rows) -> Result<(), BadIndex> {
     Ok(())
 }
 
-/// Checks that each cell is under `limit`, and tells whether each is past the one before.
+/// Checks that each cell is under `limit`, and returns whether the cells strictly increase.
 fn is_rising(cells: &Tensor, limit: usize) -> Result<bool, BadIndex> {
     let (mut last, mut is_rising) = (None, true);
     for column in 0..cells.ne[0] {

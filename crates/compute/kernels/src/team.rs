@@ -1,9 +1,8 @@
 //! Shares out each loop of a kernel among borrowed threads.
 //!
-//! One thread leads: it runs the steps, and posts their loops. The others help with whatever is
-//! posted. Each thread has a part of the items, so that it reads memory in one sweep. When that is
-//! done it steals from the others, so a thread that loses its core holds up only the run that it
-//! has claimed.
+//! One thread leads: it runs the steps, and posts their loops. The others help. Each thread has a
+//! partition of the items, so that it reads memory in one sweep. It then steals from the others, so
+//! a thread that loses its core holds up only the run that it has claimed.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,17 +14,16 @@ use std::time::{Duration, Instant};
 /// How long a thread spins before it sleeps. The gaps between loops are far shorter.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// A pool of threads. Ours would compete for cores with ggml's, so ggml lends its own.
+/// A thread pool. A pool of our own would compete for cores with ggml's, so we borrow ggml's.
 pub trait Threads {
     /// Calls `work(index, count)` once on each of `count` threads, and waits for them all.
     fn run(&self, work: &(dyn Fn(usize, usize) + Sync));
 }
 
-/// `T` is each thread's scratch space.
+/// A work-stealing team of threads. `T` is each thread's scratch space.
 pub struct Team<T: 'static> {
-    /// Valid while `unfinished` is above 0.
+    /// The current loop. Valid while `unfinished` is above 0.
     job: AtomicPtr<Job<'static, T>>,
-    /// One for each thread.
     parts: Vec<Partition>,
     unfinished: AtomicUsize,
     grain: AtomicUsize,
@@ -35,11 +33,11 @@ pub struct Team<T: 'static> {
     condvar: Condvar,
 }
 
-/// Claiming from one part does not take another's cache line from its thread.
+/// One thread's share of a loop, aligned so that no two partitions share a cache line.
 #[derive(Default)]
 #[repr(align(128))]
 struct Partition {
-    /// How many items are left, at its end.
+    /// The number of items that are left, at the partition's end.
     unclaimed: AtomicUsize,
 }
 
@@ -122,7 +120,7 @@ impl<T: Send + 'static> Team<T> {
         }
     }
 
-    /// Whoever makes `is_ready` true must then [wake](Self::wake) the sleepers.
+    /// Spins and then sleeps until `is_ready`. Whoever makes it true must call [`Self::wake`].
     fn wait(&self, is_ready: impl Fn() -> bool) {
         let mut start = None;
         loop {
@@ -183,7 +181,7 @@ impl<T: Send> Leader<'_, T> {
     }
 }
 
-/// Those of `count` items that are in a thread's part.
+/// The range of `count` items that is in partition `part`.
 fn items(count: usize, part: usize, threads: usize) -> Range<usize> {
     (count * part).div_ceil(threads)..(count * (part + 1)).div_ceil(threads)
 }

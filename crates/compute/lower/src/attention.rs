@@ -6,7 +6,7 @@ use ggml_sys::Op;
 use crate::Kernel;
 use crate::nodes::{Match, Nodes};
 
-/// These two bound the scores and the sums that a thread keeps in its scratch space.
+/// Bounds on the scores and the sums that a thread keeps in its scratch space.
 const MAX_KEYS: u64 = 1 << 22;
 const MAX_WIDTH: u64 = 1 << 11;
 
@@ -16,28 +16,27 @@ const MAX_WIDTH: u64 = 1 << 11;
 pub struct Attention {
     /// F32, by width, query, head and sequence.
     pub queries: View,
-    /// By width, cell, head and sequence. Runs of query heads share a head, and so for sequences.
+    /// By width, cell, head and sequence. Consecutive query heads share a head, as do sequences.
     pub keys: View,
-    /// Like `keys`, but for its type and its width.
+    /// Like `keys`, except for the type and the width.
     pub values: View,
     /// I32s, by key and sequence, that name each key's cell, or are negative for none. They are
     /// data, and not yet checked. Without them the keys are all the cells.
     pub cells: Option<View>,
-    /// F16, by key, query, 1 and sequence. Its sequences repeat if they are fewer.
+    /// F16, by key, query, 1 and sequence. Sequences broadcast.
     pub mask: Option<View>,
     /// For each head, the F32 score of a further key whose value is zero.
     pub sinks: Option<View>,
     /// Dense F32, by width, head, query and sequence.
     pub result: View,
     pub scale: f32,
-    /// If not 0, scores are squashed by `tanh` to lie within this.
+    /// The soft cap. If it is not 0, `tanh` squashes the scores to lie within it.
     pub cap: f32,
     /// If above 0, each head scales the mask by its own ALiBi slope.
     pub max_bias: f32,
 }
 
 impl Attention {
-    /// How many keys each query has.
     pub fn key_count(&self) -> u64 {
         (self.cells).map_or(self.keys.layout.ne[1], |cells| cells.layout.ne[0])
     }

@@ -14,10 +14,9 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// Whether threads can share its work so that none reads or writes bytes that another writes.
+    /// Whether threads can share the step so that none reads or writes bytes that another writes.
     ///
-    /// Only an elementwise operand may be the result itself: one thread then reads an element, and
-    /// writes it.
+    /// Only an elementwise operand may be the result itself: one thread reads and writes it.
     pub(crate) fn is_sound(&self) -> bool {
         match self {
             // The input and the experts' numbers have been read in full before anything is written.

@@ -1,4 +1,4 @@
-//! Lowers a checked graph to a [`Plan`]: a list of fused steps, with the points where it may pause.
+//! Lowers a checked graph to a [`Plan`]: a list of fused steps, with their preemption points.
 //!
 //! A plan names no hardware. An executor says which [`Kernel`]s it has, and every other node is left
 //! to ggml.

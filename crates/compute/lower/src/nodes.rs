@@ -5,7 +5,7 @@ use ggml_sys::{FLAG_OUTPUT, Op, Type};
 
 use crate::Kernel;
 
-/// A kernel, and the nodes that it computes. Nodes go by their tensor numbers.
+/// A matched kernel, and the tensor numbers of the nodes that it computes.
 pub struct Match {
     pub kernel: Kernel,
     pub nodes: Vec<usize>,
@@ -57,13 +57,13 @@ impl<'a> Nodes<'a> {
         self.view(tensor).filter(is_floats)
     }
 
-    /// An operand whose rows are as long as the result's. The checker saw that its rows broadcast.
+    /// An operand whose rows are as long as the result's. The checker ensures that they broadcast.
     pub fn row_operand(&self, node: usize, slot: usize) -> Option<View> {
         let width = self.tensor(node).layout.ne[0];
         (self.floats(self.source(node, slot)?)).filter(|it| it.layout.ne[0] == width)
     }
 
-    /// Whether a tensor is read just so many times, here or elsewhere, and never by the guest.
+    /// Whether a tensor is read exactly `reads` times, here or elsewhere, and never by the guest.
     fn is_private(&self, number: usize, reads: usize) -> bool {
         let tensor = self.tensor(number);
         tensor.flags & FLAG_OUTPUT == 0
@@ -78,7 +78,7 @@ impl<'a> Nodes<'a> {
 
     /// Whether `tensor` is all of `node`'s elements in their order, through views with one reader.
     pub fn is_reshape_of(&self, mut tensor: usize, node: usize) -> bool {
-        /// More than llama.cpp stacks.
+        /// More views than llama.cpp stacks.
         const MAX_VIEWS: usize = 4;
         let whole = |it| self.view(it).filter(|it| it.layout.is_contiguous());
         let Some((outer, inner)) = whole(tensor).zip(whole(node)) else {

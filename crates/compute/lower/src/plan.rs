@@ -1,4 +1,4 @@
-//! A graph as a list of steps, and the pieces into which a turn's budget cuts that list.
+//! A graph as a list of steps, and the segments into which a turn's budget cuts that list.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::{Kernel, attention, project, rows, traffic};
 /// A CPU multiplies about this many pairs in the time that it takes to read a byte.
 const PRODUCTS_PER_BYTE: u64 = 4;
 
-/// The fewest queries in a band. With fewer, ggml would use another kernel, which rounds otherwise.
+/// The fewest queries in a chunk. With fewer, ggml would use a kernel that rounds differently.
 const MIN_CHUNK: u64 = 64;
 
 /// All that an executor needs to run a graph again and again.
@@ -24,7 +24,7 @@ pub struct Plan {
     kernels: usize,
 }
 
-/// Steps that may run once `indices` have passed.
+/// The steps of one slice. They may run once `indices` have passed their check.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Section {
@@ -35,13 +35,13 @@ pub struct Section {
 #[derive(Debug)]
 pub struct Step {
     pub action: Action,
-    /// The weights, KV cache and inputs that it reads.
+    /// The bytes of weights, KV cache and inputs that the step reads.
     bytes: u64,
-    /// Its time, as the bytes that could be read in that.
+    /// The step's time, as the bytes that could be read in that time.
     cost: u64,
-    /// Only products and attention have a pause after them, so none falls inside a fusion of ggml's.
+    /// Only products and attention end in a preemption point, so none falls inside a ggml fusion.
     is_preemptible: bool,
-    /// The queries of an attention that can be run in bands.
+    /// The query count of an attention that can run in chunks.
     queries: Option<u64>,
 }
 
@@ -49,22 +49,22 @@ pub struct Step {
 #[expect(clippy::large_enum_variant, reason = "most steps are kernels")]
 pub enum Action {
     Kernel(Kernel),
-    /// One node for ggml, with the views before it. They are counted among the nodes alone.
+    /// One node for ggml, with the views before it, as indices into the graph's nodes.
     Engine(Range<usize>),
 }
 
-/// The work between two pauses.
+/// The work between two preemption points.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Segment {
     pub steps: Range<usize>,
-    /// If it is only some of the queries of one attention. Each query's result depends on no other.
+    /// The queries, if this is only part of one attention. No query's result depends on another.
     pub chunk: Option<Range<u64>>,
     pub bytes: u64,
 }
 
 impl Plan {
-    /// `slices` must be those of `graph`. `supports` tells whether the executor has a kernel.
+    /// Lowers `graph`, given its `slices`. `supports` tells whether the executor has a kernel.
     pub fn new(graph: &Graph, slices: &[Slice], supports: Option<fn(&Kernel) -> bool>) -> Self {
         let (nodes, tensors) = (Nodes::new(graph), graph.topology().tensors());
         let order = Vec::from_iter((0..tensors.len()).filter(|&it| tensors[it].is_node));
@@ -112,25 +112,24 @@ impl Plan {
         &self.sections
     }
 
-    /// The weights, KV cache and inputs that one run reads.
+    /// The bytes of weights, KV cache and inputs that one run reads.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    /// How many of its steps are kernels.
     pub fn kernels(&self) -> usize {
         self.kernels
     }
 
-    /// How many columns its first product has: about the tokens of its batch.
+    /// The number of columns in the first product: about the tokens in the batch.
     pub fn tokens(&self) -> u64 {
         self.tokens
     }
 
-    /// The piece of `section` that follows `last`. It ends at the first pause past `budget`.
+    /// The segment of `section` after `last`. It ends at the first preemption point past `budget`.
     ///
-    /// Attention's cost grows with the context, so that one step of a long prompt could keep other
-    /// devices waiting for seconds. One that is past the budget by itself is cut into bands.
+    /// Attention's cost grows with the context, so one step of a long prompt could keep other
+    /// devices waiting for seconds. An attention over the budget by itself is cut into chunks.
     pub fn next_segment(&self, section: &Section, last: Option<&Segment>, budget: u64) -> Segment {
         if let Some(last) = last
             && let Some(done) = self.unfinished(last)
@@ -167,13 +166,13 @@ impl Plan {
         })
     }
 
-    /// The first query that is left after a band, if any is.
+    /// The first query that is left after a chunk, if any is.
     fn unfinished(&self, segment: &Segment) -> Option<u64> {
         let done = segment.chunk.as_ref()?.end;
         (Some(done) < self.steps[segment.steps.start].queries).then_some(done)
     }
 
-    /// The last band takes what is left over, and counts the step's bytes.
+    /// The chunk from query `start`. The last takes the remainder, and counts the step's bytes.
     fn chunk(&self, index: usize, start: u64) -> Segment {
         let step = &self.steps[index];
         let queries = step.queries.expect("only attention has chunks");
@@ -205,7 +204,7 @@ impl Step {
         }
         let first = &tensors[nodes[0]];
         let [.., queries, sequences] = first.layout.ne;
-        // In ggml's band, a second sequence's results would not follow the first's.
+        // In ggml's chunk, a second sequence's results would not follow the first's.
         let has_chunks = first.op == Op::FlashAttnExt
             && queries >= 2 * MIN_CHUNK
             && (sequences == 1 || matches!(action, Action::Kernel(_)));
@@ -219,7 +218,7 @@ impl Step {
     }
 }
 
-/// The best kernel for the first of `pending`, with whichever later nodes it takes along.
+/// The best kernel for the first of `pending`, with the later nodes that it fuses.
 fn fuse(nodes: &Nodes, pending: &[usize], supports: fn(&Kernel) -> bool) -> Option<Match> {
     (attention::matches(nodes, pending[0]).into_iter())
         .chain(project::matches(nodes, pending))
@@ -227,7 +226,7 @@ fn fuse(nodes: &Nodes, pending: &[usize], supports: fn(&Kernel) -> bool) -> Opti
         .find(|found| supports(&found.kernel) && found.kernel.is_sound())
 }
 
-/// The rest of `pending`, in order. `taken` is in order too, and lies near its start.
+/// `pending` without `taken`, in order. `taken` is in order too, and lies near the start.
 fn without<'a>(pending: &'a mut [usize], taken: &[usize]) -> &'a mut [usize] {
     let reach = pending.partition_point(|node| Some(node) <= taken.last());
     pending[..reach].sort_by_key(|node| !taken.contains(node));

@@ -11,7 +11,7 @@ use crate::{Kernel, Pipeline};
 const MAX_INPUT: u64 = 1 << 27;
 /// Bounds the list of which input row goes to which matrix.
 const MAX_RESULT_ROWS: u64 = 1 << 22;
-/// Q, K and V.
+/// The most products in one step: Q, K and V.
 const MAX_PRODUCTS: usize = 3;
 /// How many nodes are searched for further products of the input.
 const LOOKAHEAD: usize = 24;
@@ -31,11 +31,11 @@ pub struct Projection {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Product {
-    /// Its rows are as long as the input's.
+    /// A matrix whose rows are as long as the input's.
     pub weights: View,
-    /// In the shape of `weights`.
+    /// Gate weights, in the shape of `weights`.
     pub gate: Option<View>,
-    /// A bias or a residual: F32 rows like the result's, which repeat if they are fewer.
+    /// A bias or a residual: F32 rows like the result's, which broadcast.
     pub addend: Option<View>,
     /// Dense F32, with an element in each row for each row of a matrix.
     pub result: View,

@@ -15,7 +15,7 @@ const NEOX: i32 = 2;
 pub struct Rope {
     /// One I32 for each plane of rows.
     pub positions: View,
-    /// F32s, at least one for each pair, that divide its frequency.
+    /// F32 divisors of the frequencies, at least one for each pair.
     pub divisors: Option<View>,
     /// The first element that is rotated. All pairs lie inside the row.
     pub start: usize,
@@ -24,23 +24,23 @@ pub struct Rope {
     pub is_interleaved: bool,
     /// A pair's frequency, over that of the pair before it.
     pub ratio: f32,
-    /// What angles are multiplied by, to stretch the context.
+    /// The factor on angles that stretches the context.
     pub stretch: f32,
-    /// How much of its unstretched angle a pair below `ramp` keeps. Those above it keep none.
+    /// The share of its unstretched angle that a pair below `ramp` keeps. Pairs above keep none.
     pub extrapolation: f32,
     pub ramp: [f32; 2],
-    /// What the rotated elements are multiplied by.
+    /// The factor on the rotated elements.
     pub magnitude: f32,
 }
 
 impl Rope {
-    /// `None` for the forms that have several positions for a token.
+    /// Reads a node's parameters. `None` for the modes that have several positions for a token.
     pub(crate) fn of(nodes: &Nodes, node: usize) -> Option<Self> {
         let params = nodes.tensor(node).params;
         let [base, stretch, extrapolation, mut magnitude, fast, slow] =
             [5, 6, 7, 8, 9, 10].map(|number| nodes.float_param(node, number));
         let (rotated, trained) = (params[1] as f32, params[4] as f32);
-        // The pair that turns so many times in the context that the model was trained on.
+        // The pair that makes `turns` turns over the context that the model was trained on.
         let pair = |turns: f32| rotated * (trained / (turns * TAU)).ln() / (2.0 * base.ln());
         let [low, high] = match params[3] {
             0 => [pair(fast).floor(), pair(slow).ceil()],

@@ -29,7 +29,7 @@ pub struct Pipeline {
     pub ops: Vec<RowOp>,
 }
 
-/// An op on one row. An operand has F32 rows of the same length, which repeat if they are fewer.
+/// An op on one row. An operand has F32 rows of the same length, which broadcast.
 #[derive(Clone, Debug)]
 pub enum RowOp {
     Add(View),
@@ -52,7 +52,7 @@ pub enum Output {
 }
 
 impl Pipeline {
-    /// The views of which it reads the row that it is working on.
+    /// The views from which the pipeline reads only the current row.
     pub(crate) fn elementwise(&self) -> impl Iterator<Item = &View> {
         let operands = self.ops.iter().filter_map(|op| match op {
             RowOp::Add(view) | RowOp::Multiply(view) | RowOp::Gate(view) => Some(view),
@@ -61,7 +61,7 @@ impl Pipeline {
         operands.chain([&self.input])
     }
 
-    /// The other views that it reads.
+    /// The other views that the pipeline reads.
     pub(crate) fn tables(&self) -> impl Iterator<Item = &View> {
         let ropes = self.ops.iter().filter_map(|op| match op {
             RowOp::Rope(rope) => Some(rope),
@@ -70,7 +70,6 @@ impl Pipeline {
         ropes.flat_map(|rope| rope.divisors.iter().chain([&rope.positions]))
     }
 
-    /// A pipeline that does nothing to `tensor`.
     pub(crate) fn reading(nodes: &Nodes, tensor: usize) -> Option<Self> {
         let input = nodes.floats(tensor)?;
         (input.layout.ne[0] <= MAX_WIDTH).then_some(Self {

@@ -1,9 +1,9 @@
-//! What a node asks of the hardware: bytes from memory, and multiplications.
+//! A node's cost: bytes from memory, and multiplications.
 
 use check::Tensor;
 use ggml_sys::Op;
 
-/// Its weights, KV cache and inputs. What the graph computes on the way is small, and is not counted.
+/// The bytes of weights, KV cache and inputs that `node` reads. Intermediates are small: ignored.
 pub fn bytes_read(node: &Tensor, tensors: &[Tensor]) -> u64 {
     let at = |number: u16| &tensors[usize::from(number)];
     let is_stored = |tensor: &Tensor| {
@@ -35,7 +35,7 @@ pub fn bytes_read(node: &Tensor, tensors: &[Tensor]) -> u64 {
     total
 }
 
-/// `None` unless it is one of the ops that take nearly all of a model's time.
+/// The multiplications of `node`, if it is one of the ops that take nearly all of a model's time.
 pub fn products(node: &Tensor, tensors: &[Tensor]) -> Option<u64> {
     let shape = |operand: usize| Some(tensors[usize::from(node.src[operand]?)].layout.ne);
     let results: u64 = node.layout.ne.iter().product();

@@ -1,4 +1,4 @@
-//! What a graph is lowered to, and where its plan may pause.
+//! What a graph is lowered to, and where its plan's preemption points are.
 
 #[expect(dead_code, reason = "the checker's tests use the rest")]
 #[path = "../../check/tests/graphs/builder.rs"]
@@ -17,7 +17,7 @@ const CELLS: u64 = 256;
 /// One layer of a Llama, in the order in which llama.cpp lists its nodes.
 struct Layer {
     graph: Builder,
-    /// The first norm's output, the three products of that, and the attention's projection.
+    /// The first norm's output, its three products, and the attention's projection.
     normed: u16,
     qkv: [u16; 3],
     rotated_query: u16,
@@ -178,7 +178,7 @@ fn a_use_count_that_is_too_low_hides_no_reader() {
 fn a_product_is_not_moved_past_a_node_whose_memory_it_takes() {
     let mut layer = Layer::new(3);
     let [q, _, v] = layer.qkv;
-    // The rotation is the last to read the query, so its place is free for the value.
+    // The rotation is the last to read the query, so the query's memory is free for the value.
     let (from, to) = (layer.graph[v].address, layer.graph[q].address);
     for tensor in layer
         .graph

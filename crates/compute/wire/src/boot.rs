@@ -17,24 +17,24 @@ pub const WAKE_PORT: &str = "wake";
 /// Paths in the guest.
 pub const ENGINE_DIR: &str = "/engine";
 pub const DRIVER: &str = "/engine/nearmetal-driver.so";
-/// Named in `LD_LIBRARY_PATH`, as distributions' loaders do not agree on where to look.
+/// The libraries, named in `LD_LIBRARY_PATH` as distributions' loaders look in different places.
 pub const LIBRARY_DIR: &str = "/lib";
 /// Kernel modules, which init loads in the order of their names.
 pub const MODULES_DIR: &str = "/modules";
 
-/// Where llama-server listens, in its working directory.
+/// The socket on which llama-server listens, in its working directory.
 pub const SERVER_SOCKET: &str = "server.sock";
 
 /// The NUMA node whose memory the host shares with the device.
 pub const SHARED_NODE: u32 = 1;
 
-/// What llama.cpp calls our devices, followed by a number.
+/// llama.cpp's name for our devices, which a number follows.
 pub const DEVICE_PREFIX: &str = "NEARMETAL";
 
 /// The variables from which the driver learns its descriptors.
 pub const MAILBOX_FD: &str = "NEARMETAL_MAILBOX_FD";
 pub const DOORBELL_FD: &str = "NEARMETAL_DOORBELL_FD";
-/// Set only in a VM.
+/// The variable for the HTTP link's descriptor. Set only in a VM.
 pub const LINK_FD: &str = "NEARMETAL_LINK_FD";
 
 /// The variable that holds the path under which the server opens an attached file.
@@ -50,7 +50,7 @@ pub fn driver_environment(
     files: &[OsString],
 ) -> Vec<(String, OsString)> {
     let fixed = [
-        // Preloaded as well, so that it sees the model being mapped.
+        // The driver is preloaded as well, so that it sees the model being mapped.
         ("LD_PRELOAD", driver.clone()),
         ("GGML_BACKEND_PATH", driver),
         (MAILBOX_FD, mailbox.to_string().into()),
@@ -108,13 +108,13 @@ impl BootConfig {
     }
 }
 
-/// What a guest is told after a pause. Init answers with one byte when it has taken it in.
+/// The message to a guest after a pause. Init acknowledges it with one byte once it is applied.
 #[derive(Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Wake {
-    /// Since 1970.
+    /// The time, since 1970.
     pub nanoseconds: u64,
-    /// Sets this guest's random numbers apart from those of its clones.
+    /// A seed that sets this guest's random numbers apart from its clones'.
     pub seed: [u8; 32],
 }
 

@@ -103,7 +103,6 @@ impl Mailbox {
         Self(NonNull::new(base).expect("mmap does not return null"))
     }
 
-    /// Where this process sees the mailbox.
     pub fn address(&self) -> usize {
         self.0.addr().get()
     }

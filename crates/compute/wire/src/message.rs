@@ -1,8 +1,8 @@
 //! The commands that a request holds, and their answers.
 //!
-//! A request is a run of commands: each a [`CommandHeader`], a fixed part and, for some, a tail. The reply
-//! is their answers, back to back. Everything is in the CPU's own byte order, which guest and host
-//! share. Nothing here is a pointer: memory is a handle and an offset.
+//! A request is a list of commands: each a [`CommandHeader`], a fixed part and, for some, a tail.
+//! The reply is their answers, back to back. Everything is in the CPU's own byte order, which guest
+//! and host share. Nothing here is a pointer: memory is a handle and an offset.
 
 use ggml_sys::{MAX_DIMS, MAX_OP_PARAMS, MAX_SRC};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -27,18 +27,17 @@ macro_rules! plain_data {
 }
 
 plain_data! {
-    /// Names a buffer. The device mints handles and never uses one twice.
+    /// A buffer's id. The device assigns handles, and never reuses one.
     #[derive(Hash)]
     pub struct Handle(pub u64);
 
-    /// A place in device memory.
+    /// An address in device memory.
     pub struct Address {
         pub buffer: Handle,
         pub offset: u64,
     }
 
-    /// A tensor, with its place in the list of a graph or query for a name. It refers only to
-    /// tensors before it.
+    /// A tensor, identified by its index in a graph or query. It refers only to earlier tensors.
     pub struct Tensor {
         pub address: Address,
         pub ne: [u64; MAX_DIMS],
@@ -46,9 +45,8 @@ plain_data! {
         pub params: [i32; MAX_OP_PARAMS],
         pub r#type: u32,
         pub op: u32,
-        /// ggml's flags.
         pub flags: u32,
-        /// How many nodes read it, also in parts of the guest's graph that are not sent with it.
+        /// How many nodes read the tensor, including the guest's nodes that are not sent with it.
         pub uses: u32,
         pub src: [u16; MAX_SRC],
         pub view_src: u16,
@@ -119,7 +117,7 @@ plain_data! {
     pub struct Fill {
         pub to: Address,
         pub size: u64,
-        /// Its low byte is the one written.
+        /// Only the low byte is written.
         pub value: u64,
     }
 
@@ -129,7 +127,7 @@ plain_data! {
         pub size: u64,
     }
 
-    /// Puts a graph in a slot, in place of the one there. Tail: its [`Tensor`]s.
+    /// Puts a graph in a slot, replacing the slot's graph. Tail: the graph's [`Tensor`]s.
     pub struct Define {
         pub device: u64,
         pub slot: u64,
@@ -150,8 +148,8 @@ plain_data! {
         pub device: u64,
     }
 
-    /// Tail: a graph's [`Tensor`]s, of which only weights have addresses. Answer: [`Optimized`], then a `u16` for each
-    /// node (the tensors' numbers, in their new order), then each [`Dependency`].
+    /// Tail: a graph's [`Tensor`]s, of which only weights have addresses. Answer: [`Optimized`], a
+    /// `u16` for each node (the tensors' numbers, in their new order), then each [`Dependency`].
     pub struct Optimize {
         pub device: u64,
     }
@@ -175,7 +173,7 @@ plain_data! {
     pub struct DeviceInfo {
         /// UTF-8, padded with at least one zero.
         pub description: [u8; 64],
-        /// For a card: its back end's name and then its features, each ended by a zero.
+        /// For a GPU: its back end's name and then its features, each ended by a zero.
         pub feature_names: [u8; 128],
         pub alignment: u64,
         pub max_buffer_size: u64,
@@ -183,7 +181,7 @@ plain_data! {
         pub pads_tensors: u32,
         /// Not 0 if [`Optimize`] may change anything.
         pub optimizes: u32,
-        /// Not 0 if it takes [`MapFile`]. Otherwise weights reach it by [`Load`].
+        /// Not 0 if the device takes [`MapFile`]. Otherwise weights reach it by [`Load`].
         pub maps_files: u64,
     }
 
@@ -252,7 +250,7 @@ pub enum Error {
 pub trait Fixed: IntoBytes + Immutable + Sized {
     const KIND: u32;
 
-    /// The command as pieces to be written one after the other.
+    /// Encodes the command, and passes its parts to `write` in order.
     ///
     /// # Panics
     /// If `tail` is 4 GiB or more, which no message holds.
@@ -272,7 +270,6 @@ pub trait Fixed: IntoBytes + Immutable + Sized {
         }
     }
 
-    /// How many bytes [`Self::encode`] writes.
     fn encoded_len(tail: usize) -> usize {
         size_of::<CommandHeader>() + (size_of::<Self>() + tail).next_multiple_of(ALIGN)
     }
@@ -280,7 +277,7 @@ pub trait Fixed: IntoBytes + Immutable + Sized {
 
 macro_rules! commands {
     ($($kind:literal $name:ident $([$tail:ty])?,)*) => {
-        /// A decoded command. Its shape is right; what it says is not checked yet.
+        /// A decoded command. Its size is right, but its contents are not checked yet.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Command<'a> {
             $($name($name $(, &'a [$tail])?),)*
@@ -331,7 +328,6 @@ commands! {
 }
 
 impl Command<'_> {
-    /// The device that it names, if it names one.
     pub fn device(&self) -> Option<u64> {
         match *self {
             Self::QueryMemory(QueryMemory { device })
@@ -349,7 +345,7 @@ impl Command<'_> {
 /// A request in the device's own memory, where the guest cannot change it while it is decoded.
 #[derive(Debug, Default)]
 pub struct Request {
-    /// Words, so that tensors can be read in place.
+    /// The bytes, aligned as words so that tensors can be read in place.
     words: Vec<u64>,
     length: usize,
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 const PAGE: usize = 4096;
 
-/// The stretches of whole pages that hold anything but zeros, in order.
+/// The runs of whole pages that hold anything but zeros, in order.
 pub fn runs(bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
     let is_zero = |page: &[u8]| *page == [0; PAGE][..page.len()];
     let mut pages = bytes.chunks(PAGE).map(is_zero).enumerate();

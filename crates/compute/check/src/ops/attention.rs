@@ -12,7 +12,7 @@ const ROPE_MULTI: i32 = 8;
 const ROPE_VISION: i32 = 24;
 const ROPE_INTERLEAVED: i32 = 40;
 
-/// The accumulators that the CPU offers: its default, F32 and BF16.
+/// The accumulator precisions that the CPU offers: its default, F32 and BF16.
 const FLASH_PRECISIONS: &[i32] = &[0, 10, 15];
 /// Flash attention works on tiles of this many queries and as many keys.
 const FLASH_TILE: u64 = 64;
@@ -56,7 +56,7 @@ pub fn rope(node: &mut Node) -> CheckResult {
         .iter()
         .all(|n| n.is_multiple_of(2));
     node.need(paired, "whole pairs")?;
-    // With none, the kernel never returns.
+    // With no pair, the kernel never returns.
     node.need_to_run(rotated > 0, "a pair to rotate");
 
     let modes = [
@@ -146,7 +146,7 @@ pub fn lightning_indexer(node: &mut Node) -> CheckResult {
     thread_scratch(width)
 }
 
-/// This kernel skips indices that are out of range, so none needs a check.
+/// `TOP_K_MASK`. Its kernel skips indices that are out of range, so none needs a check.
 pub fn top_k_mask(node: &mut Node) -> CheckResult {
     let dst = node.dst;
     let one_for_each_row = |list: Operand| {

@@ -6,9 +6,9 @@ use super::node::{CheckResult, MAX_COUNT, Node, Operand, at_most, product, scrat
 use super::types::FLOATS;
 use crate::Rule;
 
-/// The largest stride, padding, dilation or pool. Positions then fit an `int`.
+/// The largest stride, padding, dilation or pool size, so that positions fit an `int`.
 const MAX_STEP: u64 = 1 << 24;
-/// Direct convolutions have this much working memory, and one patch must fit in it.
+/// The working memory of a direct convolution. One patch must fit in it.
 const PATCH_MEMORY: u64 = 16 << 20;
 
 /// How a window moves along one axis.
@@ -19,8 +19,8 @@ struct Window {
 }
 
 impl Window {
-    /// How many places a window of `size` has on `length` elements. As in ggml, a window that
-    /// overhangs by less than a stride has one.
+    /// The number of positions of a window of `size` on `length` elements. As in ggml, a window
+    /// that overhangs by less than a stride has one position.
     fn positions(&self, length: u64, size: u64) -> u64 {
         let (room, reach) = (length + 2 * self.padding, self.dilation * (size - 1) + 1);
         match room.checked_sub(reach) {
@@ -60,7 +60,7 @@ fn convolved_all<const AXES: usize>(
     Ok(lengths)
 }
 
-/// Only the shape of the kernel is read, so it may have any type.
+/// `IM2COL` reads only the shape of the convolution kernel, which may thus have any type.
 pub fn im2col(node: &mut Node) -> CheckResult {
     let r#type = node.dst.of(&[F32, F16])?.r#type;
     let kernel = node.src(0)?;
@@ -138,7 +138,7 @@ fn patch_fits(kernel: Operand, outputs: u64) -> CheckResult {
     at_most(4 * (kernel.elements() / outputs + outputs), PATCH_MEMORY)
 }
 
-/// Both kernels take every tensor as an array: one in ggml's usual order, one channels first.
+/// `CONV_2D_DW`. Its two kernels take every tensor as an array, in ggml's order or channels first.
 pub fn depthwise_2d(node: &mut Node) -> CheckResult {
     let (kernel, x) = (node.src(0)?.of(&[F32, F16])?, node.src(1)?.f32()?);
     let [_, _, channels, batch] = x.ne;

@@ -109,7 +109,7 @@ pub fn set_rows(node: &mut Node) -> CheckResult {
     from.shaped([width, ids.ne[0], planes, cubes])?;
     let tiles = planes.is_multiple_of(ids.ne[1]) && cubes.is_multiple_of(ids.ne[2]);
     ids.has(tiles, "a shape that broadcasts")?;
-    // The table once more, which only orders the graph.
+    // Operand 2 is the table again, and only orders the graph.
     node.ignore(2);
     if from.r#type != F32 && from.r#type != table.r#type {
         thread_scratch(width)?;

@@ -1,7 +1,7 @@
 //! The allow-list, and what each op asks of its operands.
 //!
 //! A rule states what its kernel assumes or asserts, which is often more than ggml's constructor
-//! checks, and seldom less. [`node`] has the words that rules are written in.
+//! checks, and seldom less. [`node`] has the helpers that rules are written with.
 
 mod attention;
 mod convolve;

@@ -1,4 +1,4 @@
-//! Matrix products, and their kin.
+//! Matrix products and related ops.
 
 use ggml_sys::Op;
 use ggml_sys::Type::{BF16, F8_E4M3, F16, F32, Q8_0};
@@ -8,9 +8,9 @@ use super::types::is_readable;
 use crate::Tensor;
 use crate::index::{Constraint, MAX_DISTINCT};
 
-/// Keeps the number of 16 by 16 chunks, which threads claim, inside an `int`.
+/// The most results of a product, so that the count of 16 by 16 chunks for threads fits an `int`.
 const MAX_PRODUCT: u64 = 1 << 36;
-/// DeepSeek's hyper-connections mix this many streams.
+/// The number of streams that DeepSeek's hyper-connections mix.
 const STREAMS: u64 = 4;
 
 pub fn mul_mat(node: &mut Node) -> CheckResult {
@@ -72,8 +72,8 @@ fn converted(weights: Operand, x: Operand) -> u64 {
     }
 }
 
-/// Whether the kernels for repacked weights, which assume more than the plain ones, may run
-/// `node`. It must be one of `tensors`, and those the tensors of a [`Graph`](crate::Graph).
+/// Whether the kernels for repacked weights, which assume more than the plain kernels, may run
+/// `node`. It must be in `tensors`, which must be a [`Graph`](crate::Graph)'s.
 pub fn suits_repacked(node: &Tensor, tensors: &[Tensor]) -> bool {
     let src = |slot: usize| tensors.get(usize::from(node.src[slot]?));
     let (
@@ -90,7 +90,7 @@ pub fn suits_repacked(node: &Tensor, tensors: &[Tensor]) -> bool {
         return false;
     }
     match (node.op, src(2)) {
-        // Four rows are read as one array, and their converted form must lie on 16 bytes.
+        // Four rows are read as one array, and their converted form must be aligned to 16 bytes.
         (Op::MulMat, _) => {
             let in_fours = x.has_packed_planes() && (planes == 1 || rows.is_multiple_of(4));
             weights.ne[1] > 1 && weights.ne[2] == 1 && (rows < 4 || in_fours)
@@ -105,8 +105,8 @@ pub fn suits_repacked(node: &Tensor, tensors: &[Tensor]) -> bool {
 
 /// Whether each row of `ids` is meant to be the head of a sorted row, and so free of repeats.
 ///
-/// A guest can fake this, so the values are checked all the same. It only spares the models whose
-/// ids do repeat: they keep to the plain kernel.
+/// A guest can fake this, so the values are checked all the same. The test only lets models whose
+/// ids do repeat use the plain kernel.
 fn is_ranking(ids: &Tensor, tensors: &[Tensor]) -> bool {
     let sorted = match (ids.op, ids.src[0].or(ids.view_src)) {
         (Op::View, Some(number)) => &tensors[usize::from(number)],

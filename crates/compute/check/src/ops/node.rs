@@ -1,4 +1,4 @@
-//! The words that rules are written in.
+//! The helpers that each op's rule is written with.
 
 use std::ops::{Deref, RangeBounds};
 
@@ -9,17 +9,17 @@ use crate::{Layout, Role, Rule, Tensor};
 
 /// The most working memory, in bytes, that a node's shapes may make its threads share.
 pub const MAX_SCRATCH: u64 = 2 << 30;
-/// The most that they may add for each thread.
+/// The most working memory, in bytes, that a node's shapes may add for each thread.
 pub const MAX_THREAD_SCRATCH: u64 = 64 << 20;
 
-/// The most that a kernel may count in an `int`. It leaves room to round up to a share a thread.
+/// The most that a kernel may count in an `int`, with room to round up to a share per thread.
 pub const MAX_COUNT: u64 = 1 << 30;
 /// The most elements that are checked before each run, for one node.
 const MAX_INDICES: u64 = 1 << 28;
 
 pub type CheckResult = Result<(), Rule>;
 
-/// What is left to check once a node has addresses, and once it has data.
+/// The checks that must wait until a node has addresses, or until it has data.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DeferredChecks {
     /// What the node lacks in order to run. See [`Node::need_to_run`].
@@ -30,11 +30,11 @@ pub struct DeferredChecks {
     pub overread: Option<(u16, u64)>,
 }
 
-/// A node under inspection. A rule must take every operand that the node has.
+/// A node that is being checked. A rule must take every operand that the node has.
 pub struct Node<'a> {
     pub tensor: &'a Tensor,
     pub earlier: &'a [Tensor],
-    /// Has elements, and no two of them share a byte if a kernel writes them.
+    /// The result. It has elements, and no two of them share a byte if a kernel writes them.
     pub dst: Operand<'a>,
     taken: [bool; MAX_SRC],
     deferred: DeferredChecks,
@@ -108,7 +108,7 @@ impl<'a> Node<'a> {
         self.taken[slot] = true;
     }
 
-    /// Asks for a result that is laid out as a new tensor is.
+    /// Requires a result with this type and shape, and a new tensor's strides.
     pub fn yields(&self, r#type: Type, ne: [u64; MAX_DIMS]) -> CheckResult {
         self.dst.of(&[r#type])?.shaped(ne)?.dense()?;
         Ok(())
@@ -160,17 +160,17 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Like [`Self::need`], but an outline passes without it.
+    /// Like [`Self::need`], but a topology passes even if the condition fails.
     ///
-    /// llama.cpp chooses a device for each weight by asking about a made-up node, and some of
-    /// those could never run. Declining one would leave its weight in the guest.
+    /// llama.cpp chooses a device for each weight by asking about a made-up node, and some such
+    /// nodes could never run. Declining one would leave its weight in the guest.
     pub fn need_to_run(&mut self, holds: bool, need: &'static str) {
         if !holds {
             self.deferred.unmet = Some(need);
         }
     }
 
-    /// Has the values of `operand` checked before every run.
+    /// Records that the values of `operand` must be checked before every run.
     pub fn trusts(&mut self, operand: Operand, values: Constraint) -> CheckResult {
         operand.has(operand.elements() <= MAX_INDICES, "at most 2^28 elements")?;
         self.deferred.trusts = self.number(operand).map(|number| (number, values));
@@ -191,12 +191,12 @@ impl<'a> Node<'a> {
     }
 }
 
-/// The kernel's threads share so many bytes of working memory.
+/// Checks the bytes of working memory that a kernel's threads share.
 pub fn scratch(bytes: u64) -> CheckResult {
     at_most(bytes, MAX_SCRATCH)
 }
 
-/// Each of the kernel's threads has working memory for so many floats.
+/// Checks the floats of working memory that each of a kernel's threads has.
 pub fn thread_scratch(floats: u64) -> CheckResult {
     at_most(floats.saturating_mul(4), MAX_THREAD_SCRATCH)
 }
@@ -213,7 +213,7 @@ pub fn product<const N: usize>(factors: [u64; N]) -> u64 {
     factors.into_iter().fold(1, u64::saturating_mul)
 }
 
-/// An operand or a result. Its methods refuse it or hand it back, so that they chain.
+/// An operand or a result. Each method returns it or an error, so that checks chain.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
     layout: &'a Layout,
@@ -245,7 +245,7 @@ impl Operand<'_> {
         self.has(!self.is_empty(), "elements")
     }
 
-    /// Nearly every kernel counts rows, and the elements of one, in an `int`.
+    /// Bounds the rows and the row length, which nearly every kernel counts in an `int`.
     fn countable(self) -> Result<Self, Rule> {
         self.has(
             self.ne[0].max(self.rows()) <= MAX_COUNT,
@@ -253,12 +253,12 @@ impl Operand<'_> {
         )
     }
 
-    /// For kernels that count all its elements in an `int`.
+    /// Bounds the number of elements, for kernels that count them in an `int`.
     pub fn small(self) -> Result<Self, Rule> {
         self.has(self.elements() <= MAX_COUNT, "at most 2^30 elements")
     }
 
-    /// For kernels that keep its strides or offsets in an `int`.
+    /// Bounds the span, for kernels that keep strides or offsets in an `int`.
     pub fn small_span(self) -> Result<Self, Rule> {
         self.has(i32::try_from(self.span()).is_ok(), "a span under 2 GiB")
     }
@@ -283,49 +283,49 @@ impl Operand<'_> {
         self.has(self.ne == ne, "another shape")
     }
 
-    /// The type and shape of `other`.
+    /// Requires the type and shape of `other`.
     pub fn like(self, other: Self) -> Result<Self, Rule> {
         self.of(&[other.r#type])?.shaped(other.ne)
     }
 
-    /// At most `count` dimensions.
+    /// Requires at most `count` dimensions.
     pub fn dimensions(self, count: usize) -> Result<Self, Rule> {
         self.has(self.ne[count..].iter().all(|&n| n == 1), "fewer dimensions")
     }
 
-    /// From dimension `first` up, whole copies of it fill `other`.
+    /// Requires a shape that broadcasts to `other`, from dimension `first` up.
     pub fn tiles(self, other: Self, first: usize) -> Result<Self, Rule> {
         let divides = |d: usize| other.ne[d].is_multiple_of(self.ne[d]);
         self.has((first..MAX_DIMS).all(divides), "a shape that broadcasts")
     }
 
-    /// For kernels that assert `nb[0]`. It implies [`Self::packed`].
+    /// Requires `nb[0]` to be one block, as some kernels assert. Implies [`Self::packed`].
     pub fn unit_stride(self) -> Result<Self, Rule> {
         self.has(self.has_unit_stride(), "a first stride of one element")
     }
 
-    /// For kernels that take a row as an array.
+    /// Requires contiguous rows, for kernels that take a row as an array.
     pub fn packed(self) -> Result<Self, Rule> {
         self.has(self.has_packed_rows(), "contiguous rows")
     }
 
-    /// For kernels that take a plane as an array.
+    /// Requires contiguous planes, for kernels that take a plane as an array.
     pub fn packed_planes(self) -> Result<Self, Rule> {
         self.has(self.has_packed_planes(), "contiguous planes")
     }
 
-    /// For kernels that find every row, in any plane, at a multiple of `nb[1]`.
+    /// Requires every row, in any plane, to lie at a multiple of `nb[1]`.
     pub fn even_rows(self) -> Result<Self, Rule> {
         self.packed()?
             .has(self.is_even_from(1), "evenly spaced rows")
     }
 
-    /// For kernels that take all of it as an array.
+    /// Requires contiguous elements, for kernels that take the whole tensor as an array.
     pub fn contiguous(self) -> Result<Self, Rule> {
         self.has(self.is_contiguous(), "contiguous elements")
     }
 
-    /// For kernels that also use the strides of dimensions of 1, as sizes.
+    /// Requires a new tensor's strides, for kernels that use a dimension of 1's stride as a size.
     pub fn dense(self) -> Result<Self, Rule> {
         self.has(self.is_dense(), "the strides of a new tensor")
     }

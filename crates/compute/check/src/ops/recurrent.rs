@@ -6,9 +6,9 @@ use super::node::{CheckResult, Node, Operand, product, thread_scratch};
 use crate::Rule;
 use crate::index::Constraint;
 
-/// `RWKV_WKV7` takes heads in steps of up to this many floats, and has no loop for a rest.
+/// The most floats of a head that `RWKV_WKV7` takes in a step. It has no loop for a remainder.
 const WKV7_STEP: u64 = 64;
-/// The same for the states of Mamba-1, but only with SVE, whose vectors have up to 512 bits.
+/// The like step for Mamba-1's states. It matters only with SVE, whose vectors have up to 512 bits.
 const SCAN_STEP: u64 = if cfg!(target_arch = "aarch64") { 16 } else { 1 };
 
 pub fn ssm_conv(node: &mut Node) -> CheckResult {
@@ -26,7 +26,7 @@ pub fn ssm_conv(node: &mut Node) -> CheckResult {
 
 pub fn ssm_scan(node: &mut Node) -> CheckResult {
     let mut planes = |slot| node.src(slot)?.f32()?.unit_stride()?.packed_planes();
-    // The strides of the old states also place the new ones.
+    // The strides of the old states also locate the new states.
     let (states, x) = (planes(0)?.dense()?, planes(1)?);
     let (a, b, c) = (planes(3)?, planes(4)?, planes(5)?);
     let [width, heads, tokens, sequences] = x.ne;
@@ -76,7 +76,7 @@ pub fn gated_linear(node: &mut Node) -> CheckResult {
     linear_attention(node, &[1, 2, 3], 4).map(drop)
 }
 
-/// Checks the first operand, the `others` of its shape, the state and the result. Returns the first.
+/// Checks the first operand, `others` of its shape, the state and the result. Returns the first.
 fn linear_attention<'a>(
     node: &mut Node<'a>,
     others: &[usize],

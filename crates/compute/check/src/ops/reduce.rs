@@ -32,7 +32,7 @@ pub fn norm(node: &mut Node) -> CheckResult {
     epsilon(node)
 }
 
-/// Fused with a `MUL`, the kernel touches nothing that the two rules do not allow between them:
+/// `RMS_NORM`. Fused with a `MUL`, its kernel touches only what the two ops' rules allow, because
 /// ggml fuses only if the weights have whole, packed rows.
 pub fn rms_norm(node: &mut Node) -> CheckResult {
     let x = node.src(0)?.of(&[F32, BF16])?.unit_stride()?;
@@ -63,7 +63,7 @@ pub fn argsort(node: &mut Node) -> CheckResult {
     node.trusts(x, Constraint::Ordered)
 }
 
-/// This kernel selects with a heap, which stays in bounds whatever the comparisons say.
+/// `TOP_K`. Its kernel selects with a heap, which stays in bounds whatever the comparisons say.
 pub fn top_k(node: &mut Node) -> CheckResult {
     let [width, rows, planes, cubes] = node.src(0)?.f32()?.even_rows()?.ne;
     let k = node.dst.ne[0];

@@ -6,11 +6,11 @@ use ggml_sys::Type::{BF16, F16, F32, I16, I32};
 use super::node::{CheckResult, Node};
 use super::types::FLOATS;
 
-/// `UPSCALE` finds its source by dividing floats. Up to this length, rounding cannot carry it past
-/// the last element.
+/// The longest dimension of an `UPSCALE`, which finds its source by dividing floats. Up to this
+/// length, rounding cannot go past the last element.
 const MAX_SCALED: u64 = 1 << 21;
 const SCALE_MODES: u64 = 3;
-/// To align corners, and to antialias.
+/// The flags that align corners and antialias.
 const SCALE_FLAGS: u64 = 0x300;
 
 pub fn repeat(node: &mut Node) -> CheckResult {
@@ -41,7 +41,7 @@ pub fn diagonal(node: &mut Node) -> CheckResult {
     node.yields(x.r#type, [n, n, planes, cubes])
 }
 
-/// A negative padding crops.
+/// `PAD`. A negative padding crops.
 pub fn pad(node: &mut Node) -> CheckResult {
     let mut ne = node.src(0)?.f32()?.ne;
     let circular = node.flag(8)?;

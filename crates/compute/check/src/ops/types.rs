@@ -1,12 +1,12 @@
 //! Which types have the functions that kernels call through ggml's tables. The rest have null.
 //!
-//! Types are listed one by one, so that a new one is refused until someone has looked at it.
+//! Types are listed one by one, so that a new type is refused until someone has looked at it.
 
 use ggml_sys::Type::{self, *};
 
 pub const FLOATS: &[Type] = &[F32, F16, BF16];
 
-/// Blocks that can be made from floats and turned back.
+/// Whether ggml can convert floats to this block type and back.
 pub fn is_writable_block(r#type: Type) -> bool {
     matches!(
         r#type,
@@ -30,7 +30,7 @@ pub fn is_writable_block(r#type: Type) -> bool {
     )
 }
 
-/// Blocks that can be turned into floats.
+/// Whether ggml can convert this block type to floats.
 pub fn is_readable_block(r#type: Type) -> bool {
     is_writable_block(r#type)
         || matches!(
@@ -39,17 +39,17 @@ pub fn is_readable_block(r#type: Type) -> bool {
         )
 }
 
-/// [`FLOATS`], and the 8-bit kind that serves only for storage.
+/// Whether the type is in [`FLOATS`], or is the 8-bit float that serves only for storage.
 pub fn is_float(r#type: Type) -> bool {
     matches!(r#type, F32 | F16 | BF16 | F8_E4M3)
 }
 
-/// Rows that can be turned into floats, and multiplied by them.
+/// Whether ggml can convert rows of this type to floats, and multiply them by floats.
 pub fn is_readable(r#type: Type) -> bool {
     is_float(r#type) || is_readable_block(r#type)
 }
 
-/// Rows that can be made from floats.
+/// Whether ggml can convert floats to rows of this type.
 pub fn is_writable(r#type: Type) -> bool {
     is_float(r#type) || is_writable_block(r#type)
 }

@@ -25,7 +25,7 @@ pub fn buffers(handle: Handle) -> Option<BufferInfo> {
     }
 }
 
-/// Gives each tensor new memory. Indexing reaches any of them, to change it.
+/// A graph under construction. Each tensor gets new memory, and can be changed by its index.
 #[derive(Clone, Debug, Default)]
 pub struct Builder {
     pub tensors: Vec<Tensor>,
@@ -113,7 +113,6 @@ impl Builder {
         }
     }
 
-    /// Sets the parameters of the last tensor.
     pub fn params(&mut self, params: &[i32]) {
         let last = self.last();
         self[last].params[..params.len()].copy_from_slice(params);

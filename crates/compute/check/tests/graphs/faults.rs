@@ -1,4 +1,4 @@
-//! The kinds of fault that other remote back ends for ggml have had.
+//! The kinds of bug that other remote back ends for ggml have had.
 
 use check::{Graph, Rule, Topology};
 use ggml_sys::{Op, Type};
@@ -7,7 +7,7 @@ use wire::message::{Address, Handle, MAX_TENSORS, Tensor};
 use crate::builder::{Builder, FILE, MEMORY, SIZE, buffers};
 use crate::samples::sample;
 
-/// Tensor 2 is the product of tensors 0 and 1.
+/// A graph in which tensor 2 is the product of tensors 0 and 1.
 fn product() -> Builder {
     sample(Op::MulMat).unwrap()
 }

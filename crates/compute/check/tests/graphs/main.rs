@@ -1,4 +1,4 @@
-//! Sends graphs, good and bad, through the checker's public face.
+//! Sends graphs, good and bad, through the checker's public API.
 
 #[allow(dead_code, reason = "other crates' tests use the rest")]
 mod builder;

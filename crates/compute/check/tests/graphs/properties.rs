@@ -67,7 +67,7 @@ proptest! {
         }
         for indices in &graph.slices()[0].indices {
             if let Ok(size) = u16::try_from(indices.extent().size) {
-                // Either answer will do, so long as there is one.
+                // Passing and failing are both fine, so long as the check returns.
                 let _ = indices.check(&vec![0; size.into()]);
             }
         }

@@ -1,4 +1,4 @@
-//! Graphs that pass: a node for each op, and the outlines of two kinds of model.
+//! Graphs that pass: a node for each op, and the skeletons of two kinds of model.
 
 use ggml_sys::Op::{self, *};
 use ggml_sys::Type::{self, F16, F32, I32, I64, Q4_K, Q8_0};
@@ -15,8 +15,7 @@ const STATE: Shape = (F32, &[64 * 64 * 2, 2]);
 const WKV: Shape = (F32, &[128, 4 + 64 * 2]);
 const ONE: i32 = 1f32.to_bits().cast_signed();
 
-/// A node of `op`, after its operands in the order of their slots. There is none for an op that
-/// is off the allow-list.
+/// A graph with a node of `op`, after its operands in slot order. `None` if `op` is not allowed.
 #[rustfmt::skip]
 pub fn sample(op: Op) -> Option<Builder> {
     let (operands, (r#type, shape), params): (&[Shape], Shape, &[i32]) = match op {
@@ -86,7 +85,7 @@ pub fn sample(op: Op) -> Option<Builder> {
     Some(graph)
 }
 
-/// One token through layers of attention and a product, which uses experts if asked.
+/// A graph of one token through layers of attention and a product, with experts if asked.
 pub fn decoder(layers: usize, experts: bool) -> Builder {
     const STREAM: &[u64] = &[256];
     let mut g = Builder::default();

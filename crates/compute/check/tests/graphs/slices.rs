@@ -29,7 +29,7 @@ fn verdict<T: IntoBytes + Immutable>(indices: &Indices, values: &[T]) -> Result<
         .map_err(|refusal| refusal.rule)
 }
 
-/// Each slice's numbers of nodes and of checks.
+/// Each slice's node count and check count.
 fn sizes(graph: &Builder) -> Vec<(usize, usize)> {
     let graph = graph.check().unwrap();
     graph

@@ -1,4 +1,4 @@
-//! ggml's attention, for only a [band](lower::Segment::chunk) of its queries.
+//! Runs ggml's attention on one [chunk](lower::Segment::chunk) of its queries.
 
 use std::ops::Range;
 
@@ -8,11 +8,11 @@ use ggml_sys::Tensor;
 const QUERY: usize = 0;
 const MASK: usize = 3;
 
-/// Calls `run` with a node that computes just those queries. It reads and writes only parts of what
+/// Calls `run` with a node that computes just `queries`. It reads and writes only parts of what
 /// `node` does.
 ///
 /// # Safety
-/// `node` must have its operands alive, and `queries` be a band that a plan has cut from it.
+/// `node` must have its operands alive, and `queries` be a chunk that a plan has cut from it.
 pub unsafe fn with<T>(node: &Tensor, queries: Range<u64>, run: impl FnOnce(*mut Tensor) -> T) -> T {
     let part = |mut tensor: Tensor, axis: usize| {
         let skipped = usize::try_from(queries.start * tensor.nb[axis]).expect("it lies in memory");

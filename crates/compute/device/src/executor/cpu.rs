@@ -16,7 +16,7 @@ use control::turn::Resource;
 #[derive(Debug)]
 pub struct Cpu {
     fallback: Engine,
-    /// All its graphs share this working memory.
+    /// The working memory that all of this executor's graphs share.
     runner: Rc<RefCell<Runner>>,
 }
 
@@ -55,7 +55,7 @@ impl Executor for Cpu {
         Ok(Box::new(CpuExecutable {
             fallback: self.fallback.bind(graph, buffers)?,
             plan: Plan::new(graph, graph.slices(), Some(kernels::supports)),
-            // SAFETY: the graph's places are in these buffers, and a pack is mapped read-only.
+            // SAFETY: the graph's extents are in these buffers, and a pack is mapped read-only.
             memory: unsafe { Bindings::new(graph, |view| buffers.binding(view)) },
             runner: Rc::clone(&self.runner),
         }))

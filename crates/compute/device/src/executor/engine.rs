@@ -20,10 +20,10 @@ pub struct Engine(Rc<Backend>);
 #[derive(Debug)]
 pub struct BoundGraph {
     pub backend: Rc<Backend>,
-    /// It points into the two fields below.
+    /// Points into the two fields below.
     graph: Graph,
     ggml: GgmlGraph,
-    /// Stand-ins for weights, in their products only: a repacked tensor cannot be gathered from.
+    /// Repacked weights, which only products use: a repacked tensor cannot be gathered from.
     _repacked: Vec<Tensor>,
 }
 
@@ -46,18 +46,18 @@ impl Engine {
         let mut repacked: Vec<Tensor> =
             Vec::with_capacity(tensors.iter().filter(|tensor| is_product(tensor)).count());
         for (number, (tensor, &extent)) in tensors.iter().zip(extents).enumerate() {
-            // SAFETY: nothing else refers to it. Its operands are other tensors, before it.
+            // SAFETY: nothing else refers to the node. Its operands are other, earlier tensors.
             let node = unsafe { &mut *ggml.tensor(number) };
             buffers.bind(backend, node, extent);
             let Some(extent) = extent else { continue };
             if let Some(root) = tensor.view_src.and_then(|root| extents[usize::from(root)]) {
                 node.view_offs = extent.offset.saturating_sub(root.offset);
             }
-            // SAFETY: the checker saw to its operands, and `ggml` keeps them alive.
+            // SAFETY: the checker has checked the node's operands, and `ggml` keeps them alive.
             if tensor.computes() && !unsafe { backend.supports(node) } {
                 return Err(Error::Unsupported(tensor.op));
             }
-            // A card may work in room after a result. A quantised row's padding is within the slack.
+            // A GPU may use memory after a result. A quantised row's padding is within the slack.
             if backend.is_gpu() && tensor.computes() && !tensor.layout.r#type.is_quantized() {
                 // SAFETY: as above.
                 let size = unsafe { backend.alloc_size(node) };
@@ -66,7 +66,7 @@ impl Engine {
             if is_product(tensor)
                 && check::suits_repacked(tensor, tensors)
                 && let Some(extent) = tensor.src[0].and_then(|weight| extents[usize::from(weight)])
-                // SAFETY: it has a place, so it exists, and `ggml` keeps it alive.
+                // SAFETY: the weight has an extent, so it exists, and `ggml` keeps it alive.
                 && let Some(packed) = buffers.repacked(backend, extent, unsafe { &*node.src[0] })
             {
                 let plain = std::mem::replace(
@@ -74,7 +74,7 @@ impl Engine {
                     repacked.as_mut_ptr().wrapping_add(repacked.len()),
                 );
                 repacked.push(packed);
-                // SAFETY: as above; and the vector has room for every product, so the twin stays put.
+                // SAFETY: as above; the vector has room for every product, so `packed` never moves.
                 if !unsafe { backend.supports(node) } {
                     node.src[0] = plain;
                 }
@@ -134,10 +134,10 @@ impl Executable for EngineExecutable {
 }
 
 impl BoundGraph {
-    /// Runs those of `steps` that are the engine's. Neighbours go to ggml together, for it to fuse.
+    /// Runs the engine's steps among `steps`. Neighbours go to ggml together, for it to fuse.
     ///
     /// # Safety
-    /// As for [`Executable::run`], of which these must be some steps and the band.
+    /// As for [`Executable::run`], and `steps` and `chunk` must come from its segment.
     pub unsafe fn run(&self, steps: &[Step], chunk: Option<Range<u64>>) -> Result<(), Error> {
         let compute = |nodes: &[*mut Tensor]| {
             // The uid stays, which is sound as a GPU always gets the same nodes.
@@ -163,7 +163,7 @@ impl BoundGraph {
             }
             match (&self.ggml.nodes()[range], chunk.clone()) {
                 (&[.., node], Some(queries)) => {
-                    // SAFETY: `ggml` keeps the node and its operands alive, and the plan cut the band.
+                    // SAFETY: `ggml` keeps the node and its operands alive; the plan cut the chunk.
                     let run = unsafe {
                         attention_chunks::with(&*node, queries, |chunk| compute(&[chunk]))
                     };

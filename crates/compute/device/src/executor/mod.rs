@@ -1,7 +1,7 @@
 //! The interface between a checked graph and the hardware that runs it.
 //!
 //! An executor lowers a graph once, to a [`Plan`]. Its caller then checks indices, takes turns and
-//! meters, and hands it the plan a [`Segment`] at a time.
+//! meters, and hands the executor one [`Segment`] at a time.
 
 mod attention_chunks;
 mod cpu;
@@ -23,13 +23,12 @@ use crate::{Error, Ggml};
 use control::turn::Resource;
 
 pub trait Executor: Debug {
-    /// The back end that holds its buffers, and says which ops it can run.
+    /// The back end that holds the executor's buffers, and says which ops it can run.
     fn backend(&self) -> &Rc<Backend>;
 
-    /// The hardware for which it must have a turn.
     fn resource(&self) -> Resource;
 
-    /// `graph` must have been checked against those of `buffers` that the back end knows.
+    /// `graph` must have been checked against only the buffers that the back end can reach.
     fn compile(
         &self,
         graph: &check::Graph,
@@ -41,11 +40,11 @@ pub trait Executor: Debug {
 pub trait Executable: Debug {
     fn plan(&self) -> &Plan;
 
-    /// A CPU computes on at most `threads`, and returns when it has finished. A GPU returns at once.
+    /// Runs a segment. A CPU uses at most `threads`, and returns when done. A GPU returns at once.
     ///
     /// # Safety
-    /// `segment` must be of its plan, and the indices of its section have passed. The graph's buffers
-    /// must be alive, and no reference into them may exist.
+    /// `segment` must be of this plan, and the indices of its section have passed. The graph's
+    /// buffers must be alive, and no reference into them may exist.
     unsafe fn run(&self, segment: &Segment, threads: u16) -> Result<(), Error>;
 }
 

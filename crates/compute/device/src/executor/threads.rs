@@ -14,7 +14,7 @@ impl Threads for Backend {
         unsafe extern "C" fn call(_: *mut Tensor, index: c_int, count: c_int, work: *mut c_void) {
             let [index, count] = [index, count].map(|n| n.try_into().expect("ggml counts from 0"));
             platform::place_thread(index, count);
-            // SAFETY: this is the argument below, which outlives the graph's run.
+            // SAFETY: `work` is the `userdata` below, which outlives the graph's run.
             unsafe { (*work.cast::<ThreadFn<'_>>())(index, count) }
         }
         assert!(!self.is_gpu(), "only a CPU has threads");
@@ -30,7 +30,7 @@ impl Threads for Backend {
             userdata: (&raw mut work).cast(),
         };
         let mut nodes = [&raw mut node];
-        // SAFETY: a tensor's parameters have room for these, and ggml's custom op only calls the
+        // SAFETY: a tensor's parameters have room for `params`, and ggml's custom op only calls the
         // function. It touches no buffer.
         let outcome = unsafe {
             (&raw mut (*nodes[0]).op_params)

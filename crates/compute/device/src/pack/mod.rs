@@ -24,19 +24,19 @@ use crate::{Error, Ggml, weights};
 const _: () = assert!(control::PACK_LAYOUT == kernels::Format::LAYOUT);
 
 const ALIGN: usize = 64;
-/// The number of our kernels' layout.
+/// The value of [`Entry::repacking`] for our kernels' layout.
 const TILES: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Entry {
-    /// In the model file.
+    /// The weight's offset in the model file.
     offset: u64,
     ne: [u64; MAX_DIMS],
     r#type: u32,
-    /// [`TILES`], or its place in [`Backend::repackings`].
+    /// [`TILES`], or the layout's index in [`Backend::repackings`].
     repacking: u32,
-    /// In this file.
+    /// The copy's offset in the pack.
     start: u64,
 }
 
@@ -105,8 +105,8 @@ struct Writer {
 }
 
 impl Writer {
-    /// The page cache keeps the pieces in which a file was written. So that those are huge pages,
-    /// the buffer is filled exactly.
+    /// Writes in chunks that fill the buffer exactly. The page cache keeps the chunks in which a
+    /// file was written, so it then holds huge pages.
     fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let part;
@@ -122,7 +122,7 @@ impl Writer {
     }
 }
 
-/// A weight's layout and bytes, if it is a whole matrix or stack of them inside the file.
+/// A weight's layout and bytes, if it is a whole matrix or a stack of matrices inside the file.
 fn locate<'a>(weight: &Weight, model: &'a Region) -> Option<(Layout, &'a [u8])> {
     let ne = match weight.dims[..] {
         [columns, rows] => [columns, rows, 1, 1],
@@ -134,7 +134,7 @@ fn locate<'a>(weight: &Weight, model: &'a Region) -> Option<(Layout, &'a [u8])> 
     Some((layout, bytes.get(..to_usize(layout.span()))?))
 }
 
-/// `None` for one that is empty, or that the checker would refuse.
+/// A dense layout. `None` if it is empty, or if the checker would refuse it.
 fn dense(raw_type: u32, ne: [u64; MAX_DIMS]) -> Option<Layout> {
     let r#type = Type::from_raw(raw_type)?;
     let row = (ne[0] / r#type.block_elements()).checked_mul(r#type.block_bytes())?;
@@ -150,7 +150,7 @@ fn dense(raw_type: u32, ne: [u64; MAX_DIMS]) -> Option<Layout> {
         .filter(|layout| !layout.is_empty())
 }
 
-/// A mapped pack. The packer read a model, so what it wrote is not taken on trust.
+/// A mapped pack. The packer read an untrusted model, so its output is not trusted either.
 #[derive(Debug)]
 pub(crate) struct Pack {
     region: Region,
@@ -209,7 +209,7 @@ impl Pack {
         Some((entry, dense(entry.r#type, entry.ne)?))
     }
 
-    /// All from the start of an entry's copy.
+    /// The pack's bytes from the start of an entry's copy on.
     fn bytes(&self, entry: &Entry) -> Option<&[u8]> {
         let start = to_usize(entry.start);
         self.region

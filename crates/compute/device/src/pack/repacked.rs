@@ -10,7 +10,7 @@ use crate::Error;
 use crate::backend::Backend;
 use crate::region::Region;
 
-/// A dense weight as native llama.cpp would repack it, if it would, and the number of that layout.
+/// Repacks a dense weight if native llama.cpp would. Also returns the number of the layout.
 pub fn make(
     backend: &Backend,
     layout: &Layout,
@@ -39,7 +39,7 @@ fn tensor(layout: &Layout) -> Tensor {
     }
 }
 
-/// Asks about the product with a batch of tokens, as llama.cpp's loader does.
+/// Whether the back end supports a product with a batch of tokens, as llama.cpp's loader asks.
 fn can_multiply(backend: &Backend, mut weight: Tensor) -> bool {
     const TOKENS: u64 = 512;
     let [columns, rows, experts, _] = weight.ne;

@@ -19,8 +19,8 @@ pub fn write<E>(
     Some(strips.try_for_each(|rows| write(format.pack(rows.chunks(row), &mut buffer))))
 }
 
-/// Where the strips of `view` are among those of the dense weight `whole`, into which it starts
-/// `offset` bytes. It may be all of the weight, or rows of its first matrix from the top of a strip.
+/// The byte range of `view`'s strips among the strips of the dense weight `whole`. The view starts
+/// at `offset`, and may be the whole weight, or rows of its first matrix from the top of a strip.
 pub fn locate(whole: &Layout, offset: u64, view: &Layout) -> Option<Range<u64>> {
     let strip = Format::ROWS as u64 * whole.nb[1];
     let matrix = view.ne[1].div_ceil(Format::ROWS as u64) * strip;

@@ -1,14 +1,13 @@
-//! Whether a guess is worth running, by how such guesses have fared.
+//! Decides whether speculation pays, from the miss rate and the recent timings.
 
 use std::time::Duration;
 
-/// What an undo costs, in seconds.
+/// The cost of a rollback.
 const UNDO_SECONDS: f64 = 0.0004;
 
-/// All three are running means.
+/// Running means of the miss rate, and of the guest's and the device's time for a token.
 #[derive(Debug, Default)]
 pub struct CostModel {
-    /// The share of guesses that were wrong.
     miss_rate: f64,
     guest_seconds: f64,
     device_seconds: f64,
@@ -16,12 +15,12 @@ pub struct CostModel {
 
 impl CostModel {
     pub fn record(&mut self, is_hit: bool) {
-        // Slowly, as the last guess of every answer is wrong.
+        // The mean moves slowly, as the last prediction of every answer misses.
         self.miss_rate += (f64::from(!is_hit) - self.miss_rate) / 32.0;
     }
 
     pub fn guest_took(&mut self, time: Duration) {
-        // Any longer, and the guest was idle.
+        // A longer time means that the guest was idle.
         if time < Duration::from_millis(100) {
             self.guest_seconds += (time.as_secs_f64() - self.guest_seconds) / 8.0;
         }
@@ -31,8 +30,8 @@ impl CostModel {
         self.device_seconds += (time.as_secs_f64() - self.device_seconds) / 8.0;
     }
 
-    /// A right guess hides the shorter of the two times. A wrong one makes the guest wait for what
-    /// is left of it, and for the undo.
+    /// Whether the expected gain exceeds the expected loss. A hit hides the shorter of the two
+    /// times. A miss makes the guest wait for the rest of the graph, and for the rollback.
     pub fn is_profitable(&self) -> bool {
         let hidden = self.guest_seconds.min(self.device_seconds);
         let lost = self.device_seconds - hidden + UNDO_SECONDS;

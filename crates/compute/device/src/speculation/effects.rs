@@ -1,4 +1,4 @@
-//! What a step's inputs mean, and what its graph leaves behind.
+//! What a decode step's inputs mean, and which memory its graph changes.
 
 use check::{Extent, Tensor};
 use ggml_sys::backend::USAGE_COMPUTE;
@@ -7,14 +7,14 @@ use ggml_sys::{FLAG_OUTPUT, Op, Type};
 use super::step::DecodeStep;
 use crate::state::State;
 
-/// Each costs a copy for every token.
+/// The most results that a graph may have, as each costs a copy for every token.
 const MAX_RESULTS: usize = 8;
 
 #[derive(Debug)]
 pub struct GraphEffects {
-    /// One for each of the step's writes.
+    /// The kind of each of the step's writes.
     pub inputs: Vec<InputKind>,
-    /// What the graph computes for others to read. Its other scratch is dead once it has run.
+    /// What the graph computes for others to read. Its other scratch memory is dead after a run.
     pub results: Vec<Extent>,
     /// The KV cache.
     pub tables: Vec<KvTable>,
@@ -22,26 +22,26 @@ pub struct GraphEffects {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum InputKind {
-    /// One for each row of logits.
+    /// A token for each row of logits.
     Tokens,
     /// Positions, or cells of the cache.
     Integers,
-    /// An attention mask, with elements of so many bytes.
+    /// An attention mask, with this many bytes in an element.
     Mask(usize),
 }
 
-/// A tensor into which the graph stores rows.
+/// A tensor of the KV cache, into which the graph stores rows.
 #[derive(Debug)]
 pub struct KvTable {
     pub extent: Extent,
     pub row_bytes: u64,
-    /// The write that holds the rows' numbers, as 64-bit integers.
+    /// The index of the write that holds the row numbers, as 64-bit integers.
     pub input: usize,
 }
 
 impl GraphEffects {
-    /// `None` if the graph is not a decoder's on the card, or changes more than an undo would hold,
-    /// as a recurrent model's does.
+    /// Analyses the step's graph. `None` if it is not a decoder's graph on the GPU, or changes more
+    /// than the undo log would hold, as a recurrent model's graph does.
     pub fn of(state: &State, step: &DecodeStep) -> Option<Self> {
         let program = state.program(step.run.slot).ok()?;
         let (tensors, extents) = (

@@ -1,8 +1,8 @@
-//! Runs the next token on a card while the guest is still choosing it.
+//! Speculation: runs the next token on a GPU while the guest is still sampling it.
 //!
-//! Decoding is the same request again and again, with inputs that move on in plain ways and a token
-//! that follows from the logits. So the device can guess the next request and run it. If the
-//! real one is the same, byte for byte, its reply is ready. If not, the work is undone first.
+//! Decoding repeats one request, with inputs that change predictably and a token that follows from
+//! the logits. So the device can predict the next request and run it. If the real request is the
+//! same, byte for byte, its reply is ready. If not, the work is rolled back first.
 
 mod cost_model;
 mod effects;
@@ -34,25 +34,25 @@ pub struct Speculator {
     pub costs: CostModel,
 }
 
-/// Requests in a row that differ only in the bytes that they write.
+/// Consecutive requests that differ only in the bytes that they write.
 #[derive(Debug)]
 struct DecodeHistory {
     before: Option<DecodeStep>,
     last: DecodeStep,
     reply: Vec<u8>,
-    /// Worked out at the second step. `None` then means that the graph does not lend itself.
+    /// Computed at the second step. `None` after that means the graph does not suit speculation.
     effects: Option<Rc<GraphEffects>>,
 }
 
 #[derive(Debug)]
 struct Prediction {
     step: DecodeStep,
-    /// `None` unless it has run. One that was not worth running still teaches us the odds.
+    /// `None` unless the prediction has run. If it was not run, it still counts in the miss rate.
     reply: Option<Vec<u8>>,
 }
 
 impl Speculator {
-    /// `None` if the card has no room for the undo.
+    /// `None` if the GPU has no room for the undo log.
     pub fn new(gpu: &Gpu) -> Option<Self> {
         Some(Self {
             history: None,
@@ -95,7 +95,7 @@ impl Speculator {
         Ok(())
     }
 
-    /// The guest draws once for each graph whose output it reads.
+    /// Keeps our sampler in step. The guest draws once for each graph whose output it reads.
     fn follow_sampler(&mut self, request: &Request) {
         let mut has_run = false;
         for command in request.commands().map_while(Result::ok) {
@@ -108,7 +108,7 @@ impl Speculator {
         }
     }
 
-    /// Returns the reply to `step` if that is what has run, and otherwise undoes what has.
+    /// Returns the reply to `step` if `step` ran speculatively. Rolls back any other step that ran.
     fn resolve(
         &mut self,
         state: &mut State,
@@ -130,7 +130,7 @@ impl Speculator {
         Ok(None)
     }
 
-    /// Leaves the state as the guest knows it.
+    /// Rolls back any speculation, which leaves the state as the guest knows it.
     pub fn cancel(&mut self, state: &mut State) -> Result<(), Error> {
         self.resolve(state, None)?;
         self.history = None;
@@ -156,7 +156,7 @@ impl Speculator {
         Ok(reply)
     }
 
-    /// Guesses the next request. True if the guess is worth [running](Self::run).
+    /// Predicts the next request. True if the prediction is worth [running](Self::run).
     pub fn predict(&mut self) -> bool {
         let predict = |history: &DecodeHistory| {
             let (before, effects) = (history.before.as_ref()?, history.effects.as_ref()?);
@@ -185,7 +185,7 @@ impl Speculator {
         }
         match self.time(state, &next.step) {
             Ok(reply) => next.reply = Some(reply),
-            // An index that we made up is out of range. That is not the guest's fault.
+            // A predicted index is out of range, which is not the guest's fault.
             Err(Error::Graph(_)) => return self.roll_back(state),
             Err(error) => return Err(error),
         }

@@ -1,10 +1,10 @@
-//! The step that is likely to follow two others. A wrong guess costs time, and nothing else.
+//! Predicts the next decode step from the last two. A misprediction costs only time.
 
 use super::effects::{GraphEffects, InputKind};
 use super::sampler::{self, SamplerReplica};
 use super::step::DecodeStep;
 
-/// `logits` is the reply to `last`.
+/// The step that is likely to follow `before` and `last`. `logits` is the reply to `last`.
 pub fn next(
     effects: &GraphEffects,
     before: &DecodeStep,
@@ -26,7 +26,7 @@ pub fn next(
     next
 }
 
-/// In a batch we cannot tell whose row is whose, so each gets its likeliest token.
+/// Predicts the tokens. A batch's rows cannot be matched to samplers, so each gets its top token.
 fn choose(tokens: &mut [[u8; 4]], logits: &[[u8; 4]], sampler: &SamplerReplica) {
     if let [token] = tokens {
         *token = sampler.choose(logits).to_ne_bytes();
@@ -40,7 +40,7 @@ fn choose(tokens: &mut [[u8; 4]], logits: &[[u8; 4]], sampler: &SamplerReplica) 
     }
 }
 
-/// Adds to each integer what the last step added. A 64-bit one does as two halves.
+/// Adds to each integer what the last step added. A 64-bit integer is treated as two halves.
 fn extrapolate(integers: &mut [u8], before: &[u8]) {
     for (word, &before) in (integers.as_chunks_mut().0.iter_mut()).zip(before.as_chunks().0) {
         let (last, before) = (i32::from_ne_bytes(*word), i32::from_ne_bytes(before));
@@ -48,7 +48,7 @@ fn extrapolate(integers: &mut [u8], before: &[u8]) {
     }
 }
 
-/// Repeats each of the last step's changes, one element on: a cell opens, or leaves a window.
+/// Repeats the last step's changes to the mask one element on: a cell opens, or leaves a window.
 fn shift_mask(mask: &mut [u8], before: &[u8], last: &[u8], width: usize) {
     let changes = before.chunks_exact(width).zip(last.chunks_exact(width));
     for (element, (before, last)) in mask.chunks_exact_mut(width).skip(1).zip(changes) {

@@ -1,11 +1,11 @@
-//! Foresees the token that the guest will choose, by sampling as it does with the same draws.
+//! Predicts the guest's next token, by sampling as the guest does with the same random numbers.
 //!
-//! Only the default chain is followed. Penalties or a grammar make some guesses wrong.
+//! Only the default chain is followed. Penalties or a grammar make some predictions wrong.
 
 use rand_mt::Mt;
 use wire::message;
 
-/// Tokens past these are all but never chosen.
+/// The most candidates kept. Tokens of lower rank are almost never chosen.
 const MAX_CANDIDATES: usize = 256;
 
 #[derive(Debug)]
@@ -15,12 +15,12 @@ pub struct SamplerReplica {
     min_p: f32,
     temperature: f32,
     random: Mt,
-    /// For the latest logits, from 0 to 1.
+    /// The random number for the latest logits, from 0 to 1.
     draw: f64,
 }
 
 impl SamplerReplica {
-    /// Any values will do, as all that comes of them is a guess.
+    /// `hint` needs no check, as it affects only predictions.
     pub fn new(hint: message::Sampler) -> Self {
         let top_k = usize::try_from(hint.top_k).ok().filter(|&k| k > 0);
         Self {
@@ -33,7 +33,7 @@ impl SamplerReplica {
         }
     }
 
-    /// To be called whenever the guest gets logits. C++ makes a `double` of two words, low one first.
+    /// Draws a number whenever the guest gets logits. C++ makes a `double` of two words, low first.
     pub fn advance(&mut self) {
         let [low, high] = [(); 2].map(|()| f64::from(self.random.next_u32()));
         self.draw = (high + low / 2f64.powi(32)) / 2f64.powi(32);
@@ -60,7 +60,7 @@ impl SamplerReplica {
     }
 }
 
-/// The place at which the running sum reaches that share of the whole.
+/// The index at which the running sum of `weights` reaches `share` of their total.
 fn cumulative_index(weights: &[f64], share: f64) -> usize {
     let mut left = share * weights.iter().sum::<f64>();
     let falls_short = |weight: &&f64| {
@@ -70,7 +70,7 @@ fn cumulative_index(weights: &[f64], share: f64) -> usize {
     weights.iter().take_while(falls_short).count()
 }
 
-/// Logits with their tokens, the highest first.
+/// The `count` highest logits with their tokens, the highest first.
 pub fn top_tokens(logits: &[[u8; 4]], count: usize) -> Vec<(f32, i32)> {
     let (mut best, mut floor) = (Vec::with_capacity(count + 1), f32::NEG_INFINITY);
     for (logit, token) in logits

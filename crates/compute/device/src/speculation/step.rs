@@ -1,4 +1,4 @@
-//! A request of the form that decoding a token has: inputs, one graph, outputs.
+//! A request that decodes a token: writes of inputs, one graph, and a read of the logits.
 
 use wire::channel::CAPACITY;
 use wire::message::{Address, Command, Read, Request, Run, Write};
@@ -6,7 +6,7 @@ use wire::message::{Address, Command, Read, Request, Run, Write};
 use crate::Error;
 use crate::state::State;
 
-/// Past these it is a prompt, or nothing that llama.cpp sends.
+/// The limits of a decode step. A larger request is a prompt, or nothing that llama.cpp sends.
 const MAX_INPUTS: usize = 32;
 const MAX_INPUT_BYTES: usize = 2 << 20;
 
@@ -42,14 +42,14 @@ impl DecodeStep {
         }
     }
 
-    /// Whether the two differ only in the bytes that they write.
+    /// Whether the two steps differ only in the bytes that they write.
     pub fn is_like(&self, other: &Self) -> bool {
         let target = |(to, bytes): &(Address, Vec<u8>)| (*to, bytes.len());
         (self.run, self.read) == (other.run, other.read)
             && (self.writes.iter().map(target)).eq(other.writes.iter().map(target))
     }
 
-    /// Runs it like any request, with all the checks, and returns the reply.
+    /// Runs the step like any request, with all the checks, and returns the reply.
     pub fn run(&self, state: &mut State) -> Result<Vec<u8>, Error> {
         let mut reply = Vec::new();
         let writes = self.writes.iter();

@@ -1,4 +1,4 @@
-//! Copies, on the card, of what a guess overwrites.
+//! The undo log: copies, on the GPU, of the memory that a speculative step overwrites.
 
 use check::Extent;
 
@@ -10,24 +10,24 @@ use crate::gpu::{Gpu, GpuMemory};
 const RESULT_BYTES: u64 = 16 << 20;
 const ROW_BYTES: u64 = 48 << 20;
 
-/// A token stores a row in every table, and a copy of each would take a twentieth of its time. So
-/// the rows of this many tokens are saved at once.
+/// How many tokens' rows are saved at once. A token stores a row in every table, and copying each
+/// row alone would take a twentieth of the token's time.
 const TOKENS_PER_COPY: u64 = 64;
 const MAX_ROWS: usize = 2048;
 
 #[derive(Debug)]
 pub struct UndoLog {
     memory: GpuMemory,
-    /// Rows that nothing has written since they were saved: the next guess's, and those after them.
+    /// Saved rows that nothing has written since: the next prediction's, and the rows after them.
     windows: Vec<Saved>,
-    /// All that the present guess overwrites.
+    /// All that the current prediction overwrites.
     overwritten: Vec<Saved>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Saved {
     extent: Extent,
-    /// Where the copy starts in the undo's memory.
+    /// The copy's offset in the undo log's memory.
     copy: u64,
 }
 
@@ -40,7 +40,7 @@ impl UndoLog {
         })
     }
 
-    /// Saves what `step` will overwrite, but for its inputs. False if that is too much.
+    /// Saves what `step` will overwrite, except its inputs. False if that does not fit.
     pub fn save(
         &mut self,
         buffers: &mut Buffers,
@@ -69,7 +69,7 @@ impl UndoLog {
         true
     }
 
-    /// The guess stands, so each window moves on by the row that it wrote.
+    /// Accepts the prediction: each window advances past the row that it wrote.
     pub fn commit(&mut self) {
         let rows = &self.overwritten[self.overwritten.len() - self.windows.len()..];
         let rest = |(window, row): (&Saved, &Saved)| {
@@ -88,7 +88,7 @@ impl UndoLog {
         }
     }
 
-    /// To be called before anything but a guess changes the card's memory.
+    /// Drops the saved rows. Call this before anything but speculation changes the GPU's memory.
     pub fn invalidate(&mut self) {
         self.windows.clear();
     }
@@ -121,8 +121,8 @@ impl UndoLog {
     }
 }
 
-/// Each row that `step` stores, with the rest of its table from there on. `None` if one is outside
-/// its table, or if there are too many, as in a transposed cache.
+/// Each row that `step` stores, with the rest of its table from there on. `None` if a row is
+/// outside its table, or if there are too many, as in a transposed cache.
 fn rows(effects: &GraphEffects, step: &DecodeStep) -> Option<Vec<(Extent, Extent)>> {
     let mut rows = Vec::new();
     for table in &effects.tables {
@@ -139,7 +139,7 @@ fn rows(effects: &GraphEffects, step: &DecodeStep) -> Option<Vec<(Extent, Extent
 }
 
 /// Each row with up to `count - 1` after it. Windows that would overlap are cut to one row, since a
-/// row that is stored through one would leave the other's copy stale.
+/// row that is stored through one window would leave the other's copy stale.
 fn windows(rows: &[(Extent, Extent)], count: u64) -> Vec<Extent> {
     let window = |(row, rest): &(Extent, Extent)| rest.part(0, count * row.size).unwrap_or(*row);
     let mut sorted: Vec<_> = rows.iter().map(window).collect();

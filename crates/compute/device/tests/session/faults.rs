@@ -1,4 +1,4 @@
-//! The faults in a graph's structure that other remote back ends for ggml have had.
+//! The bugs in checking a graph's structure that other remote back ends for ggml have had.
 
 use ggml_sys::Type::F32;
 use ggml_sys::{Op, Type};
@@ -131,7 +131,7 @@ fn a_copy_has_as_many_elements_on_each_side() {
         g[from].ne[1] = 1
     });
 
-    // Real graphs copy to nothing, so that is no fault; but no kernel may run for it.
+    // Real graphs copy to an empty tensor, so that passes; but no kernel may run for it.
     let mut to_nothing = graph.clone();
     to_nothing[graph.last()].ne[0] = 0;
     guest.compute(&to_nothing).unwrap();
@@ -181,7 +181,7 @@ fn a_cached_graph_goes_with_any_of_its_buffers() {
         guest.define(2, &stays).unwrap();
 
         guest.free(buffer).unwrap();
-        // This is likely to get the same memory.
+        // This buffer is likely to get the same memory.
         guest.allocate(64);
         assert_refused(guest.run(0), "slot 0 holds no graph");
         assert_refused(guest.run(1), "slot 1 holds no graph");

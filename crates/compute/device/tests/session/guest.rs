@@ -1,4 +1,4 @@
-//! Sends commands to a session, one a request.
+//! A test guest, which sends commands to a session, one per request.
 
 use std::fmt::Debug;
 use std::path::PathBuf;
@@ -67,7 +67,7 @@ impl Guest {
         Self::from_config(&config(kernels, files))
     }
 
-    /// Has allocated the buffer that a [`Builder`] puts tensors in.
+    /// A guest that has allocated the buffer that a [`Builder`] puts tensors in.
     pub fn from_config(config: &Config) -> Result<Self, Error> {
         let session = Session::new(config, None)?;
         let mut guest = Self { session };
@@ -169,7 +169,7 @@ impl Guest {
         leaf
     }
 
-    /// Tensor 2 is the product of tensors 0 and 1, which is [`PRODUCT`].
+    /// A graph in which tensor 2 is the product of tensors 0 and 1, which is [`PRODUCT`].
     pub fn product(&mut self) -> Builder {
         let mut graph = Builder::default();
         let a = self.input(&mut graph, Type::F32, &[3, 2], &[1f32, 2., 3., 4., 5., 6.]);

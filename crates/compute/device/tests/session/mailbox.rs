@@ -27,7 +27,7 @@ struct Link {
 }
 
 impl Link {
-    /// Has allocated all its memory, as [`MEMORY`].
+    /// A guest that has allocated its whole quota, as [`MEMORY`].
     fn new() -> Self {
         let [memory, meter] = [(); 2].map(|()| tempfile::tempfile().unwrap());
         memory.set_len(mailbox::BYTES as u64).unwrap();
@@ -74,7 +74,7 @@ impl Link {
         reply
     }
 
-    /// Where in the shared memory `bytes` are.
+    /// The offset of `bytes` in the shared memory.
     fn find(&self, bytes: &[u8]) -> u64 {
         let mut head = vec![0; 1 << 20];
         self.memory
@@ -87,7 +87,7 @@ impl Link {
                 .unwrap()) as u64
     }
 
-    /// How the device ended, which it must do with no reply.
+    /// The device's outcome. It must end without a reply.
     fn end(mut self) -> Result<(), Error> {
         assert!(matches!(
             self.channel.receive(),

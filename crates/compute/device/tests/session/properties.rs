@@ -16,7 +16,7 @@ use crate::guest::{Guest, SIZE, at};
 use crate::samples::sample;
 
 const CASES: u32 = 30_000;
-/// A small number, as every kind of float.
+/// A byte that repeats to a small number in every kind of float.
 const FILL_BYTE: u8 = 0x2d;
 
 #[derive(Clone, Debug)]
@@ -92,7 +92,7 @@ fn lay_out(graph: &mut Builder) -> u64 {
     next
 }
 
-/// Whether it ran. If it did, it wrote only to its result.
+/// Returns whether the graph ran, and asserts that it wrote only to its result.
 fn try_to_run(guest: &mut Guest, graph: &Builder, used: u64, index: i32) -> bool {
     if guest.define(0, graph).is_err() {
         return false;

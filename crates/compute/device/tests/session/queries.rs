@@ -1,4 +1,4 @@
-//! What a guest may ask, which is checked like all else.
+//! A guest's queries, which are checked like its other commands.
 
 use ggml_sys::{Op, Type};
 use wire::message::{

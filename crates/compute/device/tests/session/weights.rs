@@ -61,7 +61,7 @@ impl Values {
     }
 }
 
-/// Each block peaks at 127, so that it too is quantised exactly.
+/// A token's input. Each block peaks at 127, so that it too is quantised exactly.
 fn token(number: u8) -> impl Iterator<Item = f32> {
     let element = move |column: u8| {
         if column.is_multiple_of(32) {
@@ -112,7 +112,7 @@ impl Model {
         self.0.path().join("pack")
     }
 
-    /// Has mapped the file, less its header, as [`FILE`].
+    /// A guest that has mapped the file, less its header, as [`FILE`].
     fn guest(&self, pack: Option<PathBuf>) -> Result<Guest, Error> {
         let mut guest = Guest::with(
             self.1,

@@ -12,16 +12,16 @@ pub type Mask = [u16; LANES];
 
 #[derive(Debug, Default)]
 pub struct Blocks {
-    /// For each block, its keys' cells. A key that has none is hidden, and takes the first.
+    /// For each block, its keys' cells. A key without a cell is masked, and reads cell 0.
     cells: Vec<[usize; LANES]>,
-    /// For each block and query.
+    /// A mask for each block and query.
     masks: Vec<Mask>,
     queries: usize,
 }
 
 pub struct Block<'a> {
     pub cells: &'a [usize; LANES],
-    /// Those of the next block, to be prefetched.
+    /// The next block's cells, to be prefetched.
     pub next: &'a [usize; LANES],
     pub masks: &'a [Mask],
 }

@@ -10,11 +10,11 @@ const CACHE_LINE: usize = 64;
 
 /// One head of a block's keys or values.
 pub trait KvHead {
-    /// `N` vectors of one key, from the `first`.
+    /// Loads `N` vectors of one key, from vector `first` on.
     fn load<S: Simd, const N: usize>(&self, s: S, first: usize, key: usize) -> [S::Floats; N];
 }
 
-/// For each 16 columns, those of each key. Columns past the last are zero.
+/// A decoded head: for each 16 columns, a vector for each key. Columns past the last are zero.
 pub type Decoded = [[Lanes; LANES]];
 
 impl KvHead for Decoded {
@@ -31,17 +31,17 @@ impl KvHead for Decoded {
 /// A block's cells in the keys or in the values.
 pub struct BlockCells<'a> {
     cache: &'a Tensor<'a>,
-    /// In bytes, and the greatest of them.
+    /// The cells' offsets in bytes, and the greatest offset.
     offsets: [usize; LANES],
     last: usize,
-    /// Those of the next block.
+    /// The next block's offsets.
     next: [usize; LANES],
 }
 
-/// A head of F16 with no partial vector, read where it lies.
+/// An F16 head with no partial vector, read in place.
 pub struct F16Head<'a> {
     cells: &'a BlockCells<'a>,
-    /// From the head in the first cell, to the end of the head in the block's last.
+    /// The halves from the head's start in cell 0 to its end in the block's last cell.
     span: &'a [u16],
     vectors: usize,
 }
@@ -97,7 +97,7 @@ impl<'a> BlockCells<'a> {
         }
     }
 
-    /// The head that starts `start` bytes into each cell, if it can be read where it lies.
+    /// The head that starts `start` bytes into each cell, if it can be read in place.
     #[inline(always)]
     pub fn halves(&self, start: usize) -> Option<F16Head<'_>> {
         let Tensor {
@@ -116,7 +116,7 @@ impl<'a> BlockCells<'a> {
         })
     }
 
-    /// Decodes that head, whatever its type and width, for several queries to use.
+    /// Decodes the head at `start`, whatever its type and width, for several queries to use.
     #[inline(always)]
     pub fn decode<S: Simd>(&self, s: S, start: usize, out: &mut Decoded) {
         if let Some(halves) = self.halves(start) {

@@ -47,7 +47,7 @@ pub struct Scratch {
     vectors: Vec<Lanes>,
     /// For each block and row, its scores, and later their exponentials.
     scores: Vec<Lanes>,
-    /// For each row, what its exponentials are multiplied by to add up to 1.
+    /// For each row, the factor that makes its exponentials add up to 1.
     normalizers: Vec<f32>,
 }
 
@@ -157,24 +157,23 @@ impl Task<'_> {
         self.queries.len() * self.heads.len()
     }
 
-    /// The KV heads that it reads.
     fn kv_heads(&self) -> Range<usize> {
         self.heads.start / self.operands.group..self.heads.end.div_ceil(self.operands.group)
     }
 
-    /// Those of its heads that read a KV head, counted from its first.
+    /// The task's heads that read `kv_head`, counted from the task's first head.
     #[inline(always)]
     fn heads_of(&self, kv_head: usize) -> Range<usize> {
         let (Range { start, end }, group) = (self.heads.clone(), self.operands.group);
         (kv_head * group).max(start) - start..((kv_head + 1) * group).min(end) - start
     }
 
-    /// Whether only one of its rows reads each KV head, which is then not worth decoding first.
+    /// Whether only one row reads each KV head, which is then not worth decoding first.
     fn reads_once(&self) -> bool {
         self.queries.len() * self.operands.group == 1
     }
 
-    /// Where the sequence's cells start in the keys or the values.
+    /// The offset of the sequence's cells in the keys or the values.
     fn start_in(&self, cache: &Tensor) -> usize {
         cache.offset([
             0,

@@ -9,7 +9,7 @@ use crate::simd::{LANES, Lanes, Simd, padded};
 /// The exponential of a row's greatest score, in fixed point.
 const ONE: f32 = (1 << 30) as f32;
 
-/// Fills `scratch.scores`, but for hidden blocks. Returns the greatest in each lane of each row.
+/// Fills `scratch.scores`, except for masked blocks. Returns each row's maximum in each lane.
 #[inline(always)]
 pub fn compute<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) -> [Lanes; MAX_ROWS] {
     let Scratch {
@@ -98,7 +98,7 @@ fn dots<S: Simd>(s: S, query: &[Lanes], keys: &(impl KvHead + ?Sized)) -> S::Flo
     s.sums(products)
 }
 
-/// What ALiBi multiplies a head's mask by.
+/// A head's ALiBi slope, by which its mask is multiplied.
 fn slope(max_bias: f32, head: usize, heads: usize) -> f32 {
     let whole = 1 << heads.ilog2();
     let power = match head.checked_sub(whole) {
@@ -113,7 +113,7 @@ fn slope(max_bias: f32, head: usize, heads: usize) -> f32 {
 }
 
 /// Replaces each score by its exponential, a whole number up to [`ONE`], and finds the normalizers.
-/// A row that sees no key has a share of 0, and one with a score that is not finite a share of NaN.
+/// A row's normalizer is 0 if the row sees no key, and NaN if it has a score that is not finite.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(s: S, task: &Task, scratch: &mut Scratch, peaks: &[Lanes; MAX_ROWS]) {
     let Scratch {

@@ -12,7 +12,7 @@ use crate::simd::{LANES, Lanes, Simd, unpad};
 
 const USUAL_PEAK: f32 = 256.0;
 
-/// What values up to `peak` are multiplied by, so that their sum stays under 2^30. NaN if none will do.
+/// The fixed-point factor that keeps a sum of values up to `peak` under 2^30. NaN if there is none.
 fn units_in_one(peak: f32) -> f32 {
     let power = f32::from_bits(peak.max(USUAL_PEAK / 2.0).to_bits() & f32::INFINITY.to_bits());
     if peak.is_finite() {
@@ -112,7 +112,7 @@ pub fn sum<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
     }
 }
 
-/// Sums one row again, from only the values that it weighs. Returns how many units 1 has.
+/// Sums one row again, from only the values that it weighs. Returns the fixed-point factor.
 #[inline(always)]
 fn sum_rescaled<S: Simd>(s: S, task: &Task, scratch: &mut Scratch, row: usize) -> f32 {
     let Scratch {
@@ -182,7 +182,7 @@ fn add<S: Simd>(
     mut peak: S::Words,
 ) -> S::Words {
     let weights = s.store(s.mul(s.load(&exponentials.0), s.splat(factor)));
-    // In memory, a weight is spread over a vector by its load. From a register that takes a shuffle.
+    // A load broadcasts a weight from memory for free. From a register that takes a shuffle.
     let weights = std::hint::black_box(&weights);
     in_runs!(sums.len(), |first, N| {
         let (out, mut run) = (&mut sums[first..][..N], [s.splat_word(0); N]);

@@ -4,8 +4,8 @@
 //! nothing is summed across lanes. A strip is the tiles of 16 whole rows. A packed tensor is the
 //! strips of each matrix in turn, with the last of each filled up by rows of zeros.
 //!
-//! A tile should lie in the order that its kernel reads it: skipping about in one can cost a quarter
-//! of the bandwidth.
+//! A tile should lie in the order that its kernel reads it: skipping about in a tile can cost a
+//! quarter of the bandwidth.
 
 mod floats;
 mod iq4;
@@ -33,7 +33,7 @@ const WHOLE: &str = "it is whole, aligned blocks";
 trait Tile: FromBytes + IntoBytes + Immutable + KnownLayout {
     type Input: Input;
 
-    /// Takes a block as GGUF stores it.
+    /// Copies a block, as GGUF stores it, into a lane.
     fn set_row(&mut self, lane: usize, block: &[u8]);
 
     /// Adds the product with each of `N` tokens to that token's sum.
@@ -57,21 +57,20 @@ pub struct Format {
     reference: fn(&[u8], &[f32]) -> f32,
 }
 
-/// The products of two strips with some rows of an input. A core reads about a tenth faster from two
-/// distant places than from one.
+/// The products of two strips with some rows of an input. A core reads about a tenth faster from
+/// two distant addresses than from one.
 pub(crate) struct StripPair<'a> {
     pub strips: [&'a [u8]; 2],
-    /// All rows, in the format's form.
+    /// All rows of the input, in the format's input form.
     pub inputs: &'a [u8],
     pub rows: &'a [usize],
-    /// For each strip, one for each of `rows`.
+    /// For each strip, a sum for each of `rows`.
     pub sums: [&'a mut [Lanes]; 2],
 }
 
 impl Format {
-    /// Raised when any tile changes, so that an older pack in the cache is not taken for this layout.
+    /// The layout's version. Raise it when any tile changes, so that no older cached pack is used.
     pub const LAYOUT: u32 = 2;
-    /// How many rows a strip has.
     pub const ROWS: usize = LANES;
 
     pub fn of(r#type: Type) -> Option<Self> {
@@ -123,7 +122,7 @@ impl Format {
         }
     }
 
-    /// Makes a strip of up to 16 rows, in `buffer`. It is as long as 16 rows.
+    /// Makes a strip of up to 16 rows, in `buffer`. The strip is always as long as 16 rows.
     pub fn pack<'a, 'b>(
         &self,
         rows: impl Iterator<Item = &'a [u8]>,
@@ -175,7 +174,7 @@ impl<T: Tile> Vectorized for Multiply<'_, T> {
     }
 }
 
-/// One token waits only for its weights, so it takes a tile from each strip in turn.
+/// Multiplies one token, which is memory-bound, by taking a tile from each strip in turn.
 #[inline(always)]
 fn multiply_both<S: Simd, T: Tile>(
     s: S,
@@ -194,8 +193,8 @@ fn multiply_both<S: Simd, T: Tile>(
     }
 }
 
-/// Multiplies by the first `N` of `rows`, the last of which repeats if they are fewer. Returns how
-/// many it has done.
+/// Multiplies by the first `N` of `rows`, repeating the last if they are fewer. Returns how many
+/// rows are done.
 #[inline(always)]
 fn multiply<S: Simd, T: Tile, const N: usize>(
     s: S,

@@ -10,7 +10,7 @@ pub type Words = [u32; LANES];
 /// An F16 of each row.
 pub type Halves = [u16; LANES];
 
-/// How far ahead of its loads a kernel asks for weights.
+/// The prefetch distance for weights, in bytes.
 const PREFETCH: usize = 1536;
 
 /// Copies a row's bytes into its lane of `words`.
@@ -46,7 +46,7 @@ pub fn nibble(bytes: &[u8], column: usize) -> i32 {
     bits(bytes[column % 16], column / 16 * 4, 4)
 }
 
-/// Asks for the weights that come some way after `part`.
+/// Prefetches the weights [`PREFETCH`] bytes after `part`.
 #[inline(always)]
 pub fn prefetch<S: Simd, T>(s: S, part: &T) {
     s.prefetch(std::ptr::from_ref(part).cast::<u8>().wrapping_add(PREFETCH));
@@ -58,7 +58,7 @@ pub fn stream_halves<S: Simd>(s: S, halves: &Halves) -> S::Floats {
     s.load_halves(halves)
 }
 
-/// Loads `words`. The first load of each also keeps the stream of weights coming.
+/// Loads `words`, and on their first load also prefetches.
 #[inline(always)]
 pub fn stream<S: Simd>(s: S, words: &Words, is_first: bool) -> S::Words {
     if is_first {
@@ -186,7 +186,7 @@ pub fn plus_total(sum: f32, total: i32, scale: f32, input_scale: f32) -> f32 {
 
 /// The 32 codes in a block of each row.
 pub trait Unpack {
-    /// Those of word `index`, of 8.
+    /// The codes of word `index`, of 8.
     fn codes<S: Simd>(&self, s: S, index: usize) -> S::Words;
 }
 

@@ -20,7 +20,7 @@ pub struct Q2K {
     codes: [[Words; 8]; 2],
 }
 
-/// The low two bits of a column's code. Each byte has those of four columns that lie 32 apart.
+/// The low two bits of a column's code. Each byte has the bits of four columns that lie 32 apart.
 pub fn low_bits(bytes: &[u8], column: usize) -> i32 {
     bits(
         bytes[column / 128 * 32 + column % 32],

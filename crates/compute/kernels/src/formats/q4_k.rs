@@ -47,7 +47,7 @@ impl BlockHeader {
         ]
     }
 
-    /// `totals` are the products with the codes, times the groups' scales.
+    /// Adds to `sums`. `totals` are the products with the codes, times the groups' scales.
     #[inline(always)]
     pub fn finish<S: Simd, const N: usize>(
         &self,

@@ -26,7 +26,7 @@ pub struct FiveBits {
 }
 
 impl FiveBits {
-    /// GGUF has 4 bytes of top bits, in the order of the columns, and then the low bits.
+    /// Copies a row's codes. GGUF has 4 bytes of top bits, in column order, and then the low bits.
     pub fn set_row(&mut self, lane: usize, bytes: &[u8]) {
         let high = u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]);
         // The product sends each of four bits to the bottom of a byte.

@@ -13,7 +13,7 @@ use crate::simd::Simd;
 #[repr(C)]
 pub struct Q5K {
     header: BlockHeader,
-    /// Of each pair of groups.
+    /// The codes of each pair of groups.
     codes: [[FiveBits; 2]; 4],
 }
 

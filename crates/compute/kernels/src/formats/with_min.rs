@@ -29,7 +29,7 @@ fn set_head([scale, min]: &mut [Halves; 2], lane: usize, block: &[u8]) {
     (scale[lane], min[lane]) = (half_bits(block), half_bits(&block[2..]));
 }
 
-/// As `scale * (code - 16) + middle`, where `middle` is the weight of code 16.
+/// Accumulates as `scale * (code - 16) + middle`, where `middle` is the weight of code 16.
 #[inline(always)]
 fn accumulate<S: Simd, const N: usize>(
     s: S,

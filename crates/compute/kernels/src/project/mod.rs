@@ -25,7 +25,7 @@ const SLAB_BYTES: usize = 256 << 10;
 /// The fewest multiplications that are worth handing to another thread.
 const GRAIN: usize = 1 << 16;
 
-/// What the threads of a step all read.
+/// The data that all threads of a step read.
 #[derive(Debug, Default)]
 pub struct SharedInputs {
     /// The input in each [`InputForm`], or nothing if no weights need that form.

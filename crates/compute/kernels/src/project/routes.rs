@@ -1,16 +1,16 @@
-//! Which rows of the input meet which matrix, and where their results go.
+//! Routes: which rows of the input are multiplied by which matrix, and where the results go.
 
 use std::ops::Range;
 
 use crate::BadIndex;
 use crate::memory::Tensor;
 
-/// Each row of a result has one route.
+/// A route for each row of a result.
 #[derive(Debug, Default)]
 pub struct Routes {
     /// For each route, the number of its row of the input.
     pub inputs: Vec<usize>,
-    /// For each route, its matrix and the number of its row of the result. They are in that order.
+    /// For each route, its matrix and the number of its row of the result. Sorted in that order.
     pub results: Vec<(Option<usize>, usize)>,
     pub slabs: Vec<Slab>,
 }
@@ -18,7 +18,7 @@ pub struct Routes {
 /// Some routes through one matrix.
 #[derive(Clone, Debug)]
 pub struct Slab {
-    /// Without one, the product is zero.
+    /// Without a matrix, the product is zero.
     pub matrix: Option<usize>,
     pub routes: Range<usize>,
 }
@@ -31,7 +31,7 @@ impl Routes {
         self.finish(slab, |row| row);
     }
 
-    /// `experts` has a row for each token. A token has `copies` rows of input, which its slots share.
+    /// Routes by `experts`, a row for each token. A token's slots share its `copies` input rows.
     pub fn by_expert(
         &mut self,
         experts: &Tensor,

@@ -14,17 +14,17 @@ use crate::{Format, math};
 
 #[derive(Debug, Default)]
 pub struct Scratch {
-    /// The strips of weights that have no packed copy.
+    /// Buffers in which to pack strips of weights that have no packed copy.
     strips: [Vec<u32>; 2],
-    /// For each strip of a pair, and each route of a slab.
+    /// A sum for each strip of a pair and each route of a slab.
     sums: [Vec<Lanes>; 2],
     gates: [Vec<Lanes>; 2],
     /// For each route of a slab, the offsets of its rows of the result and of the addend.
     offsets: Vec<[usize; 2]>,
 }
 
-/// A step's work, as a list of items: for each slab, for each product, each pair of strips.
-/// A pair has one from each half of a matrix.
+/// A step's work, as a list of items: for each slab, for each product, each pair of strips. A pair
+/// has a strip from each half of a matrix.
 pub struct WorkItems<'a> {
     isa: Isa,
     memory: &'a Bindings,
@@ -118,7 +118,6 @@ impl<'a> WorkItems<'a> {
     }
 }
 
-/// How many strips each of its matrices has.
 fn strips(weights: &Tensor) -> usize {
     weights.ne[1].div_ceil(LANES)
 }
@@ -195,7 +194,7 @@ impl Vectorized for PairRun<'_> {
 
         let (half, last) = (pairs(&weights.tensor), strips(&weights.tensor) - 1);
         for first in items {
-            // A strip that is left over goes with itself, and is stored once.
+            // A leftover strip is paired with itself, and is stored once.
             let is_alone = first + half > last;
             let pair = [first, if is_alone { first } else { first + half }];
             all.multiply(&weights, slab, pair, buffers, sums);
@@ -230,8 +229,8 @@ fn store<S: Simd>(
             let values = padded(addend.bytes.get(from + skipped, count), 0.0);
             sum = s.add(sum, s.load(&values));
         }
-        // SAFETY: a result is writable and its elements share no bytes. Only this item has these,
-        // and as the step is sound, no other reads them.
+        // SAFETY: a result is writable and its elements share no bytes. Only this item writes these
+        // elements, and as the step is sound, no other item reads them.
         unpad(s.store(sum), unsafe {
             result.bytes.get_mut(to + skipped, count)
         });

@@ -38,7 +38,7 @@ macro_rules! each {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn opaque(mut sum: __m256i) -> __m256i {
-    // SAFETY: it is only a comment.
+    // SAFETY: the assembly is only a comment.
     unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nostack, preserves_flags)) };
     sum
 }

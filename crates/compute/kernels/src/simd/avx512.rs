@@ -38,7 +38,7 @@ impl Avx512<false> {
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn opaque(mut sum: __m512i) -> __m512i {
-    // SAFETY: it is only a comment.
+    // SAFETY: the assembly is only a comment.
     unsafe { asm!("/* {0} */", inout(zmm_reg) sum, options(nostack, preserves_flags)) };
     sum
 }

@@ -57,7 +57,7 @@ pub trait Simd: Copy {
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
-    /// `b` unless `a` is less, so a NaN in `a` gives way.
+    /// `b` unless `a` is less, so a NaN in `a` gives `b`.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `b` unless `a` is greater.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -67,7 +67,7 @@ pub trait Simd: Copy {
     /// to `i + 2`, and then the last two.
     fn sums(self, vectors: [Self::Floats; LANES]) -> Self::Floats;
 
-    /// To the nearest integer, ties to even. Unspecified unless that fits.
+    /// Rounds to the nearest integer, ties to even. Unspecified if the integer does not fit.
     fn round(self, a: Self::Floats) -> Self::Words;
     fn to_floats(self, a: Self::Words) -> Self::Floats;
     fn bits(self, a: Self::Floats) -> Self::Words;
@@ -76,13 +76,13 @@ pub trait Simd: Copy {
     fn splat_word(self, value: u32) -> Self::Words;
     fn load_words(self, words: &[u32; LANES]) -> Self::Words;
     fn store_words(self, a: Self::Words) -> [u32; LANES];
-    /// Each lane must fit.
+    /// Narrows to bytes. Each lane must fit.
     fn store_bytes(self, a: Self::Words) -> [i8; LANES];
     fn wrapping_add(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn max_signed(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
-    /// By less than 32.
+    /// `count` must be under 32.
     fn shift_left(self, a: Self::Words, count: usize) -> Self::Words;
     fn shift_right(self, a: Self::Words, count: usize) -> Self::Words;
     /// Replaces each byte, which must be under 16, by that entry of `table`.
@@ -106,14 +106,14 @@ pub trait Simd: Copy {
     /// Adds each lane's two `i16`s, times `x`.
     fn dot_pairs(self, total: Self::Words, pairs: Self::Words, x: [i16; 2]) -> Self::Words;
 
-    /// Begins a sum of [`Self::dot_signed`]. `sum` is that of all the `x` that will go into it.
+    /// Begins a sum of [`Self::dot_signed`]. `sum` is the total of all `x` that will go into it.
     fn dot_signed_start(self, sum: i32) -> Self::Words;
     /// Adds each lane's four signed bytes times `x`, which must not hold -128.
     fn dot_signed(self, total: Self::Words, bytes: Self::Words, x: [i8; 4]) -> Self::Words;
 
-    /// A hint, for which any address will do.
+    /// Prefetches into the L1 cache. Any address is allowed.
     fn prefetch(self, address: *const u8);
-    /// The same, but only as far as the L2 cache.
+    /// Prefetches into the L2 cache. Any address is allowed.
     fn prefetch_far(self, address: *const u8);
 }
 
@@ -139,7 +139,7 @@ enum Kind {
 }
 
 impl Isa {
-    /// The fastest first.
+    /// The instruction sets of this CPU, the fastest first.
     pub fn all() -> impl Iterator<Item = Self> {
         let kinds = [
             #[cfg(target_arch = "x86_64")]

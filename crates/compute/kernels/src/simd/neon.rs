@@ -47,7 +47,7 @@ macro_rules! instruction {
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn sdot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
-    // SAFETY: it touches only these registers.
+    // SAFETY: the instruction touches only these registers.
     unsafe {
         instruction!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b)
     };

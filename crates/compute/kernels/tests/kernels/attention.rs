@@ -31,7 +31,7 @@ impl Cache {
             values.pick(&[32, 96])
         };
         let rows = heads * cells * sequences;
-        // Oddities are kept rare, or they would reach every query.
+        // Special values are kept rare, or they would reach every query.
         let has_specials = std::mem::take(&mut values.has_specials);
         let mut floats = Vec::from_iter(values.floats(width, rows).iter().map(|it| it * magnitude));
         values.has_specials = has_specials;
@@ -73,7 +73,7 @@ fn attention_equals_its_reference_and_is_near_the_textbooks() {
     for seed in 0..120 {
         let (mut case, mut values) = (Case::default(), Values::new(seed));
         let [kv_heads, group, sequences] = [4, 4, 3].map(|most| values.rng.usize(1..most));
-        // The last is cut into bands.
+        // The last query count is cut into chunks.
         let (heads, queries) = (kv_heads * group, values.pick(&[1, 1, 1, 2, 5, 11, 37, 131]));
         let (cells, streams) = (values.rng.usize(1..100), values.pick(&[1, sequences]));
         let magnitude = values.pick(&[1.0, 1.0, 129.0, 20_000.0]);
@@ -178,7 +178,7 @@ fn a_block_without_cells_adds_nothing() {
     let mut case = Case::default();
     let q = case.leaf(F32, &[16], &[1f32; 16]);
     let cache = case.leaf(F16, &[16], &[f16::ONE.to_bits(); 16]);
-    // The first leaves its scores in the scratch space.
+    // The first node leaves its scores in the scratch space.
     let nodes = [0, -1].map(|last| {
         let cells = case.leaf(I32, &[32], &[[0; 16], [last; 16]]);
         let src = [q, cache, cache, Tensor::ABSENT, Tensor::ABSENT, cells];

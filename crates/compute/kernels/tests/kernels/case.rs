@@ -1,4 +1,4 @@
-//! A graph with its data, and the ways to run it.
+//! A graph with its data, and the variants in which it runs.
 
 use std::collections::HashMap;
 use std::fmt::Debug;
@@ -19,7 +19,7 @@ pub struct Variant {
     pub is_fused: bool,
 }
 
-/// None of these may change a bit of any result.
+/// All variants. No variant may change a bit of any result.
 pub fn variants() -> Vec<Variant> {
     let each = |isa| {
         [(1, true, true), (3, false, true), (2, true, false)].map(
@@ -53,7 +53,7 @@ pub fn size(n: u64) -> usize {
     n.try_into().unwrap()
 }
 
-/// Both of a [`Builder`]'s buffers are one arena, as its tensors all have offsets of their own.
+/// A graph and its data. Both buffers are one arena, as each tensor has an offset of its own.
 #[derive(Clone, Default)]
 pub struct Case {
     pub graph: Builder,
@@ -80,7 +80,6 @@ impl Case {
         weight
     }
 
-    /// A node of F32.
     pub fn node(&mut self, op: Op, src: &[u16], shape: &[usize], params: &[i32]) -> u16 {
         let node = self.graph.node(
             op,
@@ -97,7 +96,6 @@ impl Case {
         <[T]>::ref_from_bytes(self.bytes(tensor)).unwrap().to_vec()
     }
 
-    /// Those of a dense tensor.
     pub fn bytes(&mut self, tensor: u16) -> &mut [u8] {
         let tensor = self.graph[tensor];
         let (start, len) = (
@@ -109,7 +107,7 @@ impl Case {
         &mut self.arena.as_mut_bytes()[start..][..len]
     }
 
-    /// Returns the case as it is afterwards. Indices are left to the kernels to check.
+    /// Runs the case, and returns it as it is afterwards. Indices are left to the kernels to check.
     pub fn run(&self, variant: Variant) -> Result<Self, BadIndex> {
         let mut case = self.clone();
         case.graph.count_uses();
@@ -137,7 +135,7 @@ impl Case {
         for section in plan.sections() {
             let mut last = None;
             while !plan.is_done(section, last.as_ref()) {
-                // With the least budget, a long attention is cut into bands.
+                // With the least budget, a long attention is cut into chunks.
                 let budget = if variant.is_fused { u64::MAX } else { 0 };
                 let segment = last.insert(plan.next_segment(section, last.as_ref(), budget));
                 let kernels =
@@ -177,7 +175,7 @@ impl Case {
         packed
     }
 
-    /// Asserts that each way to run it leaves these values in these tensors.
+    /// Asserts that each variant leaves these values in these tensors.
     #[track_caller]
     pub fn assert_yields(&self, expected: &[(u16, Vec<f32>)], label: impl Debug) {
         for variant in variants() {
@@ -189,7 +187,7 @@ impl Case {
     }
 }
 
-/// The bits must be equal, but any NaN will do for another.
+/// Asserts that the bits are equal, except that any NaN equals any other.
 #[track_caller]
 pub fn assert_same(found: &[f32], expected: &[f32], label: impl Debug) {
     assert_eq!(found.len(), expected.len());

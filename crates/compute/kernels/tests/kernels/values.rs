@@ -1,4 +1,4 @@
-//! Random data.
+//! Random test data.
 
 use fastrand::Rng;
 use ggml_sys::Type;
@@ -22,7 +22,7 @@ const SPECIALS: [f32; 10] = [
 
 pub struct Values {
     pub rng: Rng,
-    /// One seed in three gives values that no sound model has.
+    /// Whether to give values that no sound model has. True for one seed in three.
     pub has_specials: bool,
 }
 
@@ -38,7 +38,7 @@ impl Values {
         all[self.rng.usize(..all.len())]
     }
 
-    /// About one oddity in four rows, and now and then a whole row of denormals or zeros.
+    /// Random rows. With specials, one in four has a special value; some are denormals or zeros.
     pub fn floats(&mut self, width: usize, rows: usize) -> Vec<f32> {
         let mut values = Vec::new();
         for _ in 0..rows {
@@ -56,7 +56,7 @@ impl Values {
         values
     }
 
-    /// Any bytes are valid blocks. But for odd seeds, their scales are kept finite.
+    /// Random blocks, as any bytes are valid. Scales are finite unless the seed has specials.
     pub fn rows(&mut self, r#type: Type, width: usize, rows: usize) -> Vec<u8> {
         let floats = |values: &mut Self| values.floats(width, rows).into_iter();
         let scales: &[usize] = match r#type {

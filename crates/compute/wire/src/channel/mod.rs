@@ -1,11 +1,11 @@
-//! Numbered messages through the mailbox, in strict turns: a request, then its reply.
+//! Numbered messages through the mailbox, in strict alternation: a request, then its reply.
 //!
 //! A message's number is in its header, after its last byte, and in the ring of the doorbell. If
 //! any of them is not the one expected, the memory or the doorbell is not what the other side
 //! thinks it is, and going on would give wrong text. So every mismatch is an error.
 //!
 //! A ring costs an emulated guest more than half a millisecond. So where there are cores to spare,
-//! each side watches the mailbox for a while after it has sent, and the other then does not ring.
+//! each side polls the mailbox for a while after it has sent, and the other then does not ring.
 
 use std::cmp::Ordering;
 use std::fs::File;
@@ -30,21 +30,21 @@ const TAKEN: usize = 16;
 const ELAPSED: usize = 24;
 /// Not 0 if the message comes without a ring.
 const SILENT: usize = 32;
-/// Not 0 while the sender watches for the answer.
+/// Not 0 while the sender polls for the answer.
 const POLLING: usize = 40;
 const BODY: usize = 64;
 
 /// The most bytes in one message.
 pub const CAPACITY: usize = mailbox::BYTES / 2 - BODY - size_of::<u64>();
 
-/// How many ticks a message may lie unannounced before it counts as lost. Ticks, and not one long
-/// wait, so that time for which the whole host was stopped counts once.
+/// How many ticks a message may lie unannounced before it counts as lost. With ticks, unlike one
+/// long wait, a time for which the whole host was stopped counts once.
 const MAX_OVERDUE_TICKS: u32 = 10;
 const TICK: Duration = Duration::from_secs(1);
 
-/// Longer than a GPU's token, and than an emulated guest takes to build a graph.
+/// How long a side polls: longer than a GPU's token, and than an emulated guest's graph building.
 const POLL_TIME: Duration = Duration::from_millis(100);
-/// Looks at the mailbox between two yields.
+/// The number of polls between two yields.
 const SPINS: u32 = 32;
 
 #[derive(Debug, thiserror::Error)]
@@ -80,10 +80,10 @@ pub fn announce(mut doorbell: impl Write, pages: &PageList) -> io::Result<()> {
     doorbell.write_all(pages.as_bytes())
 }
 
-/// Where the time went between sending a message and receiving the next.
+/// The time between sending a message and receiving the next, split by where it went.
 #[derive(Clone, Copy, Debug)]
 pub struct Pause {
-    /// By its own account, which is believed up to the length of the pause.
+    /// The other side's time by its own report, capped at the whole time.
     pub other_side: Duration,
     pub transport: Duration,
 }
@@ -95,16 +95,15 @@ enum Arrival {
     Interrupted,
 }
 
-/// All that the device's end knows between two requests.
+/// The state of the device's end between two requests.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ChannelState {
     pages: PageList,
-    /// Requests that have been answered.
+    /// The number of requests that have been answered.
     exchanges: u64,
 }
 
-/// One end of the channel.
 #[derive(Debug)]
 pub struct Channel {
     mailbox: Mailbox,
@@ -118,7 +117,7 @@ pub struct Channel {
     written: usize,
     sent_at: Instant,
     taken_at: Instant,
-    /// Whether to watch the mailbox after every message, and not only after a silent one.
+    /// Whether to poll the mailbox after every message, and not only after a silent message.
     always_poll: bool,
     polling: bool,
 }
@@ -145,7 +144,7 @@ impl Channel {
     /// The device's end, for a guest that has been restored along with its mailbox.
     pub fn resume(memory: impl AsFd, doorbell: OwnedFd, at: ChannelState) -> Result<Self, Error> {
         let mailbox = Mailbox::gather(memory, &at.pages)?;
-        // No guest gets that far, and the count must have room to go on.
+        // No guest gets that far, and the count must not overflow.
         let exchanges = at.exchanges.min(u64::MAX / 2);
         Ok(Self {
             pages: at.pages,
@@ -155,7 +154,7 @@ impl Channel {
         })
     }
 
-    /// `None` while a message is on its way, as its ring could not be saved.
+    /// The state to save. `None` while a message is in transit, as its ring could not be saved.
     pub fn position(&self) -> Option<ChannelState> {
         self.unannounced().is_none().then_some(ChannelState {
             pages: self.pages,
@@ -180,12 +179,11 @@ impl Channel {
         }
     }
 
-    /// Spends a core on sparing both sides the doorbell. The other side follows suit.
+    /// Spends a core on polling, to spare both sides the doorbell. The other side then polls too.
     pub fn enable_polling(&mut self) {
         self.always_poll = true;
     }
 
-    /// How many more bytes the next message can hold.
     pub fn room(&self) -> usize {
         CAPACITY - self.written
     }
@@ -201,7 +199,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Seals the message, and rings unless the other side is watching.
+    /// Completes the message, and rings unless the other side is polling.
     pub fn send(&mut self) -> Result<(), Error> {
         self.sent += 1;
         let length = std::mem::take(&mut self.written);
@@ -291,7 +289,7 @@ impl Channel {
         tick: Duration,
         other: Option<BorrowedFd<'_>>,
     ) -> Result<Arrival, Error> {
-        // The other side may have seen us watching just before we stopped, so we soon look again.
+        // The other side may have seen us polling just before we stopped, so we soon look again.
         let mut wait = if self.polling { tick / 1024 } else { tick };
         if self.polling {
             self.poll_mailbox();
@@ -324,9 +322,9 @@ impl Channel {
     fn poll_mailbox(&mut self) {
         let start = Instant::now();
         loop {
-            // At least once: on a guest's one CPU, this is when the last token goes to its client.
+            // Yield at least once: on a guest's one CPU, this sends the last token to its client.
             std::thread::yield_now();
-            // A pause leaves the core to its other hardware thread, which may be the other side.
+            // Spin hints leave the core to its other hardware thread, which may be the other side.
             for _ in 0..SPINS {
                 if self.has_message() {
                     return;
@@ -343,7 +341,7 @@ impl Channel {
         self.mailbox.load(self.incoming + NUMBER) != self.taken
     }
 
-    /// A message that is in the mailbox, and that its reader has not taken.
+    /// The number of a message that is in the mailbox, and that its reader has not taken.
     fn unannounced(&self) -> Option<u64> {
         if self.has_message() {
             Some(self.taken + 1)

@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Error;
 
-/// Linux writes no more than this to a virtio-serial port at once.
+/// The most data in a frame. Linux writes no more to a virtio-serial port at once.
 pub const MAX_DATA: usize = 32 << 10;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -21,7 +21,7 @@ pub enum Frame<'a> {
     Data(&'a [u8]),
     /// This many bytes have been passed on, so that as many more may be sent.
     Credit(usize),
-    /// Ends both directions, after the data that came before it.
+    /// Ends both directions, after any earlier data.
     Close,
 }
 

@@ -1,8 +1,8 @@
 //! Many connections over one byte stream.
 //!
 //! The host accepts connections on a Unix socket, and for each the guest connects to its server.
-//! Each direction of each connection has its own window, so a client that stops reading holds up
-//! no other, and neither side can make the other buffer without bound.
+//! Each direction of each connection has its own window, so a client that stops reading holds up no
+//! other client, and neither side can make the other buffer without bound.
 
 mod frame;
 mod stream;
@@ -22,13 +22,13 @@ use rustix::event::{PollFd, PollFlags, poll};
 use frame::{Frame, MAX_DATA};
 use stream::Stream;
 
-/// Further connections wait in the listener's queue.
+/// The most open streams. Further connections wait in the listener's queue.
 pub const MAX_STREAMS: usize = 256;
 
-/// Connections are not read while this much is waiting for the link.
+/// The outbox size at which connections are no longer read.
 const BACKLOG: usize = 4 * MAX_DATA;
 
-/// Credits are queued past the backlog, so a side that writes and never reads is cut off here.
+/// The outbox size that cuts off a peer that never reads. Credits are queued past the backlog.
 const MAX_OUTBOX: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -131,7 +131,7 @@ impl Mux {
                 stream.may_read() && self.outbox.len() < BACKLOG,
                 stream.has_pending(),
             );
-            // A hang-up is reported even to those who ask for nothing, and would make us spin.
+            // A hang-up is reported even if no event is requested, and would make us spin.
             if !wanted.is_empty() {
                 sources.push(Source::Stream(id));
                 fds.push(PollFd::new(stream, wanted));
@@ -194,7 +194,7 @@ impl Mux {
     fn handle_frame(&mut self, id: u64, frame: Frame<'_>) -> Result<(), Error> {
         match (frame, self.streams.get_mut(&id)) {
             (Frame::Open, _) => return self.connect(id),
-            // It crossed our `Close` on the way.
+            // The frame crossed our `Close` in transit.
             (_, None) => return Ok(()),
             (Frame::Data(bytes), Some(stream)) => stream.deliver(bytes)?,
             (Frame::Credit(bytes), Some(stream)) => stream.credit(bytes)?,

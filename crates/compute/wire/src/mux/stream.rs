@@ -70,14 +70,13 @@ impl Stream {
         self.closed = true;
     }
 
-    /// Hands the socket what it will take.
     pub fn flush(&mut self, outbox: &mut Vec<u8>) {
         if !self.has_pending() {
             return;
         }
         let taken = match unless_blocked(self.socket.write(self.pending.as_slices().0)) {
             Ok(taken) => taken.unwrap_or(0),
-            // Its reader has gone, but may have left an answer, which `read` still carries.
+            // The socket's reader has gone, but may have left an answer, which `read` forwards.
             Err(_) => self.pending.len(),
         };
         self.pending.drain(..taken);
@@ -87,7 +86,7 @@ impl Stream {
         }
     }
 
-    /// Sends on what the socket has, as far as the window allows.
+    /// Forwards the socket's bytes, as far as the window allows.
     pub fn read(&mut self, scratch: &mut [u8], outbox: &mut Vec<u8>) {
         if !self.may_read() {
             return;

@@ -12,7 +12,7 @@ struct Host {
 }
 
 impl Host {
-    /// Also returns the guest's end of the link.
+    /// Starts a host, and also returns the guest's end of the link.
     fn start() -> (Self, UnixStream) {
         let dir = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(dir.path().join("host")).unwrap();
@@ -26,7 +26,7 @@ impl Host {
         )
     }
 
-    /// With a guest whose server, if `listening`, echoes.
+    /// A host with a guest whose server, if `listening`, echoes.
     fn with_guest(listening: bool) -> Self {
         let (host, link) = Self::start();
         let path = host.dir.path().join("guest");
