@@ -22,10 +22,8 @@ pub struct Pool(BTreeMap<(u32, bool), Vec<(u64, Case)>>);
 
 impl Pool {
     pub fn add(&mut self, case: &Case, rng: &mut Rng) {
-        let Some(topology) = case
-            .topology()
-            .filter(|_| case.entries.len() <= MAX_ENTRIES)
-        else {
+        let is_small = case.entries.len() <= MAX_ENTRIES;
+        let Some(topology) = case.topology().filter(|_| is_small) else {
             return;
         };
         let Some(node) = topology.tensors().last().filter(|node| node.computes()) else {

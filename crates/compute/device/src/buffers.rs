@@ -290,10 +290,8 @@ impl Buffers {
     }
 
     pub fn copy(&mut self, from: Address, to: Address, size: u64) -> Result<(), Rule> {
-        let (source, target) = (
-            self.extent(from, size, false)?,
-            self.extent(to, size, true)?,
-        );
+        let source = self.extent(from, size, false)?;
+        let target = self.extent(to, size, true)?;
         let span = self.on_gpu(source).map(|(_, span)| span);
         match (span, self.on_gpu(target)) {
             (Some(from), Some((gpu, to))) => gpu.copy(from, to),

@@ -3,15 +3,14 @@
 use std::rc::Rc;
 use std::time::Instant;
 
+use control::Meter;
+use control::turn::Work;
 use wire::message;
 
+use crate::Error;
 use crate::buffers::Buffers;
 use crate::executor::{Executable, Executor};
 use crate::turn::Turns;
-use control::Meter;
-use control::turn::Work;
-
-use crate::Error;
 
 #[derive(Debug)]
 pub struct Program {

@@ -12,7 +12,7 @@ pub type Codes = [i8; 4];
 
 /// The forms that an input can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InputForm {
+pub enum Form {
     Floats,
     Block32,
     Block256,
@@ -20,7 +20,7 @@ pub enum InputForm {
 
 /// A block of [`Self::COLUMNS`] columns of an input, in one form.
 pub trait Input: FromBytes + IntoBytes + Immutable + KnownLayout + Debug {
-    const FORM: InputForm;
+    const FORM: Form;
     const COLUMNS: usize;
 
     /// The scalar reference, from which the other fields of a block follow.
@@ -48,7 +48,7 @@ pub struct Block256 {
     pub offsets: [[i16; 2]; 16],
 }
 
-impl InputForm {
+impl Form {
     pub const ALL: [Self; 3] = [Self::Floats, Self::Block32, Self::Block256];
 
     pub fn row_bytes(self, columns: usize) -> usize {
@@ -179,7 +179,7 @@ fn dot(codes: &[Codes], weight: impl Fn(usize) -> i32) -> i32 {
 }
 
 impl Input for f32 {
-    const FORM: InputForm = InputForm::Floats;
+    const FORM: Form = Form::Floats;
     const COLUMNS: usize = 1;
 
     fn reference(values: &[f32]) -> Self {
@@ -188,7 +188,7 @@ impl Input for f32 {
 }
 
 impl Input for Block32 {
-    const FORM: InputForm = InputForm::Block32;
+    const FORM: Form = Form::Block32;
     const COLUMNS: usize = 32;
 
     fn reference(values: &[f32]) -> Self {
@@ -198,7 +198,7 @@ impl Input for Block32 {
 }
 
 impl Input for Block256 {
-    const FORM: InputForm = InputForm::Block256;
+    const FORM: Form = Form::Block256;
     const COLUMNS: usize = 256;
 
     fn reference(values: &[f32]) -> Self {

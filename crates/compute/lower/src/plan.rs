@@ -75,9 +75,7 @@ impl Plan {
             let mut queue = Vec::from_iter(numbers.iter().copied().filter(computes));
             let mut pending = &mut queue[..];
             while let Some(&node) = pending.first() {
-                let (action, taken) = match supports
-                    .and_then(|supports| fuse(&nodes, pending, supports))
-                {
+                let (action, taken) = match supports.and_then(|it| fuse(&nodes, pending, it)) {
                     Some(found) => (Action::Kernel(found.kernel), found.nodes),
                     None => {
                         let index = numbers.partition_point(|&it| it < node);

@@ -249,18 +249,11 @@ fn fusing_changes_nothing_that_is_metered() {
 fn preemption_points_fall_after_products_and_between_attention_chunks() {
     let plan = Layer::new(200).plan(Some(|_| true));
     assert_eq!(segments(&plan, u64::MAX).len(), 1);
-    let segments = segments(&plan, 0);
-    let cuts = Vec::from_iter(
-        segments
-            .iter()
-            .map(|it| (it.steps.clone(), it.chunk.clone())),
-    );
+    let all = segments(&plan, 0);
+    let cuts = Vec::from_iter(all.iter().map(|it| (it.steps.clone(), it.chunk.clone())));
     let chunks = [0..64, 64..128, 128..200].map(|chunk| (4..5, Some(chunk)));
     assert_eq!(cuts[..2], [(0..1, None), (1..4, None)]);
     assert_eq!(cuts[2..5], chunks);
     assert_eq!(cuts[5..], [(5..6, None), (6..7, None), (7..8, None)]);
-    assert_eq!(
-        segments.iter().map(|it| it.bytes).sum::<u64>(),
-        plan.bytes()
-    );
+    assert_eq!(all.iter().map(|it| it.bytes).sum::<u64>(), plan.bytes());
 }

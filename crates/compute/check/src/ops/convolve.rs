@@ -64,11 +64,8 @@ fn convolved_all<const AXES: usize>(
 pub fn im2col(node: &mut Node) -> CheckResult {
     let r#type = node.dst.of(&[F32, F16])?.r#type;
     let kernel = node.src(0)?;
-    let x = node
-        .src(1)?
-        .of(&[F32, r#type])?
-        .unit_stride()?
-        .small_span()?;
+    let x = node.src(1)?.of(&[F32, r#type])?;
+    x.unit_stride()?.small_span()?;
     let [k0, k1, k2, _] = kernel.ne;
     let ne = if node.flag(6)? {
         x.packed_planes()?

@@ -123,13 +123,9 @@ impl Executable for EngineExecutable {
 
     unsafe fn run(&self, segment: &Segment, threads: u16) -> Result<(), Error> {
         self.nodes.backend.limit_threads(threads);
+        let steps = &self.plan.steps()[segment.steps.clone()];
         // SAFETY: as the caller promises.
-        unsafe {
-            self.nodes.run(
-                &self.plan.steps()[segment.steps.clone()],
-                segment.chunk.clone(),
-            )
-        }
+        unsafe { self.nodes.run(steps, segment.chunk.clone()) }
     }
 }
 
@@ -164,9 +160,8 @@ impl BoundGraph {
             match (&self.ggml.nodes()[range], chunk.clone()) {
                 (&[.., node], Some(queries)) => {
                     // SAFETY: `ggml` keeps the node and its operands alive; the plan cut the chunk.
-                    let run = unsafe {
-                        attention_chunks::with(&*node, queries, |chunk| compute(&[chunk]))
-                    };
+                    let run =
+                        unsafe { attention_chunks::with(&*node, queries, |it| compute(&[it])) };
                     run?;
                 }
                 (nodes, _) => compute(nodes)?,

@@ -50,11 +50,8 @@ impl SamplerReplica {
         };
         best.truncate(cumulative_index(&weights(&best, 1.0), self.top_p.into()) + 1);
         best.retain(|&(logit, _)| logit >= most + self.min_p.ln());
-        let chosen = best.get(cumulative_index(
-            &weights(&best, self.temperature),
-            self.draw,
-        ));
-        chosen
+        let chosen = cumulative_index(&weights(&best, self.temperature), self.draw);
+        best.get(chosen)
             .filter(|_| self.temperature > 0.0)
             .map_or(first, |&(_, token)| token)
     }

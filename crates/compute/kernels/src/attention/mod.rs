@@ -66,9 +66,7 @@ pub fn run(
     let operands = Operands::new(step, memory);
     operands.check_cells()?;
     let [_, queries, heads, sequences] = operands.queries.ne;
-    let queries = chunk.map_or(0..queries, |chunk| {
-        to_usize(chunk.start)..to_usize(chunk.end)
-    });
+    let queries = chunk.map_or(0..queries, |it| to_usize(it.start)..to_usize(it.end));
 
     // Rows that share a KV head go together, so that it is decoded once for them all. With room to
     // spare, a task takes neighbouring heads, which are neighbours in memory.

@@ -73,7 +73,7 @@ impl Tile for Nl {
 }
 
 impl Input for [Block32; 8] {
-    const FORM: crate::inputs::InputForm = Block32::FORM;
+    const FORM: crate::inputs::Form = Block32::FORM;
     const COLUMNS: usize = 256;
 
     fn reference(values: &[f32]) -> Self {

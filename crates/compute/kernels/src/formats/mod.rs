@@ -24,7 +24,7 @@ mod with_min;
 use ggml_sys::Type;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::inputs::{Input, InputForm};
+use crate::inputs::{Form, Input};
 use crate::simd::{Isa, LANES, Lanes, Simd, Vectorized};
 
 const WHOLE: &str = "it is whole, aligned blocks";
@@ -51,7 +51,7 @@ trait Tile: FromBytes + IntoBytes + Immutable + KnownLayout {
 /// The kernels for one type of weights.
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
-    pub(crate) input: InputForm,
+    pub(crate) input: Form,
     set_row: fn(&mut [u8], usize, &[u8]),
     multiply: fn(Isa, StripPair<'_>),
     reference: fn(&[u8], &[f32]) -> f32,

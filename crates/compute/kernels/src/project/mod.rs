@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 use self::routes::Routes;
 pub use self::strips::Scratch;
 use self::strips::WorkItems;
-use crate::inputs::InputForm;
+use crate::inputs::Form;
 use crate::memory::{Bytes, Tensor};
 use crate::pipeline::RowCursor;
 use crate::simd::{Simd, Vectorized};
@@ -28,8 +28,8 @@ const GRAIN: usize = 1 << 16;
 /// The data that all threads of a step read.
 #[derive(Debug, Default)]
 pub struct SharedInputs {
-    /// The input in each [`InputForm`], or nothing if no weights need that form.
-    inputs: [Vec<u32>; InputForm::ALL.len()],
+    /// The input in each [`Form`], or nothing if no weights need that form.
+    inputs: [Vec<u32>; Form::ALL.len()],
     routes: Routes,
 }
 
@@ -54,7 +54,7 @@ pub fn run(
 ) -> Result<(), BadIndex> {
     let Context { isa, memory, .. } = *context;
     let input = memory.tensor(&step.input.input);
-    let row_bytes = InputForm::ALL.map(|form| {
+    let row_bytes = Form::ALL.map(|form| {
         let is_needed = formats(step).flatten().any(|format| format.input == form);
         usize::from(is_needed) * form.row_bytes(input.ne[0])
     });
@@ -108,8 +108,8 @@ struct Convert<'a> {
     cursor: RowCursor<'a>,
     input: Tensor<'a>,
     rows: Range<usize>,
-    outs: [Bytes<'a>; InputForm::ALL.len()],
-    row_bytes: [usize; InputForm::ALL.len()],
+    outs: [Bytes<'a>; Form::ALL.len()],
+    row_bytes: [usize; Form::ALL.len()],
 }
 
 impl Vectorized for Convert<'_> {
@@ -117,11 +117,7 @@ impl Vectorized for Convert<'_> {
     fn run<S: Simd>(mut self, s: S) {
         for number in self.rows {
             let row = self.cursor.run(s, self.input.row(number));
-            for ((form, out), bytes) in InputForm::ALL
-                .into_iter()
-                .zip(self.outs)
-                .zip(self.row_bytes)
-            {
+            for ((form, out), bytes) in Form::ALL.into_iter().zip(self.outs).zip(self.row_bytes) {
                 // SAFETY: the buffer is borrowed for this loop, and only this thread has this row.
                 form.convert(s, row, unsafe { out.get_mut(number * bytes, bytes) });
             }

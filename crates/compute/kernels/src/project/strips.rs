@@ -7,7 +7,7 @@ use lower::{Product, Projection};
 
 use super::routes::{Routes, Slab};
 use crate::formats::StripPair;
-use crate::inputs::InputForm;
+use crate::inputs::Form;
 use crate::memory::{Bindings, Tensor};
 use crate::simd::{Isa, LANES, Lanes, Simd, Vectorized, padded, unpad};
 use crate::{Format, math};
@@ -29,7 +29,7 @@ pub struct WorkItems<'a> {
     isa: Isa,
     memory: &'a Bindings,
     products: &'a [Product],
-    inputs: [&'a [u8]; InputForm::ALL.len()],
+    inputs: [&'a [u8]; Form::ALL.len()],
     routes: &'a Routes,
     per_slab: usize,
 }
@@ -39,7 +39,7 @@ impl<'a> WorkItems<'a> {
         isa: Isa,
         memory: &'a Bindings,
         step: &'a Projection,
-        inputs: [&'a [u8]; InputForm::ALL.len()],
+        inputs: [&'a [u8]; Form::ALL.len()],
         routes: &'a Routes,
     ) -> Self {
         let products = &step.products[..];

@@ -32,9 +32,9 @@ impl Cache {
         };
         let rows = heads * cells * sequences;
         // Special values are kept rare, or they would reach every query.
-        let has_specials = std::mem::take(&mut values.has_specials);
+        let is_special = std::mem::take(&mut values.is_special);
         let mut floats = Vec::from_iter(values.floats(width, rows).iter().map(|it| it * magnitude));
-        values.has_specials = has_specials;
+        values.is_special = is_special;
         for _ in 0..6 {
             let row = values.rng.usize(..rows);
             floats[row * width..][..width].copy_from_slice(&values.floats(width, 1));
@@ -160,7 +160,7 @@ fn attention_equals_its_reference_and_is_near_the_textbooks() {
             for (&found, ideal) in result
                 .iter()
                 .zip(query.ideal())
-                .filter(|_| !values.has_specials)
+                .filter(|_| !values.is_special)
             {
                 assert!(
                     (f64::from(found) - ideal).abs() < 1e-5 * f64::from(magnitude),

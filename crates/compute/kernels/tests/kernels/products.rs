@@ -110,7 +110,7 @@ fn a_product_equals_its_reference_for_every_type_and_number_of_tokens() {
             let x = case.leaf(F32, &[width, tokens], &input);
             let product = case.node(Op::MulMat, &[weights.tensor, x], &[rows, tokens], &[]);
             let expected = weights.times_all(&input, width);
-            assert!(values.has_specials || expected.iter().all(|it| it.is_finite()));
+            assert!(values.is_special || expected.iter().all(|it| it.is_finite()));
             case.assert_yields(&[(product, expected)], (r#type, seed));
         }
     }

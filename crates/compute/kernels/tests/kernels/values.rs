@@ -23,14 +23,14 @@ const SPECIALS: [f32; 10] = [
 pub struct Values {
     pub rng: Rng,
     /// Whether to give values that no sound model has. True for one seed in three.
-    pub has_specials: bool,
+    pub is_special: bool,
 }
 
 impl Values {
     pub fn new(seed: u64) -> Self {
         Self {
             rng: Rng::with_seed(seed),
-            has_specials: seed % 3 == 2,
+            is_special: seed % 3 == 2,
         }
     }
 
@@ -42,13 +42,13 @@ impl Values {
     pub fn floats(&mut self, width: usize, rows: usize) -> Vec<f32> {
         let mut values = Vec::new();
         for _ in 0..rows {
-            let scale = if self.has_specials {
+            let scale = if self.is_special {
                 self.pick(&[1.0, 1.0, 1.0, 300.0, 1e-40, 1e-36, 0.0])
             } else {
                 1.0
             };
             values.extend((0..width).map(|_| (self.rng.f32() * 4.0 - 2.0) * scale));
-            if self.has_specials && self.rng.u8(..4) == 0 {
+            if self.is_special && self.rng.u8(..4) == 0 {
                 let at = values.len() - 1 - self.rng.usize(..width);
                 values[at] = self.pick(&SPECIALS);
             }
@@ -91,7 +91,7 @@ impl Values {
                 block[at..at + 2].copy_from_slice(&scale.to_le_bytes());
             }
             if r#type == Type::MXFP4 {
-                block[0] = if self.has_specials {
+                block[0] = if self.is_special {
                     self.pick(&[0, 1, 2, 127, 254, 255])
                 } else {
                     self.rng.u8(120..130)

@@ -208,10 +208,8 @@ impl Channel {
         self.mailbox.store(self.outgoing + LENGTH, length as u64);
         self.sent_at = Instant::now();
         let elapsed = (self.sent_at - self.taken_at).as_nanos();
-        self.mailbox.store(
-            self.outgoing + ELAPSED,
-            elapsed.try_into().unwrap_or(u64::MAX),
-        );
+        let elapsed = elapsed.try_into().unwrap_or(u64::MAX);
+        self.mailbox.store(self.outgoing + ELAPSED, elapsed);
         let silent = self.mailbox.load(self.incoming + POLLING) != 0;
         self.mailbox.store(self.outgoing + SILENT, silent.into());
         self.set_polling(silent || self.always_poll);
