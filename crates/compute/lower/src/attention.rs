@@ -3,7 +3,6 @@
 use check::View;
 use ggml_sys::Op;
 
-use crate::Kernel;
 use crate::nodes::{Match, Nodes};
 
 /// Bounds on the scores and the sums that a thread keeps in its scratch space.
@@ -42,7 +41,7 @@ impl Attention {
     }
 }
 
-pub(crate) fn matches(nodes: &Nodes, node: usize) -> Option<Match> {
+pub(crate) fn matches(nodes: &Nodes, node: usize) -> Option<Match<Attention>> {
     if nodes.op(node) != Op::FlashAttnExt {
         return None;
     }
@@ -65,7 +64,7 @@ pub(crate) fn matches(nodes: &Nodes, node: usize) -> Option<Match> {
         && attention.key_count() <= MAX_KEYS
         && attention.mask.is_none_or(|mask| mask.layout.ne[2] == 1);
     suits.then(|| Match {
-        kernel: Kernel::Attention(attention),
+        kernel: attention,
         nodes: vec![node],
     })
 }

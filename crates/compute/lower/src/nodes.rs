@@ -3,12 +3,17 @@
 use check::{Graph, Tensor, View};
 use ggml_sys::{FLAG_OUTPUT, Op, Type};
 
-use crate::Kernel;
-
 /// A matched kernel, and the tensor numbers of the nodes that it computes.
-pub struct Match {
-    pub kernel: Kernel,
+pub struct Match<K> {
+    pub kernel: K,
     pub nodes: Vec<usize>,
+}
+
+impl<K> Match<K> {
+    pub fn map<T>(self, wrap: fn(K) -> T) -> Match<T> {
+        let (kernel, nodes) = (wrap(self.kernel), self.nodes);
+        Match { kernel, nodes }
+    }
 }
 
 /// A checked graph, with how often each tensor is read.

@@ -217,10 +217,11 @@ impl Step {
 }
 
 /// The best kernel for the first of `pending`, with the later nodes that it fuses.
-fn fuse(nodes: &Nodes, pending: &[usize], supports: fn(&Kernel) -> bool) -> Option<Match> {
+fn fuse(nodes: &Nodes, pending: &[usize], supports: fn(&Kernel) -> bool) -> Option<Match<Kernel>> {
     (attention::matches(nodes, pending[0]).into_iter())
-        .chain(project::matches(nodes, pending))
-        .chain(rows::matches(nodes, pending))
+        .map(|it| it.map(Kernel::Attention))
+        .chain(project::matches(nodes, pending).map(|it| it.map(Kernel::Projection)))
+        .chain(rows::matches(nodes, pending).map(|it| it.map(Kernel::Rows)))
         .find(|found| supports(&found.kernel) && found.kernel.is_sound())
 }
 

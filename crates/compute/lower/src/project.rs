@@ -3,9 +3,9 @@
 use check::View;
 use ggml_sys::Op;
 
+use crate::Pipeline;
 use crate::nodes::{Match, Nodes};
 use crate::rows::is_swiglu;
-use crate::{Kernel, Pipeline};
 
 /// Bounds the quantised copy of the input.
 const MAX_INPUT: u64 = 1 << 27;
@@ -42,7 +42,7 @@ pub struct Product {
 }
 
 /// The ways to run the start of `pending` as a [`Projection`], the longest first.
-pub(crate) fn matches(nodes: &Nodes, pending: &[usize]) -> impl Iterator<Item = Match> {
+pub(crate) fn matches(nodes: &Nodes, pending: &[usize]) -> impl Iterator<Item = Match<Projection>> {
     let pipeline = Pipeline::longest(nodes, pending).filter(|it| !it.ops.is_empty());
     let pipeline = pipeline.or_else(|| Pipeline::reading(nodes, nodes.source(pending[0], 1)?));
     let limits = [(MAX_PRODUCTS, true), (1, true), (1, false)];
@@ -57,7 +57,7 @@ fn project(
     pending: &[usize],
     most: usize,
     may_fuse: bool,
-) -> Option<Match> {
+) -> Option<Match<Projection>> {
     let (chain, mut rest) = pending.split_at(input.ops.len());
     let first = *rest.first().filter(|&&it| weights(nodes, it).is_some())?;
     let source = *chain.last().unwrap_or(&input.input.tensor);
@@ -89,11 +89,11 @@ fn project(
     }
     (taken.contains(&first) && (chain.is_empty() || nodes.is_intermediate(source, reads))).then(
         || Match {
-            kernel: Kernel::Projection(Projection {
+            kernel: Projection {
                 input: input.clone(),
                 experts: nodes.operand(first, 2),
                 products,
-            }),
+            },
             nodes: taken,
         },
     )

@@ -3,8 +3,8 @@
 use check::View;
 use ggml_sys::{Op, Type};
 
+use crate::Rope;
 use crate::nodes::{Match, Nodes};
-use crate::{Kernel, Rope};
 
 /// Bounds the row that a thread keeps in its scratch space.
 const MAX_WIDTH: u64 = 1 << 18;
@@ -122,7 +122,7 @@ fn row_op(nodes: &Nodes, node: usize) -> Option<RowOp> {
 }
 
 /// The ways to run the start of `pending` as a [`Rows`], the longest first.
-pub(crate) fn matches(nodes: &Nodes, pending: &[usize]) -> impl Iterator<Item = Match> {
+pub(crate) fn matches(nodes: &Nodes, pending: &[usize]) -> impl Iterator<Item = Match<Rows>> {
     Pipeline::longest(nodes, pending)
         .into_iter()
         .flat_map(move |longest| {
@@ -133,10 +133,10 @@ pub(crate) fn matches(nodes: &Nodes, pending: &[usize]) -> impl Iterator<Item = 
                 Some((length, length, Output::Tensor(result)))
             });
             (cached.into_iter().chain(stored)).map(move |(ops, count, output)| Match {
-                kernel: Kernel::Rows(Rows {
+                kernel: Rows {
                     pipeline: longest.shortened(ops),
                     output,
-                }),
+                },
                 nodes: pending[..count].to_vec(),
             })
         })
