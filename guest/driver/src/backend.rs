@@ -8,7 +8,7 @@ use ggml_sys::{Graph, Tensor};
 use wire::message::{Define, Dependency, Optimize, Optimized};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::registry::{self, HostDevice};
+use crate::host_device::{self, HostDevice};
 use crate::slots::Lookup;
 use crate::{Driver, buffer, driver, encode, fatal};
 
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn init(device: *mut Device, _: *const c_char) -> *mut Bac
 
 unsafe extern "C" fn name(backend: *mut Backend) -> *const c_char {
     // SAFETY: ggml's contract.
-    unsafe { registry::name((*backend).device) }
+    unsafe { host_device::name((*backend).device) }
 }
 
 unsafe extern "C" fn free(backend: *mut Backend) {

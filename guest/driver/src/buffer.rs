@@ -14,7 +14,7 @@ use wire::message::{
     Address, Allocate, CopyBytes, DeviceInfo, Fill, Free, Handle, Load, MapFile, SetUsage,
 };
 
-use crate::registry::{self, HostDevice};
+use crate::host_device::{self, HostDevice};
 use crate::slots::Slots;
 use crate::{driver, from_ggml, mapping, query};
 
@@ -158,13 +158,13 @@ pub unsafe extern "C" fn from_host_pointer(
             }
             buffer
         };
-        new_buffer(registry::buffer_type(device), handle, data, size)
+        new_buffer(host_device::buffer_type(device), handle, data, size)
     }
 }
 
 unsafe extern "C" fn type_name(buffer_type: *mut BufferType) -> *const c_char {
     // SAFETY: ggml's contract.
-    unsafe { registry::name((*buffer_type).device) }
+    unsafe { host_device::name((*buffer_type).device) }
 }
 
 unsafe extern "C" fn alignment(buffer_type: *mut BufferType) -> usize {

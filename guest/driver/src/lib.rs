@@ -12,6 +12,7 @@
 mod backend;
 mod buffer;
 mod encode;
+mod host_device;
 mod http;
 mod link;
 mod mapping;

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use wire::message::{AllocSize, Fixed, SupportsOp};
 use zerocopy::IntoBytes;
 
-use crate::registry::HostDevice;
+use crate::host_device::HostDevice;
 use crate::{Driver, driver, from_ggml};
 
 /// The most cached answers. Each prompt length brings new shapes, which would fill the guest.

@@ -12,23 +12,8 @@ use ggml_sys::backend::{
 use wire::boot::DEVICE_PREFIX;
 use wire::message::{DeviceInfo, Hello, MemoryInfo, QueryMemory, VERSION, Welcome};
 
+use crate::host_device::{HostDevice, buffer_type, name};
 use crate::{backend, buffer, driver, query};
-
-pub struct HostDevice {
-    pub number: u64,
-    pub name: CString,
-    pub info: DeviceInfo,
-    buffer_type: *mut BufferType,
-}
-
-impl HostDevice {
-    /// # Safety
-    /// `device` must be one of ours.
-    pub unsafe fn of(device: *mut Device) -> &'static Self {
-        // SAFETY: `register` made both, and neither is ever freed.
-        unsafe { &*(*device).context.cast() }
-    }
-}
 
 pub fn get() -> *mut Registry {
     static REGISTRY: LazyLock<AtomicPtr<Registry>> = LazyLock::new(|| AtomicPtr::new(register()));
@@ -163,11 +148,6 @@ unsafe extern "C" fn device(registry: *mut Registry, index: usize) -> *mut Devic
     unsafe { devices(registry)[index] }
 }
 
-pub unsafe extern "C" fn name(device: *mut Device) -> *const c_char {
-    // SAFETY: ggml's contract.
-    unsafe { HostDevice::of(device) }.name.as_ptr()
-}
-
 unsafe extern "C" fn description(device: *mut Device) -> *const c_char {
     // SAFETY: ggml's contract.
     let text = &unsafe { HostDevice::of(device) }.info.description;
@@ -218,11 +198,6 @@ unsafe extern "C" fn props(device: *mut Device, props: *mut DeviceProps) {
             caps,
         });
     }
-}
-
-pub unsafe extern "C" fn buffer_type(device: *mut Device) -> *mut BufferType {
-    // SAFETY: ggml's contract.
-    unsafe { HostDevice::of(device) }.buffer_type
 }
 
 unsafe extern "C" fn supports_buffer_type(device: *mut Device, candidate: *mut BufferType) -> bool {
