@@ -13,7 +13,7 @@ use wire::message::{Address, Handle, MemoryInfo};
 use crate::Error;
 use crate::backend::{Backend, GgmlBuffer};
 use crate::gpu::{Gpu, GpuMemory, GpuSpan};
-use crate::region::Region;
+use crate::region::{Region, range};
 use crate::weights::Weights;
 
 /// The most buffers of one guest. A model needs about a dozen.
@@ -352,9 +352,4 @@ impl Buffers {
         };
         weights.repacked(backend, range.start as u64 + extent.offset, plain)
     }
-}
-
-pub fn range(extent: Extent) -> Range<usize> {
-    let index = |bytes: u64| usize::try_from(bytes).expect("an extent lies in memory");
-    index(extent.offset)..index(extent.end())
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::ptr::null_mut;
 
+use check::Extent;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -138,4 +139,9 @@ impl Drop for Region {
         // SAFETY: our own reservation, and the graphs that point into it are dropped first.
         let _ = unsafe { munmap(start.cast(), end.addr() - start.addr()) };
     }
+}
+
+pub fn range(extent: Extent) -> Range<usize> {
+    let index = |bytes: u64| usize::try_from(bytes).expect("an extent lies in memory");
+    index(extent.offset)..index(extent.end())
 }

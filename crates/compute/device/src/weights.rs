@@ -9,10 +9,10 @@ use control::Attachment;
 use ggml_sys::Tensor;
 use wire::message::Address;
 
+use crate::Error;
 use crate::backend::Backend;
 use crate::pack::Pack;
-use crate::region::Region;
-use crate::{Error, buffers};
+use crate::region::{self, Region};
 
 /// An attached file. It is only ever mapped, never parsed.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Weights {
             offset,
             ..Address::NONE
         };
-        Extent::check(start, size, Some(file), false).map(buffers::range)
+        Extent::check(start, size, Some(file), false).map(region::range)
     }
 
     /// The repacked copy of `plain`, which lies at `offset` in the file, if there is one.

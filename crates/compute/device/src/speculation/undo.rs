@@ -4,8 +4,9 @@ use check::Extent;
 
 use super::effects::GraphEffects;
 use super::step::DecodeStep;
-use crate::buffers::{self, Buffers};
+use crate::buffers::Buffers;
 use crate::gpu::{Gpu, GpuMemory};
+use crate::region;
 
 const RESULT_BYTES: u64 = 16 << 20;
 const ROW_BYTES: u64 = 48 << 20;
@@ -112,7 +113,7 @@ impl UndoLog {
         let start = usize::try_from(saved.copy).expect("it lies in memory");
         let copy = self
             .memory
-            .span(start..start + buffers::range(saved.extent).len());
+            .span(start..start + region::range(saved.extent).len());
         let (gpu, live) = buffers
             .on_gpu(saved.extent)
             .expect("the extents are on the GPU");
