@@ -8,7 +8,7 @@ use crate::index::Constraint;
 
 /// The most floats of a head that `RWKV_WKV7` takes in a step. It has no loop for a remainder.
 const WKV7_STEP: u64 = 64;
-/// The like step for Mamba-1's states. It matters only with SVE, whose vectors have up to 512 bits.
+/// The step for Mamba-1's states. It matters only with SVE, whose vectors have up to 512 bits.
 const SCAN_STEP: u64 = if cfg!(target_arch = "aarch64") { 16 } else { 1 };
 
 pub fn ssm_conv(node: &mut Node) -> CheckResult {
