@@ -32,7 +32,6 @@ fn damage(graph: &mut Builder, (tensor, field, slot, value): (Index, u8, usize, 
     }
 }
 
-/// The offset of each element.
 fn offsets(layout: &Layout) -> Vec<u64> {
     (0..4).fold(vec![0], |starts, d| {
         let steps = |start: u64| (0..layout.ne[d]).map(move |i| start + i * layout.nb[d]);

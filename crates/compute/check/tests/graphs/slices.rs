@@ -9,7 +9,6 @@ use zerocopy::{Immutable, IntoBytes};
 use crate::builder::Builder;
 use crate::samples::{decoder, sample};
 
-/// The last check that a graph asks for.
 fn last_indices(graph: &Builder) -> Indices {
     let graph = graph.check().unwrap();
     graph

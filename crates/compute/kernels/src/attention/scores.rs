@@ -79,7 +79,6 @@ pub fn compute<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) -> [Lanes; MAX
     peaks
 }
 
-/// The dot products of a query with a block's keys.
 #[inline(always)]
 fn dots<S: Simd>(s: S, query: &[Lanes], keys: &(impl KvHead + ?Sized)) -> S::Floats {
     let mut products = [s.splat(0.0); LANES];
