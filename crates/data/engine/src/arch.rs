@@ -4,8 +4,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, cross};
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Arch {
     #[serde(rename = "x86-64")]
@@ -28,16 +26,6 @@ impl Arch {
         match self {
             Self::X86_64 => "x86-64",
             Self::Arm64 => "arm64",
-        }
-    }
-
-    /// Fails, before anything slow is done, if this program cannot make such a guest's image.
-    pub fn check(self) -> Result<(), Error> {
-        match self {
-            // Its image is made of the host's own engine and libraries.
-            Self::X86_64 if cfg!(all(target_os = "linux", target_arch = "x86_64")) => Ok(()),
-            Self::X86_64 => Err(Error::ForeignGuest),
-            Self::Arm64 => cross::programs::check(),
         }
     }
 }

@@ -9,27 +9,27 @@
 //!
 //! The names say which release they fit, so that another program in that `bin` passes over them.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use files::At;
 use ggml_sys::COMMIT;
 
-use crate::{Arch, Cache, Engine, Error, Image, Kernel, Programs, cache, image};
-
-const FOLDER: &str = "lib/nearmetal";
+use crate::Key;
 
 #[derive(Debug)]
 pub struct Bundle(PathBuf);
 
 impl Bundle {
+    pub(crate) fn under(prefix: &Path) -> Self {
+        Self(prefix.join("lib/nearmetal"))
+    }
+
     /// This program's, if it came in a package.
     pub(crate) fn installed() -> Option<&'static Self> {
         static FOUND: LazyLock<Option<Bundle>> = LazyLock::new(|| {
             let program = std::env::current_exe().ok()?.canonicalize().ok()?;
-            let dir = program.parent()?.parent()?.join(FOLDER);
-            dir.is_dir().then_some(Bundle(dir))
+            let bundle = Bundle::under(program.parent()?.parent()?);
+            bundle.0.is_dir().then_some(bundle)
         });
         FOUND.as_ref()
     }
@@ -42,29 +42,7 @@ impl Bundle {
         self.0.join("kernel")
     }
 
-    pub(crate) fn initramfs(&self) -> PathBuf {
-        let key = image::programs_key(Arch::HOST).name();
-        self.0.join(format!("initramfs-{key}"))
+    pub(crate) fn initramfs(&self, programs_key: Key) -> PathBuf {
+        self.0.join(format!("initramfs-{}", programs_key.name()))
     }
-
-    /// Makes one under `prefix`, for hosts like this one.
-    pub fn write(cache: &Cache, programs: Programs, prefix: &Path) -> Result<(), Error> {
-        let bundle = Self(prefix.join(FOLDER));
-        let engine = Engine::pinned(cache, programs)?;
-        let kernel = Kernel::default(cache, Arch::HOST)?;
-        let image = Image::ensure(cache, &engine, &kernel)?;
-        copy_folder(engine.dir(), &bundle.engine())?;
-        copy_folder(kernel.dir(), &bundle.kernel())?;
-        let initramfs = bundle.initramfs();
-        fs::copy(image.initramfs, &initramfs).at("create", &initramfs)?;
-        Ok(())
-    }
-}
-
-fn copy_folder(from: &Path, to: &Path) -> Result<(), Error> {
-    fs::create_dir_all(to).at("create", to)?;
-    for file in cache::list(from)? {
-        cache::copy_into(&file, to)?;
-    }
-    Ok(())
 }

@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::{env, fmt, fs};
+use std::{env, fs};
 
 use files::{At, Lock};
 use ggml_sys::COMMIT;
 
-use crate::build;
 use crate::tool::Tool;
-use crate::{Cache, Engine, Error, Key, os, source};
+use crate::{Api, Cache, Engine, Error, Key, build, os, source};
 
 const NVCC: Tool = Tool {
     program: "nvcc",
@@ -26,21 +25,6 @@ const OPTIONS: &[&str] = &[
     "-DGGML_NATIVE=OFF",
     "-DGGML_CPU=OFF",
 ];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Api {
-    Cuda,
-    Metal,
-}
-
-impl fmt::Display for Api {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Cuda => "CUDA",
-            Self::Metal => "Metal",
-        })
-    }
-}
 
 impl Api {
     /// The one that this kind of host may have.

@@ -1,7 +1,7 @@
 //! The guest's whole file system, as an initramfs: init, the engine, the driver, and the
 //! libraries that they need. An x86-64 guest has the host's own copies of all these.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -11,6 +11,7 @@ use cpio::newc::{Builder, ModeFileType, trailer};
 use files::At;
 use wire::boot;
 
+use crate::rootfs::{Tree, inside};
 use crate::tool::LDD;
 use crate::{
     Arch, Bundle, Cache, DRIVER, Engine, Error, INIT, Kernel, Key, SERVER, cross, variant,
@@ -23,14 +24,11 @@ pub struct Image {
     pub initramfs: PathBuf,
 }
 
-/// The contents of files, by their paths in the guest.
-pub(crate) type Tree = BTreeMap<PathBuf, Vec<u8>>;
-
 impl Image {
     pub fn ensure(cache: &Cache, engine: &Engine, kernel: &Kernel) -> Result<Self, Error> {
         let bundled = Bundle::installed()
             .filter(|it| it.engine() == engine.dir() && it.kernel() == kernel.dir())
-            .map(Bundle::initramfs)
+            .map(|bundle| bundle.initramfs(programs_key(Arch::HOST)))
             .filter(|path| path.is_file());
         Ok(Self {
             kernel: kernel.image(),
@@ -63,6 +61,18 @@ impl Image {
     }
 }
 
+impl Arch {
+    /// Fails, before anything slow is done, if this program cannot make such a guest's image.
+    pub fn check(self) -> Result<(), Error> {
+        match self {
+            // Its image is made of the host's own engine and libraries.
+            Self::X86_64 if cfg!(all(target_os = "linux", target_arch = "x86_64")) => Ok(()),
+            Self::X86_64 => Err(Error::ForeignGuest),
+            Self::Arm64 => cross::programs::check(),
+        }
+    }
+}
+
 /// Changes with what this program puts into such a guest.
 pub(crate) fn programs_key(arch: Arch) -> Key {
     match arch {
@@ -84,12 +94,6 @@ pub(crate) fn entry(
         key = key.bytes(engine.key()?.name());
     }
     Ok(cache.path("images").join(key.file(kernel)?.name()))
-}
-
-/// A file's path here, and its path in the guest's folder `dir`.
-pub(crate) fn inside(dir: &str, path: PathBuf) -> (PathBuf, PathBuf) {
-    let there = Path::new(dir).join(path.file_name().unwrap_or_default());
-    (path, there)
 }
 
 fn gather(engine: &Engine, scratch: &Path) -> Result<Tree, Error> {

@@ -12,7 +12,7 @@ use files::At;
 use ggml_sys::COMMIT;
 use wire::boot;
 
-use crate::image::{Tree, inside};
+use crate::rootfs::{Tree, inside};
 use crate::{Cache, Error, Key, SERVER, cache};
 use toolchain::Toolchain;
 

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use files::At;
 use net::Download;
 
-use crate::kernel::compression;
-use crate::{Cache, Error};
+use crate::{Cache, Error, compression};
 
 const MIRROR_VARIABLE: &str = "NEARMETAL_DEBIAN_MIRROR";
 

@@ -9,7 +9,7 @@ use wire::boot;
 
 use super::Toolchain;
 use crate::Error;
-use crate::image::Tree;
+use crate::rootfs::Tree;
 
 /// Both are empty if the compiler had no standard library for the guest.
 pub const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/arm64-nearmetal-init.a"));

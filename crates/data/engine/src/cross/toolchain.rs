@@ -10,7 +10,7 @@ use files::At;
 use wire::boot;
 
 use super::package::SYSROOT;
-use crate::image::inside;
+use crate::rootfs::inside;
 use crate::source::PIP;
 use crate::tool::Tool;
 use crate::{Cache, Error};

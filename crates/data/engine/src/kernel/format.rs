@@ -1,7 +1,6 @@
 //! What we read from a kernel's file. Offsets are those of Linux's boot protocols.
 
-use super::compression;
-use crate::Arch;
+use crate::{Arch, compression};
 
 const SETUP_SECTORS: usize = 0x1f1;
 const MAGIC: usize = 0x202;

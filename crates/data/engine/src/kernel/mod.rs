@@ -1,6 +1,5 @@
 //! The guest's kernel, and the few modules that it needs.
 
-pub(crate) mod compression;
 mod debian;
 mod format;
 mod modules;

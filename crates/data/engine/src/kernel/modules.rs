@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use files::At;
 
-use super::{compression, format};
-use crate::{Error, cache};
+use super::format;
+use crate::{Error, cache, compression};
 
 /// Each is either a module or built in.
 const DRIVERS: [&str; 3] = ["virtio_pci", "virtio_console", "virtio_blk"];
