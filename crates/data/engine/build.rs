@@ -25,27 +25,27 @@ fn variable(name: &str) -> OsString {
     env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}"))
 }
 
-struct Rust {
+struct Toolchain {
     cargo: PathBuf,
     rustc: PathBuf,
 }
 
-impl Rust {
+impl Toolchain {
     fn has_library(&self, target: &str) -> bool {
-        let mut ask = Command::new(&self.rustc);
-        let answer = ask.args(["--print=target-libdir", "--target", target]);
-        answer
+        let mut rustc = Command::new(&self.rustc);
+        let query = rustc.args(["--print=target-libdir", "--target", target]);
+        query
             .output()
             .is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir())
     }
 
     /// Runs cargo with `words`, and returns the folder of what it built.
-    fn build(&self, root: &Path, target: &str, words: &str) -> PathBuf {
+    fn build(&self, root: &Path, target: &str, args: &str) -> PathBuf {
         // Beside the profile's `build` folder, so that clippy and the real build share the work.
         let out = PathBuf::from(variable("OUT_DIR"));
         let target_dir = out.ancestors().nth(3).unwrap_or(&out).join("guest");
         let status = Command::new(&self.cargo)
-            .args(words.split_whitespace())
+            .args(args.split_whitespace())
             .args(["--profile=guest", "--target", target, "--target-dir"])
             .arg(&target_dir)
             .current_dir(root)
@@ -56,12 +56,12 @@ impl Rust {
             .env_remove("RUSTC_WORKSPACE_WRAPPER")
             .status()
             .expect("cargo runs");
-        assert!(status.success(), "`cargo {words}` failed for {target}");
+        assert!(status.success(), "`cargo {args}` failed for {target}");
         target_dir.join(target).join("guest")
     }
 }
 
-fn carry(name: &str, built: Option<PathBuf>) {
+fn embed(name: &str, built: Option<PathBuf>) {
     let bytes = built.map(|path| fs::read(path).expect("cargo has just built it"));
     let path = Path::new(&variable("OUT_DIR")).join(name);
     fs::write(path, bytes.unwrap_or_default()).expect("the build's folder is writable");
@@ -71,30 +71,30 @@ fn main() {
     let root = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../../..");
     let host = variable("TARGET").into_string().expect("it is ASCII");
     let is_linux = variable("CARGO_CFG_TARGET_OS") == "linux";
-    let own = Rust {
+    let own = Toolchain {
         cargo: variable("CARGO").into(),
         rustc: variable("RUSTC").into(),
     };
 
-    let words = "build --package nearmetal-init --package nearmetal-driver";
-    let built = is_linux.then(|| own.build(&root, &host, words));
+    let args = "build --package nearmetal-init --package nearmetal-driver";
+    let built = is_linux.then(|| own.build(&root, &host, args));
     for file in ["nearmetal-init", "libnearmetal_driver.so"] {
-        carry(file, built.as_ref().map(|dir| dir.join(file)));
+        embed(file, built.as_ref().map(|dir| dir.join(file)));
     }
 
     let built = own.build(&root, &host, "build --package nearmetal-metal-shim");
     let shim = built.join("libnearmetal_metal_shim");
     let extension = if is_linux { "so" } else { "dylib" };
-    carry("metal-shim", Some(shim.with_extension(extension)));
+    embed("metal-shim", Some(shim.with_extension(extension)));
 
     let [cargo, rustc] = ["bin/cargo", "bin/rustc"].map(|it| root.join(CROSS_RUST).join(it));
-    let mut candidates = [own, Rust { cargo, rustc }].into_iter();
+    let mut candidates = [own, Toolchain { cargo, rustc }].into_iter();
     let cross = candidates.find(|rust| rust.has_library(ARM64));
     for name in ["init", "driver"] {
-        let words = format!("rustc --package nearmetal-{name} --lib --crate-type staticlib");
-        let built = cross.as_ref().map(|rust| rust.build(&root, ARM64, &words));
+        let args = format!("rustc --package nearmetal-{name} --lib --crate-type staticlib");
+        let built = cross.as_ref().map(|rust| rust.build(&root, ARM64, &args));
         let archive = built.map(|dir| dir.join(format!("libnearmetal_{name}.a")));
-        carry(&format!("arm64-nearmetal-{name}.a"), archive);
+        embed(&format!("arm64-nearmetal-{name}.a"), archive);
     }
 
     for source in SOURCES {

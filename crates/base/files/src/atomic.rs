@@ -9,13 +9,10 @@ use crate::{At, Error};
 /// Replaces `path` with `bytes` in one step, creating its folders. Only the owner can read it.
 pub fn write_atomic(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<(), Error> {
     let path = path.as_ref();
-    let mut draft = tempfile::NamedTempFile::new_in(create_parent(path)?).at("create", path)?;
-    draft
-        .as_file()
-        .write_all(bytes.as_ref())
-        .at("write", path)?;
-    rename_durably(draft.path(), path)?;
-    draft.disable_cleanup(true);
+    let mut temp = tempfile::NamedTempFile::new_in(create_parent(path)?).at("create", path)?;
+    temp.as_file().write_all(bytes.as_ref()).at("write", path)?;
+    rename_durably(temp.path(), path)?;
+    temp.disable_cleanup(true);
     Ok(())
 }
 

@@ -25,7 +25,7 @@ impl Lock {
         loop {
             let lock = Self(create(path)?);
             lock.0.lock().at("lock", path)?;
-            if lock.is_on(path)? {
+            if lock.is_current(path)? {
                 return Ok(lock);
             }
         }
@@ -36,7 +36,7 @@ impl Lock {
         loop {
             let lock = Self(create(path)?);
             match lock.0.try_lock() {
-                Ok(()) if lock.is_on(path)? => return Ok(Some(lock)),
+                Ok(()) if lock.is_current(path)? => return Ok(Some(lock)),
                 Ok(()) => {}
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 Err(TryLockError::Error(cause)) => return Err(cause).at("lock", path),
@@ -50,7 +50,7 @@ impl Lock {
             let lock = Self(file);
             // A user's model may lie on a file system without locks, and is no less usable.
             drop(lock.0.lock_shared());
-            if lock.is_on(path)? {
+            if lock.is_current(path)? {
                 return Ok(Some(lock));
             }
         }
@@ -68,7 +68,7 @@ impl Lock {
     }
 
     /// Whether `path` still names what we locked.
-    fn is_on(&self, path: &Path) -> Result<bool, Error> {
+    fn is_current(&self, path: &Path) -> Result<bool, Error> {
         let identity = |status: fs::Metadata| (status.dev(), status.ino());
         let named = unless_absent(fs::metadata(path)).at("lock", path)?;
         let locked = self.0.metadata().at("lock", path)?;
@@ -125,7 +125,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_shared_cannot_be_seized() {
+    fn a_shared_lock_blocks_an_exclusive_one() {
         let folder = tempfile::tempdir().unwrap();
         let share = || Lock::share(folder.path()).unwrap().unwrap();
         let users = [share(), share()];

@@ -57,8 +57,8 @@ fn an_inherited_descriptor_is_taken_once_and_our_copy_closes() {
     output(command.spawn().unwrap());
 
     let mut refusals = String::new();
-    let patience = Duration::from_secs(20);
-    ours.set_read_timeout(Some(patience)).unwrap();
+    let timeout = Duration::from_secs(20);
+    ours.set_read_timeout(Some(timeout)).unwrap();
     ours.read_to_string(&mut refusals).unwrap();
     let reasons: Vec<_> = (refusals.lines())
         .map(|line| line.splitn(3, ' ').last().unwrap())
@@ -108,14 +108,14 @@ fn a_child_has_no_privileges_no_terminal_and_no_core_dumps() {
 }
 
 /// Kills a process that has started a child. Says whether the child follows within `patience`.
-fn dies_with_its_parent(how: &str, patience: Duration) -> bool {
+fn dies_with_its_parent(how: &str, timeout: Duration) -> bool {
     let mut parent = unconfined(&["start", how]).spawn().unwrap();
     let pid = Pid::from_raw(first_line(&mut parent).parse().unwrap()).unwrap();
     let child = pidfd_open(pid, PidfdFlags::empty()).unwrap();
     parent.kill().unwrap();
     parent.wait().unwrap();
-    let patience = patience.try_into().unwrap();
-    let died = poll(&mut [PollFd::new(&child, PollFlags::IN)], Some(&patience)).unwrap() == 1;
+    let timeout = timeout.try_into().unwrap();
+    let died = poll(&mut [PollFd::new(&child, PollFlags::IN)], Some(&timeout)).unwrap() == 1;
     if !died {
         kill_process(pid, Signal::KILL).unwrap();
     }

@@ -12,7 +12,7 @@ use crate::tool::Tool;
 use crate::{Cache, Error, QUANTIZER, SERVER, cache, os, source, variant};
 
 /// Raised when [`OPTIONS`] change, so that an older build is not taken for this one.
-const RECIPE: u32 = 1;
+const REVISION: u32 = 1;
 
 const OPTIONS: &[&str] = &[
     "-GNinja",
@@ -100,16 +100,16 @@ pub fn output(cache: &Cache, programs: Programs) -> PathBuf {
         Programs::Conformance => (cpu, "-checks"),
         Programs::Portable => ("portable", ""),
     };
-    cache.path(format!("engines/{COMMIT}-r{RECIPE}-{cpu}{suffix}"))
+    cache.path(format!("engines/{COMMIT}-r{REVISION}-{cpu}{suffix}"))
 }
 
 pub fn ensure(cache: &Cache, programs: Programs) -> Result<PathBuf, Error> {
-    const OTHER: &str = "another build of the engine";
-    Cache::ensure(output(cache, programs), OTHER, |out| {
+    const WAITING_FOR: &str = "another build of the engine";
+    Cache::ensure(output(cache, programs), WAITING_FOR, |out| {
         find_tools()?;
         let source = source::tree(cache)?;
-        let build = source.with_file_name(format!("build-r{RECIPE}"));
-        let _lock = Lock::acquire(&build.join("lock"), OTHER)?;
+        let build = source.with_file_name(format!("build-r{REVISION}"));
+        let _lock = Lock::acquire(&build.join("lock"), WAITING_FOR)?;
         let options = [OPTIONS, SERVER_OPTIONS, os::HOST.options].concat();
         let mut options = Vec::from_iter(options.into_iter().map(OsString::from));
         options.push(format!("-DLLAMA_BUILD_COMMIT={COMMIT}").into());
@@ -120,8 +120,8 @@ pub fn ensure(cache: &Cache, programs: Programs) -> Result<PathBuf, Error> {
         }
         configure(&source, &build, options)?;
 
-        let minutes = minutes(18);
-        tracing::info!("Building llama.cpp {COMMIT}, once. {minutes}");
+        let estimate = time_estimate(18);
+        tracing::info!("Building llama.cpp {COMMIT}, once. {estimate}");
         let targets = (programs.variants().into_iter())
             .map(|name| format!("ggml-cpu-{name}"))
             .chain(programs.names().iter().map(|&name| name.into()));
@@ -147,7 +147,7 @@ fn jobs() -> usize {
 }
 
 /// Says how long a build takes that would take `on_one_core` minutes on one.
-pub(crate) fn minutes(on_one_core: usize) -> String {
+pub(crate) fn time_estimate(on_one_core: usize) -> String {
     let (jobs, minutes) = (jobs(), on_one_core.div_ceil(jobs()).max(2));
     format!("On {jobs} cores that takes about {minutes} minutes")
 }
@@ -186,7 +186,7 @@ pub(crate) fn compile(
                 .args(targets)
         },
         |line| {
-            if let Some((done, total)) = steps(line) {
+            if let Some((done, total)) = parse_progress(line) {
                 task.get_or_insert_with(|| Progress::steps(title, total))
                     .set(done);
             }
@@ -195,7 +195,7 @@ pub(crate) fn compile(
 }
 
 /// Reads `[12/213] Building …`. Ninja first counts a step or two of its own, which we pass over.
-fn steps(line: &str) -> Option<(u64, u64)> {
+fn parse_progress(line: &str) -> Option<(u64, u64)> {
     let (done, total) = line.strip_prefix('[')?.split_once(']')?.0.split_once('/')?;
     Some((
         done.parse().ok()?,
@@ -222,18 +222,18 @@ fn collect(bin: &Path, programs: Programs, out: &Path) -> Result<(), Error> {
 
 #[cfg(test)]
 mod tests {
-    use super::steps;
+    use super::parse_progress;
 
     #[test]
     fn only_ninjas_own_count_is_progress() {
         assert_eq!(
-            steps("[12/213] Building CXX object a[1/2].o"),
+            parse_progress("[12/213] Building CXX object a[1/2].o"),
             Some((12, 213))
         );
         assert_eq!(
             [
-                steps("[0/2] Re-checking globbed directories"),
-                steps("a.c:1: warning [-W/x]")
+                parse_progress("[0/2] Re-checking globbed directories"),
+                parse_progress("a.c:1: warning [-W/x]")
             ],
             [None, None]
         );

@@ -53,9 +53,9 @@ impl Cache {
         if let Some(lease) = Lock::share(entry)? {
             return Ok(lease);
         }
-        let _lock = Lock::acquire(&beside(entry, LOCK), what)?;
+        let _lock = Lock::acquire(&with_suffix(entry, LOCK), what)?;
         if !entry.is_dir() {
-            let partial = beside(entry, PARTIAL);
+            let partial = with_suffix(entry, PARTIAL);
             files::remove(&partial)?;
             fs::create_dir(&partial).at("create", &partial)?;
             make(&partial).inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
@@ -75,7 +75,7 @@ impl Cache {
     ) -> Result<Vec<Freed>, files::Error> {
         let mut freed = Vec::new();
         for path in entries(folder)? {
-            if is_ours(&path)
+            if has_entry_name(&path)
                 && !path.is_file()
                 && !needed(&path)
                 && let Some(bytes @ 1..) = evict(&path)?
@@ -101,7 +101,7 @@ pub(crate) fn entries(folder: &Path) -> Result<BTreeSet<PathBuf>, files::Error> 
 }
 
 /// Whether a name begins with a key or a commit. The cache may be in a folder that has other uses.
-fn is_ours(entry: &Path) -> bool {
+fn has_entry_name(entry: &Path) -> bool {
     let name = entry.file_name().unwrap_or_default().as_encoded_bytes();
     let start = name.get(..ggml_sys::COMMIT.len());
     start.is_some_and(|start| start.iter().all(u8::is_ascii_hexdigit))
@@ -109,13 +109,13 @@ fn is_ours(entry: &Path) -> bool {
 
 /// The bytes that were freed, unless the entry is leased or being made.
 fn evict(entry: &Path) -> Result<Option<u64>, files::Error> {
-    let (lock, partial) = (beside(entry, LOCK), beside(entry, PARTIAL));
+    let (lock, partial) = (with_suffix(entry, LOCK), with_suffix(entry, PARTIAL));
     let Some(_lock) = Lock::try_acquire(&lock)? else {
         return Ok(None);
     };
     let mut bytes = files::remove(&partial)?;
     if entry.exists() {
-        let Some(_seized) = Lock::try_seize(entry)? else {
+        let Some(_exclusive) = Lock::try_seize(entry)? else {
             return Ok(None);
         };
         // Half an entry must never have its name.
@@ -126,7 +126,7 @@ fn evict(entry: &Path) -> Result<Option<u64>, files::Error> {
     Ok(Some(bytes))
 }
 
-fn beside(path: &Path, suffix: &str) -> PathBuf {
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
     name.into()

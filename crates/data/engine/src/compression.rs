@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 /// Returns `bytes` themselves if they are in none that we know.
-pub fn expand(mut bytes: &[u8]) -> io::Result<Vec<u8>> {
+pub fn decompress(mut bytes: &[u8]) -> io::Result<Vec<u8>> {
     let mut out = Vec::new();
     match bytes {
         [0x1f, 0x8b, ..] => drop(flate2::bufread::GzDecoder::new(bytes).read_to_end(&mut out)?),

@@ -46,7 +46,7 @@ impl Api {
     }
 
     /// Names the host's cards, for which the library is compiled. Fails if it has none.
-    fn cards(self) -> Result<String, Error> {
+    fn gpu_archs(self) -> Result<String, Error> {
         let absent = |reason| Err(Error::NoGpu { api: self, reason });
         match self {
             Self::Metal if self == Api::NATIVE => Ok("apple".into()),
@@ -58,11 +58,11 @@ impl Api {
                 const SMI: Tool = Tool {
                     program: "nvidia-smi",
                     package: "nvidia-smi",
-                    purpose: "ask which cards this host has",
+                    purpose: "ask which GPUs this host has",
                 };
                 let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
-                let generations = BTreeSet::from_iter(SMI.lines(|smi| smi.args(query))?);
-                Ok(Vec::from_iter(generations).join(" "))
+                let capabilities = BTreeSet::from_iter(SMI.lines(|smi| smi.args(query))?);
+                Ok(Vec::from_iter(capabilities).join(" "))
             }
         }
     }
@@ -121,8 +121,8 @@ impl GpuBackend {
         if own.is_file() {
             return Ok(Ok(own));
         }
-        let cards = Key::default().bytes(api.cards()?).name();
-        let entry = cache.path(format!("backends/{COMMIT}-{}-{cards}", api.target()));
+        let archs = Key::default().bytes(api.gpu_archs()?).name();
+        let entry = cache.path(format!("backends/{COMMIT}-{}-{archs}", api.target()));
         Ok(if entry.is_dir() {
             Ok(entry.join(api.file()))
         } else {
@@ -139,8 +139,8 @@ impl GpuBackend {
         };
         let folders = needed.iter().filter_map(|line| {
             let (name, path) = line.trim().rsplit_once(" (0x")?.0.split_once(" => ")?;
-            let vendors = name.starts_with("libcu") || name.starts_with("libnv");
-            let path = Some(Path::new(path)).filter(|_| vendors)?;
+            let is_nvidia = name.starts_with("libcu") || name.starts_with("libnv");
+            let path = Some(Path::new(path)).filter(|_| is_nvidia)?;
             Some(path.canonicalize().ok()?.parent()?.to_owned())
         });
         Ok(Self {
@@ -155,22 +155,22 @@ impl GpuBackend {
             command.read(folder);
         }
         os::HOST.search_libraries(command.gpu().read(&self.library), &self.folders);
-        if let Some(cards) = env::var_os("CUDA_VISIBLE_DEVICES") {
-            command.env("CUDA_VISIBLE_DEVICES", cards);
+        if let Some(devices) = env::var_os("CUDA_VISIBLE_DEVICES") {
+            command.env("CUDA_VISIBLE_DEVICES", devices);
         }
     }
 }
 
 fn build(cache: &Cache, api: Api, entry: PathBuf) -> Result<PathBuf, Error> {
-    const OTHER: &str = "another build of the GPU back end";
+    const WAITING_FOR: &str = "another build of the GPU back end";
     let name = entry.file_name().unwrap_or_default().to_owned();
-    let dir = Cache::ensure(entry, OTHER, |out| {
+    let dir = Cache::ensure(entry, WAITING_FOR, |out| {
         let mut options = Vec::from_iter(os::HOST.options.iter().map(OsString::from));
         options.extend(api.options()?);
         build::find_tools()?;
         let source = source::tree(cache)?;
         let project = source.with_file_name(name);
-        let _lock = Lock::acquire(&project.join("lock"), OTHER)?;
+        let _lock = Lock::acquire(&project.join("lock"), WAITING_FOR)?;
         files::write_atomic(
             project.join("CMakeLists.txt"),
             include_str!("backend.cmake"),
@@ -178,9 +178,9 @@ fn build(cache: &Cache, api: Api, entry: PathBuf) -> Result<PathBuf, Error> {
         options.push(build::option("ENGINE_SOURCE", &source));
         options.extend(OPTIONS.iter().map(OsString::from));
 
-        let minutes = build::minutes(90);
+        let estimate = build::time_estimate(90);
         tracing::info!(
-            "Building the {api} back end, once. {minutes}; --device cpu does without it"
+            "Building the {api} back end, once. {estimate}; --device cpu does without it"
         );
         let objects = project.join("build");
         build::configure(&project, &objects, options)?;

@@ -11,7 +11,7 @@ use cpio::newc::{Builder, ModeFileType, trailer};
 use files::At;
 use wire::boot;
 
-use crate::rootfs::{Tree, inside};
+use crate::rootfs::{RootFs, guest_mapping};
 use crate::tool::LDD;
 use crate::{
     Arch, Bundle, Cache, DRIVER, Engine, Error, INIT, Kernel, Key, SERVER, cross, variant,
@@ -42,17 +42,17 @@ impl Image {
             "another build of the guest image",
             |dir| {
                 let path = dir.join("initramfs");
-                let mut tree = match kernel.arch() {
-                    Arch::X86_64 => gather(engine, dir)?,
+                let mut rootfs = match kernel.arch() {
+                    Arch::X86_64 => host_files(engine, dir)?,
                     Arch::Arm64 => cross::files(cache, dir)?,
                 };
                 for module in kernel.modules()? {
-                    let (here, there) = inside(boot::MODULES_DIR, module);
-                    tree.insert(there, fs::read(&here).at("read", here)?);
+                    let (host, guest) = guest_mapping(boot::MODULES_DIR, module);
+                    rootfs.insert(guest, fs::read(&host).at("read", host)?);
                 }
                 Ok::<_, Error>(
                     File::create(&path)
-                        .and_then(|file| archive(&tree, BufWriter::new(file)))
+                        .and_then(|file| archive(&rootfs, BufWriter::new(file)))
                         .at("write", &path)?,
                 )
             },
@@ -96,7 +96,7 @@ pub(crate) fn entry(
     Ok(cache.path("images").join(key.file(kernel)?.name()))
 }
 
-fn gather(engine: &Engine, scratch: &Path) -> Result<Tree, Error> {
+fn host_files(engine: &Engine, scratch: &Path) -> Result<RootFs, Error> {
     let mut backends = engine.cpu_backends()?;
     if let Some(baseline) = backends
         .iter()
@@ -118,23 +118,23 @@ fn gather(engine: &Engine, scratch: &Path) -> Result<Tree, Error> {
         backends
             .into_iter()
             .chain([engine.dir().join(SERVER)])
-            .map(|path| inside(boot::ENGINE_DIR, path)),
+            .map(|path| guest_mapping(boot::ENGINE_DIR, path)),
     );
 
     let mut files = BTreeSet::new();
     for (program, _) in &programs {
         files.extend(libraries(program)?);
     }
-    let read = |(here, there): (PathBuf, PathBuf)| Ok((there, fs::read(&here).at("read", here)?));
-    let tree = files
+    let read = |(host, guest): (PathBuf, PathBuf)| Ok((guest, fs::read(&host).at("read", host)?));
+    let rootfs = files
         .into_iter()
         .chain(programs)
         .map(read)
-        .collect::<Result<Tree, Error>>();
+        .collect::<Result<RootFs, Error>>();
     [init, driver]
         .iter()
         .try_for_each(|path| fs::remove_file(path).at("remove", path))?;
-    tree
+    rootfs
 }
 
 /// Each library that `program` needs: where it is here, and where the guest's loader looks for it.
@@ -166,8 +166,8 @@ fn libraries(program: &Path) -> Result<Vec<(PathBuf, PathBuf)>, Error> {
     Ok(found)
 }
 
-fn archive(tree: &Tree, mut out: impl Write) -> io::Result<()> {
-    let parents = tree.keys().flat_map(|path| path.ancestors().skip(1));
+fn archive(rootfs: &RootFs, mut out: impl Write) -> io::Result<()> {
+    let parents = rootfs.keys().flat_map(|path| path.ancestors().skip(1));
     let folders: BTreeSet<&Path> = parents
         .chain([Path::new(boot::MODULES_DIR)])
         .filter(|dir| dir.parent().is_some())
@@ -175,7 +175,7 @@ fn archive(tree: &Tree, mut out: impl Write) -> io::Result<()> {
     let folders = folders
         .into_iter()
         .map(|dir| (dir, ModeFileType::Directory, &[][..]));
-    let files = tree
+    let files = rootfs
         .iter()
         .map(|(path, bytes)| (path.as_path(), ModeFileType::Regular, &bytes[..]));
     for (path, kind, bytes) in folders.chain(files) {

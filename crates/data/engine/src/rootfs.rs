@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// The contents of files, by their paths in the guest.
-pub type Tree = BTreeMap<PathBuf, Vec<u8>>;
+pub type RootFs = BTreeMap<PathBuf, Vec<u8>>;
 
 /// A file's path here, and its path in the guest's folder `dir`.
-pub fn inside(dir: &str, path: PathBuf) -> (PathBuf, PathBuf) {
-    let there = Path::new(dir).join(path.file_name().unwrap_or_default());
-    (path, there)
+pub fn guest_mapping(dir: &str, path: PathBuf) -> (PathBuf, PathBuf) {
+    let guest = Path::new(dir).join(path.file_name().unwrap_or_default());
+    (path, guest)
 }

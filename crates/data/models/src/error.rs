@@ -40,8 +40,8 @@ pub enum Error {
         number: u64,
         count: u64,
     },
-    #[error("{} {flaw}; download all shards again, and keep their names", path.display())]
-    Shard { path: PathBuf, flaw: String },
+    #[error("{} {reason}; download all shards again, and keep their names", path.display())]
+    Shard { path: PathBuf, reason: String },
     #[error(
         "{name} is split into {count} files, over the limit of {}; \
          join them with `llama-gguf-split --merge`",

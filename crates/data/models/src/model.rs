@@ -64,7 +64,7 @@ impl Model {
         })?;
         let shards: Vec<_> = shards
             .iter()
-            .map(|path| real(path))
+            .map(|path| canonical(path))
             .collect::<Result<_, _>>()?;
         Ok(Self {
             name: name.to_owned(),
@@ -120,13 +120,13 @@ impl Model {
 impl Projector {
     pub fn at(path: &Path) -> Result<Self, Error> {
         match Header::read(path)?.architecture() {
-            Some(PROJECTOR) => real(path).map(Self),
+            Some(PROJECTOR) => canonical(path).map(Self),
             _ => Err(Error::NoProjector(path.to_owned())),
         }
     }
 }
 
-fn real(path: &Path) -> Result<PathBuf, Error> {
+fn canonical(path: &Path) -> Result<PathBuf, Error> {
     let path = fs::canonicalize(path).at("find", path)?;
     match path.to_str() {
         Some(_) => Ok(path),
@@ -154,7 +154,7 @@ fn siblings(path: &Path, count: u64) -> Result<Vec<PathBuf>, Error> {
     let Some(name) = ShardName::parse(text).filter(|name| name.count == count) else {
         return Err(Error::Shard {
             path: path.to_owned(),
-            flaw: format!("is one of {count} shards, but its name has no `-of-{count:05}.gguf`"),
+            reason: format!("is one of {count} shards, but its name has no `-of-{count:05}.gguf`"),
         });
     };
     let present = |name: ShardName| match PathBuf::from(name.to_string()) {
@@ -169,20 +169,20 @@ fn siblings(path: &Path, count: u64) -> Result<Vec<PathBuf>, Error> {
 }
 
 fn joined_header(shards: &[PathBuf]) -> Result<Header, Error> {
-    let misfit = |index: usize, flaw| Error::Shard {
+    let bad_shard = |index: usize, reason| Error::Shard {
         path: shards[index].clone(),
-        flaw,
+        reason,
     };
     let read = |index: usize| {
         let header = Header::read(&shards[index])?;
         let number = header.number("split.no").unwrap_or(0).saturating_add(1);
         let (count, expected) = (shard_count(&header), shards.len());
         if (number, count) != (index as u64 + 1, expected as u64) {
-            let flaw = format!(
+            let reason = format!(
                 "is shard {number} of {count}, not {} of {expected}",
                 index + 1
             );
-            return Err(misfit(index, flaw));
+            return Err(bad_shard(index, reason));
         }
         Ok(header)
     };
@@ -192,7 +192,7 @@ fn joined_header(shards: &[PathBuf]) -> Result<Header, Error> {
     }
     let found = header.tensors.len() as u64;
     match header.number("split.tensors.count") {
-        Some(declared) if shards.len() > 1 && declared != found => Err(misfit(
+        Some(declared) if shards.len() > 1 && declared != found => Err(bad_shard(
             0,
             format!("and its other shards hold {found} tensors, not {declared}"),
         )),

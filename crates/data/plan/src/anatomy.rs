@@ -4,7 +4,7 @@ use models::Model;
 use models::gguf::{Array, Header, TensorInfo, TensorType, Value};
 
 use crate::Setup;
-use crate::cache::{self, Layer};
+use crate::kv_cache::{self, LayerCache};
 
 const EMBEDDINGS: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
@@ -16,7 +16,7 @@ pub struct Anatomy {
     pub(crate) weights: Vec<Weight>,
     pub(crate) blocks: usize,
     /// The first blocks, as far as they remember anything.
-    pub(crate) layers: Vec<Layer>,
+    pub(crate) layers: Vec<LayerCache>,
     header_bytes: f64,
     pub(crate) projector_bytes: f64,
     pub(crate) width: f64,
@@ -24,7 +24,7 @@ pub struct Anatomy {
     pub(crate) hidden: f64,
     pub(crate) vocabulary: f64,
     /// The tokenizer's tokens and merges.
-    pub(crate) words: f64,
+    pub(crate) token_entries: f64,
     /// The share of the experts that a token uses.
     pub(crate) active: f64,
 }
@@ -78,13 +78,13 @@ impl Anatomy {
         let vocabulary = header.vocab_size().unwrap_or(0) as f64;
         Self {
             blocks: blocks.into(),
-            layers: cache::layers(header, blocks.into()),
+            layers: kv_cache::layers(header, blocks.into()),
             vocabulary,
             header_bytes: (model.bytes as f64 - projector_bytes - tensor_bytes).max(0.0),
             projector_bytes,
             width: number("embedding_length"),
             hidden: downs.map(hidden).fold(0.0, f64::max),
-            words: vocabulary + merges as f64,
+            token_entries: vocabulary + merges as f64,
             active: if used > 0.0 && used < experts {
                 used / experts
             } else {

@@ -5,7 +5,7 @@ use std::path::Path;
 use files::{Error, Format, Lock};
 use serde::{Deserialize, Serialize};
 
-use crate::speed::Step;
+use crate::speed::DecodeStep;
 use crate::{Anatomy, Machine, Processor, Runner, Setup, Source};
 
 const FILE: &str = "calibration.json";
@@ -15,7 +15,7 @@ const FORMAT: Format = Format {
 };
 
 /// A smaller model runs from the processor's caches, and says nothing about others.
-const LEAST_BYTES: f64 = 64e6;
+const MIN_BYTES: f64 = 64e6;
 
 /// One side of a benchmark with one client.
 #[derive(Clone, Debug)]
@@ -49,7 +49,7 @@ pub struct Calibration {
 impl Calibration {
     /// Solves the speed's formula for the efficiency. `None` if the run is no guide to others.
     pub fn new(model: &Anatomy, setup: &Setup, seen: Observation) -> Option<Self> {
-        let step = Step::new(model, setup, seen.depth, 1);
+        let step = DecodeStep::new(model, setup, seen.depth, 1);
         let reading = 1.0 / seen.tok_s - seen.fixed_ms / 1000.0;
         let excess = (reading * seen.bandwidth / step.bytes - 1.0).max(0.0);
         let work = if seen.is_cpu {
@@ -67,10 +67,10 @@ impl Calibration {
             efficiency: 1.0 / (1.0 + excess / work),
             fixed_ms: seen.fixed_ms,
         };
-        (step.bytes >= LEAST_BYTES && calibration.is_sound()).then_some(calibration)
+        (step.bytes >= MIN_BYTES && calibration.is_valid()).then_some(calibration)
     }
 
-    fn is_sound(&self) -> bool {
+    fn is_valid(&self) -> bool {
         (1e6..1e15).contains(&self.bandwidth)
             && (1e-6..=1.0).contains(&self.efficiency)
             && (0.0..1e6).contains(&self.fixed_ms)
@@ -90,7 +90,7 @@ impl Calibrations {
     pub fn load(home: &Path) -> Result<Self, Error> {
         let path = home.join(FILE);
         let stored: Self = FORMAT.read(&path)?.unwrap_or_default();
-        if !stored.runs.iter().all(Calibration::is_sound) {
+        if !stored.runs.iter().all(Calibration::is_valid) {
             return Err(FORMAT.damaged(&path, "it has a figure that is out of range"));
         }
         Ok(stored)

@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use crate::quantization::Recipe;
-use crate::speed::Step;
-use crate::{Anatomy, Machine, Memory, Processor, Runner, Setup, whole};
+use crate::speed::DecodeStep;
+use crate::{Anatomy, Machine, Memory, Processor, Runner, Setup, to_bytes};
 
 /// How the model will be used.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -75,15 +75,15 @@ pub struct Claim {
 impl Plan {
     pub fn new(model: &Anatomy, setup: &Setup, machine: &Machine, load: Load) -> Self {
         let memory = Memory::new(model, setup, load.vms, machine.card_bytes());
-        let step = Step::new(model, setup, load.depth, 1);
-        let reading = step.reading(machine, load.vms, memory.card_share);
+        let step = DecodeStep::new(model, setup, load.depth, 1);
+        let reading = step.read_seconds(machine, load.vms, memory.card_share);
         let (fixed, efficiency) = (step.fixed(machine), step.efficiency(machine));
         let fits = fits(&memory, setup, machine);
         let limit = if is_over_quota(&memory, setup, machine)
-            && has_room(&memory, machine) != Some(false)
+            && fits_in_memory(&memory, machine) != Some(false)
         {
             Limit::DeviceMemory
-        } else if overflows(&memory) && (fits == Some(true) || machine.memory.is_none()) {
+        } else if spills_to_cpu(&memory) && (fits == Some(true) || machine.memory.is_none()) {
             Limit::CardMemory
         } else if fits == Some(false) {
             Limit::Memory
@@ -99,14 +99,14 @@ impl Plan {
             memory,
             decode_tok_s: 1.0 / (reading + fixed),
             total_tok_s: f64::from(load.vms) / (reading + fixed),
-            bytes_per_token: whole(step.bytes),
+            bytes_per_token: to_bytes(step.bytes),
             efficiency,
             limit,
         }
     }
 }
 
-fn overflows(memory: &Memory) -> bool {
+fn spills_to_cpu(memory: &Memory) -> bool {
     memory.card_share.is_some_and(|share| share < 1.0)
 }
 
@@ -114,7 +114,7 @@ fn fits(memory: &Memory, setup: &Setup, machine: &Machine) -> Option<bool> {
     if is_over_quota(memory, setup, machine) {
         return Some(false);
     }
-    has_room(memory, machine)
+    fits_in_memory(memory, machine)
 }
 
 /// Whether a device on the CPU would refuse the buffers. By default it may have half of the host.
@@ -126,9 +126,9 @@ fn is_over_quota(memory: &Memory, setup: &Setup, machine: &Machine) -> bool {
 }
 
 /// Where only a card's memory is known, all must fit on that.
-fn has_room(memory: &Memory, machine: &Machine) -> Option<bool> {
+fn fits_in_memory(memory: &Memory, machine: &Machine) -> Option<bool> {
     let on_host = machine.memory.map(|room| memory.host_bytes <= room.free());
-    on_host.or(memory.card_share.map(|_| !overflows(memory)))
+    on_host.or(memory.card_share.map(|_| !spills_to_cpu(memory)))
 }
 
 impl Batched {
@@ -140,8 +140,8 @@ impl Batched {
             ..setup.clone()
         };
         let memory = Memory::new(model, &setup, 1, machine.card_bytes());
-        let step = Step::new(model, &setup, load.depth, parallel);
-        let seconds = step.reading(machine, 1, memory.card_share) + step.fixed(machine);
+        let step = DecodeStep::new(model, &setup, load.depth, parallel);
+        let seconds = step.read_seconds(machine, 1, memory.card_share) + step.fixed(machine);
         (parallel > 1).then(|| Self {
             parallel,
             fits: fits(&memory, &setup, machine),
@@ -166,7 +166,7 @@ impl Alternative {
         let fitting = plans
             .iter()
             .filter(|(name, plan)| *name != "F16" && plan.fits == Some(true));
-        let best = fitting.min_by_key(|(_, plan)| overflows(&plan.memory));
+        let best = fitting.min_by_key(|(_, plan)| spills_to_cpu(&plan.memory));
         let describe = |(name, plan): &(&'static str, Plan)| Self {
             quantization: name,
             fits: plan.fits,

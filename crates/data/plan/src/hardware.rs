@@ -91,7 +91,7 @@ impl Machine {
     }
 
     /// The bytes a second at which a host decodes the layers that its card has no room for.
-    pub(crate) fn overflow_rate() -> f64 {
+    pub(crate) fn cpu_layer_rate() -> f64 {
         HOST_BANDWIDTH * CPU_EFFICIENCY
     }
 }
@@ -149,10 +149,10 @@ impl Hardware {
         let plain = |text: &str| {
             let mut text = text.to_lowercase();
             text.retain(|letter| letter.is_ascii_alphanumeric());
-            let idle = [
+            let noise = [
                 "apple", "nvidia", "geforce", "rtx", "core", "gpu", "sxm", "80gb",
             ];
-            let text = idle.iter().fold(text, |text, word| text.replace(word, ""));
+            let text = noise.iter().fold(text, |text, word| text.replace(word, ""));
             text.replace("max40", "max").replace("ultra76", "ultra")
         };
         let wanted = plain(text);

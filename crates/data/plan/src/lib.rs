@@ -6,11 +6,11 @@
 #![forbid(unsafe_code)]
 
 mod anatomy;
-mod cache;
 mod calibration;
 mod forecast;
 mod guest;
 mod hardware;
+mod kv_cache;
 mod memory;
 mod pressure;
 mod quantization;
@@ -39,6 +39,6 @@ const MIB: f64 = (1 << 20) as f64;
 
 /// Rounds a size, and saturates.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
-fn whole(bytes: f64) -> u64 {
+fn to_bytes(bytes: f64) -> u64 {
     bytes.round() as u64
 }

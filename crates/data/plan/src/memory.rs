@@ -4,7 +4,7 @@
 use serde::Serialize;
 
 use crate::anatomy::{Role, Weight};
-use crate::{Anatomy, CHECKPOINTS, MIB, Runner, Setup, Split, whole};
+use crate::{Anatomy, CHECKPOINTS, MIB, Runner, Setup, Split, to_bytes};
 
 /// llama-server, without its tokenizer.
 const SERVER: f64 = 14.0 * MIB;
@@ -12,10 +12,10 @@ const DEVICE: f64 = 24.0 * MIB;
 /// QEMU, the code that it has translated, and the guest's kernel and image.
 const VIRTUAL_MACHINE: f64 = 310.0 * MIB;
 /// In the tokenizer's tables.
-const BYTES_A_WORD: f64 = 230.0;
+const TOKENIZER_ENTRY: f64 = 230.0;
 const HUGE_PAGE: f64 = 2.0 * MIB;
 /// What a card's driver takes for each process, on the card and on the host.
-const CARD_CONTEXT: f64 = 500.0 * MIB;
+const GPU_CONTEXT: f64 = 500.0 * MIB;
 
 /// The rule of thumb for a macOS guest, which holds a copy of the model and is never ballooned.
 const MAC_GUEST_BASE: f64 = 8e9;
@@ -46,21 +46,21 @@ pub struct Memory {
 
 impl Memory {
     /// `card` is the memory of the card that computes, if it is not the host's.
-    pub fn new(model: &Anatomy, setup: &Setup, vms: u16, card: Option<u64>) -> Self {
+    pub fn new(model: &Anatomy, setup: &Setup, vms: u16, gpu: Option<u64>) -> Self {
         let (vms, weights) = (f64::from(vms), model.bytes());
-        let held: f64 = model.layers.iter().map(|layer| layer.held(setup)).sum();
-        let kv = held * f64::from(setup.parallel);
+        let per_slot: f64 = model.layers.iter().map(|it| it.allocated(setup)).sum();
+        let kv = per_slot * f64::from(setup.parallel);
         let compute = compute(model, setup);
         let guest = guest(model, setup);
 
-        let card = card.filter(|_| setup.runner != Runner::Lume);
-        let free = |card: u64| whole(card as f64 / vms - CARD_CONTEXT);
-        let split = card.map(|card| Split::new(model, setup, free(card)));
+        let gpu = gpu.filter(|_| setup.runner != Runner::Lume);
+        let free = |gpu: u64| to_bytes(gpu as f64 / vms - GPU_CONTEXT);
+        let split = gpu.map(|gpu| Split::new(model, setup, free(gpu)));
         let card_share = split.map(|split| split.share);
         let on_host = 1.0 - card_share.unwrap_or(0.0);
         let repacked = on_host * repacked(model, setup);
-        let context = card.map_or(0.0, |_| CARD_CONTEXT);
-        let saved: f64 = model.layers.iter().map(|layer| layer.saved(setup)).sum();
+        let context = gpu.map_or(0.0, |_| GPU_CONTEXT);
+        let saved: f64 = model.layers.iter().map(|it| it.checkpoint(setup)).sum();
         let checkpoints = saved * f64::from(setup.parallel) * f64::from(CHECKPOINTS);
         let growing = checkpoints + on_host * kv + if on_host > 0.0 { compute } else { 0.0 };
         // A projector is read into each VM's own memory, where the rest is mapped.
@@ -78,15 +78,15 @@ impl Memory {
             Runner::Qemu | Runner::Process => (mapped + repacked, own, growing),
         };
         Self {
-            weights_bytes: whole(weights),
-            repacked_bytes: whole(repacked),
-            kv_bytes: whole(kv),
-            compute_bytes: whole(compute),
-            guest_bytes: whole(guest),
-            host_bytes: whole(shared + vms * (idle + growing)),
-            host_idle_bytes: whole(shared + vms * idle),
-            host_shared_bytes: whole(shared),
-            card_bytes: split.map(|split| whole(vms * (split.card_bytes + CARD_CONTEXT))),
+            weights_bytes: to_bytes(weights),
+            repacked_bytes: to_bytes(repacked),
+            kv_bytes: to_bytes(kv),
+            compute_bytes: to_bytes(compute),
+            guest_bytes: to_bytes(guest),
+            host_bytes: to_bytes(shared + vms * (idle + growing)),
+            host_idle_bytes: to_bytes(shared + vms * idle),
+            host_shared_bytes: to_bytes(shared),
+            card_bytes: split.map(|split| to_bytes(vms * (split.gpu_bytes + GPU_CONTEXT))),
             card_share,
         }
     }
@@ -124,7 +124,7 @@ fn mask_row(model: &Anatomy, setup: &Setup) -> f64 {
 }
 
 fn guest(model: &Anatomy, setup: &Setup) -> f64 {
-    let server = SERVER + model.words * BYTES_A_WORD;
+    let server = SERVER + model.token_entries * TOKENIZER_ENTRY;
     let inputs = f64::from(setup.batch.min(setup.ctx)) * mask_row(model, setup);
     match setup.runner {
         Runner::Lume => MAC_GUEST_COPIES * model.bytes() + MAC_GUEST_BASE,

@@ -7,8 +7,8 @@ use std::{fmt, fs};
 use crate::{Room, room};
 
 /// Of the last ten seconds. A healthy host that reads a model in stays far below it.
-const MOST_STALLED_PERCENT: f64 = 10.0;
-const MOST_USED_PERCENT: u64 = 95;
+const MAX_STALLED_PERCENT: f64 = 10.0;
+const MAX_USED_PERCENT: u64 = 95;
 
 /// The sign that it is.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,11 +46,11 @@ impl Pressure {
         }
         let room = Room::under(root)?;
         let percent = room.used_bytes.checked_div(room.total_bytes / 100)?;
-        (percent >= MOST_USED_PERCENT).then_some(Self::Used { percent })
+        (percent >= MAX_USED_PERCENT).then_some(Self::Used { percent })
     }
 
     fn stalled(percent: f64) -> Option<Self> {
-        (percent >= MOST_STALLED_PERCENT).then_some(Self::Stalled { percent })
+        (percent >= MAX_STALLED_PERCENT).then_some(Self::Stalled { percent })
     }
 
     /// 1 is normal, 2 a warning and 4 critical.

@@ -65,14 +65,14 @@ impl Recipe {
 
     fn choose(self, weight: &Weight, layers: u64) -> TensorType {
         let is = |part| weight.name.contains(part);
-        let is_delicate = is("attn_v") || is("attn_qkv") || is("ffn_down");
+        let is_sensitive = is("attn_v") || is("attn_qkv") || is("ffn_down");
         let is_finer = if self.finer == Q6_K {
-            is_delicate
+            is_sensitive
                 && weight
                     .layer()
                     .is_some_and(|layer| gets_more_bits(layer.into(), layers))
         } else {
-            is_delicate || is("attn_output")
+            is_sensitive || is("attn_output")
         };
         match (weight.is_output(), is_finer) {
             (true, _) => self.output,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 /// Past this share of its memory a host starts to drop pages that are in use.
-const MOST_PERCENT: u64 = 90;
+const MAX_PERCENT: u64 = 90;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Room {
@@ -20,7 +20,7 @@ pub struct Room {
 }
 
 /// The names that a version of cgroups has for things.
-struct Dialect {
+struct CgroupVersion {
     /// In `/proc/self/cgroup`, and as the folder under `/sys/fs/cgroup`.
     controller: &'static str,
     limits: &'static [&'static str],
@@ -31,8 +31,8 @@ struct Dialect {
     shared: &'static str,
 }
 
-const DIALECTS: [Dialect; 2] = [
-    Dialect {
+const CGROUP_VERSIONS: [CgroupVersion; 2] = [
+    CgroupVersion {
         controller: "",
         limits: &["memory.max", "memory.high"],
         usage: "memory.current",
@@ -40,7 +40,7 @@ const DIALECTS: [Dialect; 2] = [
         mapped: "file_mapped",
         shared: "shmem",
     },
-    Dialect {
+    CgroupVersion {
         controller: "memory",
         limits: &["memory.limit_in_bytes"],
         usage: "memory.usage_in_bytes",
@@ -75,16 +75,16 @@ impl Room {
 
     /// The tightest of the host and of each cgroup that we are in. `root` holds `proc` and `sys`.
     pub fn under(root: &Path) -> Option<Self> {
-        let groups = DIALECTS.iter().flat_map(|dialect| {
-            let folders = dialect.folders(root);
-            folders.into_iter().filter_map(|dir| dialect.room(&dir))
+        let groups = CGROUP_VERSIONS.iter().flat_map(|version| {
+            let folders = version.folders(root);
+            folders.into_iter().filter_map(|dir| version.room(&dir))
         });
         (host(root).into_iter().chain(groups)).min_by_key(|room| room.free())
     }
 
     /// The most that may be in use.
     pub fn limit(self) -> u64 {
-        self.total_bytes / 100 * MOST_PERCENT
+        self.total_bytes / 100 * MAX_PERCENT
     }
 
     pub fn free(self) -> u64 {
@@ -94,7 +94,7 @@ impl Room {
 
 /// The folders of the unified cgroups that we are in, ours first.
 pub(crate) fn cgroups(root: &Path) -> Vec<PathBuf> {
-    DIALECTS[0].folders(root)
+    CGROUP_VERSIONS[0].folders(root)
 }
 
 fn host(root: &Path) -> Option<Room> {
@@ -114,7 +114,7 @@ fn mapped_files(mapped: Option<u64>, shared: Option<u64>) -> u64 {
     mapped.unwrap_or(0).saturating_sub(shared.unwrap_or(0))
 }
 
-impl Dialect {
+impl CgroupVersion {
     /// Our cgroup's and those above it. In a container only the last may exist, and is ours.
     fn folders(&self, root: &Path) -> Vec<PathBuf> {
         let text = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
@@ -189,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cgroups_idle_cache_is_room_and_its_limit_holds() {
+    fn a_cgroups_idle_cache_counts_as_free_and_its_limit_holds() {
         let gib = |count: u64| format!("{}\n", count * GIB);
         let nested = room(&[
             ("proc/self/cgroup", "0::/slice/app\n".into()),
@@ -222,7 +222,7 @@ mod tests {
     }
 
     #[test]
-    fn mapped_weights_are_not_room() {
+    fn mapped_weights_count_as_used() {
         assert_eq!(room(&[]).used_bytes, 4 * GIB);
         assert_eq!(room(&[("proc/meminfo", meminfo(40))]).used_bytes, 44 * GIB);
     }

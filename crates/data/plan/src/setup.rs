@@ -33,7 +33,7 @@ pub struct Setup {
     pub(crate) key_bytes: f64,
     pub(crate) value_bytes: f64,
     /// Layers with a sliding window keep the whole context too.
-    pub(crate) whole_windows: bool,
+    pub(crate) swa_full: bool,
 }
 
 impl Setup {
@@ -50,20 +50,20 @@ impl Setup {
             card_quota: None,
             key_bytes: 2.0,
             value_bytes: 2.0,
-            whole_windows: false,
+            swa_full: false,
         }
     }
 
     /// Follows those of llama-server's flags that change its memory. Bad values are its to refuse.
     #[must_use]
     pub fn with_flags(mut self, flags: &[String]) -> Self {
-        for (place, flag) in flags.iter().enumerate() {
-            let value = flags.get(place + 1).map_or("", String::as_str);
+        for (index, flag) in flags.iter().enumerate() {
+            let value = flags.get(index + 1).map_or("", String::as_str);
             match flag.replace('_', "-").as_str() {
                 "-ctk" | "--cache-type-k" => self.key_bytes = element_bytes(value),
                 "-ctv" | "--cache-type-v" => self.value_bytes = element_bytes(value),
                 "-ub" | "--ubatch-size" => self.batch = value.parse().unwrap_or(self.batch),
-                "--swa-full" => self.whole_windows = true,
+                "--swa-full" => self.swa_full = true,
                 "-nr" | "--no-repack" => self.repacks = false,
                 _ => {}
             }

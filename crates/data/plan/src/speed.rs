@@ -19,26 +19,26 @@ const LAYER_WORK: f64 = 2.5e6;
 
 /// One decode step, which yields a token for each of its streams.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Step {
+pub(crate) struct DecodeStep {
     streams: f64,
     pub bytes: f64,
     /// Its arithmetic, as the bytes of Q4_K that take as much.
     pub work: f64,
 }
 
-impl Step {
+impl DecodeStep {
     pub fn new(model: &Anatomy, setup: &Setup, depth: u32, streams: u16) -> Self {
         let streams = f64::from(streams);
         let (mut bytes, mut work) = (0.0, LAYER_WORK * model.blocks as f64);
         for weight in &model.weights {
             bytes += model.read(weight, streams);
             let tokens = 1.0 + BATCH_WORK * (streams - 1.0);
-            work += model.read(weight, 1.0) * work_for_a_byte(weight, setup) * tokens;
+            work += model.read(weight, 1.0) * work_per_byte(weight, setup) * tokens;
         }
         for layer in &model.layers {
             let read = layer.read(setup, depth.into()) * streams;
             bytes += read;
-            work += read * layer.readers * CACHE_WORK;
+            work += read * layer.query_heads * CACHE_WORK;
         }
         Self {
             streams,
@@ -57,10 +57,10 @@ impl Step {
 
     /// The seconds that it spends reading, while `vms` share the machine and each has
     /// `card_share` of its model on a card.
-    pub fn reading(&self, machine: &Machine, vms: u16, card_share: Option<f64>) -> f64 {
+    pub fn read_seconds(&self, machine: &Machine, vms: u16, gpu_share: Option<f64>) -> f64 {
         let rate = machine.bandwidth.value * self.efficiency(machine);
-        let overflow = 1.0 - card_share.unwrap_or(1.0);
-        let per_byte = (1.0 - overflow) / rate + overflow / Machine::overflow_rate();
+        let cpu_share = 1.0 - gpu_share.unwrap_or(1.0);
+        let per_byte = (1.0 - cpu_share) / rate + cpu_share / Machine::cpu_layer_rate();
         self.bytes * per_byte * f64::from(vms) / (1.0 - machine.tax.value)
     }
 
@@ -71,15 +71,15 @@ impl Step {
 }
 
 /// Fitted on a CPU with AVX-512, with repacking where a type has it.
-fn work_for_a_byte(weight: &Weight, setup: &Setup) -> f64 {
-    let engines = match weight.tensor_type.name {
+fn work_per_byte(weight: &Weight, setup: &Setup) -> f64 {
+    let ggml_work = match weight.tensor_type.name {
         "Q4_K" | "F32" | "BF16" => 1.0,
         "Q6_K" | "Q8_0" | "IQ4_NL" => 1.1,
         "Q4_0" | "Q5_K" | "F16" | "IQ4_XS" | "MXFP4" => 1.25,
         // Q5_0, Q5_1, and those of under four bits.
         _ => 2.0,
     };
-    engines
+    ggml_work
         * if weight.has_own_kernel(setup) {
             OWN_WORK
         } else {

@@ -19,7 +19,7 @@ pub struct Split {
     pub whole: bool,
     /// The share of the layers' weights and caches that is on the card.
     pub(crate) share: f64,
-    pub(crate) card_bytes: f64,
+    pub(crate) gpu_bytes: f64,
     /// Embeddings that are left on the host.
     pub(crate) table_bytes: f64,
 }
@@ -28,12 +28,12 @@ impl Split {
     /// `free_bytes` is what the card has left once this VM's back end has started.
     pub fn new(model: &Anatomy, setup: &Setup, free_bytes: u64) -> Self {
         let quota = setup.card_quota.map_or(f64::MAX, |bytes| bytes as f64);
-        Sizes::of(model, setup).fit(quota.min(free_bytes as f64 - RESERVE))
+        GpuSizes::of(model, setup).fit(quota.min(free_bytes as f64 - RESERVE))
     }
 }
 
 /// Bytes on a card.
-struct Sizes {
+struct GpuSizes {
     layers: Vec<f64>,
     embeddings: f64,
     can_gather: bool,
@@ -41,12 +41,12 @@ struct Sizes {
     base: f64,
 }
 
-impl Sizes {
+impl GpuSizes {
     fn of(model: &Anatomy, setup: &Setup) -> Self {
         let output = model.blocks;
         let mut layers = vec![0.0; output + 1];
         for (size, layer) in layers.iter_mut().zip(&model.layers) {
-            *size = layer.held(setup) * f64::from(setup.parallel);
+            *size = layer.allocated(setup) * f64::from(setup.parallel);
         }
         let (mut embeddings, mut can_gather) = (0.0, true);
         for weight in &model.weights {
@@ -71,13 +71,13 @@ impl Sizes {
         }
     }
 
-    fn fit(&self, room: f64) -> Split {
+    fn fit(&self, budget: f64) -> Split {
         let (mut taken, mut on_cpu) = (0.0, self.layers.len());
-        while on_cpu > 0 && self.base + taken + self.layers[on_cpu - 1] <= room {
+        while on_cpu > 0 && self.base + taken + self.layers[on_cpu - 1] <= budget {
             on_cpu -= 1;
             taken += self.layers[on_cpu];
         }
-        let whole = on_cpu == 0 && self.can_gather && self.base + taken + self.embeddings <= room;
+        let whole = on_cpu == 0 && self.can_gather && self.base + taken + self.embeddings <= budget;
         let table_bytes = if whole { 0.0 } else { self.embeddings };
         let left: f64 = self.layers[..on_cpu].iter().sum();
         Split {
@@ -85,7 +85,7 @@ impl Sizes {
             on_cpu,
             whole,
             share: 1.0 - left / (left + taken).max(1.0),
-            card_bytes: self.base + taken + self.embeddings - table_bytes,
+            gpu_bytes: self.base + taken + self.embeddings - table_bytes,
             table_bytes,
         }
     }
@@ -96,14 +96,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_last_layers_go_on_the_card_and_the_embeddings_after_all_of_them() {
-        let sizes = Sizes {
+    fn the_last_layers_go_on_the_gpu_and_the_embeddings_after_all_of_them() {
+        let sizes = GpuSizes {
             layers: vec![10.0, 10.0, 10.0, 25.0],
             embeddings: 20.0,
             can_gather: true,
             base: 5.0,
         };
-        let splits = [0.0, 29.0, 30.0, 59.0, 60.0, 80.0].map(|room| sizes.fit(room));
+        let splits = [0.0, 29.0, 30.0, 59.0, 60.0, 80.0].map(|budget| sizes.fit(budget));
         assert_eq!(splits.map(|split| split.on_cpu), [4, 4, 3, 1, 0, 0]);
         assert_eq!(splits.iter().position(|split| split.whole), Some(5));
     }

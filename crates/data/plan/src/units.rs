@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 
-const MOST: ByteSize = ByteSize::pb(1);
+const MAX_SIZE: ByteSize = ByteSize::pb(1);
 
 /// Bytes, from `4.2GB`, `4.2 gb`, `4.2G` or `512MiB`. A bare number is far more often a slip.
 pub fn size(text: &str) -> Result<u64, &'static str> {
@@ -11,9 +11,9 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
     let size = unit.and_then(|start| {
         let number: f64 = text[..start].trim().parse().ok()?;
         let unit: ByteSize = format!("1{}", text[start..].trim_end()).parse().ok()?;
-        Some(crate::whole(number * unit.as_u64() as f64))
+        Some(crate::to_bytes(number * unit.as_u64() as f64))
     });
-    size.filter(|size| (1..=MOST.as_u64()).contains(size))
+    size.filter(|size| (1..=MAX_SIZE.as_u64()).contains(size))
         .ok_or("it must be a size with its unit, up to 1PB, such as 4.2GB or 512MiB")
 }
 
@@ -33,12 +33,12 @@ pub fn rate(text: &str) -> Result<u64, &'static str> {
 
 /// A fraction, from `0.9` or `90%`. A bare 90 is refused: it is a percentage that lacks its sign.
 pub fn share(text: &str) -> Option<f64> {
-    let (number, whole, most) = match text.trim().strip_suffix('%') {
+    let (number, divisor, max) = match text.trim().strip_suffix('%') {
         Some(number) => (number, 100.0, f64::MAX),
         None => (text, 1.0, 2.0),
     };
     let number: f64 = number.trim().parse().ok()?;
-    (0.0..=most).contains(&number).then_some(number / whole)
+    (0.0..=max).contains(&number).then_some(number / divisor)
 }
 
 /// A size for people to read.

@@ -37,7 +37,7 @@ pub enum Denied {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the key {name} has reached its {flag} limit of {limit}; try again in {} s", retry_after.as_secs())]
-pub struct Limited {
+pub struct RateLimited {
     pub name: Name,
     /// The option of `key add` that set the limit.
     pub flag: &'static str,

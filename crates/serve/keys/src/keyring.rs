@@ -12,8 +12,8 @@ use files::At;
 use ledger::Reader;
 
 use crate::key::{PREFIX, hash};
-use crate::limit::Window;
-use crate::{Caller, Denied, Error, Key, Limit, Limited, Name, Store};
+use crate::limit::SlidingWindow;
+use crate::{Caller, Denied, Error, Key, Limit, Name, RateLimited, Store};
 
 /// Tokens count from a request's end, and the ledger is searched by its start.
 const LONGEST_REQUEST: Duration = Duration::from_secs(3600);
@@ -36,15 +36,15 @@ pub struct Keyring {
 #[derive(Debug, Default)]
 struct State {
     /// The file that was read last. It stays open, so that no later one can have its inode.
-    source: Option<(File, Stamp)>,
+    source: Option<(File, FileVersion)>,
     by_hash: HashMap<String, Arc<Key>>,
-    accounts: HashMap<Name, Account>,
+    limiters: HashMap<Name, RateLimiter>,
     /// The user has been told that the store cannot be read.
     warned: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-struct Stamp {
+struct FileVersion {
     inode: u64,
     bytes: u64,
     changed: (i64, i64),
@@ -52,15 +52,15 @@ struct Stamp {
 
 /// What a key has spent.
 #[derive(Debug)]
-struct Account {
-    terms: Terms,
-    requests: Window,
-    tokens: Window,
+struct RateLimiter {
+    limits: KeyLimits,
+    requests: SlidingWindow,
+    tokens: SlidingWindow,
 }
 
 /// While these stay, so does the account: a new secret is no fresh start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Terms {
+struct KeyLimits {
     created: SystemTime,
     rate: Option<Limit>,
     tokens: Option<Limit>,
@@ -100,41 +100,41 @@ impl Keyring {
             return Ok(Caller::Key(Arc::clone(key)));
         }
         let alone = state.by_hash.is_empty();
-        let is_welcome = match anonymous {
+        let allows_anonymous = match anonymous {
             Anonymous::Never => false,
             Anonymous::UntilAKeyExists => alone,
             Anonymous::Always => true,
         };
         match secret {
             // A client whose key was revoked must hear of it, and not go on without limits.
-            _ if is_welcome && !secret.starts_with(PREFIX) => Ok(Caller::Anonymous { alone }),
+            _ if allows_anonymous && !secret.starts_with(PREFIX) => Ok(Caller::Anonymous { alone }),
             "" => Err(Denied::Missing),
             _ => Err(Denied::Unknown),
         }
     }
 
     /// Counts a request against the caller's rate, unless a limit has been reached.
-    pub fn admit(&self, caller: &Caller) -> Result<(), Limited> {
-        let admit = |name: &Name, account: &mut Account| account.admit(name, SystemTime::now());
-        self.with_account(caller, admit).unwrap_or(Ok(()))
+    pub fn admit(&self, caller: &Caller) -> Result<(), RateLimited> {
+        let admit = |name: &Name, limiter: &mut RateLimiter| limiter.admit(name, SystemTime::now());
+        self.with_limiter(caller, admit).unwrap_or(Ok(()))
     }
 
     /// Counts the tokens of a request that has ended.
     pub fn spend(&self, caller: &Caller, tokens: u64) {
-        self.with_account(caller, |_, account| {
-            account.spend(SystemTime::now(), tokens);
+        self.with_limiter(caller, |_, limiter| {
+            limiter.spend(SystemTime::now(), tokens);
         });
     }
 
-    fn with_account<T>(
+    fn with_limiter<T>(
         &self,
         caller: &Caller,
-        work: impl FnOnce(&Name, &mut Account) -> T,
+        work: impl FnOnce(&Name, &mut RateLimiter) -> T,
     ) -> Option<T> {
         let Caller::Key(key) = caller else {
             return None;
         };
-        Some(work(&key.name, self.lock().accounts.get_mut(&key.name)?))
+        Some(work(&key.name, self.lock().limiters.get_mut(&key.name)?))
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -144,30 +144,30 @@ impl Keyring {
     /// Costs one `stat` unless the store has changed.
     fn refresh(&self, state: &mut State) -> Result<(), Error> {
         let path = &self.store.path;
-        let stamp = match path.metadata() {
+        let version = match path.metadata() {
             Err(cause) if cause.kind() == ErrorKind::NotFound => None,
-            stat => Some(Stamp::of(&stat.at("read", path)?)),
+            stat => Some(FileVersion::of(&stat.at("read", path)?)),
         };
-        if stamp.as_ref() == state.source.as_ref().map(|(_, stamp)| stamp) {
+        if version.as_ref() == state.source.as_ref().map(|(_, version)| version) {
             return Ok(());
         }
         let (source, keys) = match self.store.open()? {
             Some(file) => {
-                let stamp = Stamp::of(&file.metadata().at("read", path)?);
+                let version = FileVersion::of(&file.metadata().at("read", path)?);
                 let keys = self.store.read(&file)?;
-                (Some((file, stamp)), keys)
+                (Some((file, version)), keys)
             }
             None => (None, Vec::new()),
         };
         for key in &keys {
-            let terms = state.accounts.get(&key.name).map(|account| account.terms);
-            if terms != Some(Terms::of(key)) {
-                let account = Account::restore(&self.home, key)?;
-                state.accounts.insert(key.name.clone(), account);
+            let limits = state.limiters.get(&key.name).map(|limiter| limiter.limits);
+            if limits != Some(KeyLimits::of(key)) {
+                let limiter = RateLimiter::restore(&self.home, key)?;
+                state.limiters.insert(key.name.clone(), limiter);
             }
         }
         state
-            .accounts
+            .limiters
             .retain(|name, _| keys.iter().any(|key| key.name == *name));
         let entry = |key: Key| (key.hash().to_owned(), Arc::new(key));
         state.by_hash = keys.into_iter().map(entry).collect();
@@ -176,7 +176,7 @@ impl Keyring {
     }
 }
 
-impl Stamp {
+impl FileVersion {
     fn of(stat: &Metadata) -> Self {
         Self {
             inode: stat.ino(),
@@ -186,7 +186,7 @@ impl Stamp {
     }
 }
 
-impl Terms {
+impl KeyLimits {
     fn of(key: &Key) -> Self {
         Self {
             created: key.created(),
@@ -196,36 +196,36 @@ impl Terms {
     }
 }
 
-impl Account {
+impl RateLimiter {
     fn restore(home: &Path, key: &Key) -> Result<Self, Error> {
-        let terms = Terms::of(key);
-        let mut account = Self {
-            terms,
-            requests: Window::default(),
-            tokens: Window::default(),
+        let limits = KeyLimits::of(key);
+        let mut limiter = Self {
+            limits,
+            requests: SlidingWindow::default(),
+            tokens: SlidingWindow::default(),
         };
-        let limits = terms.rate.into_iter().chain(terms.tokens);
-        if let Some(period) = limits.map(Limit::period).max() {
-            let since = (SystemTime::now() - period - LONGEST_REQUEST).max(terms.created);
-            Reader::open(home)?.spent(key.name.as_str(), since, |spent| {
-                account.count(spent.started);
-                account.spend(spent.ended, spent.tokens);
+        let configured = limits.rate.into_iter().chain(limits.tokens);
+        if let Some(period) = configured.map(Limit::period).max() {
+            let since = (SystemTime::now() - period - LONGEST_REQUEST).max(limits.created);
+            Reader::open(home)?.each_request(key.name.as_str(), since, |request| {
+                limiter.count(request.started);
+                limiter.spend(request.ended, request.tokens);
             })?;
         }
-        Ok(account)
+        Ok(limiter)
     }
 
-    fn admit(&mut self, name: &Name, now: SystemTime) -> Result<(), Limited> {
-        let reached = |flag, limit: Option<Limit>, window: &mut Window| {
-            Some(Limited {
+    fn admit(&mut self, name: &Name, now: SystemTime) -> Result<(), RateLimited> {
+        let reached = |flag, limit: Option<Limit>, window: &mut SlidingWindow| {
+            Some(RateLimited {
                 retry_after: Duration::from_secs(window.wait(limit?, now)?.as_secs() + 1),
                 name: name.clone(),
                 flag,
                 limit: limit?,
             })
         };
-        let rate = reached("--rate", self.terms.rate, &mut self.requests);
-        let tokens = reached("--tokens", self.terms.tokens, &mut self.tokens);
+        let rate = reached("--rate", self.limits.rate, &mut self.requests);
+        let tokens = reached("--tokens", self.limits.tokens, &mut self.tokens);
         let longest = rate.into_iter().chain(tokens);
         if let Some(limited) = longest.max_by_key(|limited| limited.retry_after) {
             return Err(limited);
@@ -235,13 +235,13 @@ impl Account {
     }
 
     fn count(&mut self, started: SystemTime) {
-        if let Some(limit) = self.terms.rate {
+        if let Some(limit) = self.limits.rate {
             self.requests.add(limit, started, 1);
         }
     }
 
     fn spend(&mut self, ended: SystemTime, tokens: u64) {
-        if let Some(limit) = self.terms.tokens {
+        if let Some(limit) = self.limits.tokens {
             self.tokens.add(limit, ended, tokens);
         }
     }

@@ -13,7 +13,7 @@ mod limit;
 mod store;
 
 pub use caller::Caller;
-pub use error::{Denied, Error, Limited};
+pub use error::{Denied, Error, RateLimited};
 pub use key::{Grant, Key, Name};
 pub use keyring::{Anonymous, Keyring};
 pub use limit::Limit;

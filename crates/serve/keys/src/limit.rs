@@ -19,7 +19,7 @@ const PERIODS: [(u64, &[&str]); 6] = [
 ];
 
 /// A window tells this many moments apart, which bounds its memory.
-const STEPS: u32 = 1000;
+const BUCKETS: u32 = 1000;
 
 /// Written as `60/min` or `1M/day`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,13 +84,13 @@ impl From<Limit> for String {
 
 /// What was spent within a limit's period.
 #[derive(Debug, Default)]
-pub(crate) struct Window {
+pub(crate) struct SlidingWindow {
     /// When each amount stops counting, soonest first.
     amounts: VecDeque<(SystemTime, u64)>,
     total: u64,
 }
 
-impl Window {
+impl SlidingWindow {
     pub fn add(&mut self, limit: Limit, at: SystemTime, amount: u64) {
         let amount = amount.min(u64::MAX - self.total);
         let expiry = at + limit.period();
@@ -99,7 +99,7 @@ impl Window {
             Some((last, sum)) if *last >= expiry => *sum += amount,
             _ => self
                 .amounts
-                .push_back((expiry + limit.period() / STEPS, amount)),
+                .push_back((expiry + limit.period() / BUCKETS, amount)),
         }
     }
 
@@ -146,8 +146,8 @@ mod tests {
     }
 
     #[test]
-    fn room_returns_as_the_oldest_spending_expires() {
-        let (limit, mut window) = ("100/min".parse().unwrap(), Window::default());
+    fn capacity_returns_as_the_oldest_usage_expires() {
+        let (limit, mut window) = ("100/min".parse().unwrap(), SlidingWindow::default());
         for (second, amount) in [(0, 10), (20, 60), (40, 50)] {
             assert_eq!(window.wait(limit, at(second)), None);
             window.add(limit, at(second), amount);
@@ -160,9 +160,9 @@ mod tests {
 
     #[test]
     fn a_busy_client_takes_no_more_memory() {
-        let (limit, mut window) = ("1M/day".parse().unwrap(), Window::default());
+        let (limit, mut window) = ("1M/day".parse().unwrap(), SlidingWindow::default());
         (0..86_400).for_each(|second| window.add(limit, at(second), 1));
         assert_eq!(window.total, 86_400);
-        assert!(window.amounts.len() <= STEPS as usize);
+        assert!(window.amounts.len() <= BUCKETS as usize);
     }
 }

@@ -21,7 +21,7 @@ pub struct Store {
 }
 
 #[derive(Deserialize)]
-struct Contents {
+struct KeysFile {
     keys: Vec<Key>,
 }
 
@@ -63,7 +63,7 @@ impl Store {
     }
 
     fn change<T>(&self, edit: impl FnOnce(&mut Vec<Key>) -> Result<T, Error>) -> Result<T, Error> {
-        let _alone = Lock::acquire(&self.path.with_extension("lock"), "another change of keys")?;
+        let _lock = Lock::acquire(&self.path.with_extension("lock"), "another change of keys")?;
         let mut keys = self.list()?;
         let result = edit(&mut keys)?;
         let contents = json!({"version": FORMAT.version, "keys": keys});
@@ -81,7 +81,7 @@ impl Store {
     pub(crate) fn read(&self, mut file: &File) -> Result<Vec<Key>, Error> {
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).at("read", &self.path)?;
-        let Contents { keys } = FORMAT.parse(&self.path, &bytes)?;
+        let KeysFile { keys } = FORMAT.parse(&self.path, &bytes)?;
         Ok(keys)
     }
 }

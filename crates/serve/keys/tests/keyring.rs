@@ -118,7 +118,7 @@ fn keys_that_are_added_at_once_are_all_kept() {
 }
 
 #[test]
-fn a_new_secret_is_no_fresh_start() {
+fn rotating_a_secret_keeps_the_usage() {
     let (_home, store, keyring) = gateway();
     let first = caller(&keyring, &store.add(name(), limits("2/hour", "")).unwrap());
     assert_eq!(

@@ -6,7 +6,7 @@ use rusqlite::ErrorCode;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot use the ledger {}: {cause}{}", path.display(), next_step(cause))]
+    #[error("cannot use the ledger {}: {cause}{}", path.display(), hint(cause))]
     Sqlite {
         path: PathBuf,
         cause: rusqlite::Error,
@@ -24,7 +24,7 @@ impl Error {
     }
 }
 
-fn next_step(cause: &rusqlite::Error) -> &'static str {
+fn hint(cause: &rusqlite::Error) -> &'static str {
     match cause.sqlite_error_code() {
         Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => "; check that its disk has room",
         Some(ErrorCode::DatabaseBusy) => "; close the program that is writing to it",

@@ -19,7 +19,7 @@ mod writer;
 pub use error::Error;
 pub use price::{Money, Price, count, thousands};
 pub use query::{By, Figures, Group, Query, Usage};
-pub use reader::{Reader, Spent};
+pub use reader::{Reader, RequestUsage};
 pub use record::{Outcome, Record};
 pub use saving::{Prices, Saving};
 pub use time::{Day, moment};

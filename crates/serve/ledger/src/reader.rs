@@ -19,7 +19,7 @@ pub struct Reader {
 
 /// What a request took from its client's limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Spent {
+pub struct RequestUsage {
     pub started: SystemTime,
     pub ended: SystemTime,
     pub tokens: u64,
@@ -41,10 +41,10 @@ impl Reader {
     /// [`usage`](Self::usage) for a server: off its runtime, and one query at a time, so that many
     /// callers cannot take the cores from the models. The error names no path of the host.
     pub async fn usage_in_turn(home: &Path, query: Query) -> Result<Usage, &'static str> {
-        static TURN: Mutex<()> = Mutex::const_new(());
-        let (turn, home) = (TURN.lock().await, home.to_owned());
+        static QUERY_LOCK: Mutex<()> = Mutex::const_new(());
+        let (guard, home) = (QUERY_LOCK.lock().await, home.to_owned());
         let usage = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _guard = guard;
             Self::open(&home)
                 .and_then(|reader| reader.usage(&query))
                 .ok()
@@ -53,11 +53,11 @@ impl Reader {
     }
 
     /// Passes on the client's requests since then, oldest first, but for those that were refused.
-    pub fn spent(
+    pub fn each_request(
         &self,
         client: &str,
         since: SystemTime,
-        mut each: impl FnMut(Spent),
+        mut each: impl FnMut(RequestUsage),
     ) -> Result<(), Error> {
         self.read(|db| {
             let mut select = db.prepare(
@@ -69,7 +69,7 @@ impl Reader {
             let mut rows = select.query(params![nanos(since), client, Outcome::Refused.name()])?;
             while let Some(row) = rows.next()? {
                 let started = from_nanos(row.get(0)?);
-                each(Spent {
+                each(RequestUsage {
                     started,
                     ended: started + Duration::from_micros(row.get::<_, i64>(1)?.unsigned_abs()),
                     tokens: row.get::<_, i64>(2)?.unsigned_abs(),

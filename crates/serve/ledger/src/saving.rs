@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{Figures, Money, Price, Query, Usage};
 
 const DAY: Duration = Duration::from_secs(86_400);
-const DAYS_A_MONTH: f64 = 365.25 / 12.0;
+const DAYS_PER_MONTH: f64 = 365.25 / 12.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Prices {
@@ -41,7 +41,7 @@ impl Prices {
         let cloud_cost = self.cloud_cost(&usage.total);
         let months = months(query, usage);
         let local_cost = self.local.map(|Money(monthly)| monthly * months);
-        let a_token = match input + output {
+        let per_token = match input + output {
             0 if self.input == self.output => self.input.of(1),
             tokens => cloud_cost / tokens as f64,
         };
@@ -53,7 +53,7 @@ impl Prices {
             saving: local_cost.map(|local| cloud_cost - local),
             break_even_tokens_per_month: self
                 .local
-                .map(|Money(monthly)| (monthly / a_token).round())
+                .map(|Money(monthly)| (monthly / per_token).round())
                 .filter(|tokens| tokens.is_finite()),
         }
     }
@@ -90,7 +90,7 @@ fn months(query: &Query, usage: &Usage) -> f64 {
     let end = query.until.or(now).or(days.map(|days| days.end));
     let length = |(start, end): (SystemTime, SystemTime)| end.duration_since(start).ok();
     match start.zip(end).and_then(length) {
-        Some(length) if length > 31 * DAY => length.div_duration_f64(DAY) / DAYS_A_MONTH,
+        Some(length) if length > 31 * DAY => length.div_duration_f64(DAY) / DAYS_PER_MONTH,
         _ => 1.0,
     }
 }

@@ -35,7 +35,7 @@ pub fn open(path: &Path) -> Result<Option<Connection>, Error> {
 
 pub fn open_or_create(path: &Path) -> Result<Connection, Error> {
     // SQLite does not wait for a rival while it changes the journal's mode.
-    let _alone = Lock::acquire(&path.with_extension("lock"), "the ledger")?;
+    let _lock = Lock::acquire(&path.with_extension("lock"), "the ledger")?;
     let db = open(path)?.map_or_else(|| create(path), Ok)?;
     // A commit then outlives the process without waiting for the disk. A power cut may take the
     // last ones, and leaves the rest whole.

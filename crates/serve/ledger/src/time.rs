@@ -7,7 +7,7 @@ use jiff::civil::DateTime;
 use jiff::tz::Offset;
 use jiff::{SignedDuration, Timestamp};
 
-const NANOS_A_DAY: i64 = 86_400_000_000_000;
+const NANOS_PER_DAY: i64 = 86_400_000_000_000;
 
 pub fn nanos(time: SystemTime) -> i64 {
     let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -32,15 +32,15 @@ impl Day {
     }
 
     pub(crate) fn at(nanos: i64) -> Self {
-        Self(nanos / NANOS_A_DAY)
+        Self(nanos / NANOS_PER_DAY)
     }
 
     pub fn start(self) -> SystemTime {
-        from_nanos(self.0 * NANOS_A_DAY)
+        from_nanos(self.0 * NANOS_PER_DAY)
     }
 
     pub(crate) fn end(self) -> SystemTime {
-        from_nanos((self.0 + 1).saturating_mul(NANOS_A_DAY))
+        from_nanos((self.0 + 1).saturating_mul(NANOS_PER_DAY))
     }
 }
 

@@ -11,14 +11,14 @@ use crate::{By, Day, Figures, Group, Outcome, Query, Usage};
 
 /// What a row of `kinds` means to one query.
 #[derive(Clone, Copy)]
-struct Kind {
+struct KindRow {
     /// Indexes the names that the query tells apart, days aside.
     names: usize,
     outcome: Outcome,
     remote: bool,
 }
 
-struct Entry {
+struct EntryRow {
     input: u64,
     cached: u64,
     output: u64,
@@ -28,7 +28,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-struct Sum {
+struct Accumulator {
     figures: Figures,
     device_us: Option<u64>,
     first_tokens_us: Vec<u64>,
@@ -40,7 +40,7 @@ struct Sum {
 struct Groups {
     names: Vec<Names>,
     /// One for each of `names`.
-    sums: Vec<Sum>,
+    sums: Vec<Accumulator>,
     /// Indexes the sums that are not empty.
     open: Vec<usize>,
     finished: Vec<Group>,
@@ -51,7 +51,7 @@ type Names = Vec<(By, Arc<str>)>;
 pub fn sum(db: &Connection, query: &Query) -> rusqlite::Result<Usage> {
     let (kinds, names) = kinds(db, query)?;
     let by_day = query.by.contains(&By::Day);
-    let (mut groups, mut total, mut days) = (Groups::new(names), Sum::default(), None);
+    let (mut groups, mut total, mut days) = (Groups::new(names), Accumulator::default(), None);
     let mut select = db.prepare(
         "SELECT kind, started_ns, input_tokens, cached_tokens, output_tokens, first_token_us, device_us, duration_us
          FROM entries WHERE started_ns >= ? AND started_ns < ? ORDER BY started_ns",
@@ -64,7 +64,7 @@ pub fn sum(db: &Connection, query: &Query) -> rusqlite::Result<Usage> {
         let Some(&kind) = kinds.get(&row.get(0)?) else {
             continue;
         };
-        let (day, entry) = (Day::at(row.get(1)?), Entry::read(row)?);
+        let (day, entry) = (Day::at(row.get(1)?), EntryRow::read(row)?);
         let (_, last) = days.get_or_insert((day, day));
         // The rows are in order, so only one day's sums are ever open, and they stay in the cache.
         if by_day && day != *last {
@@ -89,14 +89,14 @@ pub fn sum(db: &Connection, query: &Query) -> rusqlite::Result<Usage> {
 impl Groups {
     fn new(names: Vec<Names>) -> Self {
         Self {
-            sums: names.iter().map(|_| Sum::default()).collect(),
+            sums: names.iter().map(|_| Accumulator::default()).collect(),
             names,
             open: Vec::new(),
             finished: Vec::new(),
         }
     }
 
-    fn add(&mut self, kind: Kind, entry: &Entry) {
+    fn add(&mut self, kind: KindRow, entry: &EntryRow) {
         let sum = &mut self.sums[kind.names];
         if sum.figures.requests == 0 {
             self.open.push(kind.names);
@@ -118,7 +118,7 @@ impl Groups {
 }
 
 /// The kinds that pass the query's filters, by their ids, and the names that they index.
-fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, Kind>, Vec<Names>)> {
+fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, KindRow>, Vec<Names>)> {
     let column = |by: &By| match by {
         By::Day => ", ''".into(),
         by => format!(", {}", by.name()),
@@ -135,7 +135,7 @@ fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, Kind>
         let names = (3..).zip(&query.by).map(name);
         let names: Names = names.collect::<Result<_, _>>()?;
         let outcome = row.get_ref(1)?.as_str()?;
-        let kind = Kind {
+        let kind = KindRow {
             names: *indices.entry(names).or_insert_with_key(|names| {
                 all.push(names.clone());
                 all.len() - 1
@@ -151,7 +151,7 @@ fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, Kind>
     Ok((kinds, all))
 }
 
-impl Entry {
+impl EntryRow {
     fn read(row: &Row) -> rusqlite::Result<Self> {
         let number = |column| {
             let number = row.get::<_, Option<i64>>(column);
@@ -168,8 +168,8 @@ impl Entry {
     }
 }
 
-impl Sum {
-    fn add(&mut self, kind: Kind, entry: &Entry) {
+impl Accumulator {
+    fn add(&mut self, kind: KindRow, entry: &EntryRow) {
         let figures = &mut self.figures;
         figures.requests += 1;
         match kind.outcome {

@@ -16,13 +16,13 @@ use crate::{Error, Record, schema};
 const MAX_WAITING: usize = 50_000;
 const RETRY: Duration = Duration::from_secs(1);
 /// The longest that a reply is held back for its record's sake.
-const PATIENCE: Duration = Duration::from_secs(1);
+const MAX_REPLY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Ledger {
     home: Arc<Path>,
     jobs: mpsc::Sender<Job>,
-    health: Shared,
+    health: SharedHealth,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -47,9 +47,9 @@ enum Job {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Shared(Arc<Mutex<Health>>);
+struct SharedHealth(Arc<Mutex<Health>>);
 
-impl Shared {
+impl SharedHealth {
     fn lock(&self) -> MutexGuard<'_, Health> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -60,7 +60,7 @@ impl Ledger {
     pub fn open(home: &Path) -> Result<Self, Error> {
         let path = schema::path(home);
         let (jobs, queue) = mpsc::channel();
-        let health = Shared::default();
+        let health = SharedHealth::default();
         let writer = Writer {
             db: schema::open_or_create(&path)?,
             path,
@@ -86,11 +86,11 @@ impl Ledger {
             return Receipt(None);
         }
         health.waiting += 1;
-        let is_well = health.error.is_none();
+        let is_healthy = health.error.is_none();
         drop(health);
         let (done, receipt) = oneshot::channel();
         drop(self.jobs.send(Job::Write(record.bounded().into(), done)));
-        Receipt(is_well.then_some(receipt))
+        Receipt(is_healthy.then_some(receipt))
     }
 
     /// Blocks until all that was recorded has been written, or warns that it could not be.
@@ -118,7 +118,7 @@ impl Receipt {
     /// Also returns if the record cannot be written now: a sick ledger must not stop the answers.
     pub async fn written(self) {
         if let Some(written) = self.0 {
-            drop(tokio::time::timeout(PATIENCE, written).await);
+            drop(tokio::time::timeout(MAX_REPLY_DELAY, written).await);
         }
     }
 }
@@ -126,7 +126,7 @@ impl Receipt {
 struct Writer {
     db: Connection,
     path: PathBuf,
-    health: Shared,
+    health: SharedHealth,
     unwritten: Vec<Record>,
 }
 

@@ -29,7 +29,7 @@ fn usage(home: &TempDir, query: &Query) -> Usage {
     Reader::open(home.path()).unwrap().usage(query).unwrap()
 }
 
-fn by_hand(home: &TempDir) -> Connection {
+fn connect(home: &TempDir) -> Connection {
     Connection::open(home.path().join("ledger.sqlite")).unwrap()
 }
 
@@ -173,7 +173,7 @@ fn records_wait_while_they_cannot_be_written() {
     let ledger = Ledger::open(home.path()).unwrap();
     let fault = "CREATE TRIGGER fault BEFORE INSERT ON entries
                  BEGIN SELECT raise(ABORT, 'no room'); END";
-    by_hand(&home).execute_batch(fault).unwrap();
+    connect(&home).execute_batch(fault).unwrap();
     let now = SystemTime::now();
     for micros in 0..50_003 {
         ledger.record(Record::new(now + Duration::from_micros(micros)));
@@ -183,7 +183,7 @@ fn records_wait_while_they_cannot_be_written() {
     assert_eq!((health.waiting, health.lost), (50_000, 3));
     assert!(health.error.unwrap().contains("no room"));
 
-    by_hand(&home).execute_batch("DROP TRIGGER fault").unwrap();
+    connect(&home).execute_batch("DROP TRIGGER fault").unwrap();
     ledger.flush();
     assert_eq!(ledger.health().error, None);
     assert_eq!(usage(&home, &Query::default()).total.requests, 50_000);
@@ -194,7 +194,7 @@ fn the_file_is_private_and_a_newer_one_is_refused() {
     let home = home_with([]);
     let stat = home.path().join("ledger.sqlite").metadata().unwrap();
     assert_eq!(stat.permissions().mode() & 0o777, 0o600);
-    by_hand(&home)
+    connect(&home)
         .execute_batch("PRAGMA user_version = 2")
         .unwrap();
     for error in [

@@ -69,11 +69,11 @@ pub enum Fault {
     Misspelt { name: String, meant: &'static str },
     #[error(r#"{0} is there twice; keep one (contains and regex take lists, such as ["a", "b"])"#)]
     Duplicate(&'static str),
-    #[error("the case has no prompt{}; give it one, or remove it", beside(.0))]
+    #[error("the case has no prompt{}; give it one, or remove it", ignored_hint(.0))]
     NoPrompt(Vec<String>),
     #[error(
         "nothing is expected of the answer{}; give equals, contains, regex or schema (the regex . takes any answer)",
-        beside(.0)
+        ignored_hint(.0)
     )]
     NoExpectation(Vec<String>),
     #[error("{field} must be {rule}")]
@@ -113,7 +113,7 @@ impl Fault {
 }
 
 /// What is missing is often there under another name.
-fn beside(ignored: &[String]) -> String {
+fn ignored_hint(ignored: &[String]) -> String {
     match ignored {
         [] => String::new(),
         names => format!(" (ignored: {})", excerpt(&names.join(", "))),

@@ -27,7 +27,7 @@ impl Expectation {
         let (holds, miss, expected) = match self {
             Self::Equals(text) => (answer == text, "does not equal", text.as_str()),
             Self::EqualsNumber(number) => {
-                let holds = shortest(answer) == shortest(number);
+                let holds = trim_zeros(answer) == trim_zeros(number);
                 (holds, "does not equal", number.as_str())
             }
             Self::EqualsJson(value) if json(sent)? == *value => return Ok(()),
@@ -55,7 +55,7 @@ pub fn canonical(text: &str) -> String {
 }
 
 /// A decimal without the zeros that end its fraction.
-fn shortest(number: &str) -> &str {
+fn trim_zeros(number: &str) -> &str {
     match number.split_once('.') {
         Some((whole, fraction)) if fraction.parse::<u128>().is_ok() => {
             let short = number.trim_end_matches('0');

@@ -33,29 +33,29 @@ pub(super) struct Arg(pub usize);
 
 impl Arg {
     /// Compares an `int`. The kernel ignores the upper half of its register, and so must we.
-    pub fn is(self, value: i32) -> Test {
+    pub fn is(self, value: i32) -> Check {
         self.masked(!0, value)
     }
 
     /// Compares the bits of an `int` that `mask` selects.
-    pub fn masked(self, mask: i32, value: i32) -> Test {
+    pub fn masked(self, mask: i32, value: i32) -> Check {
         let expected = Expected::Value(value.cast_unsigned());
         self.half(0, mask.cast_unsigned(), expected)
     }
 
-    pub fn is_own_pid(self) -> Test {
+    pub fn is_own_pid(self) -> Check {
         self.half(0, !0, Expected::OwnPid)
     }
 
     /// Compares the whole register, as a pointer needs.
     #[expect(clippy::cast_possible_truncation, reason = "each half is compared")]
-    pub fn is_exactly(self, value: u64) -> [Test; 2] {
+    pub fn is_exactly(self, value: u64) -> [Check; 2] {
         [0, 1].map(|half| self.half(half, !0, Expected::Value((value >> (32 * half)) as u32)))
     }
 
     /// Both architectures are little-endian, so half 0 is the lower one.
-    fn half(self, half: usize, mask: u32, expected: Expected) -> Test {
-        Test {
+    fn half(self, half: usize, mask: u32, expected: Expected) -> Check {
+        Check {
             offset: offset_of!(seccomp_data, args) + 8 * self.0 + 4 * half,
             mask,
             expected,
@@ -65,7 +65,7 @@ impl Arg {
 
 /// A comparison of 32 bits, the most that a filter can load.
 #[derive(Clone, Copy)]
-pub(super) struct Test {
+pub(super) struct Check {
     offset: usize,
     mask: u32,
     expected: Expected,
@@ -79,7 +79,7 @@ enum Expected {
 
 /// For each call, the ways to be allowed. Each way is a list of tests that must all pass.
 #[derive(Default)]
-pub(super) struct AllowList(BTreeMap<c_long, Vec<Vec<Test>>>);
+pub(super) struct AllowList(BTreeMap<c_long, Vec<Vec<Check>>>);
 
 impl AllowList {
     pub fn allow(&mut self, calls: &[c_long]) {
@@ -88,8 +88,8 @@ impl AllowList {
         }
     }
 
-    pub fn allow_if(&mut self, call: c_long, tests: impl Into<Vec<Test>>) {
-        self.0.entry(call).or_default().push(tests.into());
+    pub fn allow_if(&mut self, call: c_long, checks: impl Into<Vec<Check>>) {
+        self.0.entry(call).or_default().push(checks.into());
     }
 
     pub fn allow_values(&mut self, call: c_long, arg: Arg, values: &[i32]) {
@@ -123,11 +123,11 @@ impl Filter {
         filter.otherwise_here(native);
 
         // A plain search is enough: the kernel caches the verdict on calls that are always allowed.
-        for (&call, ways) in &list.0 {
+        for (&call, rules) in &list.0 {
             let number = u32::try_from(call).expect("call numbers are small");
             let other_call = filter.branch(BPF_JEQ, number);
-            for tests in ways {
-                filter.allow_if(tests);
+            for checks in rules {
+                filter.allow_if(checks);
             }
             filter.emit(BPF_RET, WRONG_ARGUMENTS);
             filter.otherwise_here(other_call);
@@ -152,20 +152,20 @@ impl Filter {
         Ok(())
     }
 
-    fn allow_if(&mut self, tests: &[Test]) {
-        let failures: Vec<usize> = tests.iter().map(|test| self.test(test)).collect();
+    fn allow_if(&mut self, checks: &[Check]) {
+        let failures: Vec<usize> = checks.iter().map(|check| self.check(check)).collect();
         self.emit(BPF_RET, SECCOMP_RET_ALLOW);
         for failure in failures {
             self.otherwise_here(failure);
         }
     }
 
-    fn test(&mut self, test: &Test) -> usize {
-        self.load(test.offset);
-        if test.mask != !0 {
-            self.emit(BPF_ALU | BPF_AND, test.mask);
+    fn check(&mut self, check: &Check) -> usize {
+        self.load(check.offset);
+        if check.mask != !0 {
+            self.emit(BPF_ALU | BPF_AND, check.mask);
         }
-        match test.expected {
+        match check.expected {
             Expected::Value(value) => self.branch(BPF_JEQ, value),
             Expected::OwnPid => {
                 let at = self.branch(BPF_JEQ, 0);

@@ -53,16 +53,16 @@ const SYSTEM: &[(&str, Rights)] = &[
 ];
 
 /// A file or a tree, and the rights to it.
-pub(super) struct Grant(OwnedFd, Rights);
+pub(super) struct PathRule(OwnedFd, Rights);
 
 /// Opens all that `command` may use. It runs without Landlock too, so that a wrong path is the
 /// same error on every kernel.
-pub(super) fn open_all(command: &Command) -> Result<Vec<Grant>, Error> {
+pub(super) fn open_all(command: &Command) -> Result<Vec<PathRule>, Error> {
     let program = handle(&command.program).map_err(|cause| Error::Start {
         program: command.program.clone(),
         cause,
     })?;
-    let mut grants = vec![Grant(program, RUN)];
+    let mut grants = vec![PathRule(program, RUN)];
     for (path, access) in &command.grants {
         let rights = match access {
             Access::Read => READ,
@@ -70,19 +70,19 @@ pub(super) fn open_all(command: &Command) -> Result<Vec<Grant>, Error> {
             Access::Device => DEVICE,
             Access::Listen => LISTEN,
         };
-        grants.push(Grant(open(path)?, rights));
+        grants.push(PathRule(open(path)?, rights));
     }
     let mut system = SYSTEM.to_vec();
     if command.gpu {
-        system.extend(nvidia::FACTS.iter().map(|&path| (path, READ)));
+        system.extend(nvidia::SYSTEM_INFO.iter().map(|&path| (path, READ)));
         for node in nvidia::nodes() {
-            grants.push(Grant(open(&node)?, DEVICE));
+            grants.push(PathRule(open(&node)?, DEVICE));
         }
     }
     for (path, rights) in system {
         let path = Path::new(path);
         if path.exists() {
-            grants.push(Grant(open(path)?, rights));
+            grants.push(PathRule(open(path)?, rights));
             if path.starts_with("/proc") {
                 procfs::pin(path);
             }
@@ -121,7 +121,7 @@ const OWN_WITH_GPU: &[(&CStr, Rights)] = &[
 ];
 
 impl Ruleset {
-    pub fn new(grants: &[Grant], gpu: bool) -> io::Result<Self> {
+    pub fn new(grants: &[PathRule], gpu: bool) -> io::Result<Self> {
         let fd = Self::build(grants).map_err(io::Error::other)?;
         Ok(Self {
             fd: fd.ok_or(io::ErrorKind::Unsupported)?,
@@ -129,13 +129,13 @@ impl Ruleset {
         })
     }
 
-    fn build(grants: &[Grant]) -> Result<Option<OwnedFd>, RulesetError> {
+    fn build(grants: &[PathRule]) -> Result<Option<OwnedFd>, RulesetError> {
         let mut ruleset = landlock::Ruleset::default()
             .handle_access(AccessFs::from_all(NEWEST_ABI))?
             .handle_access(AccessNet::from_all(NEWEST_ABI))?
             .scope(Scope::from_all(NEWEST_ABI))?
             .create()?;
-        for Grant(fd, rights) in grants {
+        for PathRule(fd, rights) in grants {
             ruleset = ruleset.add_rule(PathBeneath::new(fd, *rights))?;
         }
         Ok(ruleset.into())

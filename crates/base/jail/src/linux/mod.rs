@@ -1,17 +1,17 @@
 //! The jail on Linux: Landlock decides which files, seccomp which system calls.
 //!
 //! All that allocates or can be explained to the user happens before the fork. What the child
-//! then does to itself is in [`entry`].
+//! then does to itself is in [`child_setup`].
 
 mod bpf;
-mod entry;
+mod child_setup;
+mod death_signal;
 mod exec;
 mod files;
 mod nvidia;
 mod procfs;
 mod support;
 mod syscalls;
-mod tether;
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -22,14 +22,14 @@ use rustix::process::Signal;
 use rustix::thread::CpuSet;
 
 use self::bpf::Filter;
-use self::entry::{Entry, Step};
+use self::child_setup::{ChildSetup, SetupStep};
+use self::death_signal::DeathSignal;
 use self::exec::Exec;
 use self::files::Ruleset;
-use self::tether::Tether;
 use crate::{Command, Error};
 
+pub use self::death_signal::spawn_tethered;
 pub(crate) use self::support::Support;
-pub use self::tether::spawn_tethered;
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 compile_error!("the system call filter knows only x86_64 and aarch64");
@@ -50,9 +50,9 @@ pub(crate) fn spawn(command: Command) -> Result<Child, Error> {
         (support.seccomp.is_ok()).then(|| Filter::new(&syscalls::allowed(&command, exec.cookie())));
     let mut cpus = CpuSet::new();
     command.cpus.iter().for_each(|&cpu| cpus.set(cpu));
-    let mut entry = Entry {
+    let mut setup = ChildSetup {
         cpus: (cpus.count() > 0).then_some(cpus),
-        tether: Tether::new(Signal::KILL),
+        death_signal: DeathSignal::new(Signal::KILL),
         inherited: command.inherited,
         ruleset,
         filter,
@@ -71,15 +71,16 @@ pub(crate) fn spawn(command: Command) -> Result<Child, Error> {
     }
     // SAFETY: only code between fork and exec can confine a program from its first instruction.
     // `enter` makes system calls and nothing else: it neither allocates nor locks.
-    unsafe { launcher.pre_exec(move || entry.enter().map(|never| match never {})) };
+    unsafe { launcher.pre_exec(move || setup.run().map(|never| match never {})) };
 
-    let child = tether::spawn(launcher).map_err(|error| explain(command.program, error))?;
+    let child =
+        death_signal::spawn(launcher).map_err(|error| spawn_error(command.program, error))?;
     procfs::pin_own(child.id());
     Ok(child)
 }
 
-fn explain(program: PathBuf, error: io::Error) -> Error {
-    match Step::decode(&error) {
+fn spawn_error(program: PathBuf, error: io::Error) -> Error {
+    match SetupStep::decode(&error) {
         Some((step, cause)) => Error::Confine {
             program,
             step,

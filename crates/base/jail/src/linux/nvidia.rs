@@ -8,7 +8,7 @@ use super::bpf::{AllowList, Arg};
 use super::syscalls::{IOCTL_TYPE, SOCKET_TYPE};
 
 /// Files that describe the driver, the cards and the address space.
-pub(super) const FACTS: &[&str] = &[
+pub(super) const SYSTEM_INFO: &[&str] = &[
     "/proc/devices",
     "/proc/driver/nvidia",
     "/proc/modules",
@@ -22,7 +22,7 @@ pub(super) const FACTS: &[&str] = &[
 pub(super) fn nodes() -> impl Iterator<Item = PathBuf> {
     let names = ["ctl".to_owned(), "-uvm".to_owned()].into_iter();
     names
-        .chain((0..16).map(|card| card.to_string()))
+        .chain((0..16).map(|index| index.to_string()))
         .map(|name| PathBuf::from(format!("/dev/nvidia{name}")))
         .filter(|node| node.exists())
 }

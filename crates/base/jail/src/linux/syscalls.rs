@@ -18,7 +18,7 @@ pub(super) fn allowed(command: &Command, cookie: Cookie) -> AllowList {
         THREADS,
         OWN_SIGNALS,
         TIME,
-        FACTS,
+        SYSTEM_INFO,
         DESCRIPTORS,
         PATHS,
         OLDER_FORMS,
@@ -82,7 +82,7 @@ const TIME: &[c_long] = &[
 ];
 
 #[rustfmt::skip]
-const FACTS: &[c_long] = &[
+const SYSTEM_INFO: &[c_long] = &[
     SYS_getpid, SYS_getppid, SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getresuid, SYS_getgid,
     SYS_getegid, SYS_getresgid, SYS_getrusage, SYS_times, SYS_getcpu, SYS_getpriority,
     SYS_sched_getaffinity, SYS_sched_getparam, SYS_sched_getscheduler, SYS_sched_get_priority_min,

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Child};
 
 pub(crate) use self::support::Support;
-use crate::sandbox::watcher::{Ending, Tether};
+use crate::sandbox::watcher::{StopSignal, Watcher};
 use crate::sandbox::{self, System};
 use crate::{Command, Error};
 
@@ -28,7 +28,7 @@ pub(crate) fn spawn(command: Command) -> Result<Child, Error> {
 /// Starts a trusted tool, **unconfined**. It gets `SIGTERM` when this process ends, however that
 /// happens, and so do its own children.
 pub fn spawn_tethered(mut command: process::Command) -> io::Result<Child> {
-    Tether::new(&mut command, Ending::Terminate, descriptors)?.spawn(command)
+    Watcher::new(&mut command, StopSignal::Terminate, descriptors)?.spawn(command)
 }
 
 /// The size of this process's table. Its limit can be a thousand times more.
@@ -49,9 +49,9 @@ fn descriptors() -> RawFd {
 
 fn user_cache() -> Option<PathBuf> {
     let mut path = [0_u8; libc::PATH_MAX as usize];
-    let (out, room) = (path.as_mut_ptr().cast(), path.len());
+    let (out, capacity) = (path.as_mut_ptr().cast(), path.len());
     // SAFETY: no safe wrapper exists. At most `room` bytes are written.
-    unsafe { libc::confstr(libc::_CS_DARWIN_USER_CACHE_DIR, out, room) };
+    unsafe { libc::confstr(libc::_CS_DARWIN_USER_CACHE_DIR, out, capacity) };
     // After a failure it is empty, which names no folder.
     let path = CStr::from_bytes_until_nul(&path).ok()?.to_bytes();
     Path::new(OsStr::from_bytes(path)).canonicalize().ok()

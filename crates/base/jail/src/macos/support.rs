@@ -9,14 +9,14 @@ use crate::{Command, Protection};
 
 /// By its full path, which the system keeps from being replaced.
 const LAUNCHER: &str = "/usr/bin/sandbox-exec";
-const HARMLESS: &str = "/usr/bin/true";
+const TRUE: &str = "/usr/bin/true";
 
 /// The launcher, or why it confines nothing here. Sandboxes do not nest, for one.
 pub(super) fn launcher() -> Result<&'static Path, &'static str> {
     static TRIAL: LazyLock<Result<(), String>> = LazyLock::new(|| {
         let mut launcher = process::Command::new(LAUNCHER);
-        launcher.args(["-p", "(version 1) (allow default)", HARMLESS]);
-        verdict(launcher.env_clear().output())
+        launcher.args(["-p", "(version 1) (allow default)", TRUE]);
+        check_output(launcher.env_clear().output())
     });
     TRIAL
         .as_ref()
@@ -27,21 +27,21 @@ pub(super) fn launcher() -> Result<&'static Path, &'static str> {
 /// Whether a program runs under a profile that has every kind of rule.
 fn try_profile() -> Result<(), &'static str> {
     static TRIAL: LazyLock<Result<(), String>> = LazyLock::new(|| {
-        let mut command = Command::new(HARMLESS);
+        let mut command = Command::new(TRUE);
         command.read("/var/empty").write("/var/empty");
         command.listen_in("/var/empty").device("/dev/null").gpu();
         command.stderr(Stdio::piped());
         let child = command.spawn().map_err(|error| error.to_string())?;
-        verdict(child.wait_with_output())
+        check_output(child.wait_with_output())
     });
     TRIAL.as_ref().copied().map_err(|cause| &**cause)
 }
 
-fn verdict(output: io::Result<Output>) -> Result<(), String> {
+fn check_output(output: io::Result<Output>) -> Result<(), String> {
     let output = output.map_err(|error| format!("{LAUNCHER}: {error}"))?;
     match String::from_utf8_lossy(&output.stderr).trim() {
         _ if output.status.success() => Ok(()),
-        "" => Err(format!("{HARMLESS} ended with {}", output.status)),
+        "" => Err(format!("{TRUE} ended with {}", output.status)),
         words => Err(words.into()),
     }
 }

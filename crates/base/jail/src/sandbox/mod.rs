@@ -15,7 +15,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use self::profile::Profile;
-use self::watcher::{Ending, Tether};
+use self::watcher::{StopSignal, Watcher};
 use crate::{Command, Error};
 
 /// What only macOS itself can supply.
@@ -44,10 +44,10 @@ pub fn spawn(command: Command, system: &System<'_>) -> Result<Child, Error> {
         .stderr(command.stderr);
     let inherited = command.inherited;
     let start = || {
-        let tether = Tether::new(&mut launcher, Ending::Kill, system.descriptors)?;
+        let watcher = Watcher::new(&mut launcher, StopSignal::Kill, system.descriptors)?;
         // SAFETY: only the child can set these for itself. `prepare` is async-signal-safe.
         unsafe { launcher.pre_exec(move || prepare(&inherited)) };
-        tether.spawn(launcher)
+        watcher.spawn(launcher)
     };
     start().map_err(|cause| Error::Start {
         program: command.program,

@@ -35,14 +35,14 @@ impl Profile {
         let mut profile = Self {
             program,
             working_dir: match &command.current_dir {
-                Some(dir) => real(dir)?,
+                Some(dir) => canonical(dir)?,
                 None => env::current_dir().unwrap_or_else(|_| "/".into()),
             },
             text: include_str!("base.sb").into(),
             paths: Vec::new(),
         };
         for (path, access) in &command.grants {
-            let filter = profile.filter(real(path)?);
+            let filter = profile.filter(canonical(path)?);
             profile.text += &rules(*access, &filter);
         }
         if command.has_grant(Access::Listen) {
@@ -107,7 +107,7 @@ fn rules(access: Access, filter: &str) -> String {
 }
 
 /// The sandbox sees a path only after its links are followed, and `/tmp` and `/var` are links.
-fn real(path: &Path) -> Result<PathBuf, Error> {
+fn canonical(path: &Path) -> Result<PathBuf, Error> {
     path.canonicalize().map_err(|cause| Error::Path {
         path: path.into(),
         cause,

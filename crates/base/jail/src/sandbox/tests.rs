@@ -8,12 +8,12 @@ use tempfile::TempDir;
 use super::*;
 
 /// Takes `sandbox-exec`'s arguments and confines nothing. It says what it was given.
-const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/sandbox-exec");
+const FAKE_LAUNCHER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/sandbox-exec");
 
 fn folder() -> (TempDir, PathBuf) {
     let dir = TempDir::new().unwrap();
-    let real = dir.path().canonicalize().unwrap();
-    (dir, real)
+    let canonical = dir.path().canonicalize().unwrap();
+    (dir, canonical)
 }
 
 fn profile(grant: impl FnOnce(&mut Command) -> &mut Command) -> Profile {
@@ -111,7 +111,7 @@ fn a_path_is_passed_as_its_real_self_and_never_enters_the_text() {
 
     let mut command = Command::new("/bin/sh");
     command.args(["-c", "echo ran"]).read(&link);
-    let said = output(command, Some(STAND_IN));
+    let said = output(command, Some(FAKE_LAUNCHER));
     let expected = format!("PATH_0={}\nran\n", odd.display());
     assert!(said.ends_with(&expected), "{said}");
 }
@@ -140,7 +140,7 @@ fn a_child_has_only_its_own_descriptors_and_no_core_dumps() {
 fn a_failure_names_the_path_and_the_cause() {
     let (_dir, dir) = folder();
     let (absent, text) = (dir.join("absent"), dir.join("text"));
-    let refusal = |command| start(command, Some(STAND_IN)).unwrap_err().to_string();
+    let refusal = |command| start(command, Some(FAKE_LAUNCHER)).unwrap_err().to_string();
     let not_found = format!("{}: No such file or directory", absent.display());
     assert!(refusal(Command::new(&absent)).contains(&not_found));
     for grant in [Command::read, Command::current_dir] {

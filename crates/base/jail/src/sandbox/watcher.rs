@@ -25,12 +25,12 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 pub type CountDescriptors = fn() -> RawFd;
 
 #[derive(Clone, Copy)]
-pub enum Ending {
+pub enum StopSignal {
     Kill,
     Terminate,
 }
 
-impl Ending {
+impl StopSignal {
     fn script(self) -> &'static CStr {
         match self {
             Self::Kill => c"read -r line || kill -s KILL 0",
@@ -40,16 +40,20 @@ impl Ending {
 }
 
 /// Our end of the pipe.
-pub struct Tether(PipeWriter);
+pub struct Watcher(PipeWriter);
 
-impl Tether {
+impl Watcher {
     /// Also keeps all descriptors but the standard streams from the child.
-    pub fn new(command: &mut Command, ending: Ending, count: CountDescriptors) -> io::Result<Self> {
+    pub fn new(
+        command: &mut Command,
+        stop: StopSignal,
+        count: CountDescriptors,
+    ) -> io::Result<Self> {
         let (theirs, ours) = io::pipe()?;
         let attach = move || {
             setsid()?;
-            withhold_descriptors(count());
-            start_watcher(&theirs, ending)
+            set_close_on_exec(count());
+            start_watcher(&theirs, stop)
         };
         // SAFETY: only the child can put a process in its session. `attach` makes system calls and
         // nothing else: it neither allocates nor locks.
@@ -88,7 +92,7 @@ fn await_end(child: Pid) {
 /// macOS cannot make a pipe or a socket close-on-exec in one step, so any might not be so yet.
 ///
 /// They are marked, not closed: a failure is reported through one of them.
-fn withhold_descriptors(count: RawFd) {
+fn set_close_on_exec(count: RawFd) {
     for fd in libc::STDERR_FILENO + 1..count {
         // SAFETY: the safe wrappers need a descriptor known to be open. `F_SETFD` touches no
         // memory, and fails harmlessly on one that is not.
@@ -97,17 +101,17 @@ fn withhold_descriptors(count: RawFd) {
 }
 
 /// Forks twice, so that the program does not find a child that it never started.
-fn start_watcher(pipe: &PipeReader, ending: Ending) -> io::Result<()> {
-    let Some(between) = fork()? else {
+fn start_watcher(pipe: &PipeReader, stop: StopSignal) -> io::Result<()> {
+    let Some(intermediate) = fork()? else {
         let errno = match fork() {
             Ok(Some(_)) => 0,
-            Ok(None) => become_watcher(pipe, ending),
+            Ok(None) => become_watcher(pipe, stop),
             Err(error) => error.raw_os_error().unwrap_or(libc::EAGAIN),
         };
         // SAFETY: always sound. `exit` would run the parent's handlers.
         unsafe { libc::_exit(errno) }
     };
-    let ended = retry_on_intr(|| waitpid(Some(between), WaitOptions::empty()))?;
+    let ended = retry_on_intr(|| waitpid(Some(intermediate), WaitOptions::empty()))?;
     match ended.and_then(|(_, status)| status.exit_status()) {
         Some(0) => Ok(()),
         errno => Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EINTR))),
@@ -124,7 +128,7 @@ fn fork() -> io::Result<Option<Pid>> {
 }
 
 /// A shell and not a copy of us, so that `killall nearmetal` leaves it to do its work.
-fn become_watcher(pipe: &PipeReader, ending: Ending) -> ! {
+fn become_watcher(pipe: &PipeReader, stop: StopSignal) -> ! {
     // We take the end of the child's output for its own end, so the watcher must not hold that.
     let redirect = || {
         let flags = OFlags::WRONLY | OFlags::CLOEXEC;
@@ -134,7 +138,7 @@ fn become_watcher(pipe: &PipeReader, ending: Ending) -> ! {
         dup2_stderr(&null)
     };
     if redirect().is_ok() {
-        let [shell, flag, script] = [c"/bin/sh", c"-c", ending.script()].map(CStr::as_ptr);
+        let [shell, flag, script] = [c"/bin/sh", c"-c", stop.script()].map(CStr::as_ptr);
         let (args, env) = ([shell, flag, script, ptr::null()], [ptr::null()]);
         // SAFETY: no async-signal-safe wrapper exists. The strings are static, and both arrays
         // end in a null pointer.
@@ -157,10 +161,10 @@ mod tests {
 
     use super::*;
 
-    fn shell(script: &str, ending: Ending) -> (Tether, Command) {
+    fn shell(script: &str, stop: StopSignal) -> (Watcher, Command) {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", script]).stdout(Stdio::piped());
-        (Tether::new(&mut command, ending, || 1024).unwrap(), command)
+        (Watcher::new(&mut command, stop, || 1024).unwrap(), command)
     }
 
     /// Whether a process of the group holds the other end of `pipe`.
@@ -173,34 +177,34 @@ mod tests {
 
     #[test]
     fn a_child_is_signalled_when_our_end_closes_as_it_does_when_we_are_killed() {
-        for (ending, signal) in [
-            (Ending::Kill, libc::SIGKILL),
-            (Ending::Terminate, libc::SIGTERM),
+        for (stop, signal) in [
+            (StopSignal::Kill, libc::SIGKILL),
+            (StopSignal::Terminate, libc::SIGTERM),
         ] {
-            let (tether, mut command) = shell("exec sleep 60", ending);
+            let (watcher, mut command) = shell("exec sleep 60", stop);
             let mut child = command.spawn().unwrap();
             let pid = Pid::from_child(&child);
             assert_eq!(getsid(Some(pid)), Ok(pid));
             thread::sleep(Duration::from_millis(100));
             assert!(child.try_wait().unwrap().is_none());
-            drop(tether);
+            drop(watcher);
             assert_eq!(child.wait().unwrap().signal(), Some(signal));
         }
     }
 
     #[test]
     fn the_watcher_holds_no_output_open() {
-        let (tether, mut command) = shell("echo done", Ending::Kill);
+        let (watcher, mut command) = shell("echo done", StopSignal::Kill);
         assert_eq!(command.output().unwrap().stdout, b"done\n");
         drop(command);
-        assert!(is_watched(&tether.0));
+        assert!(is_watched(&watcher.0));
     }
 
     #[test]
     fn the_watcher_leaves_with_the_child_and_spares_what_a_tool_has_left_running() {
-        let (tether, command) = shell("sleep 60 & echo $!; exit 7", Ending::Kill);
-        let pipe = tether.0.try_clone().unwrap();
-        let mut child = tether.spawn(command).unwrap();
+        let (watcher, command) = shell("sleep 60 & echo $!; exit 7", StopSignal::Kill);
+        let pipe = watcher.0.try_clone().unwrap();
+        let mut child = watcher.spawn(command).unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let left = Pid::from_raw(lines.next().unwrap().unwrap().parse().unwrap()).unwrap();
         assert_eq!(child.wait().unwrap().code(), Some(7));

@@ -80,7 +80,7 @@ fn act(args: &[&str]) -> io::Result<()> {
             let unchanged = rustix::process::getrlimit(Resource::Core);
             rustix::process::prlimit(Some(parent()), Resource::Core, unchanged)?;
         }
-        ["untether"] => rustix::process::set_parent_process_death_signal(None)?,
+        ["clear-death-signal"] => rustix::process::set_parent_process_death_signal(None)?,
         ["abort"] => process::abort(),
 
         ["environment"] => env::vars().for_each(|(name, value)| println!("{name}={value}")),

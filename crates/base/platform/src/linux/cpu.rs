@@ -24,8 +24,8 @@ pub fn cpu_flags() -> String {
 
 /// Whether the CPU can run a guest, and if not, why not. Only an x86 one has a flag for that.
 pub fn can_virtualise() -> Result<(), &'static str> {
-    let is_sign = |flag| matches!(flag, "vmx" | "svm");
-    if cfg!(target_arch = "x86_64") && !cpu_flags().split_whitespace().any(is_sign) {
+    let is_vm_flag = |flag| matches!(flag, "vmx" | "svm");
+    if cfg!(target_arch = "x86_64") && !cpu_flags().split_whitespace().any(is_vm_flag) {
         return Err(
             "the CPU has no vmx or svm flag: virtualisation is off in the firmware, or this is a VM without nesting",
         );
@@ -59,10 +59,10 @@ pub fn pinnable_cpus() -> Option<Vec<(usize, String)>> {
 /// pinned: Linux often wakes two of its threads on one CPU, and takes milliseconds to part them. A
 /// smaller team may run anywhere.
 pub fn place_thread(index: usize, count: usize) {
-    static OURS: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(None).ok());
-    thread_local!(static PLACE: Cell<(usize, usize)> = const { Cell::new((0, 0)) });
-    let is_new = PLACE.replace((index, count)) != (index, count);
-    let Some(mut cpus) = OURS.filter(|_| is_new) else {
+    static ALLOWED: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(None).ok());
+    thread_local!(static LAST_CALL: Cell<(usize, usize)> = const { Cell::new((0, 0)) });
+    let is_new = LAST_CALL.replace((index, count)) != (index, count);
+    let Some(mut cpus) = ALLOWED.filter(|_| is_new) else {
         return;
     };
     let ours = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)));

@@ -7,7 +7,7 @@ use std::time::Duration;
 const THREAD_INFO: libc::c_int = 15;
 const LIST_THREADS: libc::c_int = 28;
 
-const MOST_THREADS: usize = 8192;
+const MAX_THREADS: usize = 8192;
 
 #[derive(Clone, Debug)]
 pub struct Thread(u64);
@@ -27,7 +27,7 @@ impl Thread {
             found.take_while(|&byte| byte != 0).eq(name.bytes())
         };
         // SAFETY: the type is all integers.
-        let ids = unsafe { ask::<[u64; MOST_THREADS]>(LIST_THREADS, 0) };
+        let ids = unsafe { pid_info::<[u64; MAX_THREADS]>(LIST_THREADS, 0) };
         let ids = ids.iter().flatten().take_while(|&&id| id != 0);
         ids.map(|&id| Self(id))
             .filter(|thread| thread.info().is_some_and(is_it))
@@ -44,7 +44,7 @@ impl Thread {
 
     fn info(&self) -> Option<libc::proc_threadinfo> {
         // SAFETY: the type is all integers.
-        unsafe { ask(THREAD_INFO, self.0) }
+        unsafe { pid_info(THREAD_INFO, self.0) }
     }
 }
 
@@ -52,12 +52,12 @@ impl Thread {
 ///
 /// # Safety
 /// Any bytes must be a valid `T`.
-unsafe fn ask<T>(flavour: libc::c_int, argument: u64) -> Option<T> {
+unsafe fn pid_info<T>(flavour: libc::c_int, argument: u64) -> Option<T> {
     let mut answer = MaybeUninit::<T>::zeroed();
-    let (out, room) = (answer.as_mut_ptr().cast(), size_of::<T>().try_into().ok()?);
+    let (out, capacity) = (answer.as_mut_ptr().cast(), size_of::<T>().try_into().ok()?);
     // SAFETY: at most `room` bytes are written, and the caller promises the rest.
     unsafe {
-        let written = libc::proc_pidinfo(libc::getpid(), flavour, argument, out, room);
+        let written = libc::proc_pidinfo(libc::getpid(), flavour, argument, out, capacity);
         (written > 0).then(|| answer.assume_init())
     }
 }

@@ -15,7 +15,7 @@ const PATH_BYTES: usize = 104;
 pub struct ShortPath {
     path: PathBuf,
     /// Holds a link to the folder, if its own path is too long.
-    _detour: Option<TempDir>,
+    _link_dir: Option<TempDir>,
 }
 
 impl ShortPath {
@@ -25,19 +25,19 @@ impl ShortPath {
         if path.as_os_str().len() < PATH_BYTES {
             return Ok(Self {
                 path,
-                _detour: None,
+                _link_dir: None,
             });
         }
         // Not in `TMPDIR`, which may be long too.
-        let detour = tempfile::Builder::new()
+        let link_dir = tempfile::Builder::new()
             .prefix("nearmetal-")
             .permissions(Permissions::from_mode(0o700))
             .tempdir_in("/tmp")?;
-        let link = detour.path().join("run");
+        let link = link_dir.path().join("run");
         symlink(dir, &link)?;
         Ok(Self {
             path: link.join(name),
-            _detour: Some(detour),
+            _link_dir: Some(link_dir),
         })
     }
 
@@ -75,10 +75,10 @@ mod tests {
         let socket = ShortPath::new(&dir, "a.sock").unwrap();
         let _listener = UnixListener::bind(socket.path()).unwrap();
         UnixStream::connect(socket.path()).unwrap();
-        let detour = socket.path().ancestors().nth(2).unwrap().to_owned();
-        assert_eq!(detour.metadata().unwrap().permissions().mode() & 0o077, 0);
+        let link_dir = socket.path().ancestors().nth(2).unwrap().to_owned();
+        assert_eq!(link_dir.metadata().unwrap().permissions().mode() & 0o077, 0);
         drop(socket);
-        assert!(dir.join("a.sock").exists() && !detour.exists());
+        assert!(dir.join("a.sock").exists() && !link_dir.exists());
     }
 
     #[test]

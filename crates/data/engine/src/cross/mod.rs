@@ -12,29 +12,29 @@ use files::At;
 use ggml_sys::COMMIT;
 use wire::boot;
 
-use crate::rootfs::{Tree, inside};
+use crate::rootfs::{RootFs, guest_mapping};
 use crate::{Cache, Error, Key, SERVER, cache};
 use toolchain::Toolchain;
 
 /// Raised when a pin or an option changes, so that an older build is not taken for this one.
-const RECIPE: u32 = 1;
+const REVISION: u32 = 1;
 
 /// Beside the engine's source, so that it is pruned with that.
 fn entry(cache: &Cache, name: &str) -> PathBuf {
-    cache.path(format!("work/{COMMIT}/arm64-r{RECIPE}/{name}"))
+    cache.path(format!("work/{COMMIT}/arm64-r{REVISION}/{name}"))
 }
 
 /// Changes when [`files`] would.
 pub fn key() -> Key {
-    let key = Key::default().bytes(COMMIT).bytes(RECIPE.to_le_bytes());
+    let key = Key::default().bytes(COMMIT).bytes(REVISION.to_le_bytes());
     key.bytes(programs::INIT).bytes(programs::DRIVER)
 }
 
 /// All of the guest's file system but the kernel's modules. The first call builds the server.
-pub fn files(cache: &Cache, scratch: &Path) -> Result<Tree, Error> {
+pub fn files(cache: &Cache, scratch: &Path) -> Result<RootFs, Error> {
     programs::check()?;
     let toolchain = Toolchain::ensure(cache)?;
-    let mut tree = programs::link(&toolchain, scratch)?;
+    let mut rootfs = programs::link(&toolchain, scratch)?;
     let mut paths = toolchain.runtime();
     for path in cache::list(&server::ensure(cache, &toolchain)?)? {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -45,10 +45,10 @@ pub fn files(cache: &Cache, scratch: &Path) -> Result<Tree, Error> {
         } else {
             boot::LIBRARY_DIR
         };
-        paths.push(inside(dir, path));
+        paths.push(guest_mapping(dir, path));
     }
-    for (here, there) in paths {
-        tree.insert(there, fs::read(&here).at("read", here)?);
+    for (host, guest) in paths {
+        rootfs.insert(guest, fs::read(&host).at("read", host)?);
     }
-    Ok(tree)
+    Ok(rootfs)
 }

@@ -101,7 +101,7 @@ fn extract(package: &Path, root: &Path) -> io::Result<()> {
         }
     }
     fs::create_dir_all(root)?;
-    for entry in tar::Archive::new(&compression::expand(&data)?[..]).entries()? {
+    for entry in tar::Archive::new(&compression::decompress(&data)?[..]).entries()? {
         let mut entry = entry?;
         entry.unpack_in(root)?;
         // As it stands, such a link would lead to the host's own libraries.

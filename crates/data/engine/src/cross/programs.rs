@@ -9,7 +9,7 @@ use wire::boot;
 
 use super::Toolchain;
 use crate::Error;
-use crate::rootfs::Tree;
+use crate::rootfs::RootFs;
 
 /// Both are empty if the compiler had no standard library for the guest.
 pub const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/arm64-nearmetal-init.a"));
@@ -22,7 +22,7 @@ pub fn check() -> Result<(), Error> {
     Ok(())
 }
 
-pub fn link(toolchain: &Toolchain, scratch: &Path) -> Result<Tree, Error> {
+pub fn link(toolchain: &Toolchain, scratch: &Path) -> Result<RootFs, Error> {
     // Each library was optimised as a whole, so one of its symbols brings in all the others.
     let programs: [(&str, &[u8], &[&str]); 2] = [
         ("/init", INIT, &["-Wl,--defsym=main=nearmetal_init"]),
@@ -33,13 +33,13 @@ pub fn link(toolchain: &Toolchain, scratch: &Path) -> Result<Tree, Error> {
         ),
     ];
     let (archive, out) = (scratch.join("program.a"), scratch.join("program"));
-    let mut tree = Tree::new();
+    let mut rootfs = RootFs::new();
     for (path, bytes, flags) in programs {
         fs::write(&archive, bytes).at("write", &archive)?;
         toolchain.link(&archive, flags, &out)?;
-        tree.insert(path.into(), fs::read(&out).at("read", &out)?);
+        rootfs.insert(path.into(), fs::read(&out).at("read", &out)?);
     }
     files::remove(&archive)?;
     files::remove(&out)?;
-    Ok(tree)
+    Ok(rootfs)
 }

@@ -31,12 +31,12 @@ const OPTIONS: &[&str] = &[
 
 /// A folder with the server and its libraries, each once and under the name that it is loaded by.
 pub fn ensure(cache: &Cache, toolchain: &Toolchain) -> Result<PathBuf, Error> {
-    const OTHER: &str = "another build of the guest's server";
-    Cache::ensure(super::entry(cache, "server"), OTHER, |out| {
+    const WAITING_FOR: &str = "another build of the guest's server";
+    Cache::ensure(super::entry(cache, "server"), WAITING_FOR, |out| {
         build::find_tools()?;
         let source = source::tree(cache)?;
         let objects = super::entry(cache, "build");
-        let _lock = Lock::acquire(&objects.join("lock"), OTHER)?;
+        let _lock = Lock::acquire(&objects.join("lock"), WAITING_FOR)?;
         let options = OPTIONS.iter().chain(build::SERVER_OPTIONS);
         let mut options = Vec::from_iter(options.map(OsString::from));
         options.push(format!("-DLLAMA_BUILD_COMMIT={COMMIT}").into());
@@ -44,8 +44,8 @@ pub fn ensure(cache: &Cache, toolchain: &Toolchain) -> Result<PathBuf, Error> {
         options.push(build::option("CMAKE_TOOLCHAIN_FILE", &tools));
         build::configure(&source, &objects, options)?;
 
-        let minutes = build::minutes(16);
-        tracing::info!("Building llama.cpp {COMMIT} for the arm64 guest, once. {minutes}");
+        let estimate = build::time_estimate(16);
+        tracing::info!("Building llama.cpp {COMMIT} for the arm64 guest, once. {estimate}");
         let targets = [SERVER, "ggml-cpu"].map(String::from);
         build::compile(&objects, "Building the guest's server", targets)?;
         collect(&objects.join("bin"), out)

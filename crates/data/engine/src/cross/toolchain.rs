@@ -10,7 +10,7 @@ use files::At;
 use wire::boot;
 
 use super::package::SYSROOT;
-use crate::rootfs::inside;
+use crate::rootfs::guest_mapping;
 use crate::source::PIP;
 use crate::tool::Tool;
 use crate::{Cache, Error};
@@ -85,7 +85,9 @@ impl Toolchain {
     /// The C and C++ libraries: where each is here, and where it goes in the guest.
     pub fn runtime(&self) -> Vec<(PathBuf, PathBuf)> {
         let paths = RUNTIME.map(|path| self.0.join("sysroot").join(path));
-        paths.map(|path| inside(boot::LIBRARY_DIR, path)).into()
+        paths
+            .map(|path| guest_mapping(boot::LIBRARY_DIR, path))
+            .into()
     }
 }
 

@@ -25,10 +25,10 @@ pub fn read(file: Vec<u8>, arch: Arch) -> Option<(String, Vec<u8>)> {
             return Some((release(text)?, uncompressed(&file).unwrap_or(file)));
         }
         Arch::X86_64 => Some(file).filter(|file| boots_directly(file))?,
-        Arch::Arm64 => (compression::expand(&file).ok())
+        Arch::Arm64 => (compression::decompress(&file).ok())
             .filter(|image| image.get(ARM64_MAGIC..ARM64_MAGIC + 4) == Some(b"ARMd"))?,
     };
-    Some((release(after(&kernel, b"Linux version ")?)?, kernel))
+    Some((release(bytes_after(&kernel, b"Linux version ")?)?, kernel))
 }
 
 /// The ELF file inside a bzImage, if QEMU can boot it. An emulated CPU takes a second to unpack it.
@@ -38,13 +38,13 @@ fn uncompressed(kernel: &[u8]) -> Option<Vec<u8>> {
     let payload = kernel
         .get(start..)?
         .get(..number::<4>(kernel, PAYLOAD_LENGTH)?)?;
-    compression::expand(payload)
+    compression::decompress(payload)
         .ok()
         .filter(|elf| boots_directly(elf))
 }
 
 fn boots_directly(kernel: &[u8]) -> bool {
-    kernel.starts_with(b"\x7fELF") && after(kernel, PVH_NOTE).is_some()
+    kernel.starts_with(b"\x7fELF") && bytes_after(kernel, PVH_NOTE).is_some()
 }
 
 fn number<const N: usize>(bytes: &[u8], offset: usize) -> Option<usize> {
@@ -58,7 +58,7 @@ fn number<const N: usize>(bytes: &[u8], offset: usize) -> Option<usize> {
 }
 
 /// What follows the first `marker`.
-pub fn after<'a>(bytes: &'a [u8], marker: &[u8]) -> Option<&'a [u8]> {
+pub fn bytes_after<'a>(bytes: &'a [u8], marker: &[u8]) -> Option<&'a [u8]> {
     bytes
         .windows(marker.len())
         .position(|window| window == marker)

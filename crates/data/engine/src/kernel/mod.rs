@@ -18,7 +18,7 @@ pub struct Kernel {
     arch: Arch,
 }
 
-const OTHER: &str = "another copy of the kernel";
+const WAITING_FOR: &str = "another copy of the kernel";
 
 impl Kernel {
     pub fn default(cache: &Cache, arch: Arch) -> Result<Self, Error> {
@@ -74,8 +74,8 @@ impl Kernel {
     pub fn at(cache: &Cache, path: &Path, arch: Arch) -> Result<Self, Error> {
         let path = path.canonicalize().at("read the kernel", path)?;
         let name = Key::default().file(&path)?.bytes(arch.name()).name();
-        let dir = Cache::ensure(cache.path("kernels").join(name), OTHER, |dir| {
-            prepare(&path, arch, dir)
+        let dir = Cache::ensure(cache.path("kernels").join(name), WAITING_FOR, |dir| {
+            extract(&path, arch, dir)
         })?;
         Ok(Self { dir, arch })
     }
@@ -97,9 +97,9 @@ impl Kernel {
         arch: Arch,
         fill: impl FnOnce(&Path) -> Result<PathBuf, Error>,
     ) -> Result<PathBuf, Error> {
-        Cache::ensure(cache.path("kernels").join(name), OTHER, |dir| {
+        Cache::ensure(cache.path("kernels").join(name), WAITING_FOR, |dir| {
             let root = dir.join("packages");
-            prepare(&fill(&root)?, arch, dir)?;
+            extract(&fill(&root)?, arch, dir)?;
             Ok(fs::remove_dir_all(&root).at("remove", &root)?)
         })
     }
@@ -125,7 +125,7 @@ impl Kernel {
     }
 }
 
-fn prepare(path: &Path, arch: Arch, out: &Path) -> Result<(), Error> {
+fn extract(path: &Path, arch: Arch, out: &Path) -> Result<(), Error> {
     let bytes = fs::read(path).at("read the kernel", path)?;
     let (release, bytes) =
         format::read(bytes, arch).ok_or_else(|| Error::NotKernel(path.into(), arch))?;

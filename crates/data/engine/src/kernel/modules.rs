@@ -47,10 +47,10 @@ fn add(
         return Ok(());
     };
     let module = fs::read(&path)
-        .and_then(|bytes| compression::expand(&bytes))
+        .and_then(|bytes| compression::decompress(&bytes))
         .at("read", &path)?;
-    let depends =
-        format::after(&module, b"\0depends=").and_then(|rest| rest.split(|&byte| byte == 0).next());
+    let depends = format::bytes_after(&module, b"\0depends=")
+        .and_then(|rest| rest.split(|&byte| byte == 0).next());
     for dependency in String::from_utf8_lossy(depends.unwrap_or_default()).split(',') {
         add(dependency, available, found)?;
     }

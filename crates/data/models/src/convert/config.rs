@@ -3,10 +3,10 @@
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::documents::CONFIG;
+use super::config_files::CONFIG;
 use super::family::Family;
 use super::rope::Rope;
-use super::{Documents, Error, section};
+use super::{ConfigFiles, Error, section};
 use crate::gguf::Metadata;
 
 /// Sizes above these are refused, since buffers are made from them.
@@ -54,7 +54,7 @@ pub(super) struct TokenIds {
 }
 
 #[derive(Deserialize)]
-struct Raw {
+struct RawConfig {
     vocab_size: u32,
     num_hidden_layers: u32,
     hidden_size: u32,
@@ -75,12 +75,12 @@ struct Raw {
 }
 
 impl Config {
-    pub(super) fn read(documents: &Documents) -> Result<Self, Error> {
-        let json: Json = documents.required(CONFIG)?;
+    pub(super) fn read(configs: &ConfigFiles) -> Result<Self, Error> {
+        let json: Json = configs.required(CONFIG)?;
         // First, since another architecture's sizes have other names.
         let family = Family::of(&json)?;
         check_supported(&json)?;
-        let raw = Raw::deserialize(&json).map_err(|cause| Error::invalid(CONFIG, cause))?;
+        let raw = RawConfig::deserialize(&json).map_err(|cause| Error::invalid(CONFIG, cause))?;
 
         let width = |name, value| size(name, value, MAX_WIDTH);
         let heads = width("num_attention_heads", raw.num_attention_heads)?;
@@ -152,7 +152,7 @@ impl Config {
 }
 
 impl Experts {
-    fn read(raw: &Raw) -> Result<Self, Error> {
+    fn read(raw: &RawConfig) -> Result<Self, Error> {
         let count = raw.num_local_experts.or(raw.num_experts).unwrap_or(0);
         let count = size("num_experts", count, MAX_EXPERTS)?;
         let width = raw.moe_intermediate_size.unwrap_or(raw.intermediate_size);

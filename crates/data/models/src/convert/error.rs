@@ -23,8 +23,8 @@ pub enum Error {
     MissingFile(String),
     #[error("its {file} is invalid: {cause}; {ADVICE}")]
     Invalid { file: String, cause: String },
-    #[error("its tensor {name:?} {flaw}; {ADVICE}")]
-    Tensor { name: String, flaw: String },
+    #[error("its tensor {name:?} {reason}; {ADVICE}")]
+    Tensor { name: String, reason: String },
     #[error("its tensor {0:?} has values that F16 cannot hold; pull it as :BF16, or {ADVICE}")]
     Range(String),
 }
@@ -37,10 +37,10 @@ impl Error {
         }
     }
 
-    pub(super) fn tensor(name: &str, flaw: impl Into<String>) -> Self {
+    pub(super) fn tensor(name: &str, reason: impl Into<String>) -> Self {
         Self::Tensor {
             name: name.to_owned(),
-            flaw: flaw.into(),
+            reason: reason.into(),
         }
     }
 }

@@ -1,17 +1,17 @@
 //! Converts a checkpoint in Hugging Face's layout to a GGUF, a row at a time.
 //!
-//! A [`Plan`] is made from the small files alone, so that a model we cannot convert is refused
+//! A [`Conversion`] is made from the small files alone, so that a model we cannot convert is refused
 //! before its weights are downloaded.
 
 mod config;
-mod documents;
+mod config_files;
 mod error;
 mod family;
-mod purpose;
 mod rope;
 mod safetensors;
-mod selection;
+mod task_config;
 mod tensor;
+mod tensor_map;
 mod tokenizer;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,11 +24,11 @@ use serde::Deserialize;
 
 use crate::gguf::{Metadata, Value, Writer};
 use config::Config;
-pub(crate) use documents::Documents;
-use documents::SHARD_INDEX;
+pub(crate) use config_files::ConfigFiles;
+use config_files::SHARD_INDEX;
 pub use error::Error;
-use purpose::Purpose;
 use safetensors::Shards;
+use task_config::TaskConfig;
 use tensor::Precision;
 use tokenizer::Tokenizer;
 
@@ -42,10 +42,10 @@ const SINGLE_SHARD: &str = "model.safetensors";
 
 /// A conversion that lacks only the weights.
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct Conversion {
     name: String,
     config: Config,
-    purpose: Purpose,
+    task: TaskConfig,
     precision: Precision,
     metadata: Metadata,
     /// What the engine must make of the result, unless that is final.
@@ -59,9 +59,9 @@ struct ShardIndex {
     weight_map: BTreeMap<String, String>,
 }
 
-impl Plan {
+impl Conversion {
     /// For a checkpoint of that size, its converted copy, and a quantised one of up to 8.5 bits.
-    pub(crate) fn room(&self, bytes: u64) -> u64 {
+    pub(crate) fn disk_bytes(&self, bytes: u64) -> u64 {
         let width = |is_f32| if is_f32 { 4 } else { 2 };
         let weights = bytes / width(self.config.is_f32);
         let copy = weights.saturating_mul(width(matches!(self.precision, Precision::F32)));
@@ -69,19 +69,19 @@ impl Plan {
         bytes.saturating_add(copy).saturating_add(quantized)
     }
 
-    pub(crate) fn new(name: &str, tag: &str, documents: Documents) -> Result<Self, Error> {
-        let config = Config::read(&documents)?;
+    pub(crate) fn new(name: &str, tag: &str, configs: ConfigFiles) -> Result<Self, Error> {
+        let config = Config::read(&configs)?;
         let quantization = QUANTIZATIONS.into_iter().find(|&known| known == tag);
         let precision = Precision::named(tag)
             .or(quantization.map(|_| Precision::F16))
             .ok_or_else(|| Error::Quantization(tag.to_owned()))?;
-        let tokenizer = Tokenizer::read(&documents, &config)?;
-        let purpose = Purpose::read(name, &documents, tokenizer.tokens())?;
+        let tokenizer = Tokenizer::read(&configs, &config)?;
+        let task = TaskConfig::read(name, &configs, tokenizer.tokens())?;
 
         let architecture = config.family.architecture;
         let mut metadata = config.metadata();
         metadata.extend(tokenizer.into_metadata());
-        metadata.extend(purpose.metadata(architecture, &documents)?);
+        metadata.extend(task.metadata(architecture, &configs)?);
         metadata.extend(section(
             "general",
             [
@@ -91,14 +91,14 @@ impl Plan {
                 ("file_type", precision.file_type().into()),
             ],
         ));
-        let shards = match documents.optional::<ShardIndex>(SHARD_INDEX)? {
+        let shards = match configs.optional::<ShardIndex>(SHARD_INDEX)? {
             Some(index) => index.weight_map.into_values().collect(),
             None => BTreeSet::from([SINGLE_SHARD.to_owned()]),
         };
         Ok(Self {
             name: name.to_owned(),
             config,
-            purpose,
+            task,
             precision,
             metadata,
             quantization,
@@ -109,16 +109,16 @@ impl Plan {
     /// Writes the GGUF. `shards` gives each of [`Self::shards`] its local copy.
     pub(crate) fn run(&self, shards: &[(String, PathBuf)], out: &Path) -> Result<(), Error> {
         let shards = Shards::open(shards)?;
-        let tensors = selection::select(self, &shards)?;
+        let tensors = tensor_map::map_tensors(self, &shards)?;
         let specs: Vec<_> = tensors.iter().map(tensor::Tensor::spec).collect();
 
         let file = BufWriter::with_capacity(1 << 20, File::create(out).at("create", out)?);
         let mut writer = Writer::new(file, &self.metadata, &specs).at("write", out)?;
         let label = format!("Converting {}", self.name);
-        let mut task = terminal::Progress::steps(label, tensors.len() as u64);
+        let mut progress = terminal::Progress::steps(label, tensors.len() as u64);
         for tensor in &tensors {
             tensor.emit(|data| Ok(writer.append(data).at("write", out)?))?;
-            task.advance(1);
+            progress.advance(1);
         }
         writer.finish().at("write", out)?;
         Ok(())

@@ -5,7 +5,7 @@ use std::f32::consts::TAU;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::documents::CONFIG;
+use super::config_files::CONFIG;
 use super::{Error, section};
 use crate::gguf::{Metadata, Value};
 
@@ -46,9 +46,9 @@ struct Llama3 {
 impl Rope {
     pub(super) fn read(config: &Json) -> Result<Self, Error> {
         // Version 5 of the transformers library moved these settings into `rope_parameters`.
-        let places = [&config["rope_scaling"], &config["rope_parameters"], config];
+        let sources = [&config["rope_scaling"], &config["rope_parameters"], config];
         let setting = |key: &str| {
-            let mut values = places.iter().map(|place| &place[key]);
+            let mut values = sources.iter().map(|source| &source[key]);
             values.find(|value| !value.is_null())
         };
         let number = |key: &str, default: Option<f32>| {

@@ -44,7 +44,7 @@ enum Dtype {
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct HeaderEntry {
     dtype: String,
     shape: Vec<u64>,
     data_offsets: (u64, u64),
@@ -65,7 +65,7 @@ impl Shards {
             for (name, entry) in entries {
                 let entry = serde_json::from_str(entry.get()).map_err(invalid)?;
                 let tensor = Tensor::new(entry, &shard, data_offset)
-                    .map_err(|flaw| Error::tensor(&name, flaw))?;
+                    .map_err(|reason| Error::tensor(&name, reason))?;
                 if tensors.insert(name.clone(), tensor).is_some() {
                     return Err(Error::tensor(&name, "is in two files"));
                 }
@@ -87,7 +87,7 @@ impl Shard {
 
     fn header(&self, file_name: &str) -> Result<Vec<u8>, Error> {
         let no_header = || Error::invalid(file_name, "it has no safetensors header");
-        let room = self
+        let remaining = self
             .length
             .checked_sub(LENGTH_BYTES as u64)
             .ok_or_else(no_header)?;
@@ -95,7 +95,7 @@ impl Shard {
         self.read(&mut length, 0)?;
         let length = usize::try_from(u64::from_le_bytes(length))
             .ok()
-            .filter(|&length| length <= MAX_HEADER_BYTES && length as u64 <= room)
+            .filter(|&length| length <= MAX_HEADER_BYTES && length as u64 <= remaining)
             .ok_or_else(no_header)?;
         let mut header = vec![0; length];
         self.read(&mut header, LENGTH_BYTES as u64)?;
@@ -112,7 +112,7 @@ impl Shard {
 
 impl Tensor {
     /// Checks an entry, or says what is wrong with it.
-    fn new(entry: Entry, shard: &Rc<Shard>, data_offset: u64) -> Result<Self, String> {
+    fn new(entry: HeaderEntry, shard: &Rc<Shard>, data_offset: u64) -> Result<Self, String> {
         let dtype = match entry.dtype.as_str() {
             "F32" => Dtype::F32,
             "F16" => Dtype::F16,

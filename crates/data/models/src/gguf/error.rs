@@ -5,15 +5,15 @@ use std::path::PathBuf;
 
 /// A file that [`Header::read`](super::Header::read) refused.
 #[derive(Debug, thiserror::Error)]
-#[error("{} {problem}", path.display())]
+#[error("{} {kind}", path.display())]
 pub struct Error {
     pub path: PathBuf,
-    pub problem: Problem,
+    pub kind: ErrorKind,
 }
 
 /// What is wrong with it. Each message goes on from the file's name.
 #[derive(Debug, thiserror::Error)]
-pub enum Problem {
+pub enum ErrorKind {
     #[error("cannot be read: {0}")]
     Unreadable(io::Error),
     #[error("is a folder, not a GGUF model; name a .gguf file")]
@@ -48,8 +48,8 @@ pub enum Problem {
          use another quantisation"
     )]
     TensorType { name: String, id: u32 },
-    #[error("is damaged: the tensor {name:?} {flaw}; download it again")]
-    Tensor { name: String, flaw: &'static str },
-    #[error("is damaged: the key {key:?} {flaw}; download it again")]
-    Key { key: String, flaw: &'static str },
+    #[error("is damaged: the tensor {name:?} {reason}; download it again")]
+    Tensor { name: String, reason: &'static str },
+    #[error("is damaged: the key {key:?} {reason}; download it again")]
+    Key { key: String, reason: &'static str },
 }

@@ -18,7 +18,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-pub use error::{Error, Problem};
+pub use error::{Error, ErrorKind};
 pub use shard::{MAX_SHARDS, ShardName};
 pub use types::TensorType;
 pub use value::{Array, Value};
@@ -69,14 +69,14 @@ impl Header {
     /// Reads and checks the header of the file at `path`.
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        read::file(path).map_err(|problem| Error {
+        read::file(path).map_err(|kind| Error {
             path: path.to_owned(),
-            problem,
+            kind,
         })
     }
 
     /// Reads and checks the header at the start of `input`, which is `length` bytes long in all.
-    pub fn parse(input: impl Read, length: u64) -> Result<Self, Problem> {
+    pub fn parse(input: impl Read, length: u64) -> Result<Self, ErrorKind> {
         read::stream(input, length)
     }
 

@@ -7,32 +7,32 @@ use std::path::Path;
 
 use super::value::Element;
 use super::{
-    Header, MAGIC, MAX_DIMS, MAX_HEADER_BYTES, MAX_KEYS, MAX_NAME_BYTES, MAX_STRINGS, MAX_TENSORS,
-    Metadata, Problem, TensorInfo, TensorType, Value, alignment, identify,
+    ErrorKind, Header, MAGIC, MAX_DIMS, MAX_HEADER_BYTES, MAX_KEYS, MAX_NAME_BYTES, MAX_STRINGS,
+    MAX_TENSORS, Metadata, TensorInfo, TensorType, Value, alignment, identify,
 };
 
-pub(super) fn file(path: &Path) -> Result<Header, Problem> {
+pub(super) fn file(path: &Path) -> Result<Header, ErrorKind> {
     // Look before opening, which would block on a FIFO.
-    let status = fs::metadata(path).map_err(Problem::Unreadable)?;
+    let status = fs::metadata(path).map_err(ErrorKind::Unreadable)?;
     if status.is_dir() {
-        return Err(Problem::Folder);
+        return Err(ErrorKind::Folder);
     }
     if !status.is_file() {
-        return Err(Problem::Special);
+        return Err(ErrorKind::Special);
     }
-    let file = File::open(path).map_err(Problem::Unreadable)?;
+    let file = File::open(path).map_err(ErrorKind::Unreadable)?;
     stream(BufReader::with_capacity(1 << 16, file), status.len())
 }
 
 /// Parses the start of a file that is `length` bytes long.
-pub(super) fn stream(mut input: impl Read, length: u64) -> Result<Header, Problem> {
+pub(super) fn stream(mut input: impl Read, length: u64) -> Result<Header, ErrorKind> {
     let mut start = Vec::new();
     let mut sample = input.by_ref().take(identify::SAMPLE_BYTES);
     sample
         .read_to_end(&mut start)
-        .map_err(Problem::Unreadable)?;
+        .map_err(ErrorKind::Unreadable)?;
     let Some(rest) = start.strip_prefix(&MAGIC) else {
-        return Err(identify::impostor(&start));
+        return Err(identify::not_gguf(&start));
     };
     header(&mut Reader {
         input: &mut rest.chain(input),
@@ -42,28 +42,28 @@ pub(super) fn stream(mut input: impl Read, length: u64) -> Result<Header, Proble
     })
 }
 
-fn header(reader: &mut Reader) -> Result<Header, Problem> {
+fn header(reader: &mut Reader) -> Result<Header, ErrorKind> {
     let version = u32::decode(reader)?;
     if !matches!(version, 2 | 3) {
-        return Err(Problem::Version(version));
+        return Err(ErrorKind::Version(version));
     }
     let tensor_count = at_most(MAX_TENSORS, "tensors", u64::decode(reader)?)?;
     let key_count = at_most(MAX_KEYS, "metadata keys", u64::decode(reader)?)?;
 
     let metadata = metadata(reader, key_count)?;
-    let alignment = alignment(&metadata).ok_or_else(|| Problem::Key {
+    let alignment = alignment(&metadata).ok_or_else(|| ErrorKind::Key {
         key: "general.alignment".into(),
-        flaw: "is not a 32-bit power of two",
+        reason: "is not a 32-bit power of two",
     })?;
 
     let mut tensors = (0..tensor_count)
         .map(|_| tensor(reader))
         .collect::<Result<Vec<_>, _>>()?;
     let data_offset = reader.position.next_multiple_of(alignment);
-    let needed = place(&mut tensors, data_offset, alignment)?;
+    let needed = resolve_offsets(&mut tensors, data_offset, alignment)?;
     if needed > reader.length {
         let length = reader.length;
-        return Err(Problem::Truncated { length, needed });
+        return Err(ErrorKind::Truncated { length, needed });
     }
     Ok(Header {
         metadata,
@@ -72,17 +72,17 @@ fn header(reader: &mut Reader) -> Result<Header, Problem> {
     })
 }
 
-fn metadata(reader: &mut Reader, count: u64) -> Result<Metadata, Problem> {
+fn metadata(reader: &mut Reader, count: u64) -> Result<Metadata, ErrorKind> {
     let mut metadata = Metadata::new();
     for _ in 0..count {
         let key = reader.name()?;
         if metadata.contains_key(&key) {
-            let flaw = "appears twice";
-            return Err(Problem::Key { key, flaw });
+            let reason = "appears twice";
+            return Err(ErrorKind::Key { key, reason });
         }
         let Some(value) = Value::decode(reader)? else {
-            let flaw = "has an unknown type";
-            return Err(Problem::Key { key, flaw });
+            let reason = "has an unknown type";
+            return Err(ErrorKind::Key { key, reason });
         };
         metadata.insert(key, value);
     }
@@ -90,7 +90,7 @@ fn metadata(reader: &mut Reader, count: u64) -> Result<Metadata, Problem> {
 }
 
 /// Reads one description. Its offset still counts from the start of the data.
-fn tensor(reader: &mut Reader) -> Result<TensorInfo, Problem> {
+fn tensor(reader: &mut Reader) -> Result<TensorInfo, ErrorKind> {
     let name = reader.name()?;
     let rank = at_most(
         MAX_DIMS,
@@ -104,11 +104,11 @@ fn tensor(reader: &mut Reader) -> Result<TensorInfo, Problem> {
     let offset = u64::decode(reader)?;
 
     let Some(tensor_type) = TensorType::from_id(id) else {
-        return Err(Problem::TensorType { name, id });
+        return Err(ErrorKind::TensorType { name, id });
     };
     let Some(bytes) = tensor_type.bytes(&dims) else {
-        let flaw = "has a shape that its type cannot have";
-        return Err(Problem::Tensor { name, flaw });
+        let reason = "has a shape that its type cannot have";
+        return Err(ErrorKind::Tensor { name, reason });
     };
     Ok(TensorInfo {
         name,
@@ -122,16 +122,20 @@ fn tensor(reader: &mut Reader) -> Result<TensorInfo, Problem> {
 /// Makes the offsets absolute, and returns where the last tensor ends.
 ///
 /// As in ggml, each tensor must follow the one before it, so no two overlap.
-fn place(tensors: &mut [TensorInfo], data_offset: u64, alignment: u64) -> Result<u64, Problem> {
+fn resolve_offsets(
+    tensors: &mut [TensorInfo],
+    data_offset: u64,
+    alignment: u64,
+) -> Result<u64, ErrorKind> {
     let mut names = HashSet::new();
     let mut end = None;
     for tensor in tensors {
-        let flawed = |flaw| Problem::Tensor {
+        let invalid = |reason| ErrorKind::Tensor {
             name: tensor.name.clone(),
-            flaw,
+            reason,
         };
         if !names.insert(&tensor.name) {
-            return Err(flawed("appears twice"));
+            return Err(invalid("appears twice"));
         }
         let expected = end
             .unwrap_or(data_offset)
@@ -139,16 +143,16 @@ fn place(tensors: &mut [TensorInfo], data_offset: u64, alignment: u64) -> Result
         tensor.offset = data_offset
             .checked_add(tensor.offset)
             .filter(|&offset| Some(offset) == expected)
-            .ok_or_else(|| flawed("does not follow the one before it"))?;
+            .ok_or_else(|| invalid("does not follow the one before it"))?;
         let tensor_end = tensor.offset.checked_add(tensor.bytes);
-        end = Some(tensor_end.ok_or_else(|| flawed("is larger than any file"))?);
+        end = Some(tensor_end.ok_or_else(|| invalid("is larger than any file"))?);
     }
     Ok(end.unwrap_or(0))
 }
 
-fn at_most(limit: u64, what: &'static str, found: u64) -> Result<u64, Problem> {
+fn at_most(limit: u64, what: &'static str, found: u64) -> Result<u64, ErrorKind> {
     if found > limit {
-        return Err(Problem::Limit { what, found, limit });
+        return Err(ErrorKind::Limit { what, found, limit });
     }
     Ok(found)
 }
@@ -163,30 +167,30 @@ pub(super) struct Reader<'a> {
 
 impl Reader<'_> {
     /// Checks that `bytes` more could be read.
-    pub(super) fn expect(&self, bytes: u64) -> Result<(), Problem> {
+    pub(super) fn expect(&self, bytes: u64) -> Result<(), ErrorKind> {
         let needed = self.position.saturating_add(bytes);
         at_most(MAX_HEADER_BYTES, "bytes of header", needed)?;
         if needed > self.length {
             let length = self.length;
-            return Err(Problem::Truncated { length, needed });
+            return Err(ErrorKind::Truncated { length, needed });
         }
         Ok(())
     }
 
     /// Counts an array's strings against the limit.
-    pub(super) fn expect_strings(&mut self, count: u64) -> Result<(), Problem> {
+    pub(super) fn expect_strings(&mut self, count: u64) -> Result<(), ErrorKind> {
         self.strings = at_most(MAX_STRINGS, "strings", self.strings.saturating_add(count))?;
         Ok(())
     }
 
-    pub(super) fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Problem> {
+    pub(super) fn bytes<const N: usize>(&mut self) -> Result<[u8; N], ErrorKind> {
         let mut bytes = [0; N];
         self.expect(N as u64)?;
         self.fill(&mut bytes)?;
         Ok(bytes)
     }
 
-    pub(super) fn text(&mut self, length: u64) -> Result<String, Problem> {
+    pub(super) fn text(&mut self, length: u64) -> Result<String, ErrorKind> {
         self.expect(length)?;
         let mut bytes = vec![0; usize::try_from(length).expect("it fits in a header")];
         self.fill(&mut bytes)?;
@@ -195,13 +199,13 @@ impl Reader<'_> {
             .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
     }
 
-    fn name(&mut self) -> Result<String, Problem> {
+    fn name(&mut self) -> Result<String, ErrorKind> {
         let length = at_most(MAX_NAME_BYTES, "bytes in a name", u64::decode(self)?)?;
         self.text(length)
     }
 
-    fn fill(&mut self, buffer: &mut [u8]) -> Result<(), Problem> {
+    fn fill(&mut self, buffer: &mut [u8]) -> Result<(), ErrorKind> {
         self.position += buffer.len() as u64;
-        self.input.read_exact(buffer).map_err(Problem::Unreadable)
+        self.input.read_exact(buffer).map_err(ErrorKind::Unreadable)
     }
 }

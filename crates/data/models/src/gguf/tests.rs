@@ -37,16 +37,16 @@ fn file(metadata: &Metadata) -> Vec<u8> {
     writer.finish().unwrap()
 }
 
-fn parse(bytes: &[u8]) -> Result<Header, Problem> {
+fn parse(bytes: &[u8]) -> Result<Header, ErrorKind> {
     Header::parse(bytes, bytes.len() as u64)
 }
 
 /// The message for a good file in which `patch` is written `skip` bytes after `landmark`.
-fn refusal(landmark: &str, skip: usize, patch: &[u8]) -> String {
+fn error_after_patch(marker: &str, skip: usize, patch: &[u8]) -> String {
     let mut bytes = file(&metadata());
-    let mut windows = bytes.windows(landmark.len());
-    let start = windows.position(|window| window == landmark.as_bytes());
-    let start = start.unwrap() + landmark.len() + skip;
+    let mut windows = bytes.windows(marker.len());
+    let start = windows.position(|window| window == marker.as_bytes());
+    let start = start.unwrap() + marker.len() + skip;
     bytes[start..start + patch.len()].copy_from_slice(patch);
     parse(&bytes).unwrap_err().to_string()
 }
@@ -90,8 +90,8 @@ fn the_writer_wants_exactly_the_declared_data() {
 fn a_file_cut_anywhere_is_truncated() {
     let bytes = file(&metadata());
     for length in MAGIC.len()..bytes.len() {
-        let problem = parse(&bytes[..length]).unwrap_err();
-        assert!(matches!(problem, Problem::Truncated { .. }), "{problem}");
+        let kind = parse(&bytes[..length]).unwrap_err();
+        assert!(matches!(kind, ErrorKind::Truncated { .. }), "{kind}");
     }
 }
 
@@ -112,7 +112,7 @@ fn no_damaged_byte_yields_a_panic_or_a_tensor_outside_the_file() {
 #[test]
 fn hostile_headers_are_refused_with_the_reason() {
     let huge = &u64::MAX.to_le_bytes()[..];
-    for (landmark, skip, patch, expected) in [
+    for (marker, skip, patch, expected) in [
         ("GGUF", 0, &[1][..], "version 1"),
         ("GGUF", 4, huge, "tensors, over the limit"),
         ("GGUF", 12, huge, "keys, over the limit"),
@@ -130,7 +130,7 @@ fn hostile_headers_are_refused_with_the_reason() {
         ("tensor.b", 24, &[0], "does not follow"),
         ("tensor.b", 24, huge, "does not follow"),
     ] {
-        let message = refusal(landmark, skip, patch);
+        let message = error_after_patch(marker, skip, patch);
         assert!(message.contains(expected), "{expected}: {message}");
     }
 }
@@ -153,6 +153,6 @@ fn errors_say_what_the_file_is() {
         let message = Header::read(&path).unwrap_err().to_string();
         assert!(message.contains(&format!("m.gguf {expected}")), "{message}");
     }
-    let problem = Header::read(&folder).unwrap_err().problem;
-    assert!(matches!(problem, Problem::Folder));
+    let kind = Header::read(&folder).unwrap_err().kind;
+    assert!(matches!(kind, ErrorKind::Folder));
 }

@@ -2,19 +2,19 @@
 
 use serde::Serialize;
 
-use super::Problem;
+use super::ErrorKind;
 use super::read::Reader;
 
 const ARRAY_ID: u32 = 9;
 
 /// What a value or an array's element can be.
 pub(super) trait Element: Sized {
-    fn decode(reader: &mut Reader) -> Result<Self, Problem>;
+    fn decode(reader: &mut Reader) -> Result<Self, ErrorKind>;
 
     fn encode(&self, out: &mut Vec<u8>);
 
     /// Refuses an array of `count` elements that could not fit, before any is read.
-    fn admit(reader: &mut Reader, count: u64) -> Result<(), Problem> {
+    fn check_count(reader: &mut Reader, count: u64) -> Result<(), ErrorKind> {
         reader.expect(count.saturating_mul(size_of::<Self>() as u64))
     }
 }
@@ -22,7 +22,7 @@ pub(super) trait Element: Sized {
 macro_rules! numbers {
     ($($number:ty),*) => {$(
         impl Element for $number {
-            fn decode(reader: &mut Reader) -> Result<Self, Problem> {
+            fn decode(reader: &mut Reader) -> Result<Self, ErrorKind> {
                 reader.bytes().map(Self::from_le_bytes)
             }
 
@@ -36,7 +36,7 @@ macro_rules! numbers {
 numbers!(u8, i8, u16, i16, u32, i32, u64, i64, f32, f64);
 
 impl Element for bool {
-    fn decode(reader: &mut Reader) -> Result<Self, Problem> {
+    fn decode(reader: &mut Reader) -> Result<Self, ErrorKind> {
         Ok(u8::decode(reader)? != 0)
     }
 
@@ -46,7 +46,7 @@ impl Element for bool {
 }
 
 impl Element for String {
-    fn decode(reader: &mut Reader) -> Result<Self, Problem> {
+    fn decode(reader: &mut Reader) -> Result<Self, ErrorKind> {
         let length = u64::decode(reader)?;
         reader.text(length)
     }
@@ -56,14 +56,14 @@ impl Element for String {
         out.extend(self.as_bytes());
     }
 
-    fn admit(reader: &mut Reader, count: u64) -> Result<(), Problem> {
+    fn check_count(reader: &mut Reader, count: u64) -> Result<(), ErrorKind> {
         reader.expect_strings(count)
     }
 }
 
-fn decode_array<T: Element>(reader: &mut Reader) -> Result<Vec<T>, Problem> {
+fn decode_array<T: Element>(reader: &mut Reader) -> Result<Vec<T>, ErrorKind> {
     let count = u64::decode(reader)?;
-    T::admit(reader, count)?;
+    T::check_count(reader, count)?;
     (0..count).map(|_| T::decode(reader)).collect()
 }
 
@@ -93,7 +93,7 @@ macro_rules! values {
 
         impl Value {
             /// Reads a type and a value of it. `None` means that the type is unknown.
-            pub(super) fn decode(reader: &mut Reader) -> Result<Option<Self>, Problem> {
+            pub(super) fn decode(reader: &mut Reader) -> Result<Option<Self>, ErrorKind> {
                 Ok(Some(match u32::decode(reader)? {
                     $($id => Self::$variant(Element::decode(reader)?),)*
                     ARRAY_ID => Self::Array(match u32::decode(reader)? {

@@ -9,12 +9,12 @@ use net::Head;
 pub(crate) struct RemoteFile {
     pub(crate) path: String,
     /// A listing gives this with the path. Without one, the repository asks when it has to know.
-    pub(super) contents: OnceCell<Contents>,
+    pub(super) info: OnceCell<FileInfo>,
 }
 
 /// What a download of a file must match.
 #[derive(Debug)]
-pub(crate) struct Contents {
+pub(crate) struct FileInfo {
     pub(crate) bytes: u64,
     /// The hub knows it for large files.
     pub(crate) sha256: Option<String>,
@@ -22,17 +22,17 @@ pub(crate) struct Contents {
 
 impl RemoteFile {
     /// Refuses names that could redirect a request or take over a terminal.
-    pub(super) fn new(path: String, contents: Option<Contents>) -> Option<Self> {
+    pub(super) fn new(path: String, info: Option<FileInfo>) -> Option<Self> {
         let plain =
             |part: &str| !matches!(part, "" | "." | "..") && !part.contains(char::is_control);
         path.split('/').all(plain).then(|| Self {
             path,
-            contents: contents.map_or_else(OnceCell::new, OnceCell::from),
+            info: info.map_or_else(OnceCell::new, OnceCell::from),
         })
     }
 }
 
-impl Contents {
+impl FileInfo {
     /// `hash` may be something else: Git's for a small file, or asterisks in a gated repository.
     pub(super) fn new(bytes: u64, hash: Option<&str>) -> Self {
         let sha256 = hash.filter(|hash| is_hex(hash, 64)).map(str::to_owned);

@@ -12,7 +12,7 @@ use net::Download;
 
 pub(crate) use choose::{Choice, choose};
 pub use error::Error;
-pub(crate) use file::{Contents, RemoteFile};
+pub(crate) use file::{FileInfo, RemoteFile};
 pub(crate) use reference::Reference;
 pub(crate) use repository::Repository;
 

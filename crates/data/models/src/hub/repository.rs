@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::file::{Contents, RemoteFile, is_hex};
+use super::file::{FileInfo, RemoteFile, is_hex};
 use super::{Error, Hub};
 
 /// The most that is read into memory: a page of a listing, or a file such as `tokenizer.json`.
@@ -28,7 +28,7 @@ pub(crate) struct Repository<'a> {
 }
 
 #[derive(Deserialize)]
-struct Info {
+struct RepoInfo {
     id: String,
     sha: String,
     /// `false`, or the way in which access is granted.
@@ -43,7 +43,7 @@ struct Sibling {
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct TreeEntry {
     r#type: String,
     path: String,
     #[serde(default)]
@@ -67,7 +67,7 @@ impl<'a> Repository<'a> {
             gated: false,
         };
         let route = format!("api/models/{name}");
-        let (info, _) = repository.ask::<Info>(&route)?;
+        let (info, _) = repository.call_api::<RepoInfo>(&route)?;
         if !is_hex(&info.sha, 40) {
             return Err(repository.bad_answer(&route, "it names no commit"));
         }
@@ -93,29 +93,29 @@ impl<'a> Repository<'a> {
     }
 
     /// What the listing said of a file, or else what the hub says when asked.
-    pub(crate) fn contents<'f>(&self, file: &'f RemoteFile) -> Result<&'f Contents, Error> {
-        if let Some(contents) = file.contents.get() {
-            return Ok(contents);
+    pub(crate) fn info<'f>(&self, file: &'f RemoteFile) -> Result<&'f FileInfo, Error> {
+        if let Some(info) = file.info.get() {
+            return Ok(info);
         }
         let route = self.route(file);
         let download = self.hub.download(&route);
         let found = download
             .head()
-            .and_then(|head| match Contents::of_head(&head) {
-                Some(contents) => Ok(Some(contents)),
+            .and_then(|head| match FileInfo::of_head(&head) {
+                Some(info) => Ok(Some(info)),
                 // Only the size is taken from where a redirect leads: a CDN's tag is no SHA-256.
-                None => Ok(download.size()?.map(|bytes| Contents::new(bytes, None))),
+                None => Ok(download.size()?.map(|bytes| FileInfo::new(bytes, None))),
             });
-        let found = found.map_err(|error| self.explain(error))?;
-        let contents = found.ok_or_else(|| self.bad_answer(&route, "it gives no size"))?;
-        Ok(file.contents.get_or_init(|| contents))
+        let found = found.map_err(|error| self.map_error(error))?;
+        let info = found.ok_or_else(|| self.bad_answer(&route, "it gives no size"))?;
+        Ok(file.info.get_or_init(|| info))
     }
 
     /// Reads a small file into memory.
     pub(crate) fn read(&self, file: &RemoteFile) -> Result<Vec<u8>, Error> {
-        let (route, expected) = (self.route(file), self.contents(file)?);
+        let (route, expected) = (self.route(file), self.info(file)?);
         let document = self.hub.download(&route).read(MAX_DOCUMENT_BYTES);
-        let bytes = document.map_err(|error| self.explain(error))?.bytes;
+        let bytes = document.map_err(|error| self.map_error(error))?.bytes;
         let hash_differs = |hash: &String| *hash != hex::encode(Sha256::digest(&bytes));
         if bytes.len() as u64 != expected.bytes
             || expected.sha256.as_ref().is_some_and(hash_differs)
@@ -127,14 +127,16 @@ impl<'a> Repository<'a> {
 
     /// Downloads a file into `folder`, going on from what an earlier try left there.
     pub(crate) fn save(&self, file: &RemoteFile, folder: &Path) -> Result<PathBuf, Error> {
-        let (route, expected) = (self.route(file), self.contents(file)?);
+        let (route, expected) = (self.route(file), self.info(file)?);
         let label = format!("Downloading {} {}", self.name, file.path);
         let download = self.hub.download(&route).label(label);
         let (download, dest) = match &expected.sha256 {
             Some(hash) => (download.sha256(hash), folder.join(hash)),
             None => (download, folder.join(hex::encode(Sha256::digest(&route)))),
         };
-        download.save(&dest).map_err(|error| self.explain(error))?;
+        download
+            .save(&dest)
+            .map_err(|error| self.map_error(error))?;
         if fs::metadata(&dest).at("read", &dest)?.len() != expected.bytes {
             return Err(self.bad_answer(&route, "it is not the file that was listed"));
         }
@@ -146,8 +148,8 @@ impl<'a> Repository<'a> {
         let mut route = format!("{tree}?recursive=true");
         let mut files = Vec::new();
         for _ in 0..MAX_PAGES {
-            let (entries, next_page) = self.ask::<Vec<Entry>>(&route)?;
-            files.extend(entries.into_iter().filter_map(Entry::into_file));
+            let (entries, next_page) = self.call_api::<Vec<TreeEntry>>(&route)?;
+            files.extend(entries.into_iter().filter_map(TreeEntry::into_file));
             // Only the cursor is taken from the link: a mirror's links name the original's host.
             match next_page.as_deref().and_then(|url| url.split_once('?')) {
                 Some((_, query)) => route = format!("{tree}?{query}"),
@@ -158,9 +160,9 @@ impl<'a> Repository<'a> {
     }
 
     /// Calls the API, and returns the answer and the address of its next page.
-    fn ask<T: DeserializeOwned>(&self, route: &str) -> Result<(T, Option<String>), Error> {
+    fn call_api<T: DeserializeOwned>(&self, route: &str) -> Result<(T, Option<String>), Error> {
         let document = self.hub.download(route).read(MAX_DOCUMENT_BYTES);
-        let document = document.map_err(|error| self.explain(error))?;
+        let document = document.map_err(|error| self.map_error(error))?;
         let answer = serde_json::from_slice(&document.bytes)
             .map_err(|cause| self.bad_answer(route, cause))?;
         Ok((answer, document.next_page))
@@ -171,7 +173,7 @@ impl<'a> Repository<'a> {
         format!("{}/resolve/{}/{path}", self.name, self.revision)
     }
 
-    fn explain(&self, error: net::Error) -> Error {
+    fn map_error(&self, error: net::Error) -> Error {
         let net::Error::Status { status, .. } = error else {
             return error.into();
         };
@@ -197,11 +199,11 @@ impl<'a> Repository<'a> {
     }
 }
 
-impl Entry {
+impl TreeEntry {
     /// Drops folders.
     fn into_file(self) -> Option<RemoteFile> {
-        let contents = Contents::new(self.size, self.lfs.as_ref().map(|lfs| lfs.oid.as_str()));
-        RemoteFile::new(self.path, Some(contents)).filter(|_| self.r#type == "file")
+        let info = FileInfo::new(self.size, self.lfs.as_ref().map(|lfs| lfs.oid.as_str()));
+        RemoteFile::new(self.path, Some(info)).filter(|_| self.r#type == "file")
     }
 }
 

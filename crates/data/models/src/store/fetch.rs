@@ -9,25 +9,25 @@ use tempfile::TempDir;
 
 use super::Quantize;
 use super::layout::Layout;
-use super::record::{Place, Record};
-use crate::convert::{self, Documents, Plan};
+use super::record::{Location, Record};
+use crate::convert::{self, ConfigFiles, Conversion};
 use crate::gguf::{self, Header};
-use crate::hub::{self, Choice, Contents, Hub, Reference, RemoteFile, Repository};
+use crate::hub::{self, Choice, FileInfo, Hub, Reference, RemoteFile, Repository};
 use crate::model::check_shard_count;
 use crate::{Error, Model, Origin};
 
 /// A whole, checked model that is not yet in the store.
 pub(super) struct Fetched {
     record: Record,
-    parts: Vec<Part>,
-    _workshop: Option<TempDir>,
+    parts: Vec<FetchedFile>,
+    _work_dir: Option<TempDir>,
 }
 
 /// One of its files: a new one in the staging folder, or a blob that we had and now hold on to.
-struct Part {
+struct FetchedFile {
     path: PathBuf,
     sha256: String,
-    held: Option<Lock>,
+    lock: Option<Lock>,
 }
 
 /// The caller holds the repository's lock. After a failure the downloads stay for the next try.
@@ -44,33 +44,38 @@ pub(super) fn model(
     };
     let Repository { name, files, .. } = &fetch.repository;
     let convertible = files.iter().any(|file| file.path.ends_with(".safetensors"));
-    let (model, parts, workshop) = match hub::choose(name, files, reference.tag.as_deref()) {
+    let (model, parts, work_dir) = match hub::choose(name, files, reference.tag.as_deref()) {
         Ok(choice) => fetch.download(&choice)?,
         Err(hub::Error::NoWeights(_)) if convertible => fetch.convert(reference.tag(), quantize)?,
         Err(no_tag @ hub::Error::NoSuchTag { .. }) if convertible => {
             // The repository's own GGUF files are then the better advice.
-            let blame = |error| match error {
+            let prefer_no_tag = |error| match error {
                 Error::Convert { .. } => no_tag.into(),
                 error => error,
             };
-            fetch.convert(reference.tag(), quantize).map_err(blame)?
+            fetch
+                .convert(reference.tag(), quantize)
+                .map_err(prefer_no_tag)?
         }
         Err(error) => return Err(error.into()),
     };
-    let places = parts.iter().map(|part| Place::Sha256(part.sha256.clone()));
-    let mut record = Record::new(&model, places)?;
+    let locations = parts
+        .iter()
+        .map(|part| Location::Sha256(part.sha256.clone()));
+    let mut record = Record::new(&model, locations)?;
     record.untagged = reference.tag.is_none() && !model.name.ends_with(reference.tag());
     Ok(Fetched {
         record,
         parts,
-        _workshop: workshop,
+        _work_dir: work_dir,
     })
 }
 
 impl Fetched {
     /// Moves the new files among the blobs. The caller holds the store's lock, and saves the record.
-    pub(super) fn deliver(self, layout: &Layout) -> Result<Record, Error> {
-        for Part { path, sha256, .. } in self.parts.iter().filter(|part| part.held.is_none()) {
+    pub(super) fn move_to_blobs(self, layout: &Layout) -> Result<Record, Error> {
+        for FetchedFile { path, sha256, .. } in self.parts.iter().filter(|part| part.lock.is_none())
+        {
             fs::set_permissions(path, Permissions::from_mode(0o444)).at("protect", path)?;
             files::rename_durably(path, &layout.blob(sha256))?;
         }
@@ -78,12 +83,12 @@ impl Fetched {
     }
 }
 
-impl Part {
+impl FetchedFile {
     fn new(path: PathBuf, known_hash: Option<String>) -> Result<Self, Error> {
         Ok(Self {
             sha256: known_hash.map_or_else(|| files::sha256(&path), Ok)?,
             path,
-            held: None,
+            lock: None,
         })
     }
 }
@@ -95,24 +100,21 @@ struct Fetch<'a> {
 }
 
 /// A model, each of its files, and the folder that they were made in.
-type Outcome = Result<(Model, Vec<Part>, Option<TempDir>), Error>;
+type FetchResult = Result<(Model, Vec<FetchedFile>, Option<TempDir>), Error>;
 
 impl Fetch<'_> {
-    fn download(&self, choice: &Choice) -> Outcome {
+    fn download(&self, choice: &Choice) -> FetchResult {
         check_shard_count(&self.name(&choice.tag), choice.shards.len() as u64)?;
         let wanted = choice.shards.iter().copied().chain(choice.projector);
         let wanted: Vec<_> = wanted.collect();
-        let contents = self.contents(&wanted)?;
-        let stored: Vec<_> = contents.iter().map(|file| self.stored(file)).collect();
-        let absent = contents
-            .iter()
-            .zip(&stored)
-            .filter(|(_, part)| part.is_none());
-        self.check_room(total(absent.map(|(file, _)| *file)))?;
+        let info = self.info(&wanted)?;
+        let stored: Vec<_> = info.iter().map(|file| self.stored(file)).collect();
+        let absent = info.iter().zip(&stored).filter(|(_, part)| part.is_none());
+        self.check_space(total(absent.map(|(file, _)| *file)))?;
 
         let mut parts = Vec::new();
-        for ((file, contents), part) in wanted.iter().zip(contents).zip(stored) {
-            let new = || Part::new(self.save(file)?, contents.sha256.clone());
+        for ((file, info), part) in wanted.iter().zip(info).zip(stored) {
+            let new = || FetchedFile::new(self.save(file)?, info.sha256.clone());
             parts.push(part.map_or_else(new, Ok)?);
         }
         let paths: Vec<_> = parts.iter().map(|part| part.path.clone()).collect();
@@ -138,34 +140,35 @@ impl Fetch<'_> {
         Ok((model, parts, None))
     }
 
-    fn contents<'f>(&self, files: &[&'f RemoteFile]) -> Result<Vec<&'f Contents>, hub::Error> {
-        let contents = files.iter().map(|file| self.repository.contents(file));
-        contents.collect()
+    fn info<'f>(&self, files: &[&'f RemoteFile]) -> Result<Vec<&'f FileInfo>, hub::Error> {
+        let info = files.iter().map(|file| self.repository.info(file));
+        info.collect()
     }
 
     /// Another tag or repository may have brought the same file.
-    fn stored(&self, file: &Contents) -> Option<Part> {
+    fn stored(&self, file: &FileInfo) -> Option<FetchedFile> {
         let sha256 = file.sha256.clone()?;
         let path = self.layout.blob(&sha256);
-        let held = Some(Lock::share(&path).ok()??);
+        let lock = Some(Lock::share(&path).ok()??);
         let whole = files::size(&path).ok()? == file.bytes && Header::read(&path).is_ok();
-        whole.then_some(Part { path, sha256, held })
+        whole.then_some(FetchedFile { path, sha256, lock })
     }
 
-    fn convert(&self, tag: &str, quantize: &Quantize<'_>) -> Outcome {
-        let refusal = |cause| self.refusal(cause);
-        let documents = Documents::gather(|name| {
+    fn convert(&self, tag: &str, quantize: &Quantize<'_>) -> FetchResult {
+        let convert_error = |cause| self.convert_error(cause);
+        let configs = ConfigFiles::gather(|name| {
             let file = self.repository.file(name);
             file.map(|file| self.repository.read(file)).transpose()
         })?;
-        let plan = Plan::new(&self.repository.name, tag, documents).map_err(refusal)?;
-        let shards = self.shards(&plan)?;
+        let conversion =
+            Conversion::new(&self.repository.name, tag, configs).map_err(convert_error)?;
+        let shards = self.shards(&conversion)?;
 
-        let workshop = self.workshop()?;
-        let mut path = workshop.path().join("converted.gguf");
-        plan.run(&shards, &path).map_err(refusal)?;
-        if let Some(kind) = plan.quantization {
-            let quantized = workshop.path().join("quantized.gguf");
+        let work_dir = self.work_dir()?;
+        let mut path = work_dir.path().join("converted.gguf");
+        conversion.run(&shards, &path).map_err(convert_error)?;
+        if let Some(kind) = conversion.quantization {
+            let quantized = work_dir.path().join("quantized.gguf");
             let failure = |cause| Error::Quantize {
                 name: self.name(tag),
                 cause,
@@ -181,23 +184,27 @@ impl Fetch<'_> {
         for (_, shard) in shards {
             files::remove(&shard)?;
         }
-        Ok((model, vec![Part::new(path, None)?], Some(workshop)))
+        Ok((model, vec![FetchedFile::new(path, None)?], Some(work_dir)))
     }
 
     /// Downloads the weights, once it is clear that none is missing and that they fit.
-    fn shards(&self, plan: &Plan) -> Result<Vec<(String, PathBuf)>, Error> {
+    fn shards(&self, conversion: &Conversion) -> Result<Vec<(String, PathBuf)>, Error> {
         let listed = |name: &String| {
-            let missing = || self.refusal(convert::Error::MissingFile(name.clone()));
+            let missing = || self.convert_error(convert::Error::MissingFile(name.clone()));
             self.repository.file(name).ok_or_else(missing)
         };
-        let files: Vec<_> = plan.shards.iter().map(listed).collect::<Result<_, _>>()?;
-        self.check_room(plan.room(total(self.contents(&files)?)))?;
+        let files: Vec<_> = conversion
+            .shards
+            .iter()
+            .map(listed)
+            .collect::<Result<_, _>>()?;
+        self.check_space(conversion.disk_bytes(total(self.info(&files)?)))?;
         let save = |file: &RemoteFile| Ok((file.path.clone(), self.save(file)?));
         files.into_iter().map(save).collect()
     }
 
     /// What an earlier try left counts as room.
-    fn check_room(&self, bytes: u64) -> Result<(), Error> {
+    fn check_space(&self, bytes: u64) -> Result<(), Error> {
         let needed = bytes.saturating_sub(files::size(&self.staging)?);
         Ok(files::check_room(self.layout.root(), needed)?)
     }
@@ -209,7 +216,7 @@ impl Fetch<'_> {
     }
 
     /// An empty private folder. Its name is new, as a killed pull's quantiser may still be writing.
-    fn workshop(&self) -> Result<TempDir, Error> {
+    fn work_dir(&self) -> Result<TempDir, Error> {
         let parent = self.staging.join("work");
         files::remove(&parent)?;
         fs::create_dir_all(&parent).at("create", &parent)?;
@@ -235,13 +242,13 @@ impl Fetch<'_> {
         format!("{}:{tag}", self.repository.name)
     }
 
-    fn refusal(&self, cause: convert::Error) -> Error {
+    fn convert_error(&self, cause: convert::Error) -> Error {
         let repository = self.repository.name.clone();
         Error::Convert { repository, cause }
     }
 }
 
-fn total<'a>(files: impl IntoIterator<Item = &'a Contents>) -> u64 {
+fn total<'a>(files: impl IntoIterator<Item = &'a FileInfo>) -> u64 {
     let sizes = files.into_iter().map(|file| file.bytes);
     sizes.fold(0, u64::saturating_add)
 }

@@ -34,7 +34,7 @@ pub struct Store {
 }
 
 /// What a user's word for a model turned out to be.
-enum Meaning {
+enum Resolved {
     Stored(Record),
     Local(Model),
     Hub(Reference),
@@ -53,17 +53,17 @@ impl Store {
 
     /// The usable models, by name.
     pub fn list(&self) -> Vec<Model> {
-        let mut models: Vec<_> = self.survey().flatten().collect();
+        let mut models: Vec<_> = self.load_all().flatten().collect();
         models.sort_by_cached_key(|model| model.name.to_ascii_lowercase());
         models
     }
 
     /// What is wrong with each model that [`list`](Self::list) leaves out.
     pub fn problems(&self) -> Vec<Error> {
-        self.survey().filter_map(Result::err).collect()
+        self.load_all().filter_map(Result::err).collect()
     }
 
-    fn survey(&self) -> impl Iterator<Item = Result<Model, Error>> {
+    fn load_all(&self) -> impl Iterator<Item = Result<Model, Error>> {
         let records = self.records().into_iter();
         records.map(|record| record?.model(&self.layout))
     }
@@ -82,10 +82,10 @@ impl Store {
     ///
     /// `None` means that `model` is a reference that has yet to be pulled.
     pub fn find(&self, model: &str) -> Result<Option<Model>, Error> {
-        match self.interpret(model)? {
-            Meaning::Stored(record) => record.model(&self.layout).map(Some),
-            Meaning::Local(model) => Ok(Some(model)),
-            Meaning::Hub(_) => self.get(model),
+        match self.resolve(model)? {
+            Resolved::Stored(record) => record.model(&self.layout).map(Some),
+            Resolved::Local(model) => Ok(Some(model)),
+            Resolved::Hub(_) => self.get(model),
         }
     }
 
@@ -102,10 +102,10 @@ impl Store {
             check_name(name)?;
             self.replaceable(name)?;
         }
-        match self.interpret(model)? {
-            Meaning::Stored(record) => self.publish(|| Ok(record), as_name),
-            Meaning::Local(model) => self.register(&model, as_name),
-            Meaning::Hub(reference) => self.pull_reference(&reference, as_name, quantize),
+        match self.resolve(model)? {
+            Resolved::Stored(record) => self.publish(|| Ok(record), as_name),
+            Resolved::Local(model) => self.register(&model, as_name),
+            Resolved::Hub(reference) => self.pull_reference(&reference, as_name, quantize),
         }
     }
 
@@ -120,12 +120,12 @@ impl Store {
         self.publish(record, None)
     }
 
-    fn interpret(&self, text: &str) -> Result<Meaning, Error> {
+    fn resolve(&self, text: &str) -> Result<Resolved, Error> {
         let reference = Reference::parse(text);
         if reference.is_none()
             && let Some(record) = self.named(text)?
         {
-            return Ok(Meaning::Stored(record));
+            return Ok(Resolved::Stored(record));
         }
         let path = Path::new(text);
         let like_gguf = text.to_ascii_lowercase().ends_with(".gguf");
@@ -136,7 +136,7 @@ impl Store {
                 Err(Error::NoFile(text.into()))
             }
             // A folder is no GGUF, so a clone of a repository does not hide the repository.
-            Some(reference) => Ok(Meaning::Hub(reference)),
+            Some(reference) => Ok(Resolved::Hub(reference)),
             None if text.contains("://") => Err(Error::Unknown(text.to_owned())),
             // An error other than absence is reported by reading the file.
             None if path.try_exists().unwrap_or(true) => local(path),
@@ -181,7 +181,7 @@ impl Store {
             return self.publish(|| Ok(record), as_name);
         }
         let fetched = fetch::model(&self.layout, &self.hub, reference, quantize)?;
-        let model = self.publish(|| fetched.deliver(&self.layout), as_name)?;
+        let model = self.publish(|| fetched.move_to_blobs(&self.layout), as_name)?;
         let staging = self.layout.staging(repository);
         files::remove(&staging.join("work"))?;
         // They stay if they hold a part of another tag.
@@ -264,11 +264,11 @@ impl Store {
     }
 }
 
-fn local(path: &Path) -> Result<Meaning, Error> {
+fn local(path: &Path) -> Result<Resolved, Error> {
     let file_name = path.file_name().unwrap_or_default().to_string_lossy();
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let name = ShardName::parse(&file_name).map_or(&*stem, |shard| shard.prefix);
-    Model::at(name, path).map(Meaning::Local)
+    Model::at(name, path).map(Resolved::Local)
 }
 
 /// A chosen name has no slash, so it can never pass for a reference.

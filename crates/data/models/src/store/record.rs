@@ -43,12 +43,12 @@ struct File {
     role: String,
     bytes: u64,
     #[serde(flatten)]
-    place: Place,
+    location: Location,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Place {
+pub(super) enum Location {
     /// A blob of the store.
     Sha256(String),
     /// A file of the user's, which the store never changes.
@@ -59,10 +59,10 @@ impl Record {
     /// `places` says where each of the model's [files](Model::files) is kept.
     pub(super) fn new(
         model: &Model,
-        places: impl IntoIterator<Item = Place>,
+        locations: impl IntoIterator<Item = Location>,
     ) -> Result<Self, Error> {
         let roles = model.shards.iter().map(|_| WEIGHTS).chain([PROJECTOR]);
-        let files = model.files().zip(roles).zip(places);
+        let files = model.files().zip(roles).zip(locations);
         Ok(Self {
             version: FORMAT.version,
             name: model.name.clone(),
@@ -72,19 +72,19 @@ impl Record {
             origin: model.origin.clone(),
             untagged: false,
             files: files
-                .map(|((path, role), place)| File::new(path, role, place))
+                .map(|((path, role), location)| File::new(path, role, location))
                 .collect::<Result<_, _>>()?,
         })
     }
 
     /// The record of files that are used where they are.
     pub(super) fn in_place(model: &Model) -> Result<Self, Error> {
-        Self::new(model, model.files().map(|path| Place::Path(path.into())))
+        Self::new(model, model.files().map(|path| Location::Path(path.into())))
     }
 
     /// Makes a file of the user's the projector.
     pub(super) fn set_projector(&mut self, path: &Path) -> Result<(), Error> {
-        let file = File::new(path, PROJECTOR, Place::Path(path.into()))?;
+        let file = File::new(path, PROJECTOR, Location::Path(path.into()))?;
         self.files.retain(|file| file.role != PROJECTOR);
         self.files.push(file);
         Ok(())
@@ -167,7 +167,9 @@ impl Record {
         let path = file.path(layout);
         match fs::metadata(&path) {
             // Users may replace their own files.
-            Ok(status) if status.len() == file.bytes || matches!(file.place, Place::Path(_)) => {
+            Ok(status)
+                if status.len() == file.bytes || matches!(file.location, Location::Path(_)) =>
+            {
                 Ok((fs::canonicalize(&path).at("find", &path)?, status.len()))
             }
             Err(cause) if cause.kind() != ErrorKind::NotFound => Ok(Err(cause).at("read", path)?),
@@ -180,18 +182,18 @@ impl Record {
 }
 
 impl File {
-    fn new(path: &Path, role: &str, place: Place) -> Result<Self, Error> {
+    fn new(path: &Path, role: &str, location: Location) -> Result<Self, Error> {
         Ok(Self {
             role: role.to_owned(),
             bytes: files::size(path)?,
-            place,
+            location,
         })
     }
 
     fn path(&self, layout: &Layout) -> PathBuf {
-        match &self.place {
-            Place::Sha256(hash) => layout.blob(hash),
-            Place::Path(path) => path.clone(),
+        match &self.location {
+            Location::Sha256(hash) => layout.blob(hash),
+            Location::Path(path) => path.clone(),
         }
     }
 }

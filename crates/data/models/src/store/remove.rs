@@ -59,17 +59,17 @@ impl Store {
     pub fn remove(&self, model: &str, kept: &[PathBuf]) -> Result<Removal, Error> {
         let name = self.stored_name(model)?;
         let _lock = self.lock()?;
-        let (mut files, mut doomed) = (Vec::new(), Vec::new());
+        let (mut files, mut unused) = (Vec::new(), Vec::new());
         if let Some(record) = self.replaceable(&name)? {
             files = record.paths(&self.layout);
-            doomed = self.orphans(|other| other.name != record.name)?;
-            doomed.retain(|blob| files.contains(blob) && !kept.contains(blob));
+            unused = self.orphans(|other| other.name != record.name)?;
+            unused.retain(|blob| files.contains(blob) && !kept.contains(blob));
         }
 
-        let seize = |blob: &PathBuf| Lock::try_seize(blob)?.ok_or(Error::InUse(name.clone()));
-        let _seized: Vec<_> = doomed.iter().map(seize).collect::<Result<_, _>>()?;
+        let lock_blob = |blob: &PathBuf| Lock::try_seize(blob)?.ok_or(Error::InUse(name.clone()));
+        let _exclusive: Vec<_> = unused.iter().map(lock_blob).collect::<Result<_, _>>()?;
         files::remove(&self.layout.record(&name))?;
-        let freed = doomed.iter().map(|blob| files::remove(blob));
+        let freed = unused.iter().map(|blob| files::remove(blob));
         Ok(Removal {
             freed_bytes: freed.sum::<Result<_, _>>()?,
             name,
@@ -92,7 +92,7 @@ impl Store {
         let _lock = self.lock()?;
         for blob in self.orphans(|_| true)? {
             if !kept.contains(&blob)
-                && let Some(_seized) = Lock::try_seize(&blob)?
+                && let Some(_exclusive) = Lock::try_seize(&blob)?
             {
                 delete("blob", blob)?;
             }

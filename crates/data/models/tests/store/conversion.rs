@@ -9,15 +9,15 @@ use models::gguf::{Header, TensorType, Value};
 use serde_json::json;
 
 use crate::llama::Llama;
-use crate::{World, assert_fails, gguf};
+use crate::{TestEnv, assert_fails, gguf};
 
 type Change = fn(&mut Llama);
 
-fn world(change: impl Fn(&mut Llama)) -> World {
-    let (world, mut llama) = (World::new(), Llama::new());
+fn env(change: impl Fn(&mut Llama)) -> TestEnv {
+    let (env, mut llama) = (TestEnv::new(), Llama::new());
     change(&mut llama);
-    llama.upload(&world.hub);
-    world
+    llama.upload(&env.hub);
+    env
 }
 
 /// The dimensions and the values of a tensor.
@@ -58,8 +58,8 @@ fn assert_metadata(path: &Path, expected: &[(&str, Value)]) {
 #[test]
 fn tensors_are_renamed_and_the_rotary_ones_reordered() {
     for (dtype, shards) in [("BF16", 1), ("F16", 3), ("F32", 2)] {
-        let world = world(|llama| (llama.dtype, llama.shards) = (dtype, shards));
-        let model = world.pull("Org/Model:f16").unwrap();
+        let env = env(|llama| (llama.dtype, llama.shards) = (dtype, shards));
+        let model = env.pull("Org/Model:f16").unwrap();
         assert_eq!(
             (&*model.architecture, &*model.quantization),
             ("llama", "F16")
@@ -86,10 +86,10 @@ fn tensors_are_renamed_and_the_rotary_ones_reordered() {
 
 #[test]
 fn the_tokenizer_and_the_sizes_become_metadata() {
-    let world = world(|_| ());
+    let env = env(|_| ());
     let tokens = ["a", "Ġ", "Ġa", "<s>", "<end>", "<think>", "[PAD6]"].map(String::from);
     assert_metadata(
-        &world.pull("Org/Model:F16").unwrap().path,
+        &env.pull("Org/Model:F16").unwrap().path,
         &[
             ("llama.context_length", 64_u32.into()),
             ("llama.attention.head_count_kv", 1_u32.into()),
@@ -113,7 +113,7 @@ fn the_tokenizer_and_the_sizes_become_metadata() {
 
 #[test]
 fn llama3_brings_an_output_matrix_rope_divisors_and_a_bos() {
-    let world = world(|llama| {
+    let env = env(|llama| {
         llama.config["tie_word_embeddings"] = json!(false);
         llama.tensors.push(("lm_head.weight".into(), vec![7, 8]));
         llama.config["rope_scaling"] = json!({
@@ -126,8 +126,8 @@ fn llama3_brings_an_output_matrix_rope_divisors_and_a_bos() {
              "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
         ]});
     });
-    world.hub.put("chat_template.jinja", "from the file");
-    let path = world.pull("Org/Model:F16").unwrap().path;
+    env.hub.put("chat_template.jinja", "from the file");
+    let path = env.pull("Org/Model:F16").unwrap().path;
     assert_eq!(tensor(&path, "output.weight").0, [8, 7]);
     assert_eq!(tensor(&path, "rope_freqs.weight").1, [1.0, 8.0]);
     assert_metadata(
@@ -142,15 +142,15 @@ fn llama3_brings_an_output_matrix_rope_divisors_and_a_bos() {
 
 #[test]
 fn a_failed_quantisation_lists_nothing_and_is_retried_without_a_download() {
-    let world = world(|_| ());
-    let broken = world.store.pull("Org/Model", None, &|_, out, _| {
+    let env = env(|_| ());
+    let broken = env.store.pull("Org/Model", None, &|_, out, _| {
         fs::write(out, "half").unwrap();
         Err("no engine".into())
     });
     assert_fails(broken, "cannot quantise Org/Model:Q4_K_M: no engine");
-    assert!(world.names().is_empty() && world.entries("blobs").is_empty());
+    assert!(env.names().is_empty() && env.entries("blobs").is_empty());
 
-    let model = world.store.pull("Org/Model", None, &|input, out, tag| {
+    let model = env.store.pull("Org/Model", None, &|input, out, tag| {
         assert_eq!(tag, "Q4_K_M");
         assert_eq!(Header::read(input).unwrap().quantization(), Some("F16"));
         let folder = input.parent().unwrap();
@@ -160,16 +160,16 @@ fn a_failed_quantisation_lists_nothing_and_is_retried_without_a_download() {
         fs::write(out, gguf("llama", 8)).map_err(|error| error.to_string())
     });
     assert_eq!(fs::read(model.unwrap().path).unwrap(), gguf("llama", 8));
-    assert_eq!(world.hub.downloads(".safetensors"), 1);
-    assert!(world.entries("staging").is_empty());
+    assert_eq!(env.hub.downloads(".safetensors"), 1);
+    assert!(env.entries("staging").is_empty());
 }
 
 #[test]
 fn a_link_from_the_quantiser_is_not_followed() {
-    let world = world(|_| ());
-    let outside = world.root.path().join("private.gguf");
+    let env = env(|_| ());
+    let outside = env.root.path().join("private.gguf");
     fs::write(&outside, gguf("llama", 8)).unwrap();
-    let result = world.store.pull("Org/Model", None, &|_, out, _| {
+    let result = env.store.pull("Org/Model", None, &|_, out, _| {
         std::os::unix::fs::symlink(&outside, out).map_err(|error| error.to_string())
     });
     assert_fails(result, "wrote no file");
@@ -209,17 +209,17 @@ fn what_cannot_be_converted_is_refused_before_the_weights_are_downloaded() {
         ),
     ];
     for (change, expected) in cases {
-        let world = world(change);
-        assert_fails(world.pull("Org/Model"), expected);
-        assert_fails(world.pull("Org/Model"), "pull a GGUF");
-        assert_eq!(world.hub.downloads(".safetensors"), 0);
+        let env = env(change);
+        assert_fails(env.pull("Org/Model"), expected);
+        assert_fails(env.pull("Org/Model"), "pull a GGUF");
+        assert_eq!(env.hub.downloads(".safetensors"), 0);
     }
 
-    let world = world(|llama| llama.shards = 3);
-    assert_fails(world.pull("Org/Model:Q9"), "Q9 is not a quantisation");
-    world.hub.state().files.remove("model-2.safetensors");
-    assert_fails(world.pull("Org/Model"), "no file \"model-2.safetensors\"");
-    assert_eq!(world.hub.downloads(".safetensors"), 0);
+    let env = env(|llama| llama.shards = 3);
+    assert_fails(env.pull("Org/Model:Q9"), "Q9 is not a quantisation");
+    env.hub.state().files.remove("model-2.safetensors");
+    assert_fails(env.pull("Org/Model"), "no file \"model-2.safetensors\"");
+    assert_eq!(env.hub.downloads(".safetensors"), 0);
 }
 
 #[test]
@@ -241,18 +241,17 @@ fn weights_that_do_not_fit_the_configuration_are_refused() {
         (|l| l.scale = 1e6, "values that F16 cannot hold"),
     ];
     for (change, expected) in cases {
-        assert_fails(world(change).pull("Org/Model"), expected);
+        assert_fails(env(change).pull("Org/Model"), expected);
     }
 
-    let world = world(|_| ());
-    world
-        .hub
+    let env = env(|_| ());
+    env.hub
         .state()
         .files
         .get_mut("model.safetensors")
         .unwrap()
         .pop();
-    assert_fails(world.pull("Org/Model"), "past the end");
-    world.hub.put("model.safetensors", [0xff; 16]);
-    assert_fails(world.pull("Org/Model"), "no safetensors header");
+    assert_fails(env.pull("Org/Model"), "past the end");
+    env.hub.put("model.safetensors", [0xff; 16]);
+    assert_fails(env.pull("Org/Model"), "no safetensors header");
 }

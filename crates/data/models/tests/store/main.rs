@@ -19,13 +19,13 @@ use models::{Error, Hub, Model, Store};
 use hub::MockHub;
 
 /// An empty home, and a hub that has the one repository `Org/Model`.
-struct World {
+struct TestEnv {
     root: tempfile::TempDir,
     hub: MockHub,
     store: Store,
 }
 
-impl World {
+impl TestEnv {
     fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         let hub = MockHub::start();

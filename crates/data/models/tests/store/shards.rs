@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{World, assert_fails, gguf_with};
+use crate::{TestEnv, assert_fails, gguf_with};
 
 /// As `llama-gguf-split` makes it: only the first has the model's metadata.
 fn shard(number: u16, count: u16) -> Vec<u8> {
@@ -22,22 +22,18 @@ fn name(number: u16) -> String {
 #[test]
 fn all_shards_are_pulled_and_sized_and_a_missing_one_is_named() {
     for folder in ["", "Q4_K_M/"] {
-        let world = World::new();
+        let env = TestEnv::new();
         let upload = |number| {
-            world
-                .hub
+            env.hub
                 .put(&format!("{folder}{}", name(number)), shard(number, 3))
         };
         upload(2);
         upload(3);
-        assert_fails(
-            world.pull("Org/Model"),
-            &format!("lacks {folder}{}", name(1)),
-        );
-        assert_eq!(world.hub.downloads(".gguf"), 0);
+        assert_fails(env.pull("Org/Model"), &format!("lacks {folder}{}", name(1)));
+        assert_eq!(env.hub.downloads(".gguf"), 0);
 
         upload(1);
-        let model = world.pull("Org/Model").unwrap();
+        let model = env.pull("Org/Model").unwrap();
         let stored: Vec<_> = model.files().map(|path| fs::read(path).unwrap()).collect();
         assert_eq!(stored, [1, 2, 3].map(|number| shard(number, 3)));
         assert_eq!(model.bytes, stored.concat().len() as u64);
@@ -45,45 +41,45 @@ fn all_shards_are_pulled_and_sized_and_a_missing_one_is_named() {
 
         fs::remove_file(&model.shards[1]).unwrap();
         assert_fails(
-            world.store.find("Org/Model"),
+            env.store.find("Org/Model"),
             model.shards[1].to_str().unwrap(),
         );
-        assert_eq!(world.pull("Org/Model").unwrap(), model);
-        assert_eq!(world.hub.downloads(".gguf"), 4);
+        assert_eq!(env.pull("Org/Model").unwrap(), model);
+        assert_eq!(env.hub.downloads(".gguf"), 4);
     }
 }
 
 #[test]
 fn any_local_shard_stands_for_all() {
-    let world = World::new();
-    let paths = [1, 2, 3].map(|number| world.file(&name(number), &shard(number, 3)));
-    let model = world.pull(&paths[1]).unwrap();
+    let env = TestEnv::new();
+    let paths = [1, 2, 3].map(|number| env.file(&name(number), &shard(number, 3)));
+    let model = env.pull(&paths[1]).unwrap();
     assert_eq!(model.name, "m-Q4_K_M");
     assert_eq!(model.shards, paths.clone().map(std::path::PathBuf::from));
-    assert_eq!(world.store.list(), [model]);
+    assert_eq!(env.store.list(), [model]);
 
     fs::write(&paths[2], shard(2, 3)).unwrap();
-    assert_fails(world.store.find(&paths[0]), "is shard 2 of 3, not 3 of 3");
+    assert_fails(env.store.find(&paths[0]), "is shard 2 of 3, not 3 of 3");
     fs::remove_file(&paths[2]).unwrap();
     assert_fails(
-        world.store.find(&paths[0]),
+        env.store.find(&paths[0]),
         &format!("{} is missing", paths[2]),
     );
-    assert_fails(world.store.find("m-Q4_K_M"), &paths[2]);
+    assert_fails(env.store.find("m-Q4_K_M"), &paths[2]);
 }
 
 #[test]
 fn shards_that_cannot_be_served_are_refused() {
-    let world = World::new();
+    let env = TestEnv::new();
     for (name, count, expected) in [
         ("renamed.gguf", 3, "is one of 3 shards"),
         ("m-00001-of-00065.gguf", 65, "over the limit of 64"),
     ] {
-        assert_fails(world.pull(&world.file(name, &shard(1, count))), expected);
+        assert_fails(env.pull(&env.file(name, &shard(1, count))), expected);
     }
-    world.hub.put("m-Q4_K_M.gguf", shard(1, 3));
+    env.hub.put("m-Q4_K_M.gguf", shard(1, 3));
     assert_fails(
-        world.pull("Org/Model"),
+        env.pull("Org/Model"),
         "Org/Model/m-Q4_K_M.gguf is shard 1 of 3",
     );
 }

@@ -7,7 +7,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::Suite;
-use super::field::{Datum, Field};
+use super::field::{Field, FieldValue};
 use crate::expectation::{Expectation, canonical};
 use crate::schema::Schema;
 use crate::{Case, Fault, MAX_CASES, Problem, excerpt};
@@ -17,8 +17,8 @@ const MAX_IGNORED_NAMES: usize = 20;
 
 /// One case, as its format has read it.
 #[derive(Debug, Default)]
-pub struct Draft {
-    pub fields: Vec<(Field, Datum)>,
+pub struct RawCase {
+    pub fields: Vec<(Field, FieldValue)>,
     /// The names of what else it holds.
     pub ignored: Vec<String>,
 }
@@ -36,8 +36,8 @@ pub struct Builder {
 
 impl Builder {
     /// The error is a reason to read no further.
-    pub fn add(&mut self, line: usize, draft: Result<Draft, Fault>) -> Result<(), Problem> {
-        match draft.and_then(|draft| self.case(line, draft)) {
+    pub fn add(&mut self, line: usize, raw_case: Result<RawCase, Fault>) -> Result<(), Problem> {
+        match raw_case.and_then(|raw_case| self.case(line, raw_case)) {
             Ok(_) if self.cases.len() == MAX_CASES => return Err(Fault::TooMany.at(line)),
             Ok(case) => self.cases.push(case),
             Err(_) if self.problems.len() == MAX_PROBLEMS => return Err(Fault::More.at(line)),
@@ -62,7 +62,7 @@ impl Builder {
         })
     }
 
-    fn case(&mut self, line: usize, draft: Draft) -> Result<Case, Fault> {
+    fn case(&mut self, line: usize, raw_case: RawCase) -> Result<Case, Fault> {
         let mut case = Case {
             line,
             prompt: String::new(),
@@ -70,30 +70,30 @@ impl Builder {
             max_tokens: None,
             expectations: Vec::new(),
         };
-        for (field, datum) in draft.fields {
+        for (field, value) in raw_case.fields {
             let expected = &mut case.expectations;
             match field {
-                _ if datum.is_blank() => {}
-                Field::Prompt => case.prompt = text(field, datum)?,
-                Field::System => case.system = Some(text(field, datum)?),
-                Field::MaxTokens => case.max_tokens = Some(count(field, datum)?),
-                Field::Equals => expected.push(equals(datum)?),
-                Field::Contains => expected.extend(list(field, datum)?.map(Expectation::Contains)),
+                _ if value.is_blank() => {}
+                Field::Prompt => case.prompt = text(field, value)?,
+                Field::System => case.system = Some(text(field, value)?),
+                Field::MaxTokens => case.max_tokens = Some(count(field, value)?),
+                Field::Equals => expected.push(equals(value)?),
+                Field::Contains => expected.extend(list(field, value)?.map(Expectation::Contains)),
                 Field::Regex => {
-                    for pattern in list(field, datum)? {
+                    for pattern in list(field, value)? {
                         expected.push(Expectation::Regex(self.regex(pattern)?));
                     }
                 }
-                Field::Schema => expected.push(Expectation::Schema(self.schema(datum)?)),
+                Field::Schema => expected.push(Expectation::Schema(self.schema(value)?)),
             }
         }
         if case.prompt.is_empty() {
-            return Err(Fault::NoPrompt(draft.ignored));
+            return Err(Fault::NoPrompt(raw_case.ignored));
         }
         if case.expectations.is_empty() {
-            return Err(Fault::NoExpectation(draft.ignored));
+            return Err(Fault::NoExpectation(raw_case.ignored));
         }
-        for name in draft.ignored {
+        for name in raw_case.ignored {
             if self.ignored.len() < MAX_IGNORED_NAMES && !self.ignored.contains(&name) {
                 self.ignored.push(name);
             }
@@ -121,11 +121,13 @@ impl Builder {
         Ok(regex)
     }
 
-    fn schema(&mut self, datum: Datum) -> Result<Arc<Schema>, Fault> {
-        let text = match datum {
-            Datum::Text(text) => text,
-            Datum::Object(value) => value.to_string(),
-            Datum::Number(_) | Datum::List(_) => return Err(must(Field::Schema, "a JSON object")),
+    fn schema(&mut self, value: FieldValue) -> Result<Arc<Schema>, Fault> {
+        let text = match value {
+            FieldValue::Text(text) => text,
+            FieldValue::Object(value) => value.to_string(),
+            FieldValue::Number(_) | FieldValue::List(_) => {
+                return Err(must_be(Field::Schema, "a JSON object"));
+            }
         };
         if let Some(schema) = self.schemas.get(&text) {
             return Ok(Arc::clone(schema));
@@ -142,20 +144,20 @@ impl Builder {
     }
 }
 
-fn must(field: Field, rule: &'static str) -> Fault {
+fn must_be(field: Field, rule: &'static str) -> Fault {
     let field = field.name();
     Fault::Type { field, rule }
 }
 
-fn text(field: Field, datum: Datum) -> Result<String, Fault> {
-    match datum {
-        Datum::Text(text) | Datum::Number(text) => Ok(text),
-        Datum::List(_) | Datum::Object(_) => Err(must(field, "text")),
+fn text(field: Field, value: FieldValue) -> Result<String, Fault> {
+    match value {
+        FieldValue::Text(text) | FieldValue::Number(text) => Ok(text),
+        FieldValue::List(_) | FieldValue::Object(_) => Err(must_be(field, "text")),
     }
 }
 
-fn count(field: Field, datum: Datum) -> Result<u32, Fault> {
-    let text = text(field, datum).unwrap_or_default();
+fn count(field: Field, value: FieldValue) -> Result<u32, Fault> {
+    let text = text(field, value).unwrap_or_default();
     // A data frame makes floats of a column that has gaps. 1.000 may be a thousand, and is refused.
     let digits = [".0", ",0", ".00", ",00"]
         .iter()
@@ -163,23 +165,28 @@ fn count(field: Field, datum: Datum) -> Result<u32, Fault> {
     let count = digits.unwrap_or(text.trim()).parse().ok();
     count
         .filter(|&count| count > 0)
-        .ok_or(must(field, "a whole number above 0, such as 1024"))
+        .ok_or(must_be(field, "a whole number above 0, such as 1024"))
 }
 
-fn equals(datum: Datum) -> Result<Expectation, Fault> {
-    match datum {
-        Datum::Text(text) => Ok(Expectation::Equals(canonical(text.trim()))),
-        Datum::Number(number) => Ok(Expectation::EqualsNumber(number)),
-        Datum::Object(value) => Ok(Expectation::EqualsJson(value)),
-        Datum::List(_) => Err(Fault::EqualsList),
+fn equals(value: FieldValue) -> Result<Expectation, Fault> {
+    match value {
+        FieldValue::Text(text) => Ok(Expectation::Equals(canonical(text.trim()))),
+        FieldValue::Number(number) => Ok(Expectation::EqualsNumber(number)),
+        FieldValue::Object(value) => Ok(Expectation::EqualsJson(value)),
+        FieldValue::List(_) => Err(Fault::EqualsList),
     }
 }
 
-fn list(field: Field, datum: Datum) -> Result<impl Iterator<Item = String>, Fault> {
-    let items = match datum {
-        Datum::Text(text) | Datum::Number(text) => vec![text],
-        Datum::List(items) if !items.iter().any(String::is_empty) => items,
-        _ => return Err(must(field, "text, or a list of texts that are not empty")),
+fn list(field: Field, value: FieldValue) -> Result<impl Iterator<Item = String>, Fault> {
+    let items = match value {
+        FieldValue::Text(text) | FieldValue::Number(text) => vec![text],
+        FieldValue::List(items) if !items.iter().any(String::is_empty) => items,
+        _ => {
+            return Err(must_be(
+                field,
+                "text, or a list of texts that are not empty",
+            ));
+        }
     };
     Ok(items.into_iter().map(|item| canonical(&item)))
 }

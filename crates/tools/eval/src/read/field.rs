@@ -16,7 +16,7 @@ pub enum Field {
 }
 
 /// A name that ends so is about an expectation, and is not one: `schema_version`.
-const REMARKS: [&str; 6] = ["note", "notes", "comment", "id", "name", "version"];
+const METADATA_SUFFIXES: [&str; 6] = ["note", "notes", "comment", "id", "name", "version"];
 
 /// No field's name comes near it, and comparing names takes the square of their length.
 const MAX_NAME_BYTES: usize = 64;
@@ -58,9 +58,9 @@ impl Field {
     }
 
     /// The field that an unknown name was likely meant for. To ignore it would let answers pass.
-    pub fn resembled_by(name: &str) -> Option<Self> {
+    pub fn misspelt_as(name: &str) -> Option<Self> {
         let words = words(name);
-        if REMARKS.contains(&words.last()?.as_str()) {
+        if METADATA_SUFFIXES.contains(&words.last()?.as_str()) {
             return None;
         }
         let whole = words.concat();
@@ -80,7 +80,7 @@ impl Field {
             if let Some(twice) = field.filter(|_| fields.contains(&field)) {
                 return Err(Fault::Duplicate(twice.name()));
             }
-            if let (None, Some(meant)) = (field, Self::resembled_by(name)) {
+            if let (None, Some(meant)) = (field, Self::misspelt_as(name)) {
                 let (name, meant) = (name.into(), meant.name());
                 return Err(Fault::Misspelt { name, meant });
             }
@@ -102,7 +102,7 @@ fn words(name: &str) -> Vec<String> {
 
 /// What a cell or a key holds.
 #[derive(Debug)]
-pub enum Datum {
+pub enum FieldValue {
     Text(String),
     /// As it was written.
     Number(String),
@@ -110,7 +110,7 @@ pub enum Datum {
     Object(Value),
 }
 
-impl Datum {
+impl FieldValue {
     /// A table cannot leave a cell out, so in both formats a blank one counts as absent.
     pub fn is_blank(&self) -> bool {
         match self {

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::builder::{Builder, Draft};
-use super::field::{Datum, Field};
+use super::builder::{Builder, RawCase};
+use super::field::{Field, FieldValue};
 use super::newlines;
 use crate::{Fault, Problem};
 
@@ -37,7 +37,7 @@ pub fn read(text: &str, builder: &mut Builder) -> Result<(), Problem> {
                 let mut objects = serde_json::Deserializer::from_str(start).into_iter();
                 let object = objects.next().expect("there is a brace to read");
                 let Object(pairs) = object.map_err(|error| syntax(&error, line).at(line))?;
-                builder.add(line, draft(pairs))?;
+                builder.add(line, raw_case(pairs))?;
                 objects.byte_offset()
             }
             (Some(_), _) => return Err(Fault::NotAnObject.at(line)),
@@ -79,29 +79,29 @@ fn syntax(error: &serde_json::Error, line: usize) -> Fault {
     })
 }
 
-fn draft(pairs: Vec<(String, &RawValue)>) -> Result<Draft, Fault> {
+fn raw_case(pairs: Vec<(String, &RawValue)>) -> Result<RawCase, Fault> {
     let fields = Field::of_all(pairs.iter().map(|(name, _)| name.as_str()))?;
-    let mut draft = Draft::default();
+    let mut raw_case = RawCase::default();
     for ((name, raw), field) in pairs.into_iter().zip(fields) {
         match field {
-            Some(field) => draft.fields.push((field, datum(field, raw.get())?)),
-            None => draft.ignored.push(name),
+            Some(field) => raw_case.fields.push((field, value(field, raw.get())?)),
+            None => raw_case.ignored.push(name),
         }
     }
-    Ok(draft)
+    Ok(raw_case)
 }
 
-fn datum(field: Field, json: &str) -> Result<Datum, Fault> {
+fn value(field: Field, json: &str) -> Result<FieldValue, Fault> {
     let invalid = |error| Fault::Json(format!("{error} of {}", field.name()));
     Ok(match json.as_bytes() {
-        [b'{', ..] => Datum::Object(serde_json::from_str(json).map_err(invalid)?),
+        [b'{', ..] => FieldValue::Object(serde_json::from_str(json).map_err(invalid)?),
         [b'[', ..] => {
             let items: Vec<&RawValue> = serde_json::from_str(json).map_err(invalid)?;
             let items = items.iter().map(|item| scalar(item.get()));
-            Datum::List(items.collect::<Result<_, _>>().map_err(invalid)?)
+            FieldValue::List(items.collect::<Result<_, _>>().map_err(invalid)?)
         }
-        [b'-' | b'0'..=b'9', ..] => Datum::Number(json.into()),
-        _ => Datum::Text(scalar(json).map_err(invalid)?),
+        [b'-' | b'0'..=b'9', ..] => FieldValue::Number(json.into()),
+        _ => FieldValue::Text(scalar(json).map_err(invalid)?),
     })
 }
 

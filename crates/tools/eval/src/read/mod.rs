@@ -42,7 +42,7 @@ impl Suite {
     /// `path` is only for messages.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
         let path = path.into();
-        if let Some(kind) = text::other_kind(bytes) {
+        if let Some(kind) = text::non_text_format(bytes) {
             return Err(Error::NotText { path, kind });
         }
         if bytes.len() as u64 > MAX_FILE_BYTES {

@@ -1,7 +1,7 @@
 //! Cases as the rows of a table, under a header that names its columns.
 
-use super::builder::{Builder, Draft};
-use super::field::{Datum, Field};
+use super::builder::{Builder, RawCase};
+use super::field::{Field, FieldValue};
 use super::rows::{Row, Rows};
 use crate::{Fault, Problem};
 
@@ -51,19 +51,19 @@ pub fn read(text: &str, builder: &mut Builder) -> Result<(), Problem> {
         );
         builder.notes.push(note);
     }
-    let mut remarks = (0, 0);
+    let mut skipped = (0, 0);
     while let Some(row) = rows.next()? {
         // Tables that were joined repeat their header.
         if row.cells == header.cells {
             continue;
         }
-        match draft(&header, &fields, row.cells, rows.delimiter) {
+        match raw_case(&header, &fields, row.cells, rows.delimiter) {
             // Sheets are numbered further than they are filled, and have headings.
-            Ok(draft) if draft.fields.is_empty() => remarks = (remarks.0 + 1, row.line),
-            draft => builder.add(row.line, draft)?,
+            Ok(raw_case) if raw_case.fields.is_empty() => skipped = (skipped.0 + 1, row.line),
+            raw_case => builder.add(row.line, raw_case)?,
         }
     }
-    if let (count @ 1.., last) = remarks {
+    if let (count @ 1.., last) = skipped {
         builder.notes.push(format!(
             "skipping rows with neither a prompt nor an expectation: {count}, the last at line {last}"
         ));
@@ -77,7 +77,7 @@ impl<'a> Table<'a> {
         while titles.len() <= MAX_TITLES {
             let row = rows.next().ok()??;
             // A title may well be "Prompts", but a header has several columns.
-            let is_misspelt = |name: &String| Field::resembled_by(name) == Some(Field::Prompt);
+            let is_misspelt = |name: &String| Field::misspelt_as(name) == Some(Field::Prompt);
             if known(&row).any(|field| field == Field::Prompt)
                 || (known(&row).next().is_some() && row.cells.iter().any(is_misspelt))
             {
@@ -111,44 +111,44 @@ fn no_header(text: &str, first: usize, is_declared: bool) -> Problem {
     Fault::NoHeader(text.lines().nth(line - 1).unwrap_or_default().into()).at(line)
 }
 
-fn draft(
+fn raw_case(
     header: &Row,
     fields: &[Option<Field>],
     cells: Vec<String>,
     delimiter: char,
-) -> Result<Draft, Fault> {
-    let mut draft = Draft::default();
+) -> Result<RawCase, Fault> {
+    let mut raw_case = RawCase::default();
     let filled = (cells.into_iter().enumerate()).filter(|(_, cell)| !cell.trim().is_empty());
     for (column, cell) in filled {
         match fields.get(column) {
             None => return Err(Fault::ExtraCell { cell, delimiter }),
-            Some(&Some(field)) => draft.fields.push((field, datum(field, cell)?)),
+            Some(&Some(field)) => raw_case.fields.push((field, value(field, cell)?)),
             // A data frame's index has no name.
             Some(None) if header.cells[column].is_empty() => {
-                draft.ignored.push(format!("column {}", column + 1));
+                raw_case.ignored.push(format!("column {}", column + 1));
             }
-            Some(None) => draft.ignored.push(header.cells[column].clone()),
+            Some(None) => raw_case.ignored.push(header.cells[column].clone()),
         }
     }
-    Ok(draft)
+    Ok(raw_case)
 }
 
-fn datum(field: Field, cell: String) -> Result<Datum, Fault> {
+fn value(field: Field, cell: String) -> Result<FieldValue, Fault> {
     let is_between = |open, close| cell.starts_with(open) && cell.ends_with(close);
     match field {
         Field::Prompt if FORMULA_ERRORS.contains(&cell.as_str()) => Err(Fault::Formula(cell)),
-        Field::Equals if is_whole_number(&cell) => Ok(Datum::Number(cell)),
+        Field::Equals if is_whole_number(&cell) => Ok(FieldValue::Number(cell)),
         Field::Contains | Field::Regex => match serde_json::from_str(&cell) {
-            Ok(items) if cell.contains('"') => Ok(Datum::List(items)),
+            Ok(items) if cell.contains('"') => Ok(FieldValue::List(items)),
             // Python's lists, and a word processor's. In a regex they are classes of characters.
             _ if field == Field::Contains
                 && (is_between("['", "']") || is_between("[“", "”]") || is_between("[\"", "]")) =>
             {
                 Err(Fault::LooseList(cell))
             }
-            _ => Ok(Datum::Text(cell)),
+            _ => Ok(FieldValue::Text(cell)),
         },
-        _ => Ok(Datum::Text(cell)),
+        _ => Ok(FieldValue::Text(cell)),
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::{Fault, Problem};
 
 /// What the file is, if it is something that people pick in place of their CSV.
-pub fn other_kind(bytes: &[u8]) -> Option<&'static str> {
+pub fn non_text_format(bytes: &[u8]) -> Option<&'static str> {
     let kinds: [(&[u8], _); 6] = [
         (
             b"PK\x03\x04",

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::{Documents, Error, TOKENIZER};
+use super::{ConfigFiles, Error, TOKENIZER};
 
 /// All but the learnt vocabulary, whose form depends on the model's type.
 #[derive(Deserialize)]
@@ -54,8 +54,8 @@ pub(super) enum Merge {
 }
 
 impl Pipeline {
-    pub(super) fn read(documents: &Documents) -> Result<Option<Self>, Error> {
-        let pipeline: Option<Self> = documents.optional(TOKENIZER)?;
+    pub(super) fn read(configs: &ConfigFiles) -> Result<Option<Self>, Error> {
+        let pipeline: Option<Self> = configs.optional(TOKENIZER)?;
         let Some(Self { model, .. }) = &pipeline else {
             return Ok(None);
         };
@@ -86,12 +86,12 @@ impl Pipeline {
 }
 
 impl Bpe {
-    pub(super) fn read(documents: &Documents) -> Result<Self, Error> {
+    pub(super) fn read(configs: &ConfigFiles) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct File {
             model: Bpe,
         }
-        documents.required(TOKENIZER).map(|File { model }| model)
+        configs.required(TOKENIZER).map(|File { model }| model)
     }
 }
 

@@ -10,11 +10,11 @@ mod vocabulary;
 use serde_json::Value as Json;
 
 use super::config::Config;
-use super::documents::{SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG};
-use super::{Documents, Error, section};
+use super::config_files::{SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG};
+use super::{ConfigFiles, Error, section};
 use crate::gguf::Metadata;
 use json::{Bpe, Pipeline};
-use vocabulary::{Kind, Vocabulary};
+use vocabulary::{TokenType, Vocabulary};
 
 pub(super) struct Tokenizer {
     vocabulary: Vocabulary,
@@ -22,18 +22,18 @@ pub(super) struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(super) fn read(documents: &Documents, config: &Config) -> Result<Self, Error> {
-        let settings: Json = documents.optional(TOKENIZER_CONFIG)?.unwrap_or_default();
-        let pipeline = Pipeline::read(documents)?;
+    pub(super) fn read(configs: &ConfigFiles, config: &Config) -> Result<Self, Error> {
+        let settings: Json = configs.optional(TOKENIZER_CONFIG)?.unwrap_or_default();
+        let pipeline = Pipeline::read(configs)?;
         let mut vocabulary = Vocabulary::new(config.vocab_size);
         // Where there are both files, `tokenizer.model` may be a leftover or another format.
         let byte_level = pipeline.as_ref().filter(|it| !it.is_sentencepiece());
-        let mut metadata = match (byte_level, documents.bytes(SENTENCEPIECE), &pipeline) {
-            (Some(pipeline), ..) => byte_level_bpe(pipeline, documents, &mut vocabulary)?,
+        let mut metadata = match (byte_level, configs.bytes(SENTENCEPIECE), &pipeline) {
+            (Some(pipeline), ..) => byte_level_bpe(pipeline, configs, &mut vocabulary)?,
             (_, Some(file), pipeline) => {
-                sentencepiece::from_model(file, pipeline.as_ref(), documents, &mut vocabulary)?
+                sentencepiece::from_model(file, pipeline.as_ref(), configs, &mut vocabulary)?
             }
-            (.., Some(pipeline)) => sentencepiece::from_json(pipeline, documents, &mut vocabulary)?,
+            (.., Some(pipeline)) => sentencepiece::from_json(pipeline, configs, &mut vocabulary)?,
             _ => return Err(Error::MissingFile(TOKENIZER.into())),
         };
         vocabulary.add_from_settings(&settings);
@@ -45,10 +45,11 @@ impl Tokenizer {
         }
 
         let post_processor = pipeline.as_ref().map(|it| &it.post_processor);
-        let frame = special_tokens::Frame::read(post_processor, &settings, byte_level.is_none())?;
+        let bos_eos =
+            special_tokens::BosEos::read(post_processor, &settings, byte_level.is_none())?;
         let tokens = &vocabulary.texts;
         metadata.extend(special_tokens::metadata(
-            documents, config, &settings, &frame, tokens,
+            configs, config, &settings, &bos_eos, tokens,
         )?);
         Ok(Self {
             vocabulary,
@@ -72,14 +73,14 @@ impl Tokenizer {
 
 fn byte_level_bpe(
     pipeline: &Pipeline,
-    documents: &Documents,
+    configs: &ConfigFiles,
     vocabulary: &mut Vocabulary,
 ) -> Result<Metadata, Error> {
     let pre = pre_tokenizer::name(&pipeline.pre_tokenizer, pipeline.model.ignore_merges)?;
     let nfc = pipeline.normalizes_to_nfc()?;
-    let Bpe { vocab, merges } = Bpe::read(documents)?;
+    let Bpe { vocab, merges } = Bpe::read(configs)?;
     for (text, id) in vocab {
-        vocabulary.learn(id, text, Kind::Normal, 0.0)?;
+        vocabulary.set(id, text, TokenType::Normal, 0.0)?;
     }
     for token in &pipeline.added_tokens {
         vocabulary.check(token.id)?;

@@ -15,7 +15,7 @@ const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N
 /// Mistral's since NeMo: words also end where their case changes.
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-enum Step<'a> {
+enum Rule<'a> {
     SingleDigits,
     Split(&'a str),
     /// GPT-2's own splitting, then bytes to characters.
@@ -29,14 +29,14 @@ enum Step<'a> {
 /// for words that are in the vocabulary.
 pub(super) fn name(pre_tokenizer: &Json, ignore_merges: bool) -> Result<&'static str, Error> {
     let parts = flatten(pre_tokenizer, "pretokenizers");
-    let steps: Vec<_> = parts.iter().copied().map(step).collect();
-    match (&steps[..], ignore_merges) {
-        ([Step::Gpt2], false) => Ok("gpt-2"),
-        ([Step::SingleDigits, Step::Gpt2], false) => Ok("smollm"),
-        ([Step::Split(LLAMA3), Step::Bytes], true) => Ok("llama-bpe"),
-        ([Step::Split(LLAMA3), Step::Bytes], false) => Ok("dbrx"),
-        ([Step::Split(QWEN2), Step::Bytes], false) => Ok("qwen2"),
-        ([Step::Split(TEKKEN), Step::Bytes], true) => Ok("tekken"),
+    let rules: Vec<_> = parts.iter().copied().map(rule).collect();
+    match (&rules[..], ignore_merges) {
+        ([Rule::Gpt2], false) => Ok("gpt-2"),
+        ([Rule::SingleDigits, Rule::Gpt2], false) => Ok("smollm"),
+        ([Rule::Split(LLAMA3), Rule::Bytes], true) => Ok("llama-bpe"),
+        ([Rule::Split(LLAMA3), Rule::Bytes], false) => Ok("dbrx"),
+        ([Rule::Split(QWEN2), Rule::Bytes], false) => Ok("qwen2"),
+        ([Rule::Split(TEKKEN), Rule::Bytes], true) => Ok("tekken"),
         _ => {
             let kinds: Vec<_> = parts
                 .iter()
@@ -49,22 +49,22 @@ pub(super) fn name(pre_tokenizer: &Json, ignore_merges: bool) -> Result<&'static
     }
 }
 
-fn step(part: &Json) -> Step<'_> {
+fn rule(part: &Json) -> Rule<'_> {
     match part["type"].as_str() {
-        Some("Digits") if part["individual_digits"] == true => Step::SingleDigits,
+        Some("Digits") if part["individual_digits"] == true => Rule::SingleDigits,
         Some("ByteLevel") if part["add_prefix_space"] == false => {
             if part["use_regex"] == false {
-                Step::Bytes
+                Rule::Bytes
             } else {
-                Step::Gpt2
+                Rule::Gpt2
             }
         }
         Some("Split") if part["behavior"] == "Isolated" && part["invert"] != true => {
             part["pattern"]["Regex"]
                 .as_str()
-                .map_or(Step::Other, Step::Split)
+                .map_or(Rule::Other, Rule::Split)
         }
-        _ => Step::Other,
+        _ => Rule::Other,
     }
 }
 

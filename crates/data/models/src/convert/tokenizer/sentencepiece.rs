@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::json::{Bpe, Pipeline, flatten};
 use super::protobuf::{Field, fields};
-use super::vocabulary::{Kind, Vocabulary};
-use super::{Documents, Error, SENTENCEPIECE, section};
-use crate::convert::documents::ADDED_TOKENS;
+use super::vocabulary::{TokenType, Vocabulary};
+use super::{ConfigFiles, Error, SENTENCEPIECE, section};
+use crate::convert::config_files::ADDED_TOKENS;
 use crate::gguf::Metadata;
 
 /// Its fields take many times the file's size in memory. A million tokens fit.
@@ -30,7 +30,7 @@ const MODEL_TYPE_BPE: u64 = 2;
 pub(super) fn from_model(
     file: &[u8],
     pipeline: Option<&Pipeline>,
-    documents: &Documents,
+    configs: &ConfigFiles,
     vocabulary: &mut Vocabulary,
 ) -> Result<Metadata, Error> {
     let invalid = || {
@@ -45,7 +45,7 @@ pub(super) fn from_model(
         match field {
             (number::PIECES, Field::Bytes(message)) => {
                 let (text, kind, score) = piece(message).ok_or_else(invalid)?;
-                vocabulary.learn(id, text, kind, score)?;
+                vocabulary.set(id, text, kind, score)?;
                 id += 1;
             }
             (number::TRAINER, Field::Bytes(message)) => {
@@ -63,7 +63,7 @@ pub(super) fn from_model(
         return Err(Error::Unsupported(what.into()));
     }
 
-    let added: BTreeMap<String, u32> = documents.optional(ADDED_TOKENS)?.unwrap_or_default();
+    let added: BTreeMap<String, u32> = configs.optional(ADDED_TOKENS)?.unwrap_or_default();
     let listed = pipeline.into_iter().flat_map(|it| &it.added_tokens);
     let listed = listed.map(|token| (token.id, &token.content, token.special));
     for (id, text, special) in listed.chain(added.iter().map(|(text, &id)| (id, text, false))) {
@@ -77,10 +77,10 @@ pub(super) fn from_model(
 /// From a `tokenizer.json` alone. It has no scores, but its merges are in their order.
 pub(super) fn from_json(
     pipeline: &Pipeline,
-    documents: &Documents,
+    configs: &ConfigFiles,
     vocabulary: &mut Vocabulary,
 ) -> Result<Metadata, Error> {
-    let Bpe { vocab, merges } = Bpe::read(documents)?;
+    let Bpe { vocab, merges } = Bpe::read(configs)?;
     let mut scores = HashMap::new();
     for (rank, merge) in merges.into_iter().enumerate() {
         let text = merge.into_text().replacen(' ', "", 1);
@@ -89,9 +89,13 @@ pub(super) fn from_json(
     for (text, id) in vocab {
         let is_byte =
             text.len() == "<0xFF>".len() && text.starts_with("<0x") && text.ends_with('>');
-        let kind = if is_byte { Kind::Byte } else { Kind::Normal };
+        let kind = if is_byte {
+            TokenType::Byte
+        } else {
+            TokenType::Normal
+        };
         let score = scores.get(&text).copied().unwrap_or(-1e9);
-        vocabulary.learn(id, text, kind, score)?;
+        vocabulary.set(id, text, kind, score)?;
     }
     for token in &pipeline.added_tokens {
         vocabulary.add(token.id, &token.content, token.special);
@@ -129,17 +133,24 @@ fn metadata(adds_prefix: bool) -> Metadata {
     )
 }
 
-fn piece(message: &[u8]) -> Option<(String, Kind, f32)> {
-    let (mut text, mut kind, mut score) = (None, Kind::Normal, 0.0);
+fn piece(message: &[u8]) -> Option<(String, TokenType, f32)> {
+    let (mut text, mut kind, mut score) = (None, TokenType::Normal, 0.0);
     for field in fields(message)? {
         match field {
             (number::PIECE_TEXT, Field::Bytes(bytes)) => text = str::from_utf8(bytes).ok(),
             (number::PIECE_SCORE, Field::Float(value)) => score = value,
             // The engine took over these numbers. A user-defined piece is reached by merging.
             (number::PIECE_TYPE, Field::Integer(value)) => {
-                let mut kinds =
-                    [Kind::Unknown, Kind::Control, Kind::Unused, Kind::Byte].into_iter();
-                kind = kinds.find(|&it| it as u64 == value).unwrap_or(Kind::Normal);
+                let mut kinds = [
+                    TokenType::Unknown,
+                    TokenType::Control,
+                    TokenType::Unused,
+                    TokenType::Byte,
+                ]
+                .into_iter();
+                kind = kinds
+                    .find(|&it| it as u64 == value)
+                    .unwrap_or(TokenType::Normal);
             }
             _ => {}
         }

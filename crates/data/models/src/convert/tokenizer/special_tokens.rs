@@ -6,22 +6,22 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::json::flatten;
-use super::{Documents, Error, TOKENIZER_CONFIG, section};
+use super::{ConfigFiles, Error, TOKENIZER_CONFIG, section};
 use crate::convert::config::{Config, TokenIds};
-use crate::convert::documents::{CHAT_TEMPLATE, GENERATION_CONFIG};
+use crate::convert::config_files::{CHAT_TEMPLATE, GENERATION_CONFIG};
 use crate::gguf::Metadata;
 
 /// The tokens at which the engine stops, beside those that it knows by their text.
 const STOP_KEYS: [&str; 3] = ["eos_token_id", "eot_token_id", "eom_token_id"];
 
 pub(super) fn metadata(
-    documents: &Documents,
+    configs: &ConfigFiles,
     config: &Config,
     settings: &Json,
-    frame: &Frame,
+    bos_eos: &BosEos,
     tokens: &[String],
 ) -> Result<Metadata, Error> {
-    let generation: TokenIds = documents.optional(GENERATION_CONFIG)?.unwrap_or_default();
+    let generation: TokenIds = configs.optional(GENERATION_CONFIG)?.unwrap_or_default();
     let id_of = |text: &str| {
         (0..)
             .zip(tokens)
@@ -38,7 +38,7 @@ pub(super) fn metadata(
     let numbered = |json| ids(json).filter(|&id| (id as usize) < tokens.len());
 
     let mut stops: Vec<u32> = Vec::new();
-    stops.extend(frame.last.and_then(id_of));
+    stops.extend(bos_eos.last.and_then(id_of));
     stops.extend(named("eos_token"));
     stops.extend(numbered(&generation.eos_token_id));
     stops.extend(numbered(&config.token_ids.eos_token_id));
@@ -51,7 +51,7 @@ pub(super) fn metadata(
         ));
     };
     // Without a value, the engine would give this role to an arbitrary token.
-    let bos = frame
+    let bos = bos_eos
         .first
         .and_then(id_of)
         .or_else(|| named("bos_token"))
@@ -60,15 +60,15 @@ pub(super) fn metadata(
 
     let mut entries = vec![
         ("bos_token_id", bos.into()),
-        ("add_bos_token", frame.add_bos.into()),
-        ("add_eos_token", frame.add_eos.into()),
+        ("add_bos_token", bos_eos.add_bos.into()),
+        ("add_eos_token", bos_eos.add_eos.into()),
     ];
     entries.extend(STOP_KEYS.into_iter().zip(stops.into_iter().map(Into::into)));
     entries.extend(named("unk_token").map(|id| ("unknown_token_id", id.into())));
     entries.extend(named("pad_token").map(|id| ("padding_token_id", id.into())));
 
     let mut metadata = section("tokenizer.ggml", entries);
-    metadata.extend(chat_templates(documents, settings)?);
+    metadata.extend(chat_templates(configs, settings)?);
     Ok(metadata)
 }
 
@@ -81,14 +81,14 @@ fn ids(setting: &Json) -> impl Iterator<Item = u32> {
 }
 
 /// What the tokenizer puts around every text.
-pub(super) struct Frame<'a> {
+pub(super) struct BosEos<'a> {
     add_bos: bool,
     add_eos: bool,
     first: Option<&'a str>,
     last: Option<&'a str>,
 }
 
-impl<'a> Frame<'a> {
+impl<'a> BosEos<'a> {
     /// A template in `tokenizer.json` decides. Without one, `tokenizer_config.json` does.
     pub(super) fn read(
         post_processor: Option<&'a Json>,
@@ -135,7 +135,7 @@ impl<'a> Frame<'a> {
 }
 
 /// The default template, and the one for tools if there is one. A base model has neither.
-fn chat_templates(documents: &Documents, settings: &Json) -> Result<Metadata, Error> {
+fn chat_templates(configs: &ConfigFiles, settings: &Json) -> Result<Metadata, Error> {
     let setting = &settings["chat_template"];
     let listed = |name: &str| {
         let entry = setting
@@ -144,7 +144,7 @@ fn chat_templates(documents: &Documents, settings: &Json) -> Result<Metadata, Er
             .find(|entry| entry["name"] == name)?;
         entry["template"].as_str()
     };
-    let file = documents.text(CHAT_TEMPLATE)?;
+    let file = configs.text(CHAT_TEMPLATE)?;
     let templates = [
         (
             "chat_template",

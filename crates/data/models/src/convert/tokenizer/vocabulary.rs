@@ -6,11 +6,11 @@ use super::Error;
 
 /// Scores of tokens that no merge makes, as llama.cpp's converter gives them.
 const ADDED_SCORE: f32 = -1000.0;
-const FILLER_SCORE: f32 = -10_000.0;
+const PADDING_SCORE: f32 = -10_000.0;
 
 /// The engine's `enum llama_token_type`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum TokenType {
     Normal = 1,
     Unknown = 2,
     Control = 3,
@@ -21,7 +21,7 @@ pub(super) enum Kind {
 
 pub(super) struct Vocabulary {
     pub(super) texts: Vec<String>,
-    pub(super) kinds: Vec<Kind>,
+    pub(super) kinds: Vec<TokenType>,
     /// SentencePiece makes the merge with the highest score first.
     pub(super) scores: Vec<f32>,
 }
@@ -31,8 +31,8 @@ impl Vocabulary {
     pub(super) fn new(rows: u32) -> Self {
         Self {
             texts: (0..rows).map(|id| format!("[PAD{id}]")).collect(),
-            kinds: vec![Kind::Unused; rows as usize],
-            scores: vec![FILLER_SCORE; rows as usize],
+            kinds: vec![TokenType::Unused; rows as usize],
+            scores: vec![PADDING_SCORE; rows as usize],
         }
     }
 
@@ -46,15 +46,15 @@ impl Vocabulary {
     }
 
     pub(super) fn is_free(&self, id: u32) -> bool {
-        self.kinds.get(id as usize) == Some(&Kind::Unused)
+        self.kinds.get(id as usize) == Some(&TokenType::Unused)
     }
 
     /// A token that the tokenizer was trained to have.
-    pub(super) fn learn(
+    pub(super) fn set(
         &mut self,
         id: u32,
         text: String,
-        kind: Kind,
+        kind: TokenType,
         score: f32,
     ) -> Result<(), Error> {
         self.check(id)?;
@@ -66,15 +66,15 @@ impl Vocabulary {
     /// A token that is matched whole. Trainers often add one for padding, and give it no row.
     pub(super) fn add(&mut self, id: u32, text: &str, special: bool) {
         // Publishers leave many of these unmarked, and they would then show in answers.
-        let framed = |(start, end)| text.starts_with(start) && text.ends_with(end);
-        let marker = text == "<pad>" || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(framed);
+        let enclosed = |(start, end)| text.starts_with(start) && text.ends_with(end);
+        let marker = text == "<pad>" || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(enclosed);
         let (text, kind) = if special || marker {
-            (text.to_owned(), Kind::Control)
+            (text.to_owned(), TokenType::Control)
         } else {
             // The engine looks for it in the raw text.
-            (text.replace('▁', " "), Kind::UserDefined)
+            (text.replace('▁', " "), TokenType::UserDefined)
         };
-        drop(self.learn(id, text, kind, ADDED_SCORE));
+        drop(self.set(id, text, kind, ADDED_SCORE));
     }
 
     /// The tokens that `tokenizer_config.json` adds. It has the last word.

@@ -37,7 +37,7 @@ pub(crate) struct Choice<'a> {
 
 /// How well a file's name fits a tag, best first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Fit {
+enum TagMatch {
     WholeName,
     Plain,
     Variant,
@@ -63,8 +63,8 @@ pub(crate) fn choose<'a>(
         .iter()
         .filter_map(Candidate::new)
         .partition(|candidate| candidate.stem.contains(projector::MARK));
-    models.sort_by_key(Candidate::set);
-    models.dedup_by_key(|model| model.set());
+    models.sort_by_key(Candidate::shard_set);
+    models.dedup_by_key(|model| model.shard_set());
 
     let tag = tag.unwrap_or_else(|| default_tag(&models));
     let model = best(repository, &models, tag)?;
@@ -79,7 +79,7 @@ pub(crate) fn choose<'a>(
 }
 
 fn default_tag<'a>(models: &'a [Candidate]) -> &'a str {
-    let present = |tag: &&str| models.iter().any(|model| model.fit(tag).is_some());
+    let present = |tag: &&str| models.iter().any(|model| model.match_tag(tag).is_some());
     match (PREFERRED.into_iter().find(present), models) {
         (Some(tag), _) => tag,
         (None, [only]) => &only.stem,
@@ -94,7 +94,7 @@ fn best<'m, 'a>(
 ) -> Result<&'m Candidate<'a>, Error> {
     let rank = |model: &Candidate| {
         let in_folder = !model.folder.is_empty();
-        Some((model.fit(tag)?, model.shard.is_some(), in_folder))
+        Some((model.match_tag(tag)?, model.shard.is_some(), in_folder))
     };
     let best_rank = models.iter().filter_map(rank).min();
     let best: Vec<_> = models
@@ -134,7 +134,7 @@ impl<'a> Candidate<'a> {
     }
 
     /// What the shards of one model have in common.
-    fn set(&self) -> (&'a str, u64) {
+    fn shard_set(&self) -> (&'a str, u64) {
         let whole = (self.file.path.as_str(), 0);
         self.shard.map_or(whole, |name| (name.prefix, name.count))
     }
@@ -150,28 +150,31 @@ impl<'a> Candidate<'a> {
             .collect()
     }
 
-    fn fit(&self, tag: &str) -> Option<Fit> {
+    fn match_tag(&self, tag: &str) -> Option<TagMatch> {
         if let Some((folder, stem)) = tag.rsplit_once('/') {
             let is_it = self.folder.eq_ignore_ascii_case(folder) && self.stem == stem;
-            return is_it.then_some(Fit::WholeName);
+            return is_it.then_some(TagMatch::WholeName);
         }
         // A draft is not the model, so only its whole name picks it.
         if DRAFTS.iter().any(|word| self.stem.starts_with(word)) {
-            return (self.stem == tag).then_some(Fit::WholeName);
+            return (self.stem == tag).then_some(TagMatch::WholeName);
         }
-        let fit_at = |(start, _)| {
+        let match_at = |(start, _)| {
             let (before, after) = (&self.stem[..start], &self.stem[start + tag.len()..]);
             // `F16` is not `BF16`, and `Q4_K` is not `Q4_K_M`.
             let starts_word = before.is_empty() || before.ends_with(SEPARATORS);
             let ends_word = after.is_empty() || after.starts_with(['-', '.']);
             let word_before = before.rsplit(SEPARATORS).nth(1).unwrap_or("");
             (starts_word && ends_word).then(|| match (before, after) {
-                ("", "") => Fit::WholeName,
-                (_, "") if !VARIANTS.contains(&word_before) => Fit::Plain,
-                _ => Fit::Variant,
+                ("", "") => TagMatch::WholeName,
+                (_, "") if !VARIANTS.contains(&word_before) => TagMatch::Plain,
+                _ => TagMatch::Variant,
             })
         };
-        let by_name = self.stem.match_indices(tag).filter_map(fit_at).min();
-        by_name.or(self.folder.eq_ignore_ascii_case(tag).then_some(Fit::Folder))
+        let by_name = self.stem.match_indices(tag).filter_map(match_at).min();
+        by_name.or(self
+            .folder
+            .eq_ignore_ascii_case(tag)
+            .then_some(TagMatch::Folder))
     }
 }

@@ -14,7 +14,7 @@ pub(super) fn best<'a>(model: &Candidate, projectors: &[Candidate<'a>]) -> Optio
     let rank = |projector: &&Candidate| {
         let precision = PRECISIONS
             .iter()
-            .position(|tag| projector.fit(tag).is_some());
+            .position(|tag| projector.match_tag(tag).is_some());
         let shared = words(projector).filter(|&word| words(model).any(|other| other == word));
         (
             projector.folder != model.folder,

@@ -3,47 +3,47 @@
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::documents::{GENERATION_CONFIG, POOLING};
-use super::{Documents, Error, section};
+use super::config_files::{GENERATION_CONFIG, POOLING};
+use super::{ConfigFiles, Error, section};
 use crate::gguf::{Metadata, Value};
 use crate::task::pooling;
 
-/// Qwen 3's rerankers were trained to answer this with one of [`VERDICTS`].
+/// Qwen 3's rerankers were trained to answer this with one of [`LABELS`].
 const RERANK_PROMPT: &str = "<|im_start|>system\nJudge whether the Document meets the requirements \
     based on the Query and the Instruct provided. Note that the answer can only be \"yes\" or \
     \"no\".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant \
     passages that answer the query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n\
     <|im_start|>assistant\n<think>\n\n</think>\n\n";
-const VERDICTS: [&str; 2] = ["yes", "no"];
+const LABELS: [&str; 2] = ["yes", "no"];
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Purpose {
+pub(super) enum TaskConfig {
     Generation,
     Embedding {
         pooling: u32,
     },
-    /// The ids of the [`VERDICTS`].
+    /// The ids of the [`LABELS`].
     Reranking {
-        verdicts: [u64; 2],
+        label_ids: [u64; 2],
     },
 }
 
-impl Purpose {
+impl TaskConfig {
     pub(super) fn read(
         name: &str,
-        documents: &Documents,
+        configs: &ConfigFiles,
         tokens: &[String],
     ) -> Result<Self, Error> {
         if name.to_ascii_lowercase().contains("qwen3-reranker") {
             let id = |word| (0..).zip(tokens).find(|(_, token)| *token == word);
-            return match VERDICTS.map(id) {
+            return match LABELS.map(id) {
                 [Some((yes, _)), Some((no, _))] => Ok(Self::Reranking {
-                    verdicts: [yes, no],
+                    label_ids: [yes, no],
                 }),
                 _ => Err(Error::Unsupported("a reranker without yes and no".into())),
             };
         }
-        let Some(settings) = documents.optional::<Json>(POOLING)? else {
+        let Some(settings) = configs.optional::<Json>(POOLING)? else {
             return Ok(Self::Generation);
         };
         // The sentence-transformers library has had two ways to say it.
@@ -62,17 +62,15 @@ impl Purpose {
     pub(super) fn metadata(
         self,
         architecture: &str,
-        documents: &Documents,
+        configs: &ConfigFiles,
     ) -> Result<Metadata, Error> {
         Ok(match self {
-            Self::Generation => {
-                sampling(&documents.optional(GENERATION_CONFIG)?.unwrap_or_default())
-            }
+            Self::Generation => sampling(&configs.optional(GENERATION_CONFIG)?.unwrap_or_default()),
             Self::Embedding { pooling } => {
                 section(architecture, [("pooling_type", pooling.into())])
             }
             Self::Reranking { .. } => {
-                let labels = VERDICTS.map(String::from).to_vec();
+                let labels = LABELS.map(String::from).to_vec();
                 let entries = [
                     ("pooling_type", pooling::RANK.into()),
                     ("classifier.output_labels", labels.into()),

@@ -15,19 +15,19 @@ use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_sig
 /// Starts a trusted tool, **unconfined**. It gets `SIGTERM` when this process ends, however that
 /// happens, which lets it stop its own children.
 pub fn spawn_tethered(mut command: Command) -> io::Result<Child> {
-    let tether = Tether::new(Signal::TERM);
+    let death_signal = DeathSignal::new(Signal::TERM);
     // SAFETY: only the child can ask for its death signal. `attach` is async-signal-safe.
-    unsafe { command.pre_exec(move || tether.attach()) };
+    unsafe { command.pre_exec(move || death_signal.attach()) };
     spawn(command)
 }
 
 /// Made in the parent, attached in the child.
-pub(super) struct Tether {
+pub(super) struct DeathSignal {
     parent: Pid,
     signal: Signal,
 }
 
-impl Tether {
+impl DeathSignal {
     pub fn new(signal: Signal) -> Self {
         let parent = getpid();
         Self { parent, signal }

@@ -1,7 +1,7 @@
 //! What the child does to itself between fork and exec.
 //!
 //! Another thread may have held any lock at the fork, the allocator's included, so everything
-//! reached from [`Entry::enter`] must be async-signal-safe.
+//! reached from [`ChildSetup::run`] must be async-signal-safe.
 
 use std::convert::Infallible;
 use std::io;
@@ -16,68 +16,68 @@ use rustix::thread::{
 
 use super::bpf::Filter;
 use super::checked;
+use super::death_signal::DeathSignal;
 use super::exec::Exec;
 use super::files::Ruleset;
-use super::tether::Tether;
 
 /// All that the child needs, prepared by the parent.
-pub(super) struct Entry {
+pub(super) struct ChildSetup {
     pub cpus: Option<CpuSet>,
-    pub tether: Tether,
+    pub death_signal: DeathSignal,
     pub inherited: Vec<OwnedFd>,
     pub ruleset: Option<Ruleset>,
     pub filter: Option<Filter>,
     pub exec: Exec,
 }
 
-impl Entry {
+impl ChildSetup {
     /// Confines this process and replaces it with the program.
-    pub fn enter(&mut self) -> io::Result<Infallible> {
-        Step::Session.check(setsid())?;
+    pub fn run(&mut self) -> io::Result<Infallible> {
+        SetupStep::Session.check(setsid())?;
         if let Some(cpus) = &self.cpus {
-            Step::Cpus.check(sched_setaffinity(None, cpus))?;
+            SetupStep::Cpus.check(sched_setaffinity(None, cpus))?;
         }
-        Step::CoreDumps.check(forbid_core_dumps())?;
-        Step::Descriptors.check(keep_only(&self.inherited))?;
-        Step::Privileges.check(drop_privileges())?;
+        SetupStep::CoreDumps.check(forbid_core_dumps())?;
+        SetupStep::Descriptors.check(keep_only(&self.inherited))?;
+        SetupStep::Privileges.check(drop_privileges())?;
         // After the privileges, as a change of credentials can undo it.
-        Step::Tether.check(self.tether.attach())?;
+        SetupStep::DeathSignal.check(self.death_signal.attach())?;
         if let Some(ruleset) = &self.ruleset {
-            Step::Landlock.check(ruleset.enforce())?;
+            SetupStep::Landlock.check(ruleset.enforce())?;
         }
         // Last, as it forbids most of the above.
         if let Some(filter) = &mut self.filter {
-            Step::Seccomp.check(filter.enforce())?;
+            SetupStep::Seccomp.check(filter.enforce())?;
         }
         self.exec.run()
     }
 }
 
-/// A part of [`Entry::enter`] that can fail.
+/// A part of [`ChildSetup::run`] that can fail.
 ///
 /// The standard library carries one error number from the child to the parent. The step rides in
 /// its upper half, so that the user learns more than "Operation not permitted".
 #[derive(Clone, Copy)]
-pub(super) enum Step {
+pub(super) enum SetupStep {
     Session = 1,
     Cpus,
     CoreDumps,
     Descriptors,
     Privileges,
-    Tether,
+    DeathSignal,
     Landlock,
     Seccomp,
 }
 
-impl Step {
+impl SetupStep {
     const SHIFT: u32 = 16;
     const NAMES: [(Self, &str); 8] = [
         (Self::Session, "start a session"),
         (Self::Cpus, "keep it off the reserved cores"),
         (Self::CoreDumps, "turn core dumps off"),
-        (Self::Descriptors, "withhold our descriptors"),
+        (Self::Descriptors, "mark our descriptors close-on-exec"),
         (Self::Privileges, "drop privileges"),
-        (Self::Tether, "tie its life to ours"),
+        (Self::DeathSignal, "set the parent-death signal"),
         (Self::Landlock, "apply the Landlock rules"),
         (Self::Seccomp, "apply the seccomp filter"),
     ];
@@ -171,11 +171,11 @@ mod tests {
 
     #[test]
     fn a_step_and_its_cause_fit_in_one_error_number() {
-        for (step, name) in Step::NAMES {
+        for (step, name) in SetupStep::NAMES {
             let error = step.check::<()>(Err(Errno::TOOBIG)).unwrap_err();
-            let (decoded, cause) = Step::decode(&error).unwrap();
+            let (decoded, cause) = SetupStep::decode(&error).unwrap();
             assert_eq!((decoded, cause.raw_os_error()), (name, Some(libc::E2BIG)));
         }
-        assert!(Step::decode(&Errno::NOENT.into()).is_none());
+        assert!(SetupStep::decode(&Errno::NOENT.into()).is_none());
     }
 }

@@ -27,7 +27,7 @@ const WINDOW_PERIODS: [(u64, &str); 6] = [
 const RECURRENT: [&str; 3] = ["ssm_", "time_mix", "shortconv"];
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Layer {
+pub(crate) struct LayerCache {
     /// The values kept for each token.
     keys: f64,
     values: f64,
@@ -35,21 +35,21 @@ pub(crate) struct Layer {
     /// The bytes of a recurrent state.
     state: f64,
     /// The query heads that read each of its heads.
-    pub readers: f64,
+    pub query_heads: f64,
 }
 
-impl Layer {
+impl LayerCache {
     /// The bytes that it holds for one request.
-    pub fn held(&self, setup: &Setup) -> f64 {
+    pub fn allocated(&self, setup: &Setup) -> f64 {
         let ctx = f64::from(setup.ctx);
-        let window = self.window.filter(|_| !setup.whole_windows);
+        let window = self.window.filter(|_| !setup.swa_full);
         let cells = window.map_or(ctx, |window| ctx.min(window + f64::from(setup.batch)));
         self.state + self.cell(setup) * (cells / CELL_STEP).ceil() * CELL_STEP
     }
 
     /// The bytes of it in a checkpoint, which holds what cannot be rolled back.
-    pub fn saved(&self, setup: &Setup) -> f64 {
-        let window = self.window.filter(|_| !setup.whole_windows);
+    pub fn checkpoint(&self, setup: &Setup) -> f64 {
+        let window = self.window.filter(|_| !setup.swa_full);
         self.state + self.cell(setup) * window.map_or(0.0, |window| window.min(setup.ctx.into()))
     }
 
@@ -63,15 +63,15 @@ impl Layer {
     }
 }
 
-pub(crate) fn layers(header: &Header, blocks: usize) -> Vec<Layer> {
-    let keys = Keys(header);
-    if keys.at("attention.causal", 0) == Some(0.0) {
+pub(crate) fn layers(header: &Header, blocks: usize) -> Vec<LayerCache> {
+    let params = Hyperparameters(header);
+    if params.at("attention.causal", 0) == Some(0.0) {
         return Vec::new();
     }
     let layers_with = |parts: &[&str]| -> HashSet<usize> {
         let names = header.tensors.iter().map(|tensor| tensor.name.as_str());
-        let places = names.filter_map(|name| name.strip_prefix("blk.")?.split_once('.'));
-        places
+        let parsed = names.filter_map(|name| name.strip_prefix("blk.")?.split_once('.'));
+        parsed
             .filter(|(_, name)| parts.iter().any(|part| name.starts_with(part)))
             .filter_map(|(layer, _)| layer.parse().ok())
             .collect()
@@ -83,17 +83,17 @@ pub(crate) fn layers(header: &Header, blocks: usize) -> Vec<Layer> {
         .saturating_sub(number("attention.shared_kv_layers"))
         .saturating_sub(number("nextn_predict_layers"));
     let layer = |(index, _)| match (recurrent.contains(&index), attending.contains(&index)) {
-        (false, _) => keys.attention(index),
-        (true, true) => keys.with_state(keys.attention(index)),
-        (true, false) => keys.with_state(Layer::default()),
+        (false, _) => params.attention(index),
+        (true, true) => params.with_state(params.attention(index)),
+        (true, false) => params.with_state(LayerCache::default()),
     };
     (0..count).enumerate().map(layer).collect()
 }
 
 /// The hyperparameters, each of which is one value or a list with one for each layer.
-struct Keys<'a>(&'a Header);
+struct Hyperparameters<'a>(&'a Header);
 
-impl Keys<'_> {
+impl Hyperparameters<'_> {
     fn get(&self, key: &str) -> Option<&Value> {
         let architecture = self.0.architecture()?;
         self.0.metadata.get(&format!("{architecture}.{key}"))
@@ -110,7 +110,7 @@ impl Keys<'_> {
         Some(number as f64)
     }
 
-    fn attention(&self, layer: usize) -> Layer {
+    fn attention(&self, layer: usize) -> LayerCache {
         let number = |key: &str| self.at(key, layer);
         let queries = number("attention.head_count").unwrap_or(0.0);
         let heads = number("attention.head_count_kv").unwrap_or(queries);
@@ -124,7 +124,7 @@ impl Keys<'_> {
         };
         // Latent attention keeps its values inside its keys.
         let is_latent = number("attention.key_length_mla").is_some();
-        Layer {
+        LayerCache {
             keys: heads * length("key"),
             values: if is_latent {
                 0.0
@@ -133,7 +133,7 @@ impl Keys<'_> {
             },
             window,
             state: 0.0,
-            readers: (queries / heads.max(1.0)).max(1.0),
+            query_heads: (queries / heads.max(1.0)).max(1.0),
         }
     }
 
@@ -153,16 +153,16 @@ impl Keys<'_> {
     }
 
     /// Adds the state of whichever kind the model has: Mamba's, RWKV's or a short convolution's.
-    fn with_state(&self, layer: Layer) -> Layer {
+    fn with_state(&self, layer: LayerCache) -> LayerCache {
         let number = |key| self.at(key, 0).unwrap_or(0.0);
         let history = |key| (number(key) - 1.0).max(0.0);
         let (inner, state) = (number("ssm.inner_size"), number("ssm.state_size"));
         let channels = inner + 2.0 * number("ssm.group_count") * state;
         let mamba = inner * state + history("ssm.conv_kernel") * channels;
         let rows = number("wkv.head_size") + history("shortconv.l_cache");
-        Layer {
+        LayerCache {
             state: 4.0 * (mamba + rows * number("embedding_length")),
-            readers: layer.readers.max(1.0),
+            query_heads: layer.query_heads.max(1.0),
             ..layer
         }
     }

@@ -6,53 +6,56 @@ use super::config::Config;
 use super::family::ExpertNames;
 use super::safetensors::{self, Shards};
 use super::tensor::{Data, Precision, Rows, Tensor};
-use super::{Error, Plan, Purpose};
+use super::{Conversion, Error, TaskConfig};
 
 /// What picks the experts for a token.
 const ROUTER: &str = "ffn_gate_inp.weight";
 
 /// Finds every tensor that the plan calls for. One that is missing, misshapen or left over is an
 /// error, since the model would load and then talk nonsense.
-pub(super) fn select<'a>(plan: &'a Plan, shards: &'a Shards) -> Result<Vec<Tensor<'a>>, Error> {
-    let config = &plan.config;
+pub(super) fn map_tensors<'a>(
+    conversion: &'a Conversion,
+    shards: &'a Shards,
+) -> Result<Vec<Tensor<'a>>, Error> {
+    let config = &conversion.config;
     // A checkpoint that was saved without its head has no such prefix.
     let short = |name: &'a String| name.strip_prefix("model.").unwrap_or(name);
-    let unclaimed = shards.0.iter().map(|(name, tensor)| (short(name), tensor));
-    let mut selection = Selection {
+    let unused = shards.0.iter().map(|(name, tensor)| (short(name), tensor));
+    let mut map = TensorMap {
         config,
-        precision: plan.precision,
-        unclaimed: unclaimed.collect(),
+        precision: conversion.precision,
+        unused: unused.collect(),
         tensors: Vec::new(),
     };
-    selection.all(plan.purpose)?;
+    map.all(conversion.task)?;
     if let Some(divisors) = config.rope.divisors(config.head_size) {
         let shape = [divisors.len() as u64];
-        selection.add("rope_freqs.weight".into(), &shape, Data::Computed(divisors));
+        map.add("rope_freqs.weight".into(), &shape, Data::Computed(divisors));
     }
 
     // Old checkpoints store the rotary frequencies, which the engine computes.
-    let mut left_over = selection.unclaimed.into_keys();
+    let mut left_over = map.unused.into_keys();
     match left_over.find(|name| !name.ends_with(".rotary_emb.inv_freq")) {
         Some(name) => Err(Error::tensor(
             name,
             format!("is no part of a {}", config.family.class),
         )),
-        None => Ok(selection.tensors),
+        None => Ok(map.tensors),
     }
 }
 
-struct Selection<'a> {
+struct TensorMap<'a> {
     config: &'a Config,
     precision: Precision,
-    unclaimed: BTreeMap<&'a str, &'a safetensors::Tensor>,
+    unused: BTreeMap<&'a str, &'a safetensors::Tensor>,
     tensors: Vec<Tensor<'a>>,
 }
 
-impl<'a> Selection<'a> {
-    fn all(&mut self, purpose: Purpose) -> Result<(), Error> {
+impl<'a> TensorMap<'a> {
+    fn all(&mut self, task: TaskConfig) -> Result<(), Error> {
         let hidden = self.config.hidden_size.into();
         let table = [self.config.vocab_size.into(), hidden];
-        let mut head = self.claim("embed_tokens.weight", &table)?;
+        let mut head = self.take("embed_tokens.weight", &table)?;
         self.add_stored("token_embd.weight".into(), head, Rows::InOrder);
         for layer in 0..self.config.layers {
             self.layer(&format!("layers.{layer}"), &format!("blk.{layer}"))?;
@@ -60,14 +63,14 @@ impl<'a> Selection<'a> {
         self.module("norm", "output_norm", &[hidden], Rows::InOrder)?;
 
         // The engine uses the input embeddings where it finds no output matrix.
-        let optional = self.config.tied_embeddings || matches!(purpose, Purpose::Embedding { .. });
-        let own_head = !optional || self.unclaimed.contains_key("lm_head.weight");
+        let optional = self.config.tied_embeddings || matches!(task, TaskConfig::Embedding { .. });
+        let own_head = !optional || self.unused.contains_key("lm_head.weight");
         if own_head {
-            head = self.claim("lm_head.weight", &table)?;
+            head = self.take("lm_head.weight", &table)?;
         }
-        match purpose {
-            Purpose::Reranking { verdicts } => {
-                let data = Data::Stored(vec![head], Rows::Only(verdicts));
+        match task {
+            TaskConfig::Reranking { label_ids } => {
+                let data = Data::Stored(vec![head], Rows::Only(label_ids));
                 self.add("cls.output.weight".into(), &[2, hidden], data);
             }
             _ if own_head => self.add_stored("output.weight".into(), head, Rows::InOrder),
@@ -136,7 +139,7 @@ impl<'a> Selection<'a> {
             self.config.experts.count.into(),
             self.config.experts.size.into(),
         );
-        let router = self.claim(&format!("{from}.gate.weight"), &[count, hidden])?;
+        let router = self.take(&format!("{from}.gate.weight"), &[count, hidden])?;
         self.add_stored(format!("{to}.{ROUTER}"), router, Rows::InOrder);
 
         let ours = [
@@ -147,7 +150,7 @@ impl<'a> Selection<'a> {
         for (theirs, (ours, rows, columns)) in names.gate_up_down.into_iter().zip(ours) {
             let sources = (0..count)
                 .map(|expert| format!("{from}.experts.{expert}.{theirs}.weight"))
-                .map(|name| self.claim(&name, &[rows, columns]))
+                .map(|name| self.take(&name, &[rows, columns]))
                 .collect::<Result<_, _>>()?;
             let data = Data::Stored(sources, Rows::InOrder);
             self.add(
@@ -161,22 +164,22 @@ impl<'a> Selection<'a> {
 
     /// A weight, and its bias if it has one.
     fn module(&mut self, from: &str, to: &str, shape: &[u64], rows: Rows) -> Result<(), Error> {
-        let weight = self.claim(&format!("{from}.weight"), shape)?;
+        let weight = self.take(&format!("{from}.weight"), shape)?;
         self.add_stored(format!("{to}.weight"), weight, rows);
         let bias = format!("{from}.bias");
-        if shape.len() == 2 && self.unclaimed.contains_key(bias.as_str()) {
-            let bias = self.claim(&bias, &shape[..1])?;
+        if shape.len() == 2 && self.unused.contains_key(bias.as_str()) {
+            let bias = self.take(&bias, &shape[..1])?;
             self.add_stored(format!("{to}.bias"), bias, rows);
         }
         Ok(())
     }
 
-    fn claim(&mut self, name: &str, shape: &[u64]) -> Result<&'a safetensors::Tensor, Error> {
-        let source = self.unclaimed.remove(name);
+    fn take(&mut self, name: &str, shape: &[u64]) -> Result<&'a safetensors::Tensor, Error> {
+        let source = self.unused.remove(name);
         let source = source.ok_or_else(|| Error::tensor(name, "is missing"))?;
         if source.shape != shape {
-            let flaw = format!("has the shape {:?} instead of {shape:?}", source.shape);
-            return Err(Error::tensor(name, flaw));
+            let reason = format!("has the shape {:?} instead of {shape:?}", source.shape);
+            return Err(Error::tensor(name, reason));
         }
         Ok(source)
     }

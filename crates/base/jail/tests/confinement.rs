@@ -216,8 +216,8 @@ fn signals_and_limits_only_itself() {
 }
 
 #[test]
-fn cannot_cut_its_tether() {
-    assert_stopped(&Folder::new(), &["untether"], EPERM);
+fn cannot_clear_its_parent_death_signal() {
+    assert_stopped(&Folder::new(), &["clear-death-signal"], EPERM);
 }
 
 #[test]

@@ -30,16 +30,16 @@ const ALL: [&str; 9] = [
 
 /// The contents of those that a repository has.
 #[derive(Debug)]
-pub(crate) struct Documents(BTreeMap<&'static str, Vec<u8>>);
+pub(crate) struct ConfigFiles(BTreeMap<&'static str, Vec<u8>>);
 
-impl Documents {
+impl ConfigFiles {
     /// `read` gives `None` for a file that is not there.
     pub(crate) fn gather<E>(read: impl Fn(&str) -> Result<Option<Vec<u8>>, E>) -> Result<Self, E> {
-        let mut documents = BTreeMap::new();
+        let mut configs = BTreeMap::new();
         for name in ALL {
-            documents.extend(read(name)?.map(|bytes| (name, bytes)));
+            configs.extend(read(name)?.map(|bytes| (name, bytes)));
         }
-        Ok(Self(documents))
+        Ok(Self(configs))
     }
 
     pub(super) fn bytes(&self, file: &str) -> Option<&[u8]> {
