@@ -195,8 +195,7 @@ impl Reader<'_> {
         let mut bytes = vec![0; usize::try_from(length).expect("it fits in a header")];
         self.fill(&mut bytes)?;
         // Some vocabularies hold tokens that are only part of a character.
-        Ok(String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     fn name(&mut self) -> Result<String, ErrorKind> {
