@@ -1,7 +1,7 @@
-//! Builds the programs that run inside guests, so that the binary can carry them.
+//! Builds the programs that run inside guests, so that the binary can embed them.
 //!
-//! One that cannot be built on this host is left as an empty file, and the driver that needs it
-//! then says what is missing.
+//! A program that cannot be built on this host is left as an empty file, and the driver that needs
+//! it then says what is missing.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -39,7 +39,7 @@ impl Toolchain {
             .is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir())
     }
 
-    /// Runs cargo with `words`, and returns the folder of what it built.
+    /// Runs cargo with `args`, and returns the folder of what it built.
     fn build(&self, root: &Path, target: &str, args: &str) -> PathBuf {
         // Beside the profile's `build` folder, so that clippy and the real build share the work.
         let out = PathBuf::from(variable("OUT_DIR"));

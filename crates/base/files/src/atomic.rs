@@ -34,7 +34,7 @@ fn sync(path: &Path) -> Result<(), Error> {
         .at("write", path)
 }
 
-/// Makes sure that the folder of `path` exists, and returns it.
+/// Creates the folder of `path` if needed, and returns it.
 pub fn create_parent(path: &Path) -> Result<&Path, Error> {
     let folder = path
         .parent()

@@ -1,5 +1,3 @@
-//! Hashes of files.
-
 use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::Path;

@@ -10,13 +10,13 @@ use crate::{At, Error};
 
 /// A lock on a file or a folder, held until it is dropped or its process dies.
 ///
-/// Whoever holds it alone may remove the file. Those who were waiting notice, and start again.
+/// The holder of an exclusive lock may remove the file. Waiters notice that, and start again.
 #[derive(Debug)]
 #[must_use = "the lock is released when it is dropped"]
 pub struct Lock(File);
 
 impl Lock {
-    /// Takes a lock file. If another holds it, says "Waiting for `waiting_for`" once, and waits.
+    /// Takes a lock file exclusively. If it is held, logs "Waiting for `waiting_for`", then waits.
     pub fn acquire(path: &Path, waiting_for: &str) -> Result<Self, Error> {
         if let Some(lock) = Self::try_acquire(path)? {
             return Ok(lock);
@@ -31,7 +31,7 @@ impl Lock {
         }
     }
 
-    /// Takes a lock file, unless another holds it.
+    /// Takes a lock file exclusively. `None` if it is held already.
     pub fn try_acquire(path: &Path) -> Result<Option<Self>, Error> {
         loop {
             let lock = Self(create(path)?);
@@ -44,7 +44,7 @@ impl Lock {
         }
     }
 
-    /// Marks a file or folder as in use, beside any number of others. `None` if it is absent.
+    /// Takes a shared lock on a file or folder, to mark it as in use. `None` if it is absent.
     pub fn share(path: &Path) -> Result<Option<Self>, Error> {
         while let Some(file) = unless_absent(File::open(path)).at("read", path)? {
             let lock = Self(file);
@@ -57,10 +57,10 @@ impl Lock {
         Ok(None)
     }
 
-    /// Keeps everyone from [sharing](Self::share) a file or folder. `None` if someone does.
+    /// Locks a file or folder exclusively. `None` if someone [shares](Self::share) it.
     pub fn try_seize(path: &Path) -> Result<Option<Self>, Error> {
         let file = File::open(path).at("read", path)?;
-        // Where the lock cannot be had at all, as on NFS, that must not keep the file for ever.
+        // Where locks do not work at all, as on NFS, the file must still be removable.
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => Ok(None),
             _ => Ok(Some(Self(file))),
@@ -89,7 +89,7 @@ fn create(path: &Path) -> Result<File, Error> {
         let file = File::options().create(true).append(true).open(path);
         file.at("lock", path)
     };
-    // The last holder may remove the folder too, just after we have made sure of it.
+    // The last holder may remove the folder too, just after we have created it.
     open().or_else(|_| open())
 }
 

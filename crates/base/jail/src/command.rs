@@ -1,4 +1,4 @@
-//! What to run and what it may touch, in terms that fit every operating system.
+//! A jailed command and its grants, independent of the operating system.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -36,7 +36,7 @@ pub struct Command {
 }
 
 impl Command {
-    /// `program` is the absolute path of a binary. A script's interpreter would not be let in.
+    /// A command for `program`, the absolute path of a binary. A script's interpreter is denied.
     pub fn new(program: impl AsRef<Path>) -> Self {
         Self {
             program: program.as_ref().into(),
@@ -52,19 +52,16 @@ impl Command {
         }
     }
 
-    /// Adds an argument.
     pub fn arg(&mut self, arg: impl AsRef<OsStr>) -> &mut Self {
         self.args([arg])
     }
 
-    /// Adds arguments.
     pub fn args(&mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
         self.args
             .extend(args.into_iter().map(|arg| arg.as_ref().into()));
         self
     }
 
-    /// Sets an environment variable.
     pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
         self.env.insert(name.as_ref().into(), value.as_ref().into());
         self
@@ -98,8 +95,8 @@ impl Command {
         self
     }
 
-    /// Starts the child on these CPUs alone, by the system's numbers. With none it has all of ours,
-    /// as it always has on a Mac.
+    /// Starts the child on these CPUs alone, by the system's numbers. With an empty list, and
+    /// always on a Mac, it has all of ours.
     pub fn cpus(&mut self, cpus: &[usize]) -> &mut Self {
         self.cpus = cpus.into();
         self

@@ -1,4 +1,4 @@
-//! Descriptors that cross into a jail.
+//! Descriptors that a jailed child inherits.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -10,7 +10,7 @@ use rustix::net::{AddressFamily, SocketType, getsockname, sockopt};
 
 use crate::Error;
 
-/// Refuses a descriptor that would not arrive, or that would be a way out.
+/// Refuses a descriptor that the child would not receive, or could use to escape.
 pub(crate) fn check(fd: &OwnedFd) -> Result<(), Error> {
     let refuse = |reason| {
         let fd = fd.as_raw_fd();
@@ -19,8 +19,8 @@ pub(crate) fn check(fd: &OwnedFd) -> Result<(), Error> {
     if fd.as_raw_fd() <= libc::STDERR_FILENO {
         return refuse("the number belongs to a standard stream");
     }
-    // A filter cannot see the address in `sendmsg`, so the child may only hold sockets on which
-    // the kernel takes none.
+    // A filter cannot see the address in `sendmsg`, so the child may only hold sockets on which the
+    // kernel accepts no address.
     let is_unix = || getsockname(fd).is_ok_and(|name| name.address_family() == AddressFamily::UNIX);
     match sockopt::socket_type(fd) {
         Err(Errno::NOTSOCK | Errno::BADF) => Ok(()),

@@ -9,7 +9,7 @@ use crate::os;
 pub struct Protection {
     pub name: &'static str,
     pub active: bool,
-    /// What it gives, or why it is off.
+    /// What the protection gives, or why it is off.
     pub detail: String,
 }
 
@@ -18,7 +18,7 @@ pub struct Protection {
 pub struct Protections(os::Support);
 
 impl Protections {
-    /// Asks the kernel. This changes nothing about the calling process.
+    /// Queries the kernel. This changes nothing about the calling process.
     pub fn probe() -> Self {
         Self(os::Support::probe())
     }
@@ -29,7 +29,7 @@ impl Protections {
     }
 
     /// A warning for each gap in the jail, with its cause and its remedy. An inactive protection
-    /// whose work an active one does too leaves no gap.
+    /// that an active one duplicates leaves no gap.
     pub fn missing(&self) -> Vec<String> {
         self.0.missing()
     }

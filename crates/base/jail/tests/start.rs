@@ -107,7 +107,7 @@ fn a_child_has_no_privileges_no_terminal_and_no_core_dumps() {
     child.wait().unwrap();
 }
 
-/// Kills a process that has started a child. Says whether the child follows within `patience`.
+/// Kills a process that has started a child. Returns whether the child dies within `timeout`.
 fn dies_with_its_parent(how: &str, timeout: Duration) -> bool {
     let mut parent = unconfined(&["start", how]).spawn().unwrap();
     let pid = Pid::from_raw(first_line(&mut parent).parse().unwrap()).unwrap();
@@ -165,7 +165,7 @@ fn a_failure_names_the_path_and_the_cause() {
     command.current_dir(&absent);
     assert!(refusal(command).contains(&not_found));
 
-    // This one is only found out by the exec, inside the jail.
+    // This failure is only found by the exec, inside the jail.
     fs::write(&text, "").unwrap();
     let denied = format!("cannot start {}: Permission denied", text.display());
     assert!(refusal(jail::Command::new(&text)).contains(&denied));

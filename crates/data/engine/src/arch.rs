@@ -15,7 +15,7 @@ pub enum Arch {
 impl Arch {
     pub const ALL: [Self; 2] = [Self::X86_64, Self::Arm64];
 
-    /// The one that a hypervisor here can run.
+    /// The architecture that this host's hypervisor can run.
     pub const HOST: Self = if cfg!(target_arch = "aarch64") {
         Self::Arm64
     } else {

@@ -1,4 +1,4 @@
-//! Compiles the engine. The build folder is kept, so an interrupted build goes on where it stopped.
+//! Compiles the engine. The build folder is kept, so an interrupted build resumes.
 
 use std::ffi::OsString;
 use std::fs;
@@ -11,7 +11,7 @@ use terminal::Progress;
 use crate::tool::Tool;
 use crate::{Cache, Error, QUANTIZER, SERVER, cache, os, source, variant};
 
-/// Raised when [`OPTIONS`] change, so that an older build is not taken for this one.
+/// The build's revision. Raise it when [`OPTIONS`] change, so that older builds are not reused.
 const REVISION: u32 = 1;
 
 const OPTIONS: &[&str] = &[
@@ -26,7 +26,7 @@ const OPTIONS: &[&str] = &[
     "-DLLAMA_BUILD_TESTS=ON",
 ];
 
-/// For a guest's own server too.
+/// The options that a cross-compiled guest's server shares with the host's build.
 pub(crate) const SERVER_OPTIONS: &[&str] = &[
     // The server needs no network and no other programs, and the build downloads nothing.
     "-DLLAMA_OPENSSL=OFF",
@@ -63,9 +63,9 @@ pub const BUILD_TOOLS: [Tool; 4] = [source::PIP, COMPILER, CMAKE, NINJA];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Programs {
     Serving,
-    /// Its own test suites too, and its measure of a model's accuracy.
+    /// The serving programs, llama.cpp's test suites and its perplexity tool.
     Conformance,
-    /// Those for serving, on any CPU of this architecture.
+    /// The serving programs, for any CPU of this architecture.
     Portable,
 }
 
@@ -83,7 +83,7 @@ impl Programs {
         }
     }
 
-    /// The CPU back ends to ask for. Off x86-64 all of them come unasked.
+    /// The CPU back ends to name as targets. On other architectures than x86-64, all are built.
     fn variants(self) -> Vec<&'static str> {
         match variant::host() {
             Some(_) if self == Self::Portable => variant::all().collect(),
@@ -146,7 +146,7 @@ fn jobs() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Says how long a build takes that would take `on_one_core` minutes on one.
+/// A sentence that estimates the time of a build that takes `on_one_core` minutes on one core.
 pub(crate) fn time_estimate(on_one_core: usize) -> String {
     let (jobs, minutes) = (jobs(), on_one_core.div_ceil(jobs()).max(2));
     format!("On {jobs} cores that takes about {minutes} minutes")
@@ -194,7 +194,7 @@ pub(crate) fn compile(
     )
 }
 
-/// Reads `[12/213] Building …`. Ninja first counts a step or two of its own, which we pass over.
+/// Parses `[12/213] Building …`. Skips the step or two of its own that Ninja counts first.
 fn parse_progress(line: &str) -> Option<(u64, u64)> {
     let (done, total) = line.strip_prefix('[')?.split_once(']')?.0.split_once('/')?;
     Some((

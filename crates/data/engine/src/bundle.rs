@@ -1,4 +1,4 @@
-//! What a package carries beside the program, so that its user builds and downloads none of it.
+//! The files that a package ships beside the program, so that its user builds and downloads none.
 //!
 //! ```text
 //! PREFIX/bin/nearmetal
@@ -7,7 +7,7 @@
 //! PREFIX/lib/nearmetal/initramfs-KEY
 //! ```
 //!
-//! The names say which release they fit, so that another program in that `bin` passes over them.
+//! The names identify a release, so that another release's program in that `bin` ignores them.
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -24,7 +24,7 @@ impl Bundle {
         Self(prefix.join("lib/nearmetal"))
     }
 
-    /// This program's, if it came in a package.
+    /// This program's bundle, if it was installed from a package.
     pub(crate) fn installed() -> Option<&'static Self> {
         static FOUND: LazyLock<Option<Bundle>> = LazyLock::new(|| {
             let program = std::env::current_exe().ok()?.canonicalize().ok()?;

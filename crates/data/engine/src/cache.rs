@@ -1,4 +1,4 @@
-//! The folder of things that can be made again.
+//! The cache: a folder of downloads and build outputs, all of which can be made again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -12,11 +12,11 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 
-/// Beside an entry: the lock of whoever makes or removes it, and the folder that they work in.
+/// Suffixes to an entry's name: the lock for making or removing it, and the work folder.
 const LOCK: &str = ".lock";
 const PARTIAL: &str = ".partial";
 
-/// An entry of the cache is a folder, and is either whole or absent. Its users share a lock on it.
+/// The cache's root. Each entry is a folder, complete or absent, and its users hold a shared lock.
 #[derive(Clone, Debug)]
 pub struct Cache(PathBuf);
 
@@ -30,7 +30,7 @@ impl Cache {
         self.0.join(name)
     }
 
-    /// Like [`lease`](Self::lease), for what this process may come back to as long as it runs.
+    /// Like [`lease`](Self::lease), but holds the lock until this process ends.
     pub fn ensure<E: From<files::Error>>(
         entry: PathBuf,
         what: &str,
@@ -43,8 +43,8 @@ impl Cache {
         Ok(entry)
     }
 
-    /// Keeps `entry` from being swept. If it is absent, `make` first fills an empty folder that
-    /// then becomes it. Of several callers one does that, and the others wait for `what`.
+    /// Takes a shared lock that keeps `entry` from being swept. If `entry` is absent, one caller's
+    /// `make` fills an empty folder that is renamed to it, and other callers wait for `what`.
     pub fn lease<E: From<files::Error>>(
         entry: &Path,
         what: &str,
@@ -66,8 +66,8 @@ impl Cache {
         Ok(lease.at("read", entry)?)
     }
 
-    /// Removes the entries in `folder` that are not needed, leased or being made, and what
-    /// interrupted makers left.
+    /// Removes the entries in `folder` that are not needed, leased or being made, and the remains
+    /// of interrupted builds.
     pub fn sweep(
         folder: &Path,
         kind: &'static str,
@@ -87,7 +87,7 @@ impl Cache {
     }
 }
 
-/// The entries in a folder, whole or not.
+/// The entries in a folder, complete or not.
 pub(crate) fn entries(folder: &Path) -> Result<BTreeSet<PathBuf>, files::Error> {
     let entry = |path: PathBuf| {
         let name = path.as_os_str().as_encoded_bytes();
@@ -107,7 +107,7 @@ fn has_entry_name(entry: &Path) -> bool {
     start.is_some_and(|start| start.iter().all(u8::is_ascii_hexdigit))
 }
 
-/// The bytes that were freed, unless the entry is leased or being made.
+/// Removes an entry and returns the bytes freed. `None` if it is leased or being made.
 fn evict(entry: &Path) -> Result<Option<u64>, files::Error> {
     let (lock, partial) = (with_suffix(entry, LOCK), with_suffix(entry, PARTIAL));
     let Some(_lock) = Lock::try_acquire(&lock)? else {
@@ -118,7 +118,7 @@ fn evict(entry: &Path) -> Result<Option<u64>, files::Error> {
         let Some(_exclusive) = Lock::try_seize(entry)? else {
             return Ok(None);
         };
-        // Half an entry must never have its name.
+        // Rename first, so that a half-removed entry never has its final name.
         fs::rename(entry, &partial).at("remove", entry)?;
     }
     bytes += files::remove(&partial)?;
@@ -132,7 +132,7 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-/// After a power cut, an entry that has its name must also have its contents.
+/// Syncs a tree to disk, so that an entry that has its name after a power cut is complete.
 fn sync(path: &Path) -> Result<(), files::Error> {
     if path.is_symlink() {
         return Ok(());
@@ -145,7 +145,7 @@ fn sync(path: &Path) -> Result<(), files::Error> {
         .at("write", path)
 }
 
-/// What a folder holds, sorted.
+/// The paths in a folder, sorted.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>, files::Error> {
     let entries =
         fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
@@ -154,7 +154,7 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>, files::Error> {
     Ok(paths)
 }
 
-/// A symbolic link stays one.
+/// Copies a file into `dir`. A symbolic link is copied as a link.
 pub fn copy_into(file: &Path, dir: &Path) -> Result<(), files::Error> {
     let copy = dir.join(file.file_name().unwrap_or_default());
     match fs::read_link(file) {
@@ -164,7 +164,7 @@ pub fn copy_into(file: &Path, dir: &Path) -> Result<(), files::Error> {
     .at("create", &copy)
 }
 
-/// All that an entry was made from, as a name for it.
+/// A cache key: the hash of all the inputs of an entry.
 #[derive(Clone, Debug, Default)]
 pub struct Key(Sha256);
 
@@ -179,7 +179,7 @@ impl Key {
         )
     }
 
-    /// Stands for a file's contents without reading them. Nothing can set a change time back.
+    /// Adds a file's metadata in place of its contents. Nothing can set a change time back.
     pub fn file(self, path: &Path) -> Result<Self, Error> {
         let stat = fs::metadata(path).at("read", path)?;
         let stamp = format!(

@@ -1,8 +1,8 @@
-//! The compressions in which distributions ship kernels and modules.
+//! Decompresses the formats in which distributions ship kernels, modules and packages.
 
 use std::io::{self, Read};
 
-/// Returns `bytes` themselves if they are in none that we know.
+/// Decompresses gzip, xz or zstd. Other bytes are returned unchanged.
 pub fn decompress(mut bytes: &[u8]) -> io::Result<Vec<u8>> {
     let mut out = Vec::new();
     match bytes {

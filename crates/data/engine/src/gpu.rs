@@ -1,4 +1,4 @@
-//! ggml's back ends for GPUs. Each is one library, built apart from the engine that loads it.
+//! ggml's GPU back ends. Each is one library, built separately from the engine that loads it.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -27,7 +27,7 @@ const OPTIONS: &[&str] = &[
 ];
 
 impl Api {
-    /// The one that this kind of host may have.
+    /// The GPU API of this host's operating system.
     pub const NATIVE: Self = if cfg!(target_os = "macos") {
         Self::Metal
     } else {
@@ -45,7 +45,7 @@ impl Api {
         format!("lib{}.so", self.target())
     }
 
-    /// Names the host's cards, for which the library is compiled. Fails if it has none.
+    /// The architectures of the host's GPUs, which the library is compiled for. Fails with no GPU.
     fn gpu_archs(self) -> Result<String, Error> {
         let absent = |reason| Err(Error::NoGpu { api: self, reason });
         match self {
@@ -70,7 +70,7 @@ impl Api {
     fn options(self) -> Result<Vec<OsString>, Error> {
         Ok(match self {
             Self::Cuda => {
-                // NVIDIA's installer does not put it on the PATH.
+                // NVIDIA's installer does not put nvcc on the PATH.
                 let usual = Path::new("/usr/local/cuda/bin/nvcc");
                 let found = NVCC.find();
                 let nvcc =
@@ -91,16 +91,16 @@ impl Api {
     }
 }
 
-/// A back end for this host's GPU. Whether it finds a card shows only when it is loaded.
+/// A back end for this host's GPU. Only loading it shows whether it finds the GPU.
 #[derive(Clone, Debug)]
 pub struct GpuBackend {
     pub library: PathBuf,
-    /// Where the vendor's libraries are.
+    /// The folders of the GPU vendor's libraries.
     folders: BTreeSet<PathBuf>,
 }
 
 impl GpuBackend {
-    /// The engine's own if it has one, or else ours. The first call builds that.
+    /// The back end in the engine's folder, or else the cached one, which the first call builds.
     pub fn ensure(cache: &Cache, engine: &Engine, api: Api) -> Result<Self, Error> {
         let library = match Self::locate(cache, engine, api)? {
             Ok(library) => library,
@@ -115,7 +115,7 @@ impl GpuBackend {
         library.map(|library| Self::at(library, api)).transpose()
     }
 
-    /// The library, or else the entry of the cache that would hold it.
+    /// The library's path, or else the cache entry to build it in.
     fn locate(cache: &Cache, engine: &Engine, api: Api) -> Result<Result<PathBuf, PathBuf>, Error> {
         let own = engine.dir().join(api.file());
         if own.is_file() {
@@ -130,11 +130,11 @@ impl GpuBackend {
         })
     }
 
-    /// The vendor's libraries are found as the user's own programs would find them.
+    /// The back end at `library`. Finds the vendor's libraries as the user's own programs would.
     fn at(library: PathBuf, api: Api) -> Result<Self, Error> {
         let needed = match api {
             Api::Cuda => crate::tool::LDD.lines(|ldd| ldd.arg(&library))?,
-            // It is part of the system.
+            // Metal is part of macOS.
             Api::Metal => Vec::new(),
         };
         let folders = needed.iter().filter_map(|line| {
@@ -149,7 +149,7 @@ impl GpuBackend {
         })
     }
 
-    /// Lets a jailed process load it and use the card.
+    /// Lets a jailed process load the back end and use the GPU.
     pub fn grant(&self, command: &mut jail::Command) {
         for folder in &self.folders {
             command.read(folder);

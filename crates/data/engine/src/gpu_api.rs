@@ -1,7 +1,6 @@
-//! The GPU APIs that ggml has a back end for.
-
 use std::fmt;
 
+/// A GPU API that ggml has a back end for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
     Cuda,

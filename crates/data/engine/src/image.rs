@@ -1,5 +1,5 @@
-//! The guest's whole file system, as an initramfs: init, the engine, the driver, and the
-//! libraries that they need. An x86-64 guest has the host's own copies of all these.
+//! The guest's whole file system, as an initramfs: init, the engine, the driver, and the libraries
+//! that they need. An x86-64 guest has the host's own copies of them all.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -17,7 +17,7 @@ use crate::{
     Arch, Bundle, Cache, DRIVER, Engine, Error, INIT, Kernel, Key, SERVER, cross, variant,
 };
 
-/// What QEMU boots.
+/// The kernel and initramfs that QEMU boots.
 #[derive(Clone, Debug)]
 pub struct Image {
     pub kernel: PathBuf,
@@ -62,10 +62,10 @@ impl Image {
 }
 
 impl Arch {
-    /// Fails, before anything slow is done, if this program cannot make such a guest's image.
+    /// Fails, before anything slow is done, if this program cannot make the image for `self`.
     pub fn check(self) -> Result<(), Error> {
         match self {
-            // Its image is made of the host's own engine and libraries.
+            // An x86-64 image is made of the host's own engine and libraries.
             Self::X86_64 if cfg!(all(target_os = "linux", target_arch = "x86_64")) => Ok(()),
             Self::X86_64 => Err(Error::ForeignGuest),
             Self::Arm64 => cross::programs::check(),
@@ -73,7 +73,7 @@ impl Arch {
     }
 }
 
-/// Changes with what this program puts into such a guest.
+/// The cache key of the programs that this binary puts into a guest of `arch`.
 pub(crate) fn programs_key(arch: Arch) -> Key {
     match arch {
         Arch::X86_64 => Key::default().bytes(INIT).bytes(DRIVER),
@@ -81,7 +81,7 @@ pub(crate) fn programs_key(arch: Arch) -> Key {
     }
 }
 
-/// Where the image of this engine, this kernel and our own init and driver is kept.
+/// The cache entry for the image of this engine, this kernel and our own init and driver.
 pub(crate) fn entry(
     cache: &Cache,
     engine: &Engine,
@@ -137,7 +137,7 @@ fn host_files(engine: &Engine, scratch: &Path) -> Result<RootFs, Error> {
     rootfs
 }
 
-/// Each library that `program` needs: where it is here, and where the guest's loader looks for it.
+/// The libraries that `program` needs: each one's host path, and its path for the guest's loader.
 fn libraries(program: &Path) -> Result<Vec<(PathBuf, PathBuf)>, Error> {
     let mut found = Vec::new();
     for line in LDD.lines(|ldd| {

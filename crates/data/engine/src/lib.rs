@@ -1,6 +1,6 @@
 //! The pinned llama.cpp, built once into the cache, and the guest image that holds it.
 //!
-//! All of it blocks, and any number of threads and processes may share a cache.
+//! Every call blocks, and any number of threads and processes may share a cache.
 
 #![forbid(unsafe_code)]
 
@@ -43,7 +43,7 @@ pub use source::tree as source_tree;
 /// The guest's half of the device: a shared library that llama.cpp loads.
 pub const DRIVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libnearmetal_driver.so"));
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/nearmetal-init"));
-/// What a macOS guest's server is given, so that its GPU reports all that it can do.
+/// The library injected into a macOS guest's server, so that its GPU reports all its features.
 pub const METAL_SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/metal-shim"));
 
 pub const SERVER: &str = "llama-server";
@@ -56,7 +56,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// The pinned engine for this CPU. Unless a package brought it, the first call builds it.
+    /// The pinned engine for this CPU. Unless a package bundles it, the first call builds it.
     pub fn pinned(cache: &Cache, programs: Programs) -> Result<Self, Error> {
         match Self::bundled().filter(|_| programs == Programs::Serving) {
             Some(engine) => Ok(engine),
@@ -97,7 +97,7 @@ impl Engine {
         &self.dir
     }
 
-    /// A jailed run of one of its programs.
+    /// A jailed command for one of the engine's programs.
     pub fn command(&self, program: &str) -> jail::Command {
         let mut command = jail::Command::new(self.dir.join(program));
         command.read(&self.dir);
@@ -106,7 +106,7 @@ impl Engine {
         command
     }
 
-    /// Its CPU back ends, one for each set of vector instructions.
+    /// The engine's CPU back ends, one for each set of vector instructions.
     fn cpu_backends(&self) -> Result<Vec<PathBuf>, Error> {
         let mut files = cache::list(&self.dir)?;
         files.retain(|file| {
@@ -117,7 +117,7 @@ impl Engine {
         Ok(files)
     }
 
-    /// Changes when any of its files does.
+    /// The engine's cache key, which changes when any of its files does.
     pub fn key(&self) -> Result<Key, Error> {
         cache::list(&self.dir)?
             .iter()

@@ -6,11 +6,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 pub struct Os {
-    /// Those that the device loads.
+    /// The libraries that the device loads.
     pub libraries: [&'static str; 2],
-    /// For CMake, in each build for the host.
+    /// The CMake options of every build for the host.
     pub options: &'static [&'static str],
-    /// The variable that tells the loader where else to look, if one reaches a jailed program.
+    /// The loader's search-path variable, if it reaches a jailed program.
     search_path: Option<&'static str>,
 }
 
@@ -35,14 +35,14 @@ const MACOS: Os = Os {
         // The engine holds only CPU back ends. Metal's own build turns it on again.
         "-DGGML_METAL=OFF",
         "-DGGML_BLAS=OFF",
-        // Apple ships none, and Homebrew's lies outside the jail.
+        // Apple ships no OpenMP, and Homebrew's is outside the jail.
         "-DGGML_OPENMP=OFF",
     ],
     search_path: None,
 };
 
 impl Os {
-    /// Has the loader look beside the program, and then in `folders`.
+    /// Makes the loader search the program's folder, and then `folders`.
     pub fn search_libraries<'a>(
         &self,
         command: &mut jail::Command,

@@ -8,7 +8,7 @@ use files::At;
 use crate::{Arch, Bundle, Cache, Engine, Error, Image, Kernel, Programs, cache, image};
 
 impl Bundle {
-    /// Makes one under `prefix`, for hosts like this one.
+    /// Writes a bundle under `prefix`, for hosts like this host.
     pub fn write(cache: &Cache, programs: Programs, prefix: &Path) -> Result<(), Error> {
         let bundle = Self::under(prefix);
         let engine = Engine::pinned(cache, programs)?;

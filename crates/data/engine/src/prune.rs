@@ -1,4 +1,4 @@
-//! Which engines and guest images this program would use, and getting rid of the others.
+//! Finds the engines and guest images that this program would use, and removes the others.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ impl Cache {
 
     /// The guest images of `engine`, with any kernel that we have.
     pub fn images(&self, engine: &Engine) -> Result<Vec<PathBuf>, Error> {
-        // A kernel that is not whole has no image.
+        // An incomplete kernel has no image.
         let images = |kernel: PathBuf| {
             Arch::ALL.map(|arch| image::entry(self, engine, &kernel.join("kernel"), arch).ok())
         };
@@ -35,7 +35,7 @@ impl Cache {
         let mut freed = Self::sweep(&self.path("images"), "image", needed)?;
         freed.extend(Self::sweep(&self.path("engines"), "engine", needed)?);
 
-        // All else of a commit goes with its last engine, and that may be one still being built.
+        // A commit's other entries are removed with its last engine, which may still be building.
         let engines = cache::entries(&self.path("engines"))?;
         let has_engine = |entry: &Path| {
             let commit = name(entry).get(..COMMIT.len()).unwrap_or_default();

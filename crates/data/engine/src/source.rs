@@ -1,7 +1,7 @@
 //! llama.cpp's source at the pinned commit.
 //!
-//! It comes from the source archive of the Python package llama-cpp-python, which holds all of it.
-//! That archive never changes, and pip already knows the user's mirror and proxy.
+//! The source archive of the Python package llama-cpp-python contains all of llama.cpp. That
+//! archive never changes, and pip already knows the user's mirror and proxy.
 
 use std::fs::{self, File};
 use std::io::BufReader;

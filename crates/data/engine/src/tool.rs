@@ -14,9 +14,9 @@ const TAIL: usize = 25;
 #[derive(Clone, Copy, Debug)]
 pub struct Tool {
     pub program: &'static str,
-    /// Debian's.
+    /// The Debian package that provides the program.
     pub package: &'static str,
-    /// Completes the words "it is needed to".
+    /// The end of the sentence "it is needed to …".
     pub purpose: &'static str,
 }
 
@@ -27,7 +27,7 @@ pub(crate) const LDD: Tool = Tool {
 };
 
 impl Tool {
-    /// Its absolute path, found through `PATH`.
+    /// The tool's absolute path, found through `PATH`.
     pub fn find(self) -> Result<PathBuf, Error> {
         std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
             .filter_map(|dir| std::path::absolute(dir.join(self.program)).ok())
@@ -38,7 +38,7 @@ impl Tool {
             .ok_or(Error::MissingTool(self))
     }
 
-    /// With Homebrew on a Mac, and elsewhere as on Debian.
+    /// The command that installs the tool: Homebrew's on a Mac, and Debian's elsewhere.
     pub fn install_command(self) -> String {
         if !cfg!(target_os = "macos") {
             return format!("sudo apt-get install {}", self.package);
@@ -53,7 +53,7 @@ impl Tool {
         format!("brew install {formula}")
     }
 
-    /// Runs it to its end, and passes on each line that it prints. It does not outlive us.
+    /// Runs the tool to completion, passing on each line of its output. It ends if we do.
     pub fn run(
         self,
         prepare: impl FnOnce(&mut Command) -> &mut Command,
@@ -91,7 +91,6 @@ impl Tool {
         })
     }
 
-    /// The lines that it prints.
     pub fn lines(
         self,
         prepare: impl FnOnce(&mut Command) -> &mut Command,

@@ -1,14 +1,14 @@
-//! Which of ggml's CPU back ends suits a CPU, so that we build that one and not all fourteen.
+//! Picks the ggml CPU back end that suits a CPU, so that we build one and not all fourteen.
 
 use platform::cpu_flags;
 
-/// Runs on any x86-64. The guest's, since the guest computes next to nothing.
+/// The variant that runs on any x86-64. The guest uses it, since the guest computes very little.
 pub const BASELINE: &str = "x64";
 
 const HASWELL: &str = "sse4_2 avx f16c fma avx2 bmi2";
 const SKYLAKE: &str = "avx512f avx512cd avx512vl avx512dq avx512bw";
 
-/// Best first, as ggml ranks them, with the flags of `/proc/cpuinfo` that each needs.
+/// The variants, best first as ggml ranks them, with the `/proc/cpuinfo` flags that each needs.
 const VARIANTS: &[(&str, &[&str])] = &[
     (
         "sapphirerapids",
@@ -35,7 +35,7 @@ const VARIANTS: &[(&str, &[&str])] = &[
     ("sse42", &["sse4_2"]),
 ];
 
-/// `None` off x86-64, where all variants are built and ggml picks one.
+/// This host's best variant. `None` except on x86-64: elsewhere all are built and ggml picks one.
 pub fn host() -> Option<&'static str> {
     cfg!(target_arch = "x86_64").then(|| best(&cpu_flags()))
 }

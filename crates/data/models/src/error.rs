@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::{convert, gguf, hub};
 
-/// The message is complete, cause included.
+/// An error of this crate. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

@@ -1,6 +1,6 @@
-//! Models: reading GGUF files, fetching and converting them, and keeping them. All of it blocks.
+//! Models: reading GGUF files, fetching and converting them, and storing them. Every call blocks.
 //!
-//! Model files and all that a hub says are untrusted. Only safe Rust parses them here, and the one
+//! Model files and the hub's responses are untrusted. Only safe Rust parses them here, and the one
 //! step that needs the engine's C code, quantising, is left to the caller, who can jail it.
 
 #![forbid(unsafe_code)]

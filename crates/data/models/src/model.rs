@@ -17,20 +17,20 @@ pub struct Model {
     pub name: String,
     /// The first of `shards`, which has the metadata.
     pub path: PathBuf,
-    /// Of all its files.
+    /// The total size of the model's files.
     pub bytes: u64,
     pub architecture: String,
     pub quantization: String,
     pub task: Task,
     /// The files that hold the weights, in order. Most models have one.
     pub shards: Vec<PathBuf>,
-    /// What turns an image or a sound into tokens.
+    /// The multimodal projector, which turns an image or a sound into tokens.
     pub projector: Option<PathBuf>,
-    /// Absent for a local file.
+    /// Where the model was pulled from. `None` for a local file.
     pub origin: Option<Origin>,
 }
 
-/// What a model was pulled as.
+/// The repository, commit and tag that a model was pulled from.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Origin {
     pub repository: String,
@@ -43,7 +43,7 @@ pub struct Origin {
 pub struct Projector(pub(crate) PathBuf);
 
 impl Model {
-    /// The model in the GGUF at `path`. If that is a shard, the others lie beside it.
+    /// The model in the GGUF at `path`. If that file is a shard, the others are in its folder.
     pub(crate) fn at(name: &str, path: &Path) -> Result<Self, Error> {
         let header = Header::read(path)?;
         match shard_count(&header) {
@@ -105,7 +105,7 @@ impl Model {
         size.and_then(Result::ok).unwrap_or(0)
     }
 
-    /// Keeps `rm` and `prune` from its files, in every process, until the locks are dropped.
+    /// Locks the model's files against `rm` and `prune`, in every process, until the locks drop.
     pub fn hold(&self) -> Result<Vec<Lock>, Error> {
         let hold = |path: &Path| {
             Lock::share(path)?.ok_or_else(|| Error::Lost {

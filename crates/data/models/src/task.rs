@@ -43,7 +43,7 @@ pub enum Task {
 }
 
 impl Task {
-    /// `header` has the tensors of all shards.
+    /// The task of a model, given a header with the tensors of all shards.
     pub fn of(header: &Header) -> Self {
         // Most rerankers declare no pooling, and differ from an embedder only by their classifier.
         let classifies = || header.tensors.iter().any(|t| t.name.starts_with("cls."));

@@ -1,4 +1,4 @@
-//! What a model's header says about its needs.
+//! A model's sizes, read from its header.
 
 use models::Model;
 use models::gguf::{Array, Header, TensorInfo, TensorType, Value};
@@ -8,14 +8,14 @@ use crate::kv_cache::{self, LayerCache};
 
 const EMBEDDINGS: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
-/// More than llama.cpp loads.
+/// A limit on blocks, above what llama.cpp loads.
 const MAX_BLOCKS: u16 = 1 << 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Anatomy {
     pub(crate) weights: Vec<Weight>,
     pub(crate) blocks: usize,
-    /// The first blocks, as far as they remember anything.
+    /// The KV cache or recurrent state of each block, up to the last block that has one.
     pub(crate) layers: Vec<LayerCache>,
     header_bytes: f64,
     pub(crate) projector_bytes: f64,
@@ -23,7 +23,7 @@ pub struct Anatomy {
     /// The values that a token's feed-forward step holds, over all its active experts.
     pub(crate) hidden: f64,
     pub(crate) vocabulary: f64,
-    /// The tokenizer's tokens and merges.
+    /// The number of the tokenizer's tokens and merges.
     pub(crate) token_entries: f64,
     /// The share of the experts that a token uses.
     pub(crate) active: f64,
@@ -40,7 +40,7 @@ pub(crate) struct Weight {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// Every token reads all of it.
+    /// Every token reads the whole tensor.
     Dense,
     /// A token reads the experts that it is routed to.
     Experts,
@@ -51,7 +51,7 @@ pub(crate) enum Role {
 }
 
 impl Anatomy {
-    /// `header` is the model's own, with the tensors of all its shards.
+    /// Reads the sizes from the model's `header`, which has the tensors of all its shards.
     pub fn new(model: &Model, header: &Header) -> Self {
         let number = |key| header.hyperparameter(key).unwrap_or(0) as f64;
         let has_output = header.tensors.iter().any(|tensor| tensor.name == OUTPUT);
@@ -154,14 +154,14 @@ impl Weight {
         self.role == Role::Tied || self.name == OUTPUT
     }
 
-    /// Whether one of our kernels multiplies by it.
+    /// Whether one of our kernels multiplies by this weight.
     pub fn has_own_kernel(&self, setup: &Setup) -> bool {
         const TYPES: &str =
             "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4";
         setup.has_own_kernels && TYPES.split(' ').any(|name| name == self.tensor_type.name)
     }
 
-    /// Whether it is multiplied from a rearranged copy on this kind of CPU.
+    /// Whether this kind of CPU multiplies from a repacked copy of the weight.
     pub fn is_repacked(&self, setup: &Setup) -> bool {
         if setup.has_own_kernels {
             return self.role != Role::Table && self.dims.len() > 1 && self.has_own_kernel(setup);

@@ -1,4 +1,4 @@
-//! What `bench` has learnt about this host, kept for `plan`.
+//! The figures that `bench` has measured on this host, stored for `plan`.
 
 use std::path::Path;
 
@@ -14,17 +14,17 @@ const FORMAT: Format = Format {
     remedy: "run `nearmetal bench MODEL` to replace it",
 };
 
-/// A smaller model runs from the processor's caches, and says nothing about others.
+/// The smallest useful model: a smaller one runs from the CPU's caches, and predicts nothing.
 const MIN_BYTES: f64 = 64e6;
 
-/// One side of a benchmark with one client.
+/// The measurements of one side of a benchmark with one client.
 #[derive(Clone, Debug)]
 pub struct Observation {
-    /// The name of the CPU or the card.
+    /// The name of the CPU or the GPU.
     pub hardware: String,
     pub is_cpu: bool,
     pub model: String,
-    /// Bytes a second.
+    /// The memory bandwidth, in bytes a second.
     pub bandwidth: f64,
     pub depth: u32,
     pub tok_s: f64,
@@ -41,7 +41,7 @@ pub struct Calibration {
     threads: u16,
     model: String,
     bandwidth: f64,
-    /// On a CPU, what it would have been with Q4_K weights alone.
+    /// The efficiency. On a CPU, it is normalised to Q4_K weights.
     efficiency: f64,
     fixed_ms: f64,
 }
@@ -78,7 +78,7 @@ impl Calibration {
     }
 }
 
-/// The latest for each driver and kind of kernels on each piece of hardware, the newest first.
+/// The latest run for each driver and kind of kernels on each piece of hardware, the newest first.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Calibrations {
     version: u32,
@@ -86,7 +86,7 @@ pub struct Calibrations {
 }
 
 impl Calibrations {
-    /// Empty before the first benchmark.
+    /// Loads the stored runs. There are none before the first benchmark.
     pub fn load(home: &Path) -> Result<Self, Error> {
         let path = home.join(FILE);
         let stored: Self = FORMAT.read(&path)?.unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The answers: does it fit, how fast will it be, and what limits it? This is the JSON of `plan`.
+//! The forecast, which is the JSON of `plan`: whether a model fits, its speed, and the bottleneck.
 
 use serde::Serialize;
 
@@ -9,23 +9,23 @@ use crate::{Anatomy, Machine, Memory, Processor, Runner, Setup, to_bytes};
 /// How the model will be used.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Load {
-    /// All decoding at once.
+    /// The number of VMs, all decoding at once.
     pub vms: u16,
-    /// Tokens in the context.
+    /// The number of tokens in the context.
     pub depth: u32,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Plan {
-    /// `None` if the machine's memory is not known.
+    /// Whether the VMs fit. `None` if the machine's memory is not known.
     pub fits: Option<bool>,
     #[serde(flatten)]
     pub memory: Memory,
-    /// For each VM, while it answers one request.
+    /// The speed of each VM while it answers one request.
     pub decode_tok_s: f64,
     pub total_tok_s: f64,
     pub bytes_per_token: u64,
-    /// The machine's, for this model.
+    /// The machine's efficiency for this model.
     pub efficiency: f64,
     pub limit: Limit,
 }
@@ -125,14 +125,14 @@ fn is_over_quota(memory: &Memory, setup: &Setup, machine: &Machine) -> bool {
         && quota.is_some_and(|quota| memory.kv_bytes.saturating_add(memory.compute_bytes) > quota)
 }
 
-/// Where only a card's memory is known, all must fit on that.
+/// Whether the VMs fit in memory. If only the GPU's memory is known, all must fit on the GPU.
 fn fits_in_memory(memory: &Memory, machine: &Machine) -> Option<bool> {
     let on_host = machine.memory.map(|room| memory.host_bytes <= room.free());
     on_host.or(memory.card_share.map(|_| !spills_to_cpu(memory)))
 }
 
 impl Batched {
-    /// All the requests that the VMs could take, in one VM. `None` if that is a single one.
+    /// The forecast for all the VMs' requests in one VM. `None` if there is only one request.
     pub fn new(model: &Anatomy, setup: &Setup, machine: &Machine, load: Load) -> Option<Self> {
         let parallel = setup.parallel.saturating_mul(load.vms);
         let setup = Setup {
@@ -153,8 +153,8 @@ impl Batched {
 }
 
 impl Alternative {
-    /// Recommends the most faithful that fits, and wholly on a card if any does. That is never
-    /// F16, which is no better than Q8_0 to speak of, at half the speed.
+    /// The forecast at each quantisation. Recommends the most accurate that fits, wholly on a GPU
+    /// if any does, but never F16, which is barely better than Q8_0 and half as fast.
     pub fn all(model: &Anatomy, setup: &Setup, machine: &Machine, load: Load) -> Vec<Self> {
         let plan = |recipe: Recipe| {
             (
@@ -180,7 +180,7 @@ impl Alternative {
 }
 
 impl Claim {
-    /// `tok_s` is for each VM.
+    /// Compares `tok_s`, the speed of each VM, with the machine's bandwidth.
     pub fn new(tok_s: f64, plan: &Plan, machine: &Machine, load: Load) -> Self {
         let bytes = plan.bytes_per_token as f64 * f64::from(load.vms);
         let limit_tok_s = machine.bandwidth.value / bytes;

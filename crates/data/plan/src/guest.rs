@@ -1,31 +1,31 @@
-//! How large a Linux guest is. It holds no weights and no KV cache, so the model's size is no part of it.
+//! The memory of a Linux guest. It holds no weights or KV cache, so the model's size is irrelevant.
 
 use models::gguf::Header;
 
 use crate::{CHECKPOINTS, Setup};
 
-/// The kernel, the image, the mailbox and llama-server.
+/// The memory of the kernel, the image, the mailbox and llama-server.
 const BASE: u64 = 208 << 20;
-/// The most that a byte of a request becomes while it is parsed and tokenised.
+/// The peak memory for each byte of a request while it is parsed and tokenised.
 const PARSED_SIZE: u64 = 80;
 
-/// The most that a byte of an encoded image or sound becomes, in copies and as it is decoded.
+/// The peak memory for each byte of an encoded image or sound, in copies and while decoding.
 const DECODED_SIZE: u64 = 16;
 
-/// What a guest must have room for, besides its server.
+/// The request sizes that a guest needs memory for, besides its server.
 #[derive(Clone, Copy, Debug)]
 pub struct Allowance {
-    /// The bytes of requests that may be in the server at once, and those of their media.
+    /// The bytes of requests that may be in the server at once, and the bytes of their media.
     pub text_bytes: u32,
     pub media_bytes: u32,
 }
 
-/// Generous, as memory that the guest never touches costs the host nothing.
+/// A guest's memory size. It is generous, as pages that are never touched cost the host nothing.
 pub fn guest_bytes(header: &Header, setup: &Setup, allowed: Allowance) -> u64 {
     let requests =
         u64::from(allowed.text_bytes) * PARSED_SIZE + u64::from(allowed.media_bytes) * DECODED_SIZE;
     let (ctx, slots) = (u64::from(setup.ctx), u64::from(setup.parallel));
-    // The header is untrusted, so each figure is held to a bound that no real model comes near.
+    // The header is untrusted, so each figure is capped at a bound that no real model comes near.
     let parameter = |key| header.hyperparameter(key).unwrap_or(0).min(1 << 16);
     let vocabulary = header.vocab_size().unwrap_or(0).min(1 << 22);
     let (width, layers) = (

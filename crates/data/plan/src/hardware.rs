@@ -1,4 +1,4 @@
-//! What a model runs on, and where each figure about that comes from.
+//! The hardware that a model runs on, and the source of each figure about it.
 
 use serde::Serialize;
 
@@ -6,19 +6,19 @@ use crate::{Room, Runner};
 
 /// The share of a CPU's measured bandwidth that Q4_K weights usually reach.
 const CPU_EFFICIENCY: f64 = 0.6;
-/// About the middle of the published results for Macs and cards.
+/// About the middle of the published results for Macs and discrete GPUs.
 const EFFICIENCY: f64 = 0.65;
-/// Two channels of DDR5, for what does not fit a card.
+/// The bandwidth of two channels of DDR5, for the layers that do not fit on a GPU.
 const HOST_BANDWIDTH: f64 = 80e9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
-    /// On the command line.
+    /// Given on the command line.
     Given,
-    /// On this host.
+    /// Measured on this host.
     Measured,
-    /// By its maker or by other users.
+    /// Published by the hardware's maker or by other users.
     Published,
     Assumed,
 }
@@ -55,20 +55,20 @@ pub struct Machine {
     pub name: Option<String>,
     pub processor: Processor,
     pub memory: Option<Room>,
-    /// Bytes a second.
+    /// The memory bandwidth, in bytes a second.
     pub bandwidth: Figure,
-    /// On a CPU, for Q4_K weights unless it is given: other types take more arithmetic, or less.
+    /// The share of the bandwidth reached. A CPU's, unless given, is for Q4_K; other types differ.
     pub efficiency: Figure,
     /// The share of the bandwidth that a hypervisor takes.
     pub tax: Figure,
-    /// For each token.
+    /// The fixed cost of each token.
     pub fixed_ms: Figure,
     /// The model whose benchmark gave the measured figures.
     pub calibrated_with: Option<String>,
 }
 
 impl Machine {
-    /// One of which nothing else is known. It has no fixed cost.
+    /// A machine of which only the bandwidth is known. It has no fixed cost.
     pub fn new(processor: Processor, bandwidth: Figure) -> Self {
         let is_cpu = processor == Processor::Cpu;
         Self {
@@ -90,14 +90,14 @@ impl Machine {
         }
     }
 
-    /// The bytes a second at which a host decodes the layers that its card has no room for.
+    /// The bytes a second at which a host decodes the layers that do not fit on its GPU.
     pub(crate) fn cpu_layer_rate() -> f64 {
         HOST_BANDWIDTH * CPU_EFFICIENCY
     }
 }
 
 impl Runner {
-    /// What a token usually spends outside the device, until that has been measured.
+    /// The time that a token usually spends outside the device, until that has been measured.
     pub fn usual_fixed_ms(self, is_emulated: bool) -> Figure {
         Source::Assumed.of(match self {
             Self::Native => 0.0,
@@ -108,14 +108,14 @@ impl Runner {
     }
 }
 
-/// A machine that can be named.
+/// A known machine, which `--hardware` can name.
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
     pub name: &'static str,
     gb_per_s: u16,
-    /// A card's, in GiB. A Mac has 0.
+    /// The GPU's own memory, in GiB. A Mac has 0.
     memory: u8,
-    /// What llama.cpp's users reached with Llama 2 7B at Q4_0, or else 0.
+    /// The efficiency that llama.cpp's users reached with Llama 2 7B at Q4_0, or else 0.
     percent: u8,
 }
 
@@ -129,7 +129,7 @@ const fn row(name: &'static str, gb_per_s: u16, memory: u8, percent: u8) -> Hard
 }
 
 impl Hardware {
-    /// Where a chip comes in two sizes, its plain name is the larger one's.
+    /// The known machines. Where a chip comes in two sizes, its plain name means the larger.
     #[rustfmt::skip]
     pub const ALL: [Self; 31] = [
         row("m1", 68, 0, 0), row("m1-pro", 200, 0, 0), row("m1-max", 400, 0, 0), row("m1-ultra", 800, 0, 0),
@@ -144,7 +144,7 @@ impl Hardware {
         row("a100-40gb", 1555, 40, 0), row("a100", 2039, 80, 36), row("h100", 3350, 80, 31), row("h200", 4800, 140, 0),
     ];
 
-    /// Takes `m4-max`, `Apple M4 Max 40-core`, `4090` and `A100 80GB SXM` alike.
+    /// Finds a machine by a name like `m4-max`, `Apple M4 Max 40-core`, `4090` or `A100 80GB SXM`.
     pub fn find(text: &str) -> Option<Self> {
         let plain = |text: &str| {
             let mut text = text.to_lowercase();
@@ -172,7 +172,7 @@ impl Hardware {
         }
     }
 
-    /// Its published one, or else that of the nearest of its kind by bandwidth.
+    /// The published efficiency, or else that of the Mac or GPU that is nearest by bandwidth.
     fn efficiency(self) -> Figure {
         let is_peer = |it: &Self| it.percent > 0 && (it.memory == 0) == (self.memory == 0);
         let peers = [self].into_iter().chain(Self::ALL).filter(is_peer);

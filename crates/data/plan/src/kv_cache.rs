@@ -1,4 +1,4 @@
-//! What each layer remembers: keys and values for each token, or a state of a fixed size.
+//! Each layer's cache: keys and values for each token, or a state of a fixed size.
 
 use std::collections::HashSet;
 
@@ -28,18 +28,18 @@ const RECURRENT: [&str; 3] = ["ssm_", "time_mix", "shortconv"];
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct LayerCache {
-    /// The values kept for each token.
+    /// The number of key elements, and below of value elements, kept for each token.
     keys: f64,
     values: f64,
     window: Option<f64>,
     /// The bytes of a recurrent state.
     state: f64,
-    /// The query heads that read each of its heads.
+    /// The number of query heads that read each KV head.
     pub query_heads: f64,
 }
 
 impl LayerCache {
-    /// The bytes that it holds for one request.
+    /// The bytes allocated for one request.
     pub fn allocated(&self, setup: &Setup) -> f64 {
         let ctx = f64::from(setup.ctx);
         let window = self.window.filter(|_| !setup.swa_full);
@@ -47,7 +47,7 @@ impl LayerCache {
         self.state + self.cell(setup) * (cells / CELL_STEP).ceil() * CELL_STEP
     }
 
-    /// The bytes of it in a checkpoint, which holds what cannot be rolled back.
+    /// The layer's bytes in a checkpoint, which holds what cannot be rolled back.
     pub fn checkpoint(&self, setup: &Setup) -> f64 {
         let window = self.window.filter(|_| !setup.swa_full);
         self.state + self.cell(setup) * window.map_or(0.0, |window| window.min(setup.ctx.into()))
@@ -90,7 +90,7 @@ pub(crate) fn layers(header: &Header, blocks: usize) -> Vec<LayerCache> {
     (0..count).enumerate().map(layer).collect()
 }
 
-/// The hyperparameters, each of which is one value or a list with one for each layer.
+/// A header's hyperparameters, each of which is one value or a list with one for each layer.
 struct Hyperparameters<'a>(&'a Header);
 
 impl Hyperparameters<'_> {

@@ -1,7 +1,7 @@
 //! What a model needs, and how fast it will be. `docs/planning.md` explains the arithmetic.
 //!
 //! A model's [`Anatomy`], a VM's [`Setup`] and a [`Machine`] make a [`Plan`]. Headers are
-//! untrusted, so sizes are reckoned in floating point, where no figure can overflow.
+//! untrusted, so sizes are computed in floating point, where no figure can overflow.
 
 #![forbid(unsafe_code)]
 
@@ -32,12 +32,12 @@ pub use room::Room;
 pub use setup::{Runner, Setup};
 pub use split::Split;
 
-/// A slot keeps this many earlier states of a recurrent or sliding-window model, in guest memory.
+/// The earlier states of a recurrent or sliding-window model that a slot keeps in guest memory.
 pub const CHECKPOINTS: u16 = 4;
 
 const MIB: f64 = (1 << 20) as f64;
 
-/// Rounds a size, and saturates.
+/// Rounds a size to whole bytes, and saturates.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
 fn to_bytes(bytes: f64) -> u64 {
     bytes.round() as u64

@@ -6,46 +6,46 @@ use serde::Serialize;
 use crate::anatomy::{Role, Weight};
 use crate::{Anatomy, CHECKPOINTS, MIB, Runner, Setup, Split, to_bytes};
 
-/// llama-server, without its tokenizer.
+/// The memory of llama-server, without its tokenizer.
 const SERVER: f64 = 14.0 * MIB;
 const DEVICE: f64 = 24.0 * MIB;
-/// QEMU, the code that it has translated, and the guest's kernel and image.
+/// The memory of QEMU, the code that it has translated, and the guest's kernel and image.
 const VIRTUAL_MACHINE: f64 = 310.0 * MIB;
-/// In the tokenizer's tables.
+/// The bytes of one token or merge in the tokenizer's tables.
 const TOKENIZER_ENTRY: f64 = 230.0;
 const HUGE_PAGE: f64 = 2.0 * MIB;
-/// What a card's driver takes for each process, on the card and on the host.
+/// The memory that a GPU's driver takes for each process, on the GPU and on the host.
 const GPU_CONTEXT: f64 = 500.0 * MIB;
 
 /// The rule of thumb for a macOS guest, which holds a copy of the model and is never ballooned.
 const MAC_GUEST_BASE: f64 = 8e9;
 const MAC_GUEST_COPIES: f64 = 1.5;
 
-/// The parts are those of one VM.
+/// A memory estimate. The fields are for one VM unless they say otherwise.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Memory {
-    /// The model's files.
+    /// The size of the model's files.
     pub weights_bytes: u64,
-    /// Held beside the weights. Behind our device most copies take their originals' place.
+    /// Repacked copies beside the weights. With our device most copies replace their originals.
     pub repacked_bytes: u64,
     pub kv_bytes: u64,
     pub compute_bytes: u64,
-    /// The guest, or else the programs.
+    /// The guest's memory, or without a VM, that of the processes.
     pub guest_bytes: u64,
-    /// All the VMs together, with what they share counted once.
+    /// The host memory of all the VMs, with what they share counted once.
     pub host_bytes: u64,
-    /// The part of that which is taken before the first request.
+    /// The part of `host_bytes` that is taken before the first request.
     pub host_idle_bytes: u64,
-    /// The part of that which is mapped from files, so that one more VM of the model shares it.
+    /// The part of `host_bytes` that is mapped from files, which another VM of the model shares.
     pub host_shared_bytes: u64,
-    /// All the VMs together, if there is a card.
+    /// The GPU memory of all the VMs, if there is a GPU.
     pub card_bytes: Option<u64>,
-    /// The share of the weights and the KV cache that is on the card.
+    /// The share of the weights and the KV cache that is on the GPU.
     pub card_share: Option<f64>,
 }
 
 impl Memory {
-    /// `card` is the memory of the card that computes, if it is not the host's.
+    /// Estimates the memory of `vms` VMs. `gpu` is the size of the GPU's own memory, if any.
     pub fn new(model: &Anatomy, setup: &Setup, vms: u16, gpu: Option<u64>) -> Self {
         let (vms, weights) = (f64::from(vms), model.bytes());
         let per_slot: f64 = model.layers.iter().map(|it| it.allocated(setup)).sum();
@@ -69,7 +69,7 @@ impl Memory {
         let own = guest + context + on_host * model.projector_bytes;
         let (shared, idle, growing) = match setup.runner {
             Runner::Lume => (0.0, guest, 0.0),
-            // It repacks for itself, and clears its KV cache as it starts.
+            // Native llama-server repacks for itself, and clears its KV cache as it starts.
             Runner::Native => (
                 mapped,
                 own + repacked + on_host * kv,
@@ -98,7 +98,7 @@ fn repacked(model: &Anatomy, setup: &Setup) -> f64 {
     let bytes = |weights: &[&Weight]| weights.iter().fold(0.0, |sum, it| sum + it.bytes);
     match setup.runner {
         Runner::Lume => 0.0,
-        // Its loader reads the whole file in, and keeps it mapped.
+        // The native loader reads the whole file in, and keeps it mapped.
         Runner::Native => bytes(&copied),
         // An original is mapped only to gather rows from, or in a huge page with a plain neighbour.
         Runner::Qemu | Runner::Process => {

@@ -6,23 +6,23 @@ use std::{fmt, fs};
 
 use crate::{Room, room};
 
-/// Of the last ten seconds. A healthy host that reads a model in stays far below it.
+/// The limit on stalls in the last ten seconds. A healthy host loading a model stays far below it.
 const MAX_STALLED_PERCENT: f64 = 10.0;
 const MAX_USED_PERCENT: u64 = 95;
 
-/// The sign that it is.
+/// The evidence that the host is under memory pressure.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pressure {
     /// Linux's pressure stall information.
     Stalled { percent: f64 },
-    /// Where the kernel has none.
+    /// The share of memory in use, where the kernel has no stall information.
     Used { percent: u64 },
-    /// macOS says so.
+    /// macOS reports a raised pressure level.
     Signalled,
 }
 
 impl Pressure {
-    /// `file` is the pressure stall information to go by, in place of the host's and our cgroup's.
+    /// This host's pressure, if any. `file` replaces the host's and our cgroup's stall information.
     pub fn here(file: Option<&Path>) -> Option<Self> {
         match file {
             Some(file) => Self::stalled(stall(file)?),
@@ -35,7 +35,7 @@ impl Pressure {
         }
     }
 
-    /// `root` holds `proc` and `sys`.
+    /// The pressure of the system whose `proc` and `sys` are under `root`.
     fn under(root: &Path) -> Option<Self> {
         let ours = room::cgroups(root)
             .first()
@@ -53,7 +53,7 @@ impl Pressure {
         (percent >= MAX_STALLED_PERCENT).then_some(Self::Stalled { percent })
     }
 
-    /// 1 is normal, 2 a warning and 4 critical.
+    /// Parses macOS's pressure level: 1 is normal, 2 a warning and 4 critical.
     fn of_level(text: &str) -> Option<Self> {
         (text.trim().parse::<u32>().ok()? > 1).then_some(Self::Signalled)
     }

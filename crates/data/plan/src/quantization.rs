@@ -1,4 +1,4 @@
-//! What a model would be at another quantisation, by the main rules of `llama-quantize`.
+//! Estimates a model's size at another quantisation, by the main rules of `llama-quantize`.
 
 use models::gguf::TensorType;
 
@@ -23,7 +23,7 @@ const Q6_K: TensorType = by_id(14);
 pub(crate) struct Recipe {
     pub name: &'static str,
     usual: TensorType,
-    /// For the tensors that lose most by rounding.
+    /// The type for the tensors that lose most by rounding.
     finer: TensorType,
     output: TensorType,
 }
@@ -36,7 +36,7 @@ pub fn gets_more_bits(layer: u64, layers: u64) -> bool {
 }
 
 impl Recipe {
-    /// The common ones, the most faithful first.
+    /// The common quantisations, the most accurate first.
     #[rustfmt::skip]
     pub const ALL: [Self; 7] = [
         Self { name: "F16", usual: TensorType::F16, finer: TensorType::F16, output: TensorType::F16 },
@@ -82,7 +82,7 @@ impl Recipe {
     }
 }
 
-/// What takes a type's place in a tensor whose rows are not multiples of 256.
+/// The fallback type for a tensor whose rows are not multiples of 256.
 fn for_short_rows(wanted: TensorType) -> TensorType {
     match wanted {
         Q2_K | Q3_K => Q4_0,

@@ -8,24 +8,24 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-/// Past this share of its memory a host starts to drop pages that are in use.
+/// The share of its memory above which a host starts to drop pages that are in use.
 const MAX_PERCENT: u64 = 90;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Room {
     pub total_bytes: u64,
     pub used_bytes: u64,
-    /// The figures are a cgroup's, as that leaves less than the host does.
+    /// Whether the figures are a cgroup's, because the cgroup has less free memory than the host.
     pub is_cgroup: bool,
 }
 
-/// The names that a version of cgroups has for things.
+/// The file and field names of one version of cgroups.
 struct CgroupVersion {
-    /// In `/proc/self/cgroup`, and as the folder under `/sys/fs/cgroup`.
+    /// The controller's name in `/proc/self/cgroup`, and its folder under `/sys/fs/cgroup`.
     controller: &'static str,
     limits: &'static [&'static str],
     usage: &'static str,
-    /// In `memory.stat`, for the cgroup with all below it.
+    /// The page cache's fields in `memory.stat`, for the cgroup and its descendants.
     cache: [&'static str; 2],
     mapped: &'static str,
     shared: &'static str,
@@ -51,7 +51,7 @@ const CGROUP_VERSIONS: [CgroupVersion; 2] = [
 ];
 
 impl Room {
-    /// A machine that has nothing else to do.
+    /// The memory of an idle machine.
     pub fn empty(total_bytes: u64) -> Self {
         Self {
             total_bytes,
@@ -60,7 +60,7 @@ impl Room {
         }
     }
 
-    /// This process's, if the system says.
+    /// The memory available to this process, if the system reports it.
     pub fn here() -> Option<Self> {
         if cfg!(target_os = "linux") {
             return Self::under(Path::new("/"));
@@ -73,7 +73,7 @@ impl Room {
         })
     }
 
-    /// The tightest of the host and of each cgroup that we are in. `root` holds `proc` and `sys`.
+    /// The host's or our cgroups' memory, whichever has least free. `root` holds `proc` and `sys`.
     pub fn under(root: &Path) -> Option<Self> {
         let groups = CGROUP_VERSIONS.iter().flat_map(|version| {
             let folders = version.folders(root);
@@ -82,7 +82,7 @@ impl Room {
         (host(root).into_iter().chain(groups)).min_by_key(|room| room.free())
     }
 
-    /// The most that may be in use.
+    /// The most bytes that may be in use.
     pub fn limit(self) -> u64 {
         self.total_bytes / 100 * MAX_PERCENT
     }
@@ -109,13 +109,13 @@ fn host(root: &Path) -> Option<Room> {
     })
 }
 
-/// The kernel's count of mapped pages takes in shared memory, which is never called free.
+/// The bytes of mapped files. The kernel's count includes shared memory, which is never free.
 fn mapped_files(mapped: Option<u64>, shared: Option<u64>) -> u64 {
     mapped.unwrap_or(0).saturating_sub(shared.unwrap_or(0))
 }
 
 impl CgroupVersion {
-    /// Our cgroup's and those above it. In a container only the last may exist, and is ours.
+    /// Our cgroup's folder and its ancestors. In a container only the root may exist, and is ours.
     fn folders(&self, root: &Path) -> Vec<PathBuf> {
         let text = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
         let ours = text.lines().find_map(|line| {

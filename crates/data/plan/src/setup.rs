@@ -1,4 +1,4 @@
-//! What is chosen about a VM, as far as it bears on memory and speed.
+//! The settings of a VM that affect its memory and speed.
 
 use models::gguf::TensorType;
 use serde::{Deserialize, Serialize};
@@ -28,11 +28,11 @@ pub struct Setup {
     pub repacks: bool,
     /// Whether a CPU computes with our kernels, and not only with the engine's.
     pub has_own_kernels: bool,
-    /// The most that it may take of a card.
+    /// The most device memory that the VM may take, in bytes.
     pub card_quota: Option<u64>,
     pub(crate) key_bytes: f64,
     pub(crate) value_bytes: f64,
-    /// Layers with a sliding window keep the whole context too.
+    /// Whether layers with a sliding window keep the whole context too.
     pub(crate) swa_full: bool,
 }
 
@@ -54,7 +54,7 @@ impl Setup {
         }
     }
 
-    /// Follows those of llama-server's flags that change its memory. Bad values are its to refuse.
+    /// Applies the llama-server flags that affect memory. The server itself refuses bad values.
     #[must_use]
     pub fn with_flags(mut self, flags: &[String]) -> Self {
         for (index, flag) in flags.iter().enumerate() {

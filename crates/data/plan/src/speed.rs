@@ -1,7 +1,7 @@
 //! Time per token = bytes read / (bandwidth × efficiency × (1 − tax)) + a fixed cost.
 //!
-//! What keeps a CPU's efficiency under 1 is arithmetic. That differs between weight types and grows
-//! with the tokens in a step, so there the efficiency is worked out for each model.
+//! Arithmetic keeps a CPU's efficiency under 1. It differs between weight types and grows with the
+//! tokens in a step, so there the efficiency is worked out for each model.
 
 use crate::anatomy::Weight;
 use crate::{Anatomy, Machine, Processor, Setup, Source};
@@ -11,10 +11,10 @@ const CACHE_WORK: f64 = 1.0;
 /// The arithmetic for each further token of a step, where the first one's is 1.
 const BATCH_WORK: f64 = 1.0;
 
-/// The arithmetic of our kernel for a weight that does not overlap with reading it, where the engine's is 1.
+/// Our kernels' arithmetic that does not overlap with reading a weight, where the engine's is 1.
 const OWN_WORK: f64 = 0.2;
 
-/// A layer's small ops, and its threads' waits for each other. It shows in models under 1B.
+/// The cost of a layer's small ops and thread barriers. It shows in models under 1B.
 const LAYER_WORK: f64 = 2.5e6;
 
 /// One decode step, which yields a token for each of its streams.
@@ -22,7 +22,7 @@ const LAYER_WORK: f64 = 2.5e6;
 pub(crate) struct DecodeStep {
     streams: f64,
     pub bytes: f64,
-    /// Its arithmetic, as the bytes of Q4_K that take as much.
+    /// The step's arithmetic, as the bytes of Q4_K weights that take as long.
     pub work: f64,
 }
 
@@ -55,8 +55,8 @@ impl DecodeStep {
         1.0 / (1.0 + (1.0 / usual.value - 1.0) * self.work / self.bytes)
     }
 
-    /// The seconds that it spends reading, while `vms` share the machine and each has
-    /// `card_share` of its model on a card.
+    /// The seconds that the step spends reading, while `vms` share the machine and each has
+    /// `gpu_share` of its model on a GPU.
     pub fn read_seconds(&self, machine: &Machine, vms: u16, gpu_share: Option<f64>) -> f64 {
         let rate = machine.bandwidth.value * self.efficiency(machine);
         let cpu_share = 1.0 - gpu_share.unwrap_or(1.0);
@@ -64,19 +64,19 @@ impl DecodeStep {
         self.bytes * per_byte * f64::from(vms) / (1.0 - machine.tax.value)
     }
 
-    /// The seconds that it spends outside the device.
+    /// The seconds that the step spends outside the device.
     pub fn fixed(&self, machine: &Machine) -> f64 {
         self.streams * machine.fixed_ms.value / 1000.0
     }
 }
 
-/// Fitted on a CPU with AVX-512, with repacking where a type has it.
+/// The arithmetic for a byte of `weight`. Fitted on an AVX-512 CPU, with repacking where possible.
 fn work_per_byte(weight: &Weight, setup: &Setup) -> f64 {
     let ggml_work = match weight.tensor_type.name {
         "Q4_K" | "F32" | "BF16" => 1.0,
         "Q6_K" | "Q8_0" | "IQ4_NL" => 1.1,
         "Q4_0" | "Q5_K" | "F16" | "IQ4_XS" | "MXFP4" => 1.25,
-        // Q5_0, Q5_1, and those of under four bits.
+        // Q5_0, Q5_1, and the types of under four bits.
         _ => 2.0,
     };
     ggml_work

@@ -1,43 +1,43 @@
-//! Which of a model's layers fit on a card. The last ones go there first.
+//! Which of a model's layers fit on a GPU. The last layers go there first.
 
 use crate::anatomy::Role;
 use crate::{Anatomy, MIB, Setup};
 
-/// What a back end takes for itself as it works, and the device for its undo.
+/// The GPU memory reserved for the back end's scratch space and the device's undo buffers.
 const RESERVE: f64 = 768.0 * MIB;
 
-/// The types from which every back end can take rows.
+/// The types from which every back end can gather rows.
 const GATHERED: &str = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Split {
-    /// The model's layers, of which the output is the last.
+    /// The number of layers, of which the output is the last.
     pub layers: usize,
-    /// How many of the first stay on the CPU.
+    /// How many of the first layers stay on the CPU.
     pub on_cpu: usize,
-    /// Whether the token embeddings are on the card too.
+    /// Whether the token embeddings are on the GPU too.
     pub whole: bool,
-    /// The share of the layers' weights and caches that is on the card.
+    /// The share of the layers' weights and caches that is on the GPU.
     pub(crate) share: f64,
     pub(crate) gpu_bytes: f64,
-    /// Embeddings that are left on the host.
+    /// The bytes of embeddings that are left on the host.
     pub(crate) table_bytes: f64,
 }
 
 impl Split {
-    /// `free_bytes` is what the card has left once this VM's back end has started.
+    /// Splits a model, given the GPU's `free_bytes` after this VM's back end has started.
     pub fn new(model: &Anatomy, setup: &Setup, free_bytes: u64) -> Self {
         let quota = setup.card_quota.map_or(f64::MAX, |bytes| bytes as f64);
         GpuSizes::of(model, setup).fit(quota.min(free_bytes as f64 - RESERVE))
     }
 }
 
-/// Bytes on a card.
+/// The bytes that each part of a model takes on a GPU.
 struct GpuSizes {
     layers: Vec<f64>,
     embeddings: f64,
     can_gather: bool,
-    /// All that is needed however few layers are there.
+    /// The bytes that are needed regardless of the number of layers on the GPU.
     base: f64,
 }
 
@@ -60,7 +60,7 @@ impl GpuSizes {
                 layers[block.min(output)] += weight.bytes;
             }
         }
-        // A card's buffers are taken whole, so the logits of a full batch count.
+        // A GPU's buffers are allocated in full, so the logits of a full batch count.
         let widest = model.vocabulary.max(3.0 * model.hidden);
         let batch = f64::from(setup.batch);
         Self {

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 
 const MAX_SIZE: ByteSize = ByteSize::pb(1);
 
-/// Bytes, from `4.2GB`, `4.2 gb`, `4.2G` or `512MiB`. A bare number is far more often a slip.
+/// Bytes, from `4.2GB`, `4.2 gb`, `4.2G` or `512MiB`. A bare number is usually a mistake.
 pub fn size(text: &str) -> Result<u64, &'static str> {
     let unit = text.find(|letter: char| letter.is_ascii_alphabetic());
     // The crate's own arithmetic truncates, and makes 4.1GB a byte short.

@@ -1,4 +1,4 @@
-//! Who is asking, and what they may do.
+//! The caller of a request, and its permissions.
 
 use std::sync::Arc;
 
@@ -9,18 +9,18 @@ pub(crate) const ANONYMOUS: &str = "anonymous";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Caller {
-    /// Came through the home's own socket.
+    /// A caller on the home's own socket.
     Owner,
-    /// Came from this host, with no key.
+    /// A caller on this host, with no key.
     Anonymous {
-        /// There are no keys, and so no other clients.
+        /// Whether there are no keys, and so no other clients.
         alone: bool,
     },
     Key(Arc<Key>),
 }
 
 impl Caller {
-    /// The client, in the ledger.
+    /// The caller's client name in the ledger.
     pub fn name(&self) -> &str {
         match self {
             Self::Owner => OWNER,
@@ -37,7 +37,7 @@ impl Caller {
         }
     }
 
-    /// The one client whose usage it may see; `None` if it may see everyone's.
+    /// The only client whose usage the caller may see; `None` if it may see everyone's.
     pub fn sees_only(&self) -> Option<&str> {
         let sees_all = match self {
             Self::Owner => true,
@@ -47,7 +47,7 @@ impl Caller {
         (!sees_all).then(|| self.name())
     }
 
-    /// The targets that it is held to. Empty for all.
+    /// The targets that the caller may use. Empty means all.
     pub fn targets(&self) -> &[String] {
         match self {
             Self::Key(key) => &key.grant.targets,

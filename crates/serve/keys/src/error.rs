@@ -1,4 +1,4 @@
-//! Why a key cannot be changed, and why a request is turned away.
+//! Why a key cannot be changed, and why a request is refused.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ pub enum Error {
     Ledger(#[from] ledger::Error),
 }
 
-/// These go to strangers, so they name nothing of the host.
+/// Why a caller is denied. The messages go to unknown clients, so they reveal nothing of the host.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Denied {
     #[error(
@@ -42,6 +42,6 @@ pub struct RateLimited {
     /// The option of `key add` that set the limit.
     pub flag: &'static str,
     pub limit: Limit,
-    /// Whole seconds, and at least one.
+    /// The time to wait, in whole seconds and at least one.
     pub retry_after: Duration,
 }

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::caller::{ANONYMOUS, OWNER};
 use crate::{Error, Limit};
 
-/// Tells our secrets from the placeholders that SDKs send when they have none.
+/// The prefix that tells our secrets from the placeholders that SDKs send without a key.
 pub(crate) const PREFIX: &str = "nm-";
 const SECRET_BYTES: usize = 24;
 const MAX_NAME_CHARS: usize = 64;
@@ -18,7 +18,7 @@ const MAX_NAME_CHARS: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Key {
     pub name: Name,
-    /// A secret is too random to be guessed, so a slow hash would only slow requests down.
+    /// The secret's hash. A secret is too random to guess, so a slow hash would only slow requests.
     sha256: String,
     /// The secret's first characters, for finding which client holds it.
     pub hint: String,
@@ -27,21 +27,21 @@ pub struct Key {
     pub grant: Grant,
 }
 
-/// What a key allows.
+/// A key's permissions and rate limits.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
-    /// Manages VMs, and sees every client's usage.
+    /// Whether the key may manage VMs, and see every client's usage.
     pub admin: bool,
-    /// Sees every client's usage.
+    /// Whether the key may see every client's usage.
     pub monitor: bool,
-    /// Empty for all.
+    /// The targets that the key may use. Empty means all.
     pub targets: Vec<String>,
     pub rate: Option<Limit>,
     pub tokens: Option<Limit>,
 }
 
 impl Key {
-    /// Has no secret until it is [renewed](Self::renew).
+    /// A key that has no secret until it is [renewed](Self::renew).
     pub(crate) fn new(name: Name, grant: Grant) -> Self {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
@@ -57,7 +57,7 @@ impl Key {
         UNIX_EPOCH + Duration::from_millis(self.created_unix_ms)
     }
 
-    /// Returns the new secret, which is kept nowhere.
+    /// Generates and returns a new secret, which is stored nowhere.
     pub(crate) fn renew(&mut self) -> Result<String, Error> {
         let mut random = [0; SECRET_BYTES];
         getrandom::fill(&mut random).map_err(Error::Random)?;
@@ -76,7 +76,7 @@ pub(crate) fn hash(secret: &str) -> String {
     hex::encode(Sha256::digest(secret))
 }
 
-/// A client's name: any one line of text, but for the names of callers that have no key.
+/// A client's name: any one line of text, except the names of callers that have no key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);

@@ -1,4 +1,4 @@
-//! The keys as a gateway holds them: always as the store has them now.
+//! A gateway's copy of the keys, reloaded whenever the store changes.
 
 use std::collections::HashMap;
 use std::fs::{File, Metadata};
@@ -15,7 +15,7 @@ use crate::key::{PREFIX, hash};
 use crate::limit::SlidingWindow;
 use crate::{Caller, Denied, Error, Key, Limit, Name, RateLimited, Store};
 
-/// Tokens count from a request's end, and the ledger is searched by its start.
+/// Extra time to search back: tokens count from a request's end, but rows are keyed by its start.
 const LONGEST_REQUEST: Duration = Duration::from_secs(3600);
 
 /// When a caller may do without a key.
@@ -35,11 +35,11 @@ pub struct Keyring {
 
 #[derive(Debug, Default)]
 struct State {
-    /// The file that was read last. It stays open, so that no later one can have its inode.
+    /// The file that was read last. It stays open, so that no later file can have its inode.
     source: Option<(File, FileVersion)>,
     by_hash: HashMap<String, Arc<Key>>,
     limiters: HashMap<Name, RateLimiter>,
-    /// The user has been told that the store cannot be read.
+    /// Whether the user has been told that the store cannot be read.
     warned: bool,
 }
 
@@ -50,7 +50,7 @@ struct FileVersion {
     changed: (i64, i64),
 }
 
-/// What a key has spent.
+/// A key's rate limiter, for requests and for tokens.
 #[derive(Debug)]
 struct RateLimiter {
     limits: KeyLimits,
@@ -58,7 +58,7 @@ struct RateLimiter {
     tokens: SlidingWindow,
 }
 
-/// While these stay, so does the account: a new secret is no fresh start.
+/// The settings of a limiter, which is kept until they change: a new secret does not reset it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct KeyLimits {
     created: SystemTime,
@@ -67,7 +67,7 @@ struct KeyLimits {
 }
 
 impl Keyring {
-    /// Blocks, as it learns from the ledger what each key has spent.
+    /// Opens the keyring. Blocks while it reads each key's recent usage from the ledger.
     pub fn open(home: &Path) -> Result<Self, Error> {
         let keyring = Self {
             home: home.into(),
@@ -84,7 +84,7 @@ impl Keyring {
         Ok(state.by_hash.is_empty())
     }
 
-    /// Lets nobody in while the store cannot be read.
+    /// Finds the caller that has `secret`. Denies everyone while the store cannot be read.
     pub fn identify(&self, secret: Option<&str>, anonymous: Anonymous) -> Result<Caller, Denied> {
         let mut state = self.lock();
         let error = self.refresh(&mut state).err();
@@ -106,14 +106,14 @@ impl Keyring {
             Anonymous::Always => true,
         };
         match secret {
-            // A client whose key was revoked must hear of it, and not go on without limits.
+            // A client whose key was revoked must get an error, and not continue without limits.
             _ if allows_anonymous && !secret.starts_with(PREFIX) => Ok(Caller::Anonymous { alone }),
             "" => Err(Denied::Missing),
             _ => Err(Denied::Unknown),
         }
     }
 
-    /// Counts a request against the caller's rate, unless a limit has been reached.
+    /// Counts a request against the caller's rate limit, unless a limit has been reached.
     pub fn admit(&self, caller: &Caller) -> Result<(), RateLimited> {
         let admit = |name: &Name, limiter: &mut RateLimiter| limiter.admit(name, SystemTime::now());
         self.with_limiter(caller, admit).unwrap_or(Ok(()))
@@ -141,7 +141,7 @@ impl Keyring {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Costs one `stat` unless the store has changed.
+    /// Reloads the keys if the store has changed. Otherwise it costs one `stat`.
     fn refresh(&self, state: &mut State) -> Result<(), Error> {
         let path = &self.store.path;
         let version = match path.metadata() {

@@ -1,7 +1,7 @@
 //! Clients' keys and their limits.
 //!
 //! Commands change the [`Store`]. A gateway's [`Keyring`] follows it, turns the secret of a request
-//! into a [`Caller`], and holds that to its [`Limit`]s.
+//! into a [`Caller`], and enforces the caller's [`Limit`]s.
 
 #![forbid(unsafe_code)]
 

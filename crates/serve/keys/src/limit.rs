@@ -1,5 +1,5 @@
-//! So much in any stretch of so long. The window slides, so that no turn of the clock lets a
-//! client have twice its share.
+//! Rate limits: at most an amount in any period of a given length. The window slides, so that a
+//! client cannot take twice its limit across a boundary of the clock.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-/// Each period's seconds and its spellings, ours first.
+/// Each period's seconds and its spellings, the one that we print first.
 const PERIODS: [(u64, &[&str]); 6] = [
     (1, &["s", "sec", "second"]),
     (60, &["min", "m", "minute"]),
@@ -18,15 +18,15 @@ const PERIODS: [(u64, &[&str]); 6] = [
     (30 * 86_400, &["month", "mo"]),
 ];
 
-/// A window tells this many moments apart, which bounds its memory.
+/// The number of time buckets in a window, which bounds its memory.
 const BUCKETS: u32 = 1000;
 
-/// Written as `60/min` or `1M/day`.
+/// A rate limit, written as `60/min` or `1M/day`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Limit {
     amount: u64,
-    /// Indexes [`PERIODS`].
+    /// An index into [`PERIODS`].
     period: usize,
 }
 
@@ -82,10 +82,10 @@ impl From<Limit> for String {
     }
 }
 
-/// What was spent within a limit's period.
+/// The usage within a limit's period.
 #[derive(Debug, Default)]
 pub(crate) struct SlidingWindow {
-    /// When each amount stops counting, soonest first.
+    /// Each amount with its expiry time, soonest first.
     amounts: VecDeque<(SystemTime, u64)>,
     total: u64,
 }
@@ -103,7 +103,7 @@ impl SlidingWindow {
         }
     }
 
-    /// How long until there is room again, if there is none now.
+    /// The time until usage falls below the limit. `None` if it is below the limit now.
     pub fn wait(&mut self, limit: Limit, now: SystemTime) -> Option<Duration> {
         while let Some(&(expiry, amount)) = self.amounts.front()
             && expiry <= now

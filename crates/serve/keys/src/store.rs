@@ -36,7 +36,7 @@ impl Store {
         self.open()?.map_or(Ok(Vec::new()), |file| self.read(&file))
     }
 
-    /// Returns the secret.
+    /// Adds a key and returns its secret.
     pub fn add(&self, name: Name, grant: Grant) -> Result<String, Error> {
         self.change(|keys| {
             if position(keys, &name).is_ok() {
@@ -49,7 +49,7 @@ impl Store {
         })
     }
 
-    /// Returns the new secret. The limits, and what was spent of them, stay.
+    /// Gives a key a new secret and returns it. The key keeps its limits and its usage.
     pub fn rotate(&self, name: &Name) -> Result<String, Error> {
         self.change(|keys| position(keys, name).and_then(|index| keys[index].renew()))
     }

@@ -1,5 +1,3 @@
-//! What can go wrong with the ledger's file.
-
 use std::path::{Path, PathBuf};
 
 use rusqlite::ErrorCode;

@@ -1,4 +1,4 @@
-//! Every request, accounted for. No prompt or answer is ever stored.
+//! The ledger records every request. No prompt or answer is ever stored.
 //!
 //! A [`Ledger`] takes [`Record`]s and writes them to SQLite on a thread of its own. A [`Reader`]
 //! sums them up, in any process, and [`Prices`] say what they were worth.

@@ -69,7 +69,7 @@ impl FromStr for Money {
     }
 }
 
-/// With two decimals, and commas between thousands.
+/// Formats with two decimals, and commas between thousands.
 impl fmt::Display for Money {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = format!("{:.2}", self.0.abs());

@@ -1,4 +1,4 @@
-//! What can be asked of the ledger, and what it answers.
+//! Queries of the ledger, and their results.
 
 use std::ops::Range;
 use std::str::FromStr;
@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
-/// What requests can be grouped by.
+/// A field that requests can be grouped by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum By {
     Client,
@@ -32,7 +32,7 @@ impl By {
         Self::Outcome,
     ];
 
-    /// But for the day, this is also a column of `kinds`.
+    /// The field's name. Except for the day, it is also a column of `kinds`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Client => "client",
@@ -63,7 +63,7 @@ impl FromStr for By {
 pub struct Query {
     pub by: Vec<By>,
     pub since: Option<SystemTime>,
-    /// Exclusive.
+    /// The end of the period, exclusive.
     pub until: Option<SystemTime>,
     pub client: Option<String>,
     pub tag: Option<String>,
@@ -72,7 +72,7 @@ pub struct Query {
 }
 
 impl Query {
-    /// Drops repeats, each of which would be a second field of the same name.
+    /// A query with these groupings. Drops repeats, which would give two fields the same name.
     pub fn by(groupings: impl IntoIterator<Item = By>) -> Self {
         let mut query = Self::default();
         for by in groupings {
@@ -86,24 +86,24 @@ impl Query {
 
 #[derive(Debug, Default)]
 pub struct Usage {
-    /// In the order of their names.
+    /// The groups, sorted by name.
     pub groups: Vec<Group>,
     pub total: Figures,
-    /// From the start of the first request's day to the end of the last one's.
+    /// The span from the start of the first request's day to the end of the last one's.
     pub days: Option<Range<SystemTime>>,
 }
 
-/// Serialises as one flat object: its names, and then its figures.
+/// One group's usage. It serialises as one flat object: its names, and then its figures.
 #[derive(Debug, Serialize)]
 pub struct Group {
-    /// In the order of the query's groupings.
+    /// The group's names, in the order of the query's groupings.
     #[serde(flatten, serialize_with = "as_fields")]
     pub names: Vec<(By, Arc<str>)>,
     #[serde(flatten)]
     pub figures: Figures,
 }
 
-/// What was never measured is `None`.
+/// Totals and percentiles over some requests. A figure that was never measured is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Figures {
     pub requests: u64,
@@ -119,7 +119,7 @@ pub struct Figures {
     pub device_seconds: Option<f64>,
     pub first_token_p50_ms: Option<f64>,
     pub first_token_p95_ms: Option<f64>,
-    /// Of the requests that were answered. An answer that is not streamed may have no other time.
+    /// The median duration of answered requests. An unstreamed answer may have no other time.
     pub duration_p50_ms: Option<f64>,
     pub duration_p95_ms: Option<f64>,
 }

@@ -9,15 +9,15 @@ use tokio::sync::Mutex;
 use crate::time::{from_nanos, nanos};
 use crate::{Error, Outcome, Query, Usage, schema, usage};
 
-/// Its methods block.
+/// A connection for reading the ledger. Its methods block.
 #[derive(Debug)]
 pub struct Reader {
-    /// `None` if nothing was ever recorded.
+    /// The database. `None` if nothing was ever recorded.
     db: Option<Connection>,
     path: PathBuf,
 }
 
-/// What a request took from its client's limits.
+/// A request's times and tokens, which count against its client's rate limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RequestUsage {
     pub started: SystemTime,
@@ -52,7 +52,7 @@ impl Reader {
         (usage.await.ok().flatten()).ok_or("the ledger cannot be read; `nearmetal usage` says why")
     }
 
-    /// Passes on the client's requests since then, oldest first, but for those that were refused.
+    /// Calls `each` for the client's requests from `since`, oldest first, except refused ones.
     pub fn each_request(
         &self,
         client: &str,
@@ -79,7 +79,7 @@ impl Reader {
         })
     }
 
-    /// `work` sees the ledger as it was at one moment.
+    /// Runs `work` in one transaction, so that it sees the ledger as it was at one moment.
     fn read<T: Default>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T>,

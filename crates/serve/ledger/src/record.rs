@@ -1,11 +1,9 @@
-//! What is known of one request.
-
 use std::time::{Duration, SystemTime};
 
-/// A longer name is cut, so that no caller can fill the disk through a header.
+/// The limit at which a name is truncated, so that no caller can fill the disk through a header.
 const MAX_NAME_CHARS: usize = 200;
 
-/// A guest reports its own token counts. This is far above any context, and keeps sums in range.
+/// The cap on the token counts that a guest reports. It exceeds any context, and bounds the sums.
 const MAX_TOKENS: u64 = u32::MAX as u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,7 +11,7 @@ pub enum Outcome {
     Ok,
     /// The client left before the end.
     Cancelled,
-    /// It was turned away: over a limit, or not a valid request.
+    /// The request was over a limit, or not valid.
     Refused,
     /// The VM or the remote was at fault.
     Failed,
@@ -32,21 +30,21 @@ impl Outcome {
     }
 }
 
-/// A name that is not known is empty.
+/// One request. A name that is not known is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub started: SystemTime,
     pub client: String,
     /// The client's own label, such as the MCP server or the tool.
     pub tag: String,
-    /// What was asked for.
+    /// The target that the client asked for.
     pub target: String,
     /// The VM or the remote that answered.
     pub vm: String,
     pub remote: bool,
     pub model: String,
     pub route: String,
-    /// Cached tokens included.
+    /// The input tokens, including cached ones.
     pub input_tokens: u64,
     pub cached_tokens: u64,
     pub output_tokens: u64,
@@ -60,7 +58,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// A request that went well, and of which nothing else is known yet.
+    /// A successful request, of which only the start time is known yet.
     pub fn new(started: SystemTime) -> Self {
         Self {
             started,

@@ -13,11 +13,11 @@ const DAYS_PER_MONTH: f64 = 365.25 / 12.0;
 pub struct Prices {
     pub input: Price,
     pub output: Price,
-    /// For a month.
+    /// The monthly cost of running locally.
     pub local: Option<Money>,
 }
 
-/// Only what was answered here counts: a remote's tokens save nothing.
+/// The saving against the cloud. Only local tokens count: a remote's tokens save nothing.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Saving {
     pub local_tokens: u64,
@@ -26,7 +26,7 @@ pub struct Saving {
     pub months: f64,
     pub local_cost: Option<f64>,
     pub saving: Option<f64>,
-    /// The volume at which both cost the same, at this mix of input and output.
+    /// The volume at which cloud and local cost the same, at this mix of input and output.
     pub break_even_tokens_per_month: Option<f64>,
 }
 
@@ -81,8 +81,8 @@ fn local_tokens(figures: &Figures) -> (u64, u64) {
     )
 }
 
-/// The period is the one asked for, or else from the first request's day to the last one's. Up to
-/// 31 days are one month's bill, so that a short report does not make the machine look cheap.
+/// The months to charge, for the query's period or else from the first request's day to the last's.
+/// Up to 31 days count as one month, so that a short report does not make the machine look cheap.
 fn months(query: &Query, usage: &Usage) -> f64 {
     let days = usage.days.as_ref();
     let start = query.since.or(days.map(|days| days.start));

@@ -1,4 +1,4 @@
-//! The file: how it is opened, and how a record becomes a row.
+//! The ledger's file: how it is opened, and how a record becomes a row.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -34,18 +34,18 @@ pub fn open(path: &Path) -> Result<Option<Connection>, Error> {
 }
 
 pub fn open_or_create(path: &Path) -> Result<Connection, Error> {
-    // SQLite does not wait for a rival while it changes the journal's mode.
+    // SQLite does not wait for another writer while it changes the journal's mode.
     let _lock = Lock::acquire(&path.with_extension("lock"), "the ledger")?;
     let db = open(path)?.map_or_else(|| create(path), Ok)?;
     // A commit then outlives the process without waiting for the disk. A power cut may take the
-    // last ones, and leaves the rest whole.
+    // last commits, and leaves the rest whole.
     db.pragma_update(None, "synchronous", "NORMAL")
         .map_err(Error::at(path))?;
     Ok(db)
 }
 
 fn create(path: &Path) -> Result<Connection, Error> {
-    // SQLite would let everyone read it, and gives its other files the mode of this one.
+    // SQLite would let everyone read the file, and gives its other files the same mode.
     File::options()
         .create(true)
         .append(true)
@@ -67,7 +67,7 @@ pub fn insert(db: &Transaction, record: &Record) -> rusqlite::Result<()> {
     let tokens = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
     let mut insert =
         db.prepare_cached("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
-    // Of two requests that began in one nanosecond, the second takes the next.
+    // Of two requests that began in one nanosecond, the second takes the next nanosecond.
     for started in nanos(record.started)..=i64::MAX {
         let inserted = insert.execute(params![
             started,

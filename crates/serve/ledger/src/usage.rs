@@ -9,10 +9,10 @@ use rusqlite::{Connection, Row, params};
 use crate::time::nanos;
 use crate::{By, Day, Figures, Group, Outcome, Query, Usage};
 
-/// What a row of `kinds` means to one query.
+/// A row of `kinds`, reduced to what one query needs.
 #[derive(Clone, Copy)]
 struct KindRow {
-    /// Indexes the names that the query tells apart, days aside.
+    /// An index into the query's distinct group names, ignoring the day.
     names: usize,
     outcome: Outcome,
     remote: bool,
@@ -32,16 +32,16 @@ struct Accumulator {
     figures: Figures,
     device_us: Option<u64>,
     first_tokens_us: Vec<u64>,
-    /// Of the requests that were answered.
+    /// The durations of the requests that were answered.
     durations_us: Vec<u64>,
 }
 
-/// The groups that are finished, and the sums of those that are not.
+/// The finished groups, and the accumulators of the unfinished ones.
 struct Groups {
     names: Vec<Names>,
-    /// One for each of `names`.
+    /// An accumulator for each of `names`.
     sums: Vec<Accumulator>,
-    /// Indexes the sums that are not empty.
+    /// The indices of the accumulators that are not empty.
     open: Vec<usize>,
     finished: Vec<Group>,
 }
@@ -66,7 +66,7 @@ pub fn sum(db: &Connection, query: &Query) -> rusqlite::Result<Usage> {
         };
         let (day, entry) = (Day::at(row.get(1)?), EntryRow::read(row)?);
         let (_, last) = days.get_or_insert((day, day));
-        // The rows are in order, so only one day's sums are ever open, and they stay in the cache.
+        // The rows are in order, so only one day's sums are ever open, and they stay in CPU cache.
         if by_day && day != *last {
             groups.finish(*last);
         }
@@ -191,7 +191,7 @@ impl Accumulator {
         self.first_tokens_us.extend(entry.first_token_us);
     }
 
-    /// Leaves the sum empty.
+    /// Returns the figures, and resets the accumulator.
     fn finish(&mut self) -> Figures {
         let [first_token_p50_ms, first_token_p95_ms] = take_percentiles(&mut self.first_tokens_us);
         let [duration_p50_ms, duration_p95_ms] = take_percentiles(&mut self.durations_us);
@@ -206,7 +206,7 @@ impl Accumulator {
     }
 }
 
-/// The 50th and 95th, in ms. By nearest rank, so that each is a time that some request really took.
+/// The 50th and 95th percentiles in ms, by nearest rank, so that each is a real request's time.
 fn take_percentiles(times_us: &mut Vec<u64>) -> [Option<f64>; 2] {
     let percentiles = [50, 95].map(|percent| {
         let rank = (times_us.len() * percent).div_ceil(100).checked_sub(1)?;

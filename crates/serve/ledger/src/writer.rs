@@ -1,4 +1,4 @@
-//! Takes records without ever waiting, and writes them on a thread of its own.
+//! Queues records without blocking, and writes them on a thread of its own.
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -12,10 +12,10 @@ use tokio::sync::oneshot;
 
 use crate::{Error, Record, schema};
 
-/// While the ledger cannot be written, this many records wait in memory. Later ones are lost.
+/// The limit on records queued in memory while the ledger cannot be written. Later ones are lost.
 const MAX_WAITING: usize = 50_000;
 const RETRY: Duration = Duration::from_secs(1);
-/// The longest that a reply is held back for its record's sake.
+/// The longest that a reply is held back while its record is written.
 const MAX_REPLY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
@@ -29,20 +29,20 @@ pub struct Ledger {
 pub struct Health {
     /// Records that are not written yet.
     pub waiting: usize,
-    /// Records that found no room to wait.
+    /// Records that were dropped because the queue was full.
     pub lost: u64,
-    /// Why the last write failed, until one works.
+    /// Why the last write failed, until a write succeeds.
     pub error: Option<String>,
 }
 
-/// Tells when a record is safe from the death of this process. Dropping it changes nothing.
+/// A signal that a record would survive the death of this process. Dropping it changes nothing.
 #[derive(Debug)]
 pub struct Receipt(Option<oneshot::Receiver<()>>);
 
 #[derive(Debug)]
 enum Job {
     Write(Box<Record>, oneshot::Sender<()>),
-    /// Is dropped once all before it has been tried.
+    /// A sender that is dropped once all earlier jobs have been tried.
     Flush(mpsc::Sender<()>),
 }
 
@@ -78,7 +78,7 @@ impl Ledger {
         })
     }
 
-    /// Never blocks.
+    /// Queues a record. Never blocks.
     pub fn record(&self, record: Record) -> Receipt {
         let mut health = self.health.lock();
         if health.waiting >= MAX_WAITING {
@@ -115,7 +115,7 @@ impl Ledger {
 }
 
 impl Receipt {
-    /// Also returns if the record cannot be written now: a sick ledger must not stop the answers.
+    /// Waits for the write, unless it fails or is slow: a failing ledger must not stop the answers.
     pub async fn written(self) {
         if let Some(written) = self.0 {
             drop(tokio::time::timeout(MAX_REPLY_DELAY, written).await);
@@ -139,7 +139,7 @@ impl Writer {
                 false => queue.recv_timeout(RETRY),
             };
             let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
-            // All that has come meanwhile shares one commit. Dropping a sender wakes its waiter.
+            // All queued jobs share one commit. Dropping a sender wakes its waiter.
             let (mut receipts, mut flushes) = (Vec::new(), Vec::new());
             for job in first.into_iter().chain(queue.try_iter()) {
                 match job {
@@ -155,7 +155,7 @@ impl Writer {
                 next_try = Instant::now() + RETRY;
             }
             if !flushes.is_empty() {
-                // The process may end before we do, and people copy the one file without its log.
+                // The process may exit first, and people copy the database without its WAL.
                 drop(self.db.execute_batch("PRAGMA wal_checkpoint(PASSIVE)"));
             }
             if is_last {
@@ -164,7 +164,7 @@ impl Writer {
         }
     }
 
-    /// Says whether it worked, and tells the user when that changes.
+    /// Writes the queued records. Returns whether that worked, and logs when the outcome changes.
     fn write(&mut self) -> bool {
         let error = self.commit().map_err(Error::at(&self.path)).err();
         let error = error.map(|error| error.to_string());

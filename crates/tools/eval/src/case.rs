@@ -4,7 +4,7 @@ use crate::expectation::{Expectation, canonical};
 
 #[derive(Debug)]
 pub struct Case {
-    /// Where it starts in its file, counted from 1.
+    /// The line on which the case starts in its file, counted from 1.
     pub line: usize,
     pub prompt: String,
     pub system: Option<String>,
@@ -13,7 +13,7 @@ pub struct Case {
 }
 
 impl Case {
-    /// The error has every expectation that `answer` misses. It may quote the answer.
+    /// Judges `answer`. The error lists every expectation that it misses, and may quote the answer.
     pub fn judge(&self, answer: &str) -> Result<(), String> {
         let text = canonical(answer.trim());
         let misses: Vec<_> = (self.expectations.iter())

@@ -112,7 +112,7 @@ impl Fault {
     }
 }
 
-/// What is missing is often there under another name.
+/// A hint that lists the ignored names, since a missing field is often there under another name.
 fn ignored_hint(ignored: &[String]) -> String {
     match ignored {
         [] => String::new(),

@@ -1,4 +1,4 @@
-//! The tests that an answer is put to.
+//! The checks that an answer must pass.
 
 use std::sync::Arc;
 
@@ -9,11 +9,11 @@ use unicode_normalization::UnicodeNormalization;
 use crate::excerpt;
 use crate::schema::Schema;
 
-/// Its text is [canonical].
+/// One check of an answer. Its text is [canonical].
 #[derive(Debug)]
 pub enum Expectation {
     Equals(String),
-    /// As it was written, since a float would take two long numbers for one.
+    /// A number as it was written, since two long numbers could round to the same float.
     EqualsNumber(String),
     EqualsJson(Value),
     Contains(String),
@@ -22,7 +22,7 @@ pub enum Expectation {
 }
 
 impl Expectation {
-    /// JSON is read from the answer as it was `sent`, and the rest from its canonical form.
+    /// Checks an answer. JSON is read from it as `sent`, and the rest from its canonical form.
     pub fn check(&self, sent: &str, answer: &str) -> Result<(), String> {
         let (holds, miss, expected) = match self {
             Self::Equals(text) => (answer == text, "does not equal", text.as_str()),
@@ -46,7 +46,7 @@ impl Expectation {
     }
 }
 
-/// Leaves out the differences that no one can see: of line ends, no-break spaces and accents.
+/// The text without invisible differences: in line ends, no-break spaces and accent encoding.
 pub fn canonical(text: &str) -> String {
     let text = text
         .replace("\r\n", "\n")

@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use crate::{Fault, MAX_SHOWN_CHARS};
 
-/// The validator wants an address for every schema.
+/// The URL of our schema, since the validator requires one.
 const ADDRESS: &str = "case:///schema";
 
-/// A schema with none of these at its top takes every answer.
+/// The keywords that constrain. A schema with none of them at its top level accepts every answer.
 const CONSTRAINTS: &str = "$ref $dynamicRef $recursiveRef additionalProperties allOf anyOf const \
     contains dependencies dependentRequired dependentSchemas enum exclusiveMaximum \
     exclusiveMinimum format if items maxItems maxLength maxProperties maximum minItems minLength \
@@ -32,7 +32,7 @@ impl Schema {
             ));
         }
         let (mut compiler, mut compiled) = (Compiler::new(), Schemas::new());
-        // The default loader opens files. This one knows no scheme at all.
+        // The default loader opens files. This loader knows no scheme at all.
         compiler.use_loader(Box::new(SchemeUrlLoader::new()));
         compiler.enable_format_assertions();
         compiler.add_resource(ADDRESS, schema).map_err(fault)?;
@@ -63,7 +63,7 @@ fn fault(error: CompileError) -> Fault {
     })
 }
 
-/// The outer errors only say that an inner one was found.
+/// The innermost cause of an error. The outer errors only say that an inner one was found.
 fn first_cause(mut error: &ValidationError<'_, '_>) -> String {
     while let Some(cause) = error.causes.first() {
         error = cause;

@@ -11,7 +11,7 @@ fn parse(bytes: impl AsRef<[u8]>) -> Result<Suite, Error> {
     Suite::parse(Path::new("cases"), bytes.as_ref())
 }
 
-/// All that a file's cases mean. An empty answer misses, and so names, every expectation.
+/// A description of each case. An empty answer misses, and so names, every expectation.
 fn meaning(bytes: impl AsRef<[u8]>) -> Vec<String> {
     let describe = |case: &eval::Case| {
         let asked = (&case.prompt, &case.system, case.max_tokens);

@@ -20,10 +20,10 @@ const AUDIT_ARCH: u32 = 0xc000_003e;
 #[cfg(target_arch = "aarch64")]
 const AUDIT_ARCH: u32 = 0xc000_00b7;
 
-/// x32 calls arrive under x86_64's architecture, numbered from here. No native call is as high.
+/// The first x32 call number. x32 shares x86_64's audit architecture. No native call is as high.
 const FIRST_X32_CALL: u32 = 0x4000_0000;
 
-/// An unlisted call looks like an old kernel's, so that libraries fall back to one that we know.
+/// The result of an unlisted call: that of an old kernel, so libraries fall back to a listed call.
 const UNLISTED: u32 = SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned();
 const WRONG_ARGUMENTS: u32 = SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
 
@@ -53,7 +53,7 @@ impl Arg {
         [0, 1].map(|half| self.half(half, !0, Expected::Value((value >> (32 * half)) as u32)))
     }
 
-    /// Both architectures are little-endian, so half 0 is the lower one.
+    /// Compares half of the register. Both architectures are little-endian, so half 0 is the lower.
     fn half(self, half: usize, mask: u32, expected: Expected) -> Check {
         Check {
             offset: offset_of!(seccomp_data, args) + 8 * self.0 + 4 * half,
@@ -77,7 +77,7 @@ enum Expected {
     OwnPid,
 }
 
-/// For each call, the ways to be allowed. Each way is a list of tests that must all pass.
+/// For each call, the rules that allow it. Each rule is a list of checks that must all pass.
 #[derive(Default)]
 pub(super) struct AllowList(BTreeMap<c_long, Vec<Vec<Check>>>);
 
@@ -102,7 +102,7 @@ impl AllowList {
 /// A compiled filter, complete but for the child's process id.
 pub(super) struct Filter {
     code: Vec<sock_filter>,
-    /// The instructions that compare with that id.
+    /// The instructions that compare with the child's process id.
     own_pid_at: Vec<usize>,
 }
 
@@ -180,7 +180,7 @@ impl Filter {
         self.emit(BPF_LD | BPF_W | BPF_ABS, offset);
     }
 
-    /// Goes on if the comparison holds, and else to where [`Self::otherwise_here`] says.
+    /// Emits a branch that continues if the comparison holds, or jumps to [`Self::otherwise_here`].
     fn branch(&mut self, comparison: u32, operand: u32) -> usize {
         self.emit(BPF_JMP | comparison, operand);
         self.code.len() - 1

@@ -1,4 +1,4 @@
-//! What the child does to itself between fork and exec.
+//! The setup that the child runs between fork and exec.
 //!
 //! Another thread may have held any lock at the fork, the allocator's included, so everything
 //! reached from [`ChildSetup::run`] must be async-signal-safe.
@@ -20,7 +20,7 @@ use super::death_signal::DeathSignal;
 use super::exec::Exec;
 use super::files::Ruleset;
 
-/// All that the child needs, prepared by the parent.
+/// Everything that the child's setup needs, prepared by the parent.
 pub(super) struct ChildSetup {
     pub cpus: Option<CpuSet>,
     pub death_signal: DeathSignal,
@@ -40,12 +40,12 @@ impl ChildSetup {
         SetupStep::CoreDumps.check(forbid_core_dumps())?;
         SetupStep::Descriptors.check(keep_only(&self.inherited))?;
         SetupStep::Privileges.check(drop_privileges())?;
-        // After the privileges, as a change of credentials can undo it.
+        // After dropping privileges, as a change of credentials can clear the signal.
         SetupStep::DeathSignal.check(self.death_signal.attach())?;
         if let Some(ruleset) = &self.ruleset {
             SetupStep::Landlock.check(ruleset.enforce())?;
         }
-        // Last, as it forbids most of the above.
+        // Last, as the filter forbids most of the above.
         if let Some(filter) = &mut self.filter {
             SetupStep::Seccomp.check(filter.enforce())?;
         }
@@ -55,7 +55,7 @@ impl ChildSetup {
 
 /// A part of [`ChildSetup::run`] that can fail.
 ///
-/// The standard library carries one error number from the child to the parent. The step rides in
+/// The standard library carries one error number from the child to the parent. The step is put in
 /// its upper half, so that the user learns more than "Operation not permitted".
 #[derive(Clone, Copy)]
 pub(super) enum SetupStep {
@@ -100,9 +100,9 @@ impl SetupStep {
     }
 }
 
-/// A dump would put prompts on the disk.
+/// Turns core dumps off, as a dump would put prompts on the disk.
 fn forbid_core_dumps() -> io::Result<()> {
-    // When dumps are piped to a crash handler the kernel ignores a limit of 0, but not one of 1.
+    // When dumps are piped to a crash handler, the kernel ignores a limit of 0 but obeys 1.
     let ceiling = getrlimit(Resource::Core).maximum;
     let limit = Some(ceiling.map_or(1, |ceiling| ceiling.min(1)));
     setrlimit(
@@ -152,8 +152,8 @@ fn keep_only(inherited: &[OwnedFd]) -> io::Result<()> {
     Ok(())
 }
 
-/// Root keeps one capability, so that a file it grants is usable whoever owns it. With
-/// `no_new_privs` set, the exec does not give the others back.
+/// Drops privileges. Root keeps one capability, so that a file it grants is usable whoever owns it.
+/// With `no_new_privs` set, the exec does not give the others back.
 fn drop_privileges() -> io::Result<()> {
     set_no_new_privs(true)?;
     let mut sets = capabilities(None)?;

@@ -1,7 +1,7 @@
 //! Children that end when this process does.
 //!
 //! The kernel sends a child its parent-death signal when the *thread* that forked it ends. So all
-//! children are forked by one thread that never does.
+//! children are forked by one thread that never ends.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -21,7 +21,7 @@ pub fn spawn_tethered(mut command: Command) -> io::Result<Child> {
     spawn(command)
 }
 
-/// Made in the parent, attached in the child.
+/// A parent-death signal, created in the parent and attached in the child.
 pub(super) struct DeathSignal {
     parent: Pid,
     signal: Signal,
@@ -33,7 +33,7 @@ impl DeathSignal {
         Self { parent, signal }
     }
 
-    /// Async-signal-safe.
+    /// Asks the kernel to send the signal when the parent dies. Async-signal-safe.
     pub fn attach(&self) -> io::Result<()> {
         set_parent_process_death_signal(Some(self.signal))?;
         // No signal comes for a parent that died before we asked.

@@ -13,7 +13,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::{Command, Error};
 
-/// What `execve` must carry as its fourth and fifth arguments.
+/// The random values that `execve` must carry as its fourth and fifth arguments.
 pub(super) type Cookie = [u64; 2];
 
 pub(super) struct Exec {

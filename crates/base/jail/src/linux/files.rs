@@ -15,7 +15,7 @@ use super::{checked, nvidia, procfs};
 use crate::command::Access;
 use crate::{Command, Error};
 
-/// Every right up to this version is denied unless granted. An older kernel enforces its share.
+/// The ABI whose rights are all denied unless granted. An older kernel enforces the ones it has.
 const NEWEST_ABI: ABI = ABI::V9;
 
 type Rights = BitFlags<AccessFs>;
@@ -29,7 +29,7 @@ const WRITE: Rights = make_bitflags!(AccessFs::{
     ReadFile | ReadDir | WriteFile | Truncate | MakeReg | MakeDir | RemoveFile | RemoveDir | Refer
 });
 
-/// What every child gets, where it exists. None of it tells of the user or of another process.
+/// The paths that every child gets, if they exist. None reveals the user or another process.
 const SYSTEM: &[(&str, Rights)] = &[
     // The kernel executes the dynamic loader, which lives among the libraries.
     ("/lib", RUN),
@@ -55,8 +55,8 @@ const SYSTEM: &[(&str, Rights)] = &[
 /// A file or a tree, and the rights to it.
 pub(super) struct PathRule(OwnedFd, Rights);
 
-/// Opens all that `command` may use. It runs without Landlock too, so that a wrong path is the
-/// same error on every kernel.
+/// Opens every path that `command` may use. This runs without Landlock too, so that a wrong path is
+/// the same error on every kernel.
 pub(super) fn open_all(command: &Command) -> Result<Vec<PathRule>, Error> {
     let program = handle(&command.program).map_err(|cause| Error::Start {
         program: command.program.clone(),
@@ -110,7 +110,7 @@ pub(super) struct Ruleset {
     own: &'static [(&'static CStr, Rights)],
 }
 
-/// What a child gets of its own entry in `/proc`. CUDA asks about itself, and names its threads.
+/// A child's rights to its own entry in `/proc`. CUDA reads about itself, and names its threads.
 const OWN: &[(&CStr, Rights)] = &[(c"/proc/self/maps", make_bitflags!(AccessFs::{ReadFile}))];
 const OWN_WITH_GPU: &[(&CStr, Rights)] = &[
     (c"/proc/self", READ),

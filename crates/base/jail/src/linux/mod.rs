@@ -1,7 +1,7 @@
 //! The jail on Linux: Landlock decides which files, seccomp which system calls.
 //!
-//! All that allocates or can be explained to the user happens before the fork. What the child
-//! then does to itself is in [`child_setup`].
+//! Everything that allocates, or can fail with a detailed error, happens before the fork. The
+//! child's own setup is in [`child_setup`].
 
 mod bpf;
 mod child_setup;
@@ -65,12 +65,12 @@ pub(crate) fn spawn(command: Command) -> Result<Child, Error> {
         .stdout(command.stdout)
         .stderr(command.stderr);
     if let Some(dir) = command.current_dir {
-        // The child's failure to enter it would read as if the program were missing.
+        // The child's failure to enter the folder would read as if the program were missing.
         files::open(&dir)?;
         launcher.current_dir(dir);
     }
     // SAFETY: only code between fork and exec can confine a program from its first instruction.
-    // `enter` makes system calls and nothing else: it neither allocates nor locks.
+    // `run` makes system calls and nothing else: it neither allocates nor locks.
     unsafe { launcher.pre_exec(move || setup.run().map(|never| match never {})) };
 
     let child =

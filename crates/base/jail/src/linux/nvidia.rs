@@ -7,7 +7,7 @@ use libc::*;
 use super::bpf::{AllowList, Arg};
 use super::syscalls::{IOCTL_TYPE, SOCKET_TYPE};
 
-/// Files that describe the driver, the cards and the address space.
+/// Files that describe the driver, the GPUs and the address space.
 pub(super) const SYSTEM_INFO: &[&str] = &[
     "/proc/devices",
     "/proc/driver/nvidia",
@@ -18,7 +18,7 @@ pub(super) const SYSTEM_INFO: &[&str] = &[
     "/sys/module/nvidia_uvm",
 ];
 
-/// The nodes for computing. Those for displays and for profiling are left out.
+/// The device nodes for compute. The nodes for displays and for profiling are left out.
 pub(super) fn nodes() -> impl Iterator<Item = PathBuf> {
     let names = ["ctl".to_owned(), "-uvm".to_owned()].into_iter();
     names
@@ -32,7 +32,7 @@ pub(super) fn allow(list: &mut AllowList) {
     for r#type in [c_int::from(b'F') << 8, 0] {
         list.allow_if(SYS_ioctl, [Arg(1).masked(IOCTL_TYPE, r#type)]);
     }
-    // It does not start unless it can listen on an abstract socket, for sharing memory with other
+    // CUDA does not start unless it can listen on an abstract socket, for sharing memory with other
     // processes. It still cannot accept or connect.
     let packets = Arg(1).masked(SOCKET_TYPE, SOCK_SEQPACKET);
     list.allow_if(SYS_socket, [Arg(0).is(AF_UNIX), packets]);

@@ -23,7 +23,7 @@ pub(super) fn pin(path: &Path) {
     }
 }
 
-/// Pins what a new child may be let into under `/proc/self`.
+/// Pins the entries under `/proc/self` that a new child may be granted.
 pub(super) fn pin_own(pid: u32) {
     for name in ["maps", "task"] {
         pin(format!("/proc/{pid}/{name}").as_ref());

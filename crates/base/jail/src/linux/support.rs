@@ -9,7 +9,7 @@ use super::checked;
 use crate::Protection;
 
 /// Landlock's later rights: name, first ABI, first Linux, and what each stops. The seccomp filter
-/// stops the same things, so they are a second line.
+/// stops the same things, so these rights are defence in depth.
 #[rustfmt::skip]
 const LATER_RIGHTS: [(&str, c_long, &str, &str); 5] = [
     ("Landlock truncation", 3, "6.2", "emptying other files"),
@@ -21,7 +21,7 @@ const LATER_RIGHTS: [(&str, c_long, &str, &str); 5] = [
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Support {
-    /// The ABI version.
+    /// Landlock's ABI version.
     pub(super) landlock: Result<c_long, Errno>,
     pub(super) seccomp: Result<(), Errno>,
 }
@@ -122,7 +122,7 @@ fn landlock_abi() -> io::Result<c_long> {
     })
 }
 
-/// Asks for the newest action that our filter uses.
+/// Checks for seccomp filters, by querying the newest action that our filter uses.
 fn seccomp_filters() -> io::Result<()> {
     let (query, action) = (
         libc::SECCOMP_GET_ACTION_AVAIL,

@@ -1,4 +1,4 @@
-//! Which system calls a child may make. What is not here fails.
+//! Which system calls a child may make. Any other call fails.
 //!
 //! The list serves glibc, libgomp, Rust's standard library, llama.cpp and QEMU. It leaves out
 //! what Landlock does not check, such as changes to a file's mode, owner, times and attributes,
@@ -98,7 +98,7 @@ const DESCRIPTORS: &[c_long] = &[
     SYS_ppoll, SYS_pselect6, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2,
 ];
 
-/// Landlock checks those that change something. The others only look at metadata.
+/// Calls on paths. Landlock checks the ones that write, and the others only read metadata.
 #[rustfmt::skip]
 const PATHS: &[c_long] = &[
     SYS_mkdirat, SYS_unlinkat, SYS_renameat, SYS_umask, SYS_getcwd, SYS_chdir, SYS_fchdir,
@@ -116,7 +116,7 @@ const OLDER_FORMS: &[c_long] = &[
 #[cfg(target_arch = "aarch64")]
 const OLDER_FORMS: &[c_long] = &[];
 
-/// Calls that could make or reach another process, held to this one.
+/// Allows the calls that could create or reach another process, restricted to this process.
 fn own_process(list: &mut AllowList) {
     // `clone3` keeps its flags where a filter cannot look. Unlisted, it makes libc use `clone`.
     const NAMESPACES: c_int = CLONE_NEWNS
@@ -146,7 +146,7 @@ fn own_process(list: &mut AllowList) {
     let one_process = Arg(0).is(PRIO_PROCESS.cast_signed());
     list.allow_if(SYS_setpriority, [one_process, Arg(1).is(0)]);
 
-    // Neither `PR_SET_PDEATHSIG` nor a change of user is allowed: both would cut the tether.
+    // No `PR_SET_PDEATHSIG` and no change of user: either would clear the parent-death signal.
     #[rustfmt::skip]
     list.allow_values(SYS_prctl, Arg(0), &[
         PR_SET_NAME, PR_GET_NAME, PR_SET_VMA, PR_SET_TIMERSLACK, PR_MCE_KILL, PR_GET_AUXV,
@@ -191,7 +191,7 @@ fn descriptor_controls(list: &mut AllowList) {
 
 pub(super) const SOCKET_TYPE: c_int = !(SOCK_CLOEXEC | SOCK_NONBLOCK);
 
-/// Talking on sockets that are already connected.
+/// Allows I/O on sockets that are already connected.
 fn sockets(list: &mut AllowList) {
     // `sendmsg` keeps its address where a filter cannot look. It is safe because a child never
     // has a socket on which the kernel would use one.
@@ -205,13 +205,13 @@ fn sockets(list: &mut AllowList) {
         let unix = [Arg(0).is(AF_UNIX), Arg(1).masked(SOCKET_TYPE, kind)];
         list.allow_if(SYS_socketpair, unix);
     }
-    // Other options reach far into the kernel, to attach BPF programs for one.
+    // Other options reach far into the kernel, for example to attach BPF programs.
     for option in [SO_RCVTIMEO, SO_SNDTIMEO, SO_RCVBUF, SO_SNDBUF, SO_REUSEADDR] {
         list.allow_if(SYS_setsockopt, [Arg(1).is(SOL_SOCKET), Arg(2).is(option)]);
     }
 }
 
-/// Landlock decides where a socket may be bound.
+/// Allows listening on Unix sockets. Landlock decides where a socket may be bound.
 fn listening(list: &mut AllowList) {
     let unix_stream = [Arg(0).is(AF_UNIX), Arg(1).masked(SOCKET_TYPE, SOCK_STREAM)];
     list.allow_if(SYS_socket, unix_stream);

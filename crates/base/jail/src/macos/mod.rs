@@ -31,7 +31,7 @@ pub fn spawn_tethered(mut command: process::Command) -> io::Result<Child> {
     Watcher::new(&mut command, StopSignal::Terminate, descriptors)?.spawn(command)
 }
 
-/// The size of this process's table. Its limit can be a thousand times more.
+/// The size of this process's descriptor table. The limit can be a thousand times more.
 fn descriptors() -> RawFd {
     let mut info = MaybeUninit::<libc::proc_bsdinfo>::zeroed();
     let size = size_of_val(&info).try_into().unwrap_or(0);
@@ -50,9 +50,9 @@ fn descriptors() -> RawFd {
 fn user_cache() -> Option<PathBuf> {
     let mut path = [0_u8; libc::PATH_MAX as usize];
     let (out, capacity) = (path.as_mut_ptr().cast(), path.len());
-    // SAFETY: no safe wrapper exists. At most `room` bytes are written.
+    // SAFETY: no safe wrapper exists. At most `capacity` bytes are written.
     unsafe { libc::confstr(libc::_CS_DARWIN_USER_CACHE_DIR, out, capacity) };
-    // After a failure it is empty, which names no folder.
+    // After a failure the path is empty, which names no folder.
     let path = CStr::from_bytes_until_nul(&path).ok()?.to_bytes();
     Path::new(OsStr::from_bytes(path)).canonicalize().ok()
 }

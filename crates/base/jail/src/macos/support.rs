@@ -7,11 +7,11 @@ use std::sync::LazyLock;
 
 use crate::{Command, Protection};
 
-/// By its full path, which the system keeps from being replaced.
+/// The launcher, by its full path, which the system keeps from being replaced.
 const LAUNCHER: &str = "/usr/bin/sandbox-exec";
 const TRUE: &str = "/usr/bin/true";
 
-/// The launcher, or why it confines nothing here. Sandboxes do not nest, for one.
+/// The launcher, or why it confines nothing here. For example, sandboxes do not nest.
 pub(super) fn launcher() -> Result<&'static Path, &'static str> {
     static TRIAL: LazyLock<Result<(), String>> = LazyLock::new(|| {
         let mut launcher = process::Command::new(LAUNCHER);

@@ -1,4 +1,4 @@
-//! The jail on a Mac, as far as it is text and POSIX, so that Linux can test it.
+//! The part of the Mac's jail that needs only text and POSIX, so that Linux can test it.
 
 mod profile;
 #[cfg(test)]
@@ -18,7 +18,7 @@ use self::profile::Profile;
 use self::watcher::{StopSignal, Watcher};
 use crate::{Command, Error};
 
-/// What only macOS itself can supply.
+/// The inputs that only macOS itself can supply.
 pub struct System<'a> {
     /// `sandbox-exec`, if it works. It confines itself and then becomes the program.
     pub launcher: Option<&'a Path>,
@@ -28,7 +28,7 @@ pub struct System<'a> {
 }
 
 pub fn spawn(command: Command, system: &System<'_>) -> Result<Child, Error> {
-    // Without a launcher too, so that a wrong path is the same error on every Mac.
+    // Built without a launcher too, so that a wrong path is the same error on every Mac.
     let profile = Profile::new(&command, system.user_cache)?;
     let mut launcher = process::Command::new(system.launcher.unwrap_or(&profile.program));
     if system.launcher.is_some() {
@@ -55,7 +55,7 @@ pub fn spawn(command: Command, system: &System<'_>) -> Result<Child, Error> {
     })
 }
 
-/// Runs after the tether, which has withheld every descriptor.
+/// Prepares the child. Runs after the watcher's hook has marked every descriptor close-on-exec.
 fn prepare(inherited: &[OwnedFd]) -> io::Result<()> {
     // A dump would put prompts on the disk.
     let none = Rlimit {

@@ -1,6 +1,6 @@
 //! A command's grants, as a sandbox profile.
 //!
-//! The text is ours alone. Every path is a parameter, so no file's name can become a rule.
+//! The profile's text is fixed. Every path is a parameter, so no file's name can become a rule.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use rustix::fs::{Access as Permission, access};
 use crate::command::Access;
 use crate::{Command, Error};
 
-/// In the user's cache folder. The compiler's service cannot build a shader without them.
+/// Metal's folders in the user's cache. The compiler service cannot build a shader without them.
 const METAL_CACHES: [&str; 3] = [
     "com.apple.metal",
     "com.apple.metalfe",
@@ -54,7 +54,7 @@ impl Profile {
         Ok(profile)
     }
 
-    /// For `sandbox-exec`, up to the program's own.
+    /// The arguments of `sandbox-exec`, ending with the program's path.
     pub fn arguments(&self) -> Vec<OsString> {
         let fixed = [
             ("PROGRAM".into(), &self.program),
@@ -77,12 +77,12 @@ impl Profile {
         for name in METAL_CACHES {
             let filter = self.filter(user_cache.join(name));
             self.text += &rules(Access::Write, &filter);
-            // An extension lends the folder to the service.
+            // A sandbox extension gives the compiler service access to the folder.
             self.text += &format!("(allow file-issue-extension {filter})\n");
         }
     }
 
-    /// Matches `path` and all under it.
+    /// A profile filter that matches `path` and everything under it.
     fn filter(&mut self, path: PathBuf) -> String {
         let number = self.paths.len();
         self.paths.push(path);
@@ -106,7 +106,7 @@ fn rules(access: Access, filter: &str) -> String {
     }
 }
 
-/// The sandbox sees a path only after its links are followed, and `/tmp` and `/var` are links.
+/// The path with links resolved, which is how the sandbox sees it. `/tmp` and `/var` are links.
 fn canonical(path: &Path) -> Result<PathBuf, Error> {
     path.canonicalize().map_err(|cause| Error::Path {
         path: path.into(),
@@ -114,7 +114,7 @@ fn canonical(path: &Path) -> Result<PathBuf, Error> {
     })
 }
 
-/// The launcher would start all the same, and only print why the program does not.
+/// Checks that the program can run. The launcher would start regardless, and only print the error.
 fn runnable(program: &Path) -> io::Result<PathBuf> {
     access(program, Permission::EXEC_OK)?;
     program.canonicalize()

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 
-/// Takes `sandbox-exec`'s arguments and confines nothing. It says what it was given.
+/// A fake `sandbox-exec` that confines nothing, and prints its arguments.
 const FAKE_LAUNCHER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/sandbox-exec");
 
 fn folder() -> (TempDir, PathBuf) {

@@ -1,9 +1,9 @@
 //! Children that end when this process does, on a system that has no parent-death signal.
 //!
-//! Each child leads a session of its own, which it cannot leave. One other process is in there: a
-//! shell, outside the jail, that reads a pipe from us. When the child has ended we send it a line.
-//! If the pipe closes first, we have died, and it signals its own process group. It names no
-//! process id, so it cannot hit a stranger that has been given an old one.
+//! Each child leads its own session, which it cannot leave. The session has one other process, the
+//! watcher: an unconfined shell that reads a pipe from us. When the child ends we send it a line.
+//! If the pipe closes first, we have died, and the watcher signals its own process group. It names
+//! no process id, so it cannot hit an unrelated process that has reused one.
 
 use std::ffi::CStr;
 use std::io::{self, PipeReader, PipeWriter, Write};
@@ -39,11 +39,11 @@ impl StopSignal {
     }
 }
 
-/// Our end of the pipe.
+/// A handle on a watcher: our end of its pipe.
 pub struct Watcher(PipeWriter);
 
 impl Watcher {
-    /// Also keeps all descriptors but the standard streams from the child.
+    /// Gives `command` a watcher, and keeps all descriptors but the standard streams from it.
     pub fn new(
         command: &mut Command,
         stop: StopSignal,
@@ -61,13 +61,13 @@ impl Watcher {
         Ok(Self(ours))
     }
 
-    /// `command` is the one that [`Self::new`] was given.
+    /// Spawns `command`, which must be the command that [`Self::new`] was given.
     pub fn spawn(self, mut command: Command) -> io::Result<Child> {
         let mut child = command.spawn()?;
         let (pid, mut pipe) = (Pid::from_child(&child), self.0);
         let dismiss = move || {
             await_end(pid);
-            // If it fails, the watcher has gone already.
+            // If the write fails, the watcher has gone already.
             drop(pipe.write_all(b"\n"));
         };
         if let Err(error) = thread::Builder::new().name("tether".into()).spawn(dismiss) {
@@ -78,7 +78,7 @@ impl Watcher {
     }
 }
 
-/// Leaves the child's status for its owner, who may also have taken it already.
+/// Waits for the child to end without reaping it. Its owner may also have reaped it already.
 fn await_end(child: Pid) {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
     // macOS also reports a child that has only been stopped.
@@ -89,7 +89,7 @@ fn await_end(child: Pid) {
     }
 }
 
-/// macOS cannot make a pipe or a socket close-on-exec in one step, so any might not be so yet.
+/// Marks descriptors close-on-exec. macOS cannot do so atomically for a new pipe or socket.
 ///
 /// They are marked, not closed: a failure is reported through one of them.
 fn set_close_on_exec(count: RawFd) {
@@ -100,7 +100,7 @@ fn set_close_on_exec(count: RawFd) {
     }
 }
 
-/// Forks twice, so that the program does not find a child that it never started.
+/// Starts the watcher with a double fork, so that the program does not find an unknown child.
 fn start_watcher(pipe: &PipeReader, stop: StopSignal) -> io::Result<()> {
     let Some(intermediate) = fork()? else {
         let errno = match fork() {
@@ -118,7 +118,7 @@ fn start_watcher(pipe: &PipeReader, stop: StopSignal) -> io::Result<()> {
     }
 }
 
-/// `None` in the new process.
+/// Forks, and returns the child's id, or `None` in the child.
 fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: there is no safe fork. This process has just been forked, and so has one thread.
     match unsafe { libc::fork() } {
@@ -127,9 +127,9 @@ fn fork() -> io::Result<Option<Pid>> {
     }
 }
 
-/// A shell and not a copy of us, so that `killall nearmetal` leaves it to do its work.
+/// Execs the watcher: a shell and not a copy of us, so that `killall nearmetal` spares it.
 fn become_watcher(pipe: &PipeReader, stop: StopSignal) -> ! {
-    // We take the end of the child's output for its own end, so the watcher must not hold that.
+    // We treat EOF on the child's output as its exit, so the watcher must not hold that output.
     let redirect = || {
         let flags = OFlags::WRONLY | OFlags::CLOEXEC;
         let null = rustix::fs::open(c"/dev/null", flags, Mode::empty())?;

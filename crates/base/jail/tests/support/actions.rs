@@ -1,4 +1,4 @@
-//! What the probe can try.
+//! The actions that the probe can try.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -73,7 +73,7 @@ fn act(args: &[&str]) -> io::Result<()> {
         // SAFETY: only a raw call can name another ABI. `getpid` takes no arguments.
         ["x32"] => _ = unsafe { libc::syscall(0x4000_0000 | libc::SYS_getpid) },
 
-        // Nobody is disturbed by a window that changes size.
+        // `SIGWINCH` is harmless.
         ["signal-parent"] => rustix::process::kill_process(parent(), Signal::WINCH)?,
         ["signal-self"] => rustix::process::kill_process(rustix::process::getpid(), Signal::WINCH)?,
         ["limit-parent"] => {
@@ -109,7 +109,7 @@ fn act(args: &[&str]) -> io::Result<()> {
     Ok(())
 }
 
-/// Long enough for any test, and short enough that a failed one leaves nothing behind.
+/// Sleeps long enough for any test, and briefly enough that a failed test leaves nothing behind.
 fn wait() {
     thread::sleep(std::time::Duration::from_secs(60));
 }

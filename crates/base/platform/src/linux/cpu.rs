@@ -6,12 +6,12 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::proc;
 
-/// Linux names no ARM CPU.
+/// The CPU's model name. Linux gives none for an ARM CPU.
 pub fn cpu_name() -> Option<String> {
     proc::field("/proc/cpuinfo", "model name")
 }
 
-/// Words that differ between two CPUs if their instructions do: the flags that Linux lists.
+/// The flags that Linux lists, which differ between two CPUs if their instruction sets do.
 pub fn cpu_flags() -> String {
     let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let line = info
@@ -22,7 +22,7 @@ pub fn cpu_flags() -> String {
         .unwrap_or_default()
 }
 
-/// Whether the CPU can run a guest, and if not, why not. Only an x86 one has a flag for that.
+/// Whether the CPU can run a guest, and if not, why not. Only an x86 CPU has a flag for that.
 pub fn can_virtualise() -> Result<(), &'static str> {
     let is_vm_flag = |flag| matches!(flag, "vmx" | "svm");
     if cfg!(target_arch = "x86_64") && !cpu_flags().split_whitespace().any(is_vm_flag) {
@@ -43,7 +43,7 @@ pub fn cpu_cache() -> Option<u64> {
     caches.flatten().filter_map(size).max()
 }
 
-/// The CPUs that a child can be kept to, by the system's numbers, each with a name for its core.
+/// The CPUs that a child can be pinned to, by the system's numbers, each with a name for its core.
 pub fn pinnable_cpus() -> Option<Vec<(usize, String)>> {
     let ours = sched_getaffinity(None).ok()?;
     let with_core = |cpu: usize| {
@@ -55,9 +55,9 @@ pub fn pinnable_cpus() -> Option<Vec<(usize, String)>> {
     Some(cpus.map(with_core).collect())
 }
 
-/// Places the calling thread, which is one of a team of `count`. A team that needs all our CPUs is
-/// pinned: Linux often wakes two of its threads on one CPU, and takes milliseconds to part them. A
-/// smaller team may run anywhere.
+/// Sets the affinity of the calling thread, which is one of a pool of `count`. A pool that needs
+/// all our CPUs is pinned: Linux often wakes two of its threads on one CPU, and takes milliseconds
+/// to separate them. A smaller pool may run anywhere.
 pub fn place_thread(index: usize, count: usize) {
     static ALLOWED: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(None).ok());
     thread_local!(static LAST_CALL: Cell<(usize, usize)> = const { Cell::new((0, 0)) });
@@ -70,6 +70,6 @@ pub fn place_thread(index: usize, count: usize) {
         cpus.clear();
         cpus.set(ours[index]);
     }
-    // A thread that is refused is only slower.
+    // If this fails, the thread is only slower.
     let _ = sched_setaffinity(None, &cpus);
 }

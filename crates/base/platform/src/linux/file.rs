@@ -6,7 +6,7 @@ use std::os::fd::{OwnedFd, RawFd};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
-/// A file in memory that no one can resize, which would make its mappings fault.
+/// A file in memory that no one can resize, as resizing would make its mappings fault.
 pub fn shared_memory(name: &str, size: u64) -> io::Result<File> {
     let file = File::from(memfd_create(
         name,

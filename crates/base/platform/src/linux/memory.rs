@@ -6,12 +6,12 @@ pub fn total_memory() -> Option<u64> {
     Some(host.totalram * u64::from(host.mem_unit))
 }
 
-/// What can be had without swapping.
+/// The bytes that can be allocated without swapping.
 pub fn available_memory() -> Option<u64> {
     proc::bytes("/proc/meminfo", "MemAvailable")
 }
 
-/// What a process has touched, with each page divided among all that map it.
+/// A process's proportional set size: each resident page divided among all that map it.
 pub fn proportional_memory(pid: u32) -> Option<u64> {
     proc::bytes(&format!("/proc/{pid}/smaps_rollup"), "Pss")
 }

@@ -2,22 +2,21 @@
 
 use rustix::mm::{Advice, madvise};
 
-/// Asks for huge pages under `len` bytes from `start`, which lies on a page's edge.
+/// Asks for huge pages under `len` bytes from `start`, which is page-aligned.
 pub fn prefer_huge_pages(start: *mut u8, len: usize) {
     // SAFETY: the advice changes no contents, whatever the range holds.
     let _ = unsafe { madvise(start.cast(), len, Advice::LinuxHugepage) };
 }
 
-/// Gives up `len` bytes from `start`, which lies on a page's edge. They stay in the page cache.
+/// Gives up `len` bytes from `start`, which is page-aligned. The pages stay in the page cache.
 ///
-/// # Safety
-/// They must be mapped read-only, so that they come back the same.
+/// # Safety The pages must be mapped read-only, so that they come back the same.
 pub unsafe fn release_pages(start: *mut u8, len: usize) {
     // SAFETY: as the caller promises.
     let _ = unsafe { madvise(start.cast(), len, Advice::LinuxDontNeed) };
 }
 
-/// glibc keeps what a thread has freed, in one of many arenas, until it is asked.
+/// Returns freed memory to the kernel. glibc otherwise keeps it, in one of many arenas.
 pub fn return_free_memory() {
     // SAFETY: no safe wrapper exists. It touches only memory that is free.
     #[cfg(target_env = "gnu")]
@@ -26,9 +25,9 @@ pub fn return_free_memory() {
     };
 }
 
-/// Each time that a large block is freed, glibc raises how much it keeps at the top of every arena, up
-/// to 64 MiB, and [`return_free_memory`] does not reach that. Setting the bounds ends their rising.
-/// Call it before any thread is started.
+/// Fixes glibc's thresholds. Otherwise freeing a large block raises how much it keeps at the top of
+/// every arena, up to 64 MiB, which [`return_free_memory`] does not reach. Call this before any
+/// thread is started.
 pub fn bound_free_memory() {
     #[cfg(target_env = "gnu")]
     for bound in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {

@@ -13,7 +13,7 @@ impl Thread {
         Self(format!("/proc/self/task/{id}").into())
     }
 
-    /// Those that have this name, of at most 15 bytes.
+    /// The threads that have this name, of at most 15 bytes.
     pub fn named(name: &str) -> Vec<Self> {
         let all = fs::read_dir("/proc/self/task").into_iter().flatten();
         let all = all.flatten().map(|entry| Self(entry.path()));
@@ -21,7 +21,7 @@ impl Thread {
             .collect()
     }
 
-    /// `None` once it has ended.
+    /// The thread's CPU time. `None` once the thread has ended.
     pub fn cpu_time(&self) -> Option<Duration> {
         let nanos = self.read("schedstat")?.split(' ').next()?.parse().ok()?;
         Some(Duration::from_nanos(nanos))

@@ -1,12 +1,12 @@
 use super::sysctl;
 
-/// Such as "Apple M2 Pro".
+/// The CPU's name, such as "Apple M2 Pro".
 pub fn cpu_name() -> Option<String> {
     sysctl::text(c"machdep.cpu.brand_string")
 }
 
-/// Words that differ between two CPUs if their instructions do. Apple's chips of one name all have
-/// the same, but a release of macOS may turn more of them on.
+/// Text that differs between two CPUs if their instruction sets do. Apple's chips of one name all
+/// have the same instructions, but a release of macOS may turn more of them on.
 pub fn cpu_flags() -> String {
     let words = [cpu_name(), sysctl::text(c"kern.osproductversion")];
     Vec::from_iter(words.into_iter().flatten()).join(" ")
@@ -18,7 +18,7 @@ pub fn cpu_cache() -> Option<u64> {
     caches.into_iter().filter_map(sysctl::number).max()
 }
 
-/// macOS lets no one choose a process's CPUs.
+/// Always `None`: macOS lets no one choose a process's CPUs.
 pub fn pinnable_cpus() -> Option<Vec<(usize, String)>> {
     None
 }

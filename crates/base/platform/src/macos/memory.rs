@@ -8,17 +8,17 @@ pub fn total_memory() -> Option<u64> {
     sysctl::number(c"hw.memsize")
 }
 
-/// What can be had without compressing or swapping: free pages, and cache that is not in use. The
-/// weights of a running model are active or wired, and so do not count.
+/// The bytes available without compressing or swapping: free pages, and cache that is not in use.
+/// The weights of a running model are active or wired, and so do not count.
 pub fn available_memory() -> Option<u64> {
     let pages = page_counts()?;
-    // Inactive pages may be programs' own too, and external ones are all that files back.
+    // Inactive pages may be programs' own too, and external pages are all file-backed pages.
     let idle_cache = pages.inactive_count.min(pages.external_page_count);
     let counts = [pages.free_count, pages.purgeable_count, idle_cache];
     Some(counts.map(u64::from).iter().sum::<u64>() * rustix::param::page_size() as u64)
 }
 
-/// macOS does not say which of a process's pages others map too.
+/// Always `None`: macOS does not say which of a process's pages others map too.
 pub fn proportional_memory(_pid: u32) -> Option<u64> {
     None
 }
@@ -30,8 +30,8 @@ pub fn resident(pid: u32) -> Option<Resident> {
     let usage = unsafe {
         (libc::proc_pid_rusage(pid, libc::RUSAGE_INFO_V0, out) == 0).then(|| usage.assume_init())
     }?;
-    // Only the first has mapped files, and only the second has the GPU's buffers and compressed
-    // pages. So their difference does not tell what files take.
+    // Only the resident size has mapped files, and only the footprint has the GPU's buffers and
+    // compressed pages. So their difference does not tell what files take.
     Some(Resident {
         all: usage.ri_resident_size.max(usage.ri_phys_footprint),
         files: None,

@@ -1,5 +1,3 @@
-//! The kernel's named values.
-
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
@@ -14,12 +12,12 @@ pub fn text(name: &CStr) -> Option<String> {
     )
 }
 
-/// One of 32 bits fills the low half, as every Mac is little-endian.
+/// An integer value. One of 32 bits fills the low half, as every Mac is little-endian.
 pub fn number(name: &CStr) -> Option<u64> {
     read(name).map(u64::from_le_bytes)
 }
 
-/// The value, and zeros after it.
+/// The value's bytes, padded with zeros.
 fn read<const N: usize>(name: &CStr) -> Option<[u8; N]> {
     let (mut value, mut length) = ([0; N], N);
     let out = value.as_mut_ptr().cast();

@@ -20,7 +20,6 @@ impl Thread {
         Self(id)
     }
 
-    /// Those that have this name.
     pub fn named(name: &str) -> Vec<Self> {
         let is_it = |info: libc::proc_threadinfo| {
             let found = info.pth_name.iter().map(|byte| byte.cast_unsigned());
@@ -34,7 +33,7 @@ impl Thread {
             .collect()
     }
 
-    /// `None` once it has ended.
+    /// The thread's CPU time. `None` once the thread has ended.
     pub fn cpu_time(&self) -> Option<Duration> {
         let info = self.info()?;
         Some(Duration::from_nanos(
@@ -48,14 +47,14 @@ impl Thread {
     }
 }
 
-/// The kernel's answer about this process, and zeros after it.
+/// The result of `proc_pidinfo` for this process, padded with zeros.
 ///
 /// # Safety
 /// Any bytes must be a valid `T`.
 unsafe fn pid_info<T>(flavour: libc::c_int, argument: u64) -> Option<T> {
     let mut answer = MaybeUninit::<T>::zeroed();
     let (out, capacity) = (answer.as_mut_ptr().cast(), size_of::<T>().try_into().ok()?);
-    // SAFETY: at most `room` bytes are written, and the caller promises the rest.
+    // SAFETY: at most `capacity` bytes are written, and the caller promises the rest.
     unsafe {
         let written = libc::proc_pidinfo(libc::getpid(), flavour, argument, out, capacity);
         (written > 0).then(|| answer.assume_init())

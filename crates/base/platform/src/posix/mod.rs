@@ -1,4 +1,4 @@
-//! The part of a Mac's answers that needs only POSIX, so that Linux can test it.
+//! The part of the macOS implementation that needs only POSIX, so that Linux can test it.
 
 pub mod file;
 pub mod program;

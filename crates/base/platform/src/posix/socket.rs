@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 
-/// In a socket's address on macOS, with the final NUL.
+/// The size of the path in a socket's address on macOS, with the final NUL.
 const PATH_BYTES: usize = 104;
 
 /// A name for a Unix socket that fits the kernel's limit, however long its folder's path is.
 #[derive(Debug)]
 pub struct ShortPath {
     path: PathBuf,
-    /// Holds a link to the folder, if its own path is too long.
+    /// A temporary folder with a link to the socket's folder, if that folder's path is too long.
     _link_dir: Option<TempDir>,
 }
 
@@ -49,7 +49,7 @@ impl ShortPath {
 /// Sends a few bytes on a blocking socket that has no other writer, or fails if that would mean
 /// waiting.
 pub fn send_now(mut socket: &UnixStream, bytes: &[u8]) -> io::Result<usize> {
-    // On macOS `MSG_DONTWAIT` does not keep a send from waiting for room.
+    // On macOS `MSG_DONTWAIT` does not keep a send from waiting for buffer space.
     let mut fds = [PollFd::new(socket, PollFlags::OUT)];
     match rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())))? {
         0 => Err(io::ErrorKind::WouldBlock.into()),

@@ -16,15 +16,15 @@ use crate::rootfs::{RootFs, guest_mapping};
 use crate::{Cache, Error, Key, SERVER, cache};
 use toolchain::Toolchain;
 
-/// Raised when a pin or an option changes, so that an older build is not taken for this one.
+/// The build's revision. Raise it when a pin or option changes, so older builds are not reused.
 const REVISION: u32 = 1;
 
-/// Beside the engine's source, so that it is pruned with that.
+/// A cache entry beside the engine's source, so that both are pruned together.
 fn entry(cache: &Cache, name: &str) -> PathBuf {
     cache.path(format!("work/{COMMIT}/arm64-r{REVISION}/{name}"))
 }
 
-/// Changes when [`files`] would.
+/// The cache key of the output of [`files`].
 pub fn key() -> Key {
     let key = Key::default().bytes(COMMIT).bytes(REVISION.to_le_bytes());
     key.bytes(programs::INIT).bytes(programs::DRIVER)

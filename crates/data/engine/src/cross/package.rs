@@ -11,7 +11,7 @@ use crate::{Cache, Error, compression};
 
 const MIRROR_VARIABLE: &str = "NEARMETAL_DEBIAN_MIRROR";
 
-/// A release moves from the first to the second when its support ends.
+/// Debian's mirrors. A release moves from the first to the second when its support ends.
 const MIRRORS: [&str; 2] = [
     "https://deb.debian.org/debian",
     "https://archive.debian.org/debian",
@@ -19,7 +19,7 @@ const MIRRORS: [&str; 2] = [
 
 #[derive(Clone, Copy, Debug)]
 pub struct Package {
-    /// Under `pool/main`.
+    /// The path under `pool/main`.
     path: &'static str,
     sha256: &'static str,
 }
@@ -66,7 +66,7 @@ impl Package {
         self.path.rsplit('/').next().unwrap_or(self.path)
     }
 
-    /// Unpacks it under `root`. It is downloaded unless it is in `sources` already.
+    /// Unpacks the package under `root`, downloading it unless it is in `sources` already.
     pub fn unpack(self, cache: &Cache, root: &Path) -> Result<(), Error> {
         let file = cache.path("sources").join(self.file_name());
         match std::env::var(MIRROR_VARIABLE) {
@@ -104,7 +104,7 @@ fn extract(package: &Path, root: &Path) -> io::Result<()> {
     for entry in tar::Archive::new(&compression::decompress(&data)?[..]).entries()? {
         let mut entry = entry?;
         entry.unpack_in(root)?;
-        // As it stands, such a link would lead to the host's own libraries.
+        // An absolute link would lead to the host's own libraries.
         if let Some(target) = entry.link_name()?.filter(|target| target.is_absolute()) {
             let path = entry.path()?;
             fs::remove_file(root.join(&path))?;
@@ -114,7 +114,7 @@ fn extract(package: &Path, root: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The way to an absolute `target` from a `link` whose path begins at the same root.
+/// The relative path to an absolute `target` from a `link` whose path begins at the same root.
 fn relative(link: &Path, target: &Path) -> PathBuf {
     let folders = link.iter().filter(|&name| name != ".").skip(1);
     let up = folders.map(|_| "..".as_ref());

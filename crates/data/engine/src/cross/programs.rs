@@ -11,7 +11,7 @@ use super::Toolchain;
 use crate::Error;
 use crate::rootfs::RootFs;
 
-/// Both are empty if the compiler had no standard library for the guest.
+/// The two static libraries. Both are empty if rustc had no standard library for the guest.
 pub const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/arm64-nearmetal-init.a"));
 pub const DRIVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/arm64-nearmetal-driver.a"));
 

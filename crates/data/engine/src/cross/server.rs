@@ -14,11 +14,11 @@ const OPTIONS: &[&str] = &[
     "-GNinja",
     // A type that CMake does not know, so that it adds no flags to those of `guest.cmake`.
     "-DCMAKE_BUILD_TYPE=Guest",
-    // The driver stands in for some of libllama's functions, which takes a shared library.
+    // The driver interposes on some of libllama's functions, which needs a shared library.
     "-DBUILD_SHARED_LIBS=ON",
     "-DGGML_BACKEND_DL=ON",
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
-    // llama.cpp insists on a CPU back end, so it gets the plainest.
+    // llama.cpp requires a CPU back end, so build the most basic one.
     "-DGGML_NATIVE=OFF",
     "-DGGML_CPU_ARM_ARCH=armv8-a",
     "-DGGML_OPENMP=OFF",
@@ -62,7 +62,7 @@ fn collect(bin: &Path, out: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-/// Of `libx.so`, `libx.so.1` and `libx.so.1.0.0`, the loader asks for the second.
+/// Whether the guest needs a file: of `libx.so`, `libx.so.1` and `libx.so.1.0.0`, only the second.
 fn is_loaded(name: &str, is_link: bool) -> bool {
     match name.split_once(".so") {
         Some((_, "")) => !is_link,

@@ -1,6 +1,6 @@
 //! A compiler and a linker for the guest, and the libraries that they link against.
 //!
-//! They are the clang and lld inside zig, whose makers publish it on PyPI for every host of ours.
+//! The tools are the clang and lld inside zig, which is on PyPI for every supported host.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -17,18 +17,18 @@ use crate::{Cache, Error};
 
 const ZIG: &str = "ziglang==0.15.2";
 
-/// Its wheels for Apple silicon, x86-64 Linux and arm64 Linux.
+/// The SHA-256 of zig's wheels for Apple silicon, x86-64 Linux and arm64 Linux.
 const WHEELS: [&str; 3] = [
     "acae2a9ce67ed249ad68d42c21bc73b5f9d51a33ba5ea42f609f78683e8d9bb7",
     "806316453d1ede7174ed3fefb8e5348154629089c3bb5fe812dfd0e172fac130",
     "edc0aa60ec964a4cf462d40f68d7de242ddf37fd9a80f2afaee6397059463230",
 ];
 
-/// The names that `tool.sh` answers to.
+/// The names under which `tool.sh` is installed.
 const TOOLS: [&str; 5] = ["cc", "c++", "ld.lld", "ar", "ranlib"];
 const CMAKE_FILE: &str = "guest.cmake";
 
-/// What the guest's programs load, by its path in the sysroot.
+/// The libraries that the guest's programs load, by their paths in the sysroot.
 const RUNTIME: [&str; 5] = [
     "lib/aarch64-linux-gnu/ld-linux-aarch64.so.1",
     "lib/aarch64-linux-gnu/libc.so.6",
@@ -58,7 +58,7 @@ impl Toolchain {
         };
         let entry = super::entry(cache, "toolchain");
         let dir = Cache::ensure(entry, "another download of the guest's compiler", make)?;
-        // CMake starts afresh if a cache that is shared through links gives it another name.
+        // CMake reconfigures if the path changes, as it can when the cache is shared through links.
         Ok(Self(dir.canonicalize().at("read", &dir)?))
     }
 
@@ -82,7 +82,7 @@ impl Toolchain {
         )
     }
 
-    /// The C and C++ libraries: where each is here, and where it goes in the guest.
+    /// The C and C++ libraries: each one's path on the host, and its path in the guest.
     pub fn runtime(&self) -> Vec<(PathBuf, PathBuf)> {
         let paths = RUNTIME.map(|path| self.0.join("sysroot").join(path));
         paths
@@ -91,7 +91,7 @@ impl Toolchain {
     }
 }
 
-/// Keeps only the program and clang's own headers.
+/// Installs zig into `dir`, keeping only the program and clang's own headers.
 fn install_zig(dir: &Path) -> Result<(), Error> {
     let scratch = dir.join("pip");
     let hashes = WHEELS.map(|hash| format!(" --hash=sha256:{hash}")).concat();

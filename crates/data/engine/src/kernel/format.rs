@@ -1,4 +1,4 @@
-//! What we read from a kernel's file. Offsets are those of Linux's boot protocols.
+//! Parses a kernel image. Offsets are those of Linux's boot protocols.
 
 use crate::{Arch, compression};
 
@@ -13,7 +13,7 @@ const ARM64_MAGIC: usize = 0x38;
 /// The type and owner of the ELF note through which QEMU enters a kernel directly.
 const PVH_NOTE: &[u8] = b"\x12\0\0\0Xen\0";
 
-/// Its `uname -r` and the form of it that boots fastest, or `None` if QEMU cannot boot it.
+/// The kernel's `uname -r` and its fastest-booting form, or `None` if QEMU cannot boot it.
 pub fn read(file: Vec<u8>, arch: Arch) -> Option<(String, Vec<u8>)> {
     let release = |text: &[u8]| {
         let word = text.split(|&byte| byte == b' ' || byte == 0).next()?;
@@ -57,7 +57,6 @@ fn number<const N: usize>(bytes: &[u8], offset: usize) -> Option<usize> {
     )
 }
 
-/// What follows the first `marker`.
 pub fn bytes_after<'a>(bytes: &'a [u8], marker: &[u8]) -> Option<&'a [u8]> {
     bytes
         .windows(marker.len())

@@ -44,7 +44,7 @@ impl Kernel {
         })
     }
 
-    /// Debian's cloud kernel where there is one, and otherwise the one that this host runs.
+    /// Debian's cloud kernel on Debian, and otherwise the kernel that this host runs.
     fn of_host(cache: &Cache) -> Result<PathBuf, Error> {
         if debian::is_debian() {
             return Self::download(cache, "debian-cloud", debian::cloud_kernel);
@@ -90,7 +90,7 @@ impl Kernel {
         })
     }
 
-    /// `fill` unpacks packages under a folder, and finds the kernel there.
+    /// Caches a kernel from packages. `fill` unpacks them under a folder and returns the kernel.
     fn unpack(
         cache: &Cache,
         name: &str,
@@ -116,7 +116,7 @@ impl Kernel {
         self.dir.join("kernel")
     }
 
-    /// In the order in which to load them.
+    /// The kernel's modules, in load order.
     pub(crate) fn modules(&self) -> Result<Vec<PathBuf>, Error> {
         Ok(cache::list(&self.dir)?
             .into_iter()
@@ -134,7 +134,7 @@ fn extract(path: &Path, arch: Arch, out: &Path) -> Result<(), Error> {
         path.with_file_name("../usr/lib/modules"),
         "/lib/modules".into(),
     ];
-    // A kernel without modules may have all that it needs built in. If not, its init says so.
+    // A kernel without modules may have all that it needs built in. If not, init says so.
     if let Some(dir) = roots
         .iter()
         .map(|root| root.join(&release))

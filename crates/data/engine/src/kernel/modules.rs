@@ -10,10 +10,10 @@ use files::At;
 use super::format;
 use crate::{Error, cache, compression};
 
-/// Each is either a module or built in.
+/// The drivers that the guest needs. Each is either a module or built in.
 const DRIVERS: [&str; 3] = ["virtio_pci", "virtio_console", "virtio_blk"];
 
-/// Names and uncompressed contents, each after those that it depends on.
+/// The needed modules' names and uncompressed contents, each after its dependencies.
 pub fn needed(dir: &Path) -> Result<Vec<(String, Vec<u8>)>, Error> {
     let mut available = HashMap::new();
     index(dir, &mut available)?;

@@ -9,7 +9,7 @@ use super::rope::Rope;
 use super::{ConfigFiles, Error, section};
 use crate::gguf::Metadata;
 
-/// Sizes above these are refused, since buffers are made from them.
+/// Limits on sizes, since buffers are allocated from them.
 const MAX_LAYERS: u32 = 512;
 const MAX_EXPERTS: u32 = 1024;
 const MAX_WIDTH: u32 = 1 << 20;
@@ -18,7 +18,7 @@ const MAX_WIDTH: u32 = 1 << 20;
 #[derive(Debug)]
 pub(super) struct Config {
     pub(super) family: &'static Family,
-    /// Otherwise its weights have 16 bits.
+    /// Whether the weights are F32. Otherwise they have 16 bits.
     pub(super) is_f32: bool,
     pub(super) vocab_size: u32,
     pub(super) layers: u32,
@@ -36,16 +36,16 @@ pub(super) struct Config {
     norm_epsilon: f32,
 }
 
-/// All zero in a dense model.
+/// The mixture-of-experts sizes, all zero in a dense model.
 #[derive(Debug, Default)]
 pub(super) struct Experts {
     pub(super) count: u32,
-    /// The feed-forward size of each.
+    /// The feed-forward size of each expert.
     pub(super) size: u32,
     used: u32,
 }
 
-/// Each is absent, a number or a list of numbers. `generation_config.json` has them too.
+/// Special token ids, here or in `generation_config.json`. Each is absent, a number or a list.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct TokenIds {
@@ -77,7 +77,7 @@ struct RawConfig {
 impl Config {
     pub(super) fn read(configs: &ConfigFiles) -> Result<Self, Error> {
         let json: Json = configs.required(CONFIG)?;
-        // First, since another architecture's sizes have other names.
+        // The family comes first, since another architecture's sizes have other names.
         let family = Family::of(&json)?;
         check_supported(&json)?;
         let raw = RawConfig::deserialize(&json).map_err(|cause| Error::invalid(CONFIG, cause))?;

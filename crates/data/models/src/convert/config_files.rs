@@ -1,4 +1,4 @@
-//! The small files of a repository, which say what its weights mean.
+//! A repository's configuration and tokenizer files, which describe its weights.
 
 use std::collections::BTreeMap;
 
@@ -28,12 +28,12 @@ const ALL: [&str; 9] = [
     TOKENIZER_CONFIG,
 ];
 
-/// The contents of those that a repository has.
+/// The contents of the config files that a repository has, by name.
 #[derive(Debug)]
 pub(crate) struct ConfigFiles(BTreeMap<&'static str, Vec<u8>>);
 
 impl ConfigFiles {
-    /// `read` gives `None` for a file that is not there.
+    /// Reads every config file with `read`, which returns `None` for an absent file.
     pub(crate) fn gather<E>(read: impl Fn(&str) -> Result<Option<Vec<u8>>, E>) -> Result<Self, E> {
         let mut configs = BTreeMap::new();
         for name in ALL {

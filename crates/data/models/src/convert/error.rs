@@ -2,7 +2,7 @@
 
 const ADVICE: &str = "pull a GGUF repository of this model instead";
 
-/// Each message goes on from "cannot convert REPOSITORY: ".
+/// A conversion error. Each message continues "cannot convert REPOSITORY: ".
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

@@ -1,4 +1,4 @@
-//! The architectures that we convert. All are a Llama, but for what is said here.
+//! The architectures that we convert. Each is Llama, except for the differences listed here.
 
 use serde_json::Value as Json;
 
@@ -6,18 +6,18 @@ use super::Error;
 
 #[derive(Debug)]
 pub(super) struct Family {
-    /// `CLASSForCausalLM` or `CLASSModel` in `config.json`.
+    /// The CLASS of `CLASSForCausalLM` or `CLASSModel` in `config.json`.
     pub(super) class: &'static str,
-    /// The engine's name.
+    /// The architecture's name in the engine.
     pub(super) architecture: &'static str,
-    /// The engine rotates neighbouring elements of a head, and not its halves.
+    /// Whether the engine rotates neighbouring elements of a head, and not its halves.
     pub(super) interleaves: bool,
-    /// Queries and keys have norms of their own.
+    /// Whether queries and keys have norms of their own.
     pub(super) head_norms: bool,
     pub(super) experts: Option<ExpertNames>,
 }
 
-/// What a checkpoint calls its mixture of experts.
+/// The names of a checkpoint's mixture-of-experts modules.
 #[derive(Debug)]
 pub(super) struct ExpertNames {
     pub(super) module: &'static str,

@@ -1,7 +1,7 @@
 //! Converts a checkpoint in Hugging Face's layout to a GGUF, a row at a time.
 //!
-//! A [`Conversion`] is made from the small files alone, so that a model we cannot convert is refused
-//! before its weights are downloaded.
+//! A [`Conversion`] is made from the config files alone, so that a model we cannot convert is
+//! refused before its weights are downloaded.
 
 mod config;
 mod config_files;
@@ -32,7 +32,7 @@ use task_config::TaskConfig;
 use tensor::Precision;
 use tokenizer::Tokenizer;
 
-/// What the engine can make from F16 without an importance matrix.
+/// The quantisations that the engine can make from F16 without an importance matrix.
 const QUANTIZATIONS: [&str; 18] = [
     "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ3_S", "IQ3_M", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1",
     "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0",
@@ -40,7 +40,7 @@ const QUANTIZATIONS: [&str; 18] = [
 
 const SINGLE_SHARD: &str = "model.safetensors";
 
-/// A conversion that lacks only the weights.
+/// A checked conversion that is ready to run once the weights are downloaded.
 #[derive(Debug)]
 pub(crate) struct Conversion {
     name: String,
@@ -48,7 +48,7 @@ pub(crate) struct Conversion {
     task: TaskConfig,
     precision: Precision,
     metadata: Metadata,
-    /// What the engine must make of the result, unless that is final.
+    /// The type that the engine must quantise the output to, if any.
     pub(crate) quantization: Option<&'static str>,
     /// The repository's files that hold the weights.
     pub(crate) shards: BTreeSet<String>,
@@ -60,7 +60,7 @@ struct ShardIndex {
 }
 
 impl Conversion {
-    /// For a checkpoint of that size, its converted copy, and a quantised one of up to 8.5 bits.
+    /// The disk space for a checkpoint of `bytes`, its GGUF, and a quantised copy (≤ 8.5 bits).
     pub(crate) fn disk_bytes(&self, bytes: u64) -> u64 {
         let width = |is_f32| if is_f32 { 4 } else { 2 };
         let weights = bytes / width(self.config.is_f32);
@@ -106,7 +106,7 @@ impl Conversion {
         })
     }
 
-    /// Writes the GGUF. `shards` gives each of [`Self::shards`] its local copy.
+    /// Writes the GGUF. `shards` pairs each of [`Self::shards`] with its local path.
     pub(crate) fn run(&self, shards: &[(String, PathBuf)], out: &Path) -> Result<(), Error> {
         let shards = Shards::open(shards)?;
         let tensors = tensor_map::map_tensors(self, &shards)?;

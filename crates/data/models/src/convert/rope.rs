@@ -29,12 +29,12 @@ pub(super) struct Rope {
 #[derive(Debug)]
 enum Scaling {
     None,
-    /// One that the engine has, with its settings.
+    /// A scaling that the engine implements, with its settings.
     Builtin(Vec<(&'static str, Value)>),
     Llama3(Llama3),
 }
 
-/// Slows the long waves by `factor`, keeps the short ones, and blends those in between.
+/// Llama 3's scaling: divides low frequencies by `factor`, keeps high ones, and blends between.
 #[derive(Debug)]
 struct Llama3 {
     factor: f32,
@@ -102,7 +102,7 @@ impl Rope {
         section(&format!("{architecture}.rope"), entries)
     }
 
-    /// What the engine must divide each frequency by, where no metadata can say it.
+    /// The divisor of each frequency, for a scaling that metadata cannot express.
     pub(super) fn divisors(&self, head_size: u32) -> Option<Vec<f32>> {
         let Scaling::Llama3(scaling) = &self.scaling else {
             return None;

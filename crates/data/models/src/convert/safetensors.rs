@@ -23,7 +23,7 @@ pub(super) struct Shards(pub(super) BTreeMap<String, Tensor>);
 
 /// A tensor whose data lies within its file.
 pub(super) struct Tensor {
-    /// The length of a row comes last.
+    /// The dimensions, with the length of a row last.
     pub(super) shape: Vec<u64>,
     dtype: Dtype,
     offset: u64,
@@ -51,7 +51,7 @@ struct HeaderEntry {
 }
 
 impl Shards {
-    /// Reads the headers. Each file comes with the name that errors call it by.
+    /// Reads the headers. Each file comes with its name for error messages.
     pub(super) fn open(files: &[(String, PathBuf)]) -> Result<Self, Error> {
         let mut tensors = BTreeMap::new();
         for (file_name, path) in files {
@@ -111,7 +111,7 @@ impl Shard {
 }
 
 impl Tensor {
-    /// Checks an entry, or says what is wrong with it.
+    /// Validates a header entry. The error says what is wrong with it.
     fn new(entry: HeaderEntry, shard: &Rc<Shard>, data_offset: u64) -> Result<Self, String> {
         let dtype = match entry.dtype.as_str() {
             "F32" => Dtype::F32,

@@ -8,7 +8,7 @@ use super::{ConfigFiles, Error, section};
 use crate::gguf::{Metadata, Value};
 use crate::task::pooling;
 
-/// Qwen 3's rerankers were trained to answer this with one of [`LABELS`].
+/// The prompt that Qwen 3's rerankers were trained to answer with one of [`LABELS`].
 const RERANK_PROMPT: &str = "<|im_start|>system\nJudge whether the Document meets the requirements \
     based on the Query and the Instruct provided. Note that the answer can only be \"yes\" or \
     \"no\".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant \
@@ -22,7 +22,7 @@ pub(super) enum TaskConfig {
     Embedding {
         pooling: u32,
     },
-    /// The ids of the [`LABELS`].
+    /// A reranker, with the token ids of the [`LABELS`].
     Reranking {
         label_ids: [u64; 2],
     },
@@ -46,7 +46,7 @@ impl TaskConfig {
         let Some(settings) = configs.optional::<Json>(POOLING)? else {
             return Ok(Self::Generation);
         };
-        // The sentence-transformers library has had two ways to say it.
+        // The sentence-transformers library has had two formats for the pooling mode.
         let modes = [
             ("pooling_mode_mean_tokens", "mean", pooling::MEAN),
             ("pooling_mode_cls_token", "cls", pooling::FIRST),
@@ -86,7 +86,7 @@ impl TaskConfig {
     }
 }
 
-/// The publisher's settings, which the engine uses where a request has none.
+/// The publisher's sampling settings, which the engine uses where a request has none.
 fn sampling(settings: &Json) -> Metadata {
     let fraction = |key| f32::deserialize(&settings[key]).ok().map(Value::from);
     let entries = [

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use super::{Error, rope, safetensors};
 use crate::gguf::{TensorSpec, TensorType};
 
-/// The types that we write ourselves.
+/// The tensor types that the converter writes without the quantiser.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Precision {
     F16,
@@ -16,7 +16,7 @@ pub(super) enum Precision {
 
 pub(super) struct Tensor<'a> {
     pub(super) name: String,
-    /// The length of a row comes last.
+    /// The dimensions, with the length of a row last.
     pub(super) shape: Vec<u64>,
     pub(super) precision: Precision,
     pub(super) data: Data<'a>,
@@ -58,7 +58,7 @@ impl Precision {
         }
     }
 
-    /// `None` if a value is out of F16's narrow range.
+    /// The values as bytes of this type. `None` if a value is out of F16's range.
     fn encode(self, values: &[f32]) -> Option<Vec<u8>> {
         fn bytes<T, const N: usize>(values: &[T], one: impl Fn(&T) -> [u8; N]) -> Vec<u8> {
             values.iter().map(one).collect::<Vec<_>>().into_flattened()
@@ -98,7 +98,7 @@ impl Tensor<'_> {
         }
     }
 
-    /// Hands the converted data to `sink`, a row at a time.
+    /// Passes the converted data to `sink`, a row at a time.
     pub(super) fn emit(
         &self,
         mut sink: impl FnMut(&[u8]) -> Result<(), Error>,

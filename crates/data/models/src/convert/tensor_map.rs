@@ -1,4 +1,4 @@
-//! Which tensors a model has, and what the engine calls them.
+//! Maps a checkpoint's tensors to the engine's names.
 
 use std::collections::BTreeMap;
 
@@ -8,17 +8,17 @@ use super::safetensors::{self, Shards};
 use super::tensor::{Data, Precision, Rows, Tensor};
 use super::{Conversion, Error, TaskConfig};
 
-/// What picks the experts for a token.
+/// The router, which picks the experts for a token.
 const ROUTER: &str = "ffn_gate_inp.weight";
 
-/// Finds every tensor that the plan calls for. One that is missing, misshapen or left over is an
-/// error, since the model would load and then talk nonsense.
+/// Finds every tensor that the conversion needs. A missing, misshapen or extra tensor is an error,
+/// since the model would load and then generate nonsense.
 pub(super) fn map_tensors<'a>(
     conversion: &'a Conversion,
     shards: &'a Shards,
 ) -> Result<Vec<Tensor<'a>>, Error> {
     let config = &conversion.config;
-    // A checkpoint that was saved without its head has no such prefix.
+    // A checkpoint that was saved without its head has no `model.` prefix.
     let short = |name: &'a String| name.strip_prefix("model.").unwrap_or(name);
     let unused = shards.0.iter().map(|(name, tensor)| (short(name), tensor));
     let mut map = TensorMap {
@@ -162,7 +162,7 @@ impl<'a> TensorMap<'a> {
         Ok(())
     }
 
-    /// A weight, and its bias if it has one.
+    /// Adds a weight, and its bias if it has one.
     fn module(&mut self, from: &str, to: &str, shape: &[u64], rows: Rows) -> Result<(), Error> {
         let weight = self.take(&format!("{from}.weight"), shape)?;
         self.add_stored(format!("{to}.weight"), weight, rows);

@@ -11,7 +11,7 @@ pub struct Error {
     pub kind: ErrorKind,
 }
 
-/// What is wrong with it. Each message goes on from the file's name.
+/// What is wrong with a file. Each message continues a sentence that starts with the file's name.
 #[derive(Debug, thiserror::Error)]
 pub enum ErrorKind {
     #[error("cannot be read: {0}")]

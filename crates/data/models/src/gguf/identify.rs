@@ -2,10 +2,10 @@
 
 use super::ErrorKind;
 
-/// Enough of a file's start to tell.
+/// The number of leading bytes needed to identify a file.
 pub(super) const SAMPLE_BYTES: u64 = 512;
 
-/// Says what a file is, given that it lacks the magic.
+/// The error for a file without the GGUF magic, which names its real format if known.
 pub(super) fn not_gguf(start: &[u8]) -> ErrorKind {
     let text = String::from_utf8_lossy(start).to_ascii_lowercase();
     let text = text.trim_start_matches('\u{feff}').trim_start();

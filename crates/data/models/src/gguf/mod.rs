@@ -24,17 +24,15 @@ pub use types::TensorType;
 pub use value::{Array, Value};
 pub use write::{TensorSpec, Writer};
 
-/// The most bytes that may come before the tensor data.
+/// The limit on the bytes before the tensor data.
 pub const MAX_HEADER_BYTES: u64 = 64 << 20;
-/// The most metadata keys.
 pub const MAX_KEYS: u64 = 1 << 16;
-/// The most tensors.
 pub const MAX_TENSORS: u64 = 1 << 16;
-/// The most strings in all arrays together. Each costs more in memory than in the file.
+/// The limit on strings in all arrays together. Each costs more in memory than in the file.
 pub const MAX_STRINGS: u64 = 1 << 21;
-/// The most bytes in a key or in a tensor's name.
+/// The limit on the length of a key or of a tensor's name.
 pub const MAX_NAME_BYTES: u64 = 1 << 10;
-/// The most dimensions of a tensor, as in ggml.
+/// The limit on a tensor's dimensions, as in ggml.
 pub const MAX_DIMS: u64 = 4;
 
 const MAGIC: [u8; 4] = *b"GGUF";
@@ -52,15 +50,15 @@ pub struct Header {
     pub data_offset: u64,
 }
 
-/// Where one tensor is, and what it holds.
+/// One tensor's name, shape, type and position in the file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct TensorInfo {
     pub name: String,
-    /// In ggml's order: the length of a row comes first.
+    /// The dimensions in ggml's order: the length of a row comes first.
     pub dims: Vec<u64>,
     /// A value of `enum ggml_type` that [`TensorType::from_id`] knows.
     pub ggml_type: u32,
-    /// From the start of the file.
+    /// The offset from the start of the file.
     pub offset: u64,
     pub bytes: u64,
 }
@@ -101,7 +99,6 @@ impl Header {
         self.hyperparameter("context_length")
     }
 
-    /// The number of tokens in the vocabulary.
     pub fn vocab_size(&self) -> Option<u64> {
         match self.metadata.get("tokenizer.ggml.tokens") {
             Some(Value::Array(Array::String(tokens))) => Some(tokens.len() as u64),
@@ -129,7 +126,7 @@ impl Header {
     }
 }
 
-/// The multiple of bytes at which each tensor begins, unless the metadata asks for a bad one.
+/// The alignment of each tensor in bytes. `None` if the metadata gives an invalid one.
 fn alignment(metadata: &Metadata) -> Option<u64> {
     match metadata.get("general.alignment") {
         None => Some(DEFAULT_ALIGNMENT),

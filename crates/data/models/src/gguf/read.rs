@@ -12,7 +12,7 @@ use super::{
 };
 
 pub(super) fn file(path: &Path) -> Result<Header, ErrorKind> {
-    // Look before opening, which would block on a FIFO.
+    // Check the type before opening, which would block on a FIFO.
     let status = fs::metadata(path).map_err(ErrorKind::Unreadable)?;
     if status.is_dir() {
         return Err(ErrorKind::Folder);
@@ -89,7 +89,7 @@ fn metadata(reader: &mut Reader, count: u64) -> Result<Metadata, ErrorKind> {
     Ok(metadata)
 }
 
-/// Reads one description. Its offset still counts from the start of the data.
+/// Reads one tensor's description. Its offset is still relative to the start of the data.
 fn tensor(reader: &mut Reader) -> Result<TensorInfo, ErrorKind> {
     let name = reader.name()?;
     let rank = at_most(
@@ -157,7 +157,7 @@ fn at_most(limit: u64, what: &'static str, found: u64) -> Result<u64, ErrorKind>
     Ok(found)
 }
 
-/// Hands out the header's bytes, never past the file's end or the limits.
+/// A reader of the header's bytes that never passes the file's end or the limits.
 pub(super) struct Reader<'a> {
     input: &'a mut dyn Read,
     position: u64,

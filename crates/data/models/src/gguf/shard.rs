@@ -2,16 +2,16 @@
 
 use std::fmt;
 
-/// The most files that a model's weights may be in. A VM has a disk for each.
+/// The limit on a model's weight files. A VM has a disk for each.
 pub const MAX_SHARDS: u64 = 64;
 
 const EXTENSION: &str = ".gguf";
 
-/// `PREFIX-00002-of-00003.gguf`.
+/// A shard's file name: `PREFIX-00002-of-00003.gguf`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardName<'a> {
     pub prefix: &'a str,
-    /// From 1.
+    /// The shard's number, from 1.
     pub number: u64,
     pub count: u64,
 }

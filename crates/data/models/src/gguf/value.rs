@@ -7,7 +7,7 @@ use super::read::Reader;
 
 const ARRAY_ID: u32 = 9;
 
-/// What a value or an array's element can be.
+/// A type that a metadata value or an array's element can have.
 pub(super) trait Element: Sized {
     fn decode(reader: &mut Reader) -> Result<Self, ErrorKind>;
 
@@ -76,7 +76,6 @@ fn encode_array<T: Element>(id: u32, elements: &[T], out: &mut Vec<u8>) {
 
 macro_rules! values {
     ($($id:literal => $variant:ident($element:ty),)*) => {
-        /// One metadata value.
         #[derive(Clone, Debug, PartialEq, Serialize)]
         #[serde(tag = "type", content = "value", rename_all = "lowercase")]
         pub enum Value {
@@ -84,7 +83,7 @@ macro_rules! values {
             Array(Array),
         }
 
-        /// Values of one type. The engine refuses arrays of arrays, and so do we.
+        /// An array of one type. The engine refuses arrays of arrays, and so do we.
         #[derive(Clone, Debug, PartialEq, Serialize)]
         #[serde(tag = "type", content = "value", rename_all = "lowercase")]
         pub enum Array {

@@ -8,16 +8,15 @@ use super::{MAGIC, MAX_DIMS, Metadata, TensorType, alignment};
 
 const VERSION: u32 = 3;
 
-/// A tensor that is about to be written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorSpec {
     pub name: String,
-    /// In ggml's order: the length of a row comes first.
+    /// The dimensions in ggml's order: the length of a row comes first.
     pub dims: Vec<u64>,
     pub tensor_type: TensorType,
 }
 
-/// Takes the tensors' data in their order, in pieces of any size, and adds the padding.
+/// A GGUF writer. It takes the tensors' data in order, in chunks of any size, and adds padding.
 #[derive(Debug)]
 pub struct Writer<W> {
     out: W,
@@ -64,7 +63,7 @@ impl<W: Write> Writer<W> {
         Ok(writer)
     }
 
-    /// Writes the next piece of the current tensor. A piece cannot span two.
+    /// Writes the next chunk of the current tensor. A chunk cannot span two tensors.
     pub fn append(&mut self, data: &[u8]) -> io::Result<()> {
         let length = data.len() as u64;
         let lacking = self.pending.front_mut().filter(|left| **left >= length);

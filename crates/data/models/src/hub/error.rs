@@ -1,5 +1,3 @@
-//! Why the hub did not give us a model.
-
 /// A refusal by the hub, or a repository that lacks what was asked for.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -1,22 +1,20 @@
-//! A file on the hub, and what the hub says of it.
-
 use std::cell::OnceCell;
 
 use net::Head;
 
-/// A file on the hub. Its path is safe to print, but never becomes a local one.
+/// A file on the hub. Its path is safe to print, but is never used as a local path.
 #[derive(Debug)]
 pub(crate) struct RemoteFile {
     pub(crate) path: String,
-    /// A listing gives this with the path. Without one, the repository asks when it has to know.
+    /// The size and hash, from the listing or else from a `HEAD` request when first needed.
     pub(super) info: OnceCell<FileInfo>,
 }
 
-/// What a download of a file must match.
+/// The size and hash that a download must match.
 #[derive(Debug)]
 pub(crate) struct FileInfo {
     pub(crate) bytes: u64,
-    /// The hub knows it for large files.
+    /// The SHA-256, which the hub gives for large files.
     pub(crate) sha256: Option<String>,
 }
 
@@ -33,15 +31,15 @@ impl RemoteFile {
 }
 
 impl FileInfo {
-    /// `hash` may be something else: Git's for a small file, or asterisks in a gated repository.
+    /// Ignores a `hash` that is no SHA-256: Git's for a small file, or asterisks for a gated one.
     pub(super) fn new(bytes: u64, hash: Option<&str>) -> Self {
         let sha256 = hash.filter(|hash| is_hex(hash, 64)).map(str::to_owned);
         Self { bytes, sha256 }
     }
 
-    /// From the hub's own answer about a file, if that gives its size.
+    /// Reads the response to a `HEAD` request. `None` if it gives no size.
     pub(super) fn of_head(head: &Head) -> Option<Self> {
-        // A redirect's length and tag are its own, not the file's.
+        // A redirect's length and ETag are its own, not the file's.
         let direct = |name| head.get(name).filter(|_| !head.redirects());
         let size = head.get("x-linked-size").or(direct("content-length"))?;
         let tag = head.get("x-linked-etag").or(direct("etag"));

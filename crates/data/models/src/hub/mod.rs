@@ -18,7 +18,7 @@ pub(crate) use repository::Repository;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
-/// Where models come from.
+/// The hub's endpoint, and the token for it.
 #[derive(Clone)]
 pub struct Hub {
     endpoint: String,
@@ -39,7 +39,7 @@ impl Hub {
             let value = env::var(name).ok()?.trim().to_owned();
             (!value.is_empty()).then_some(value)
         };
-        // Where `hf auth login` keeps it.
+        // The token that `hf auth login` saved.
         let saved = || {
             let path = variable("HF_TOKEN_PATH")
                 .or_else(|| Some(variable("HF_HOME")? + "/token"))
@@ -56,7 +56,7 @@ impl Hub {
         )
     }
 
-    /// The only way to make a request, so the token goes nowhere but to the endpoint.
+    /// Builds a request. Nothing else does, so the token goes nowhere but to the endpoint.
     fn download(&self, route: &str) -> Download {
         let download = Download::new(self.url(route));
         match &self.token {

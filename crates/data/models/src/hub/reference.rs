@@ -1,11 +1,11 @@
-//! The ways to spell `org/repo:QUANT`.
+//! Parses the spellings of `org/repo:QUANT`.
 
 use std::fmt;
 
 use crate::gguf::ShardName;
 
 pub(crate) const DEFAULT_TAG: &str = "Q4_K_M";
-/// Ollama's word for no tag.
+/// Ollama's tag for the default quantisation.
 const LATEST: &str = "LATEST";
 const PREFIXES: [&str; 5] = [
     "hf://",
@@ -20,7 +20,7 @@ const PREFIXES: [&str; 5] = [
 pub(crate) struct Reference {
     /// `org/repo`, in the case that it was given in.
     pub(crate) repository: String,
-    /// In upper case. `None` leaves the choice to us.
+    /// The tag in upper case. `None` leaves the choice to us.
     pub(crate) tag: Option<String>,
 }
 
@@ -47,7 +47,7 @@ impl Reference {
         self.tag.as_deref().unwrap_or(DEFAULT_TAG)
     }
 
-    /// Whether `text` says more than a relative path could: it has the hub's address or a tag.
+    /// Whether `text` cannot be taken for a relative path: it has the hub's address or a tag.
     pub(crate) fn is_explicit(text: &str) -> bool {
         without_prefix(text).is_some() || text.contains(':')
     }
@@ -66,7 +66,7 @@ fn without_prefix(text: &str) -> Option<&str> {
     })
 }
 
-/// The repository and the tag in the address of one of its pages or files.
+/// The repository and the tag in the URL of a repository's page or file.
 fn page(link: &str) -> Option<(&str, &str)> {
     if let Some(repository) = link.strip_suffix("/tree/main") {
         return Some((repository, LATEST));

@@ -11,9 +11,9 @@ use sha2::{Digest, Sha256};
 use super::file::{FileInfo, RemoteFile, is_hex};
 use super::{Error, Hub};
 
-/// The most that is read into memory: a page of a listing, or a file such as `tokenizer.json`.
+/// The limit on a response read into memory: a page of a listing, or a file like `tokenizer.json`.
 const MAX_DOCUMENT_BYTES: u64 = 64 << 20;
-/// The hub lists a thousand files a page.
+/// The limit on a listing's pages. The hub lists a thousand files a page.
 const MAX_PAGES: usize = 20;
 
 /// A repository, pinned to the commit that was newest when it was opened.
@@ -92,7 +92,7 @@ impl<'a> Repository<'a> {
         self.files.iter().find(|file| file.path == path)
     }
 
-    /// What the listing said of a file, or else what the hub says when asked.
+    /// A file's size and hash, from the listing or else from a `HEAD` request.
     pub(crate) fn info<'f>(&self, file: &'f RemoteFile) -> Result<&'f FileInfo, Error> {
         if let Some(info) = file.info.get() {
             return Ok(info);
@@ -103,7 +103,7 @@ impl<'a> Repository<'a> {
             .head()
             .and_then(|head| match FileInfo::of_head(&head) {
                 Some(info) => Ok(Some(info)),
-                // Only the size is taken from where a redirect leads: a CDN's tag is no SHA-256.
+                // Only the size is taken from where a redirect leads: a CDN's ETag is no SHA-256.
                 None => Ok(download.size()?.map(|bytes| FileInfo::new(bytes, None))),
             });
         let found = found.map_err(|error| self.map_error(error))?;
@@ -125,7 +125,7 @@ impl<'a> Repository<'a> {
         Ok(bytes)
     }
 
-    /// Downloads a file into `folder`, going on from what an earlier try left there.
+    /// Downloads a file into `folder`, resuming any partial download there.
     pub(crate) fn save(&self, file: &RemoteFile, folder: &Path) -> Result<PathBuf, Error> {
         let (route, expected) = (self.route(file), self.info(file)?);
         let label = format!("Downloading {} {}", self.name, file.path);
@@ -159,7 +159,7 @@ impl<'a> Repository<'a> {
         Err(self.bad_answer(&tree, format!("it has over {MAX_PAGES} pages")))
     }
 
-    /// Calls the API, and returns the answer and the address of its next page.
+    /// Calls the API, and returns the response and the URL of its next page.
     fn call_api<T: DeserializeOwned>(&self, route: &str) -> Result<(T, Option<String>), Error> {
         let document = self.hub.download(route).read(MAX_DOCUMENT_BYTES);
         let document = document.map_err(|error| self.map_error(error))?;
@@ -200,7 +200,7 @@ impl<'a> Repository<'a> {
 }
 
 impl TreeEntry {
-    /// Drops folders.
+    /// The entry as a file. `None` for a folder or an unsafe path.
     fn into_file(self) -> Option<RemoteFile> {
         let info = FileInfo::new(self.size, self.lfs.as_ref().map(|lfs| lfs.oid.as_str()));
         RemoteFile::new(self.path, Some(info)).filter(|_| self.r#type == "file")

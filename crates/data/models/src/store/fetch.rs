@@ -16,21 +16,21 @@ use crate::hub::{self, Choice, FileInfo, Hub, Reference, RemoteFile, Repository}
 use crate::model::check_shard_count;
 use crate::{Error, Model, Origin};
 
-/// A whole, checked model that is not yet in the store.
+/// A complete, checked model that is not yet in the store.
 pub(super) struct Fetched {
     record: Record,
     parts: Vec<FetchedFile>,
     _work_dir: Option<TempDir>,
 }
 
-/// One of its files: a new one in the staging folder, or a blob that we had and now hold on to.
+/// One file of a fetched model: a new file in the staging folder, or an existing blob, locked.
 struct FetchedFile {
     path: PathBuf,
     sha256: String,
     lock: Option<Lock>,
 }
 
-/// The caller holds the repository's lock. After a failure the downloads stay for the next try.
+/// Fetches a model. The caller holds the repository's lock. A failure keeps the downloads.
 pub(super) fn model(
     layout: &Layout,
     hub: &Hub,
@@ -48,7 +48,7 @@ pub(super) fn model(
         Ok(choice) => fetch.download(&choice)?,
         Err(hub::Error::NoWeights(_)) if convertible => fetch.convert(reference.tag(), quantize)?,
         Err(no_tag @ hub::Error::NoSuchTag { .. }) if convertible => {
-            // The repository's own GGUF files are then the better advice.
+            // If conversion fails, the list of the repository's GGUF files is the better advice.
             let prefer_no_tag = |error| match error {
                 Error::Convert { .. } => no_tag.into(),
                 error => error,
@@ -72,7 +72,7 @@ pub(super) fn model(
 }
 
 impl Fetched {
-    /// Moves the new files among the blobs. The caller holds the store's lock, and saves the record.
+    /// Moves the new files into `blobs`. The caller holds the store's lock, and saves the record.
     pub(super) fn move_to_blobs(self, layout: &Layout) -> Result<Record, Error> {
         for FetchedFile { path, sha256, .. } in self.parts.iter().filter(|part| part.lock.is_none())
         {
@@ -145,7 +145,7 @@ impl Fetch<'_> {
         info.collect()
     }
 
-    /// Another tag or repository may have brought the same file.
+    /// The existing blob for a file, which another tag or repository may have brought.
     fn stored(&self, file: &FileInfo) -> Option<FetchedFile> {
         let sha256 = file.sha256.clone()?;
         let path = self.layout.blob(&sha256);
@@ -174,7 +174,8 @@ impl Fetch<'_> {
                 cause,
             };
             quantize(&path, &quantized, kind).map_err(failure)?;
-            // The quantiser parsed untrusted input. A link of its making must not lead out of its jail.
+            // The quantiser parsed untrusted input, so a link from it must not lead out of its
+            // jail.
             if !fs::symlink_metadata(&quantized).is_ok_and(|status| status.is_file()) {
                 return Err(failure("the quantiser wrote no file".into()));
             }
@@ -203,7 +204,7 @@ impl Fetch<'_> {
         files.into_iter().map(save).collect()
     }
 
-    /// What an earlier try left counts as room.
+    /// Checks the free disk space for `bytes`, less what earlier attempts have downloaded.
     fn check_space(&self, bytes: u64) -> Result<(), Error> {
         let needed = bytes.saturating_sub(files::size(&self.staging)?);
         Ok(files::check_room(self.layout.root(), needed)?)

@@ -1,4 +1,4 @@
-//! Where the store keeps what. Released versions share these paths, so they never change.
+//! The store's paths. Released versions share these paths, so they never change.
 //!
 //! ```text
 //! models/records/KEY.json       one for each name; a model exists once its record does
@@ -58,7 +58,7 @@ impl Layout {
         Ok(paths)
     }
 
-    /// By their real paths. A link or another program's file is none.
+    /// The real paths of all blobs, leaving out links and other programs' files.
     pub(super) fn all_blobs(&self) -> Result<Vec<PathBuf>, files::Error> {
         let folder = self.root.join("blobs");
         let mut paths = files::children(&folder.canonicalize().unwrap_or(folder))?;
@@ -89,7 +89,7 @@ fn is_hash(name: &[u8]) -> bool {
     name.len() == 64 && name.iter().all(u8::is_ascii_hexdigit)
 }
 
-/// Folds ASCII alone, since Unicode's rules change between releases and keys must not.
+/// A name's key. Only ASCII case is folded: Unicode's rules change, and keys must not.
 fn key(name: &str) -> String {
     hex::encode(Sha256::digest(name.to_ascii_lowercase()))
 }

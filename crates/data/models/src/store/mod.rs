@@ -1,4 +1,4 @@
-//! The model store: what a user's word for a model means, and what has been pulled.
+//! The model store: resolves names, paths and references, and keeps the models that were pulled.
 //!
 //! Readers take no lock. Blobs and records appear by renaming, a blob before its record, and a
 //! record goes before its blobs. So a crash at any moment leaves a model whole or unlisted.
@@ -33,7 +33,7 @@ pub struct Store {
     hub: Hub,
 }
 
-/// What a user's word for a model turned out to be.
+/// What a user's model argument refers to.
 enum Resolved {
     Stored(Record),
     Local(Model),
@@ -58,7 +58,7 @@ impl Store {
         models
     }
 
-    /// What is wrong with each model that [`list`](Self::list) leaves out.
+    /// The error of each model that [`list`](Self::list) leaves out.
     pub fn problems(&self) -> Vec<Error> {
         self.load_all().filter_map(Result::err).collect()
     }
@@ -78,7 +78,7 @@ impl Store {
         record.map(|record| record.model(&self.layout)).transpose()
     }
 
-    /// A stored name, else a GGUF's path, else a reference. It never uses the network.
+    /// Resolves a stored name, else a GGUF's path, else a reference. It never uses the network.
     ///
     /// `None` means that `model` is a reference that has yet to be pulled.
     pub fn find(&self, model: &str) -> Result<Option<Model>, Error> {
@@ -184,14 +184,14 @@ impl Store {
         let model = self.publish(|| fetched.move_to_blobs(&self.layout), as_name)?;
         let staging = self.layout.staging(repository);
         files::remove(&staging.join("work"))?;
-        // They stay if they hold a part of another tag.
+        // The folders stay if they hold a partial download of another tag.
         for folder in [staging.join("downloads"), staging] {
             drop(std::fs::remove_dir(folder));
         }
         Ok(model)
     }
 
-    /// Saves a record. No prune comes between the making of it and that.
+    /// Makes and saves a record under the store's lock, so that no prune comes in between.
     fn publish(
         &self,
         make: impl FnOnce() -> Result<Record, Error>,
@@ -216,7 +216,7 @@ impl Store {
         Record::load(&self.layout.record(name))
     }
 
-    /// The record that a pull may overwrite. A damaged one counts as none, a newer one is refused.
+    /// The record that a pull may overwrite. A damaged record is `None`, a newer one an error.
     fn replaceable(&self, name: &str) -> Result<Option<Record>, Error> {
         match self.named(name) {
             Err(Error::Files(files::Error::Damaged { .. })) => Ok(None),
@@ -224,7 +224,7 @@ impl Store {
         }
     }
 
-    /// The record of `reference`, under its own name or one that the user chose.
+    /// The record of `reference`, under its own name or a name that the user chose.
     fn pulled(&self, reference: &Reference) -> Result<Option<Record>, Error> {
         let own = self.named(&reference.to_string())?;
         Ok(own.or_else(|| self.renamed(reference)))
@@ -233,7 +233,7 @@ impl Store {
     fn renamed(&self, reference: &Reference) -> Option<Record> {
         let records = self.records().into_iter().flatten();
         let candidates = records.filter_map(|record| Some((record.pulled_as(reference)?, record)));
-        // What a pull without a tag chose is stored under the tag that it has.
+        // The model that an untagged pull chose is stored under its real tag.
         let best = candidates.min_by_key(|(name, record)| *name != record.name);
         best.map(|(_, record)| record)
     }
@@ -271,7 +271,7 @@ fn local(path: &Path) -> Result<Resolved, Error> {
     Model::at(name, path).map(Resolved::Local)
 }
 
-/// A chosen name has no slash, so it can never pass for a reference.
+/// Validates a chosen name. It has no slash, so it can never be taken for a reference.
 fn check_name(name: &str) -> Result<(), Error> {
     let valid = (1..=MAX_NAME_BYTES).contains(&name.len())
         && !name.starts_with('-')

@@ -1,6 +1,6 @@
 //! The stored description of one named model.
 //!
-//! Readers ignore fields that they do not know, so adding one needs no new version.
+//! Readers ignore fields that they do not know, so adding a field needs no new version.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -30,7 +30,7 @@ pub(super) struct Record {
     #[serde(default)]
     task: Task,
     origin: Option<Origin>,
-    /// A pull of the repository without a tag chose this model.
+    /// Whether a pull of the repository without a tag chose this model.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(super) untagged: bool,
     /// The shards of the weights, in order, and whatever else the model needs.
@@ -39,7 +39,7 @@ pub(super) struct Record {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 struct File {
-    /// `weights`, or the name of an accessory. It is text so that an unknown one is not damage.
+    /// `weights`, or another role. It is a string, so that an unknown role is not read as damage.
     role: String,
     bytes: u64,
     #[serde(flatten)]
@@ -56,7 +56,7 @@ pub(super) enum Location {
 }
 
 impl Record {
-    /// `places` says where each of the model's [files](Model::files) is kept.
+    /// A model's record. `locations` says where each of its [files](Model::files) is kept.
     pub(super) fn new(
         model: &Model,
         locations: impl IntoIterator<Item = Location>,
@@ -82,7 +82,7 @@ impl Record {
         Self::new(model, model.files().map(|path| Location::Path(path.into())))
     }
 
-    /// Makes a file of the user's the projector.
+    /// Sets the projector to a file of the user's.
     pub(super) fn set_projector(&mut self, path: &Path) -> Result<(), Error> {
         let file = File::new(path, PROJECTOR, Location::Path(path.into()))?;
         self.files.retain(|file| file.role != PROJECTOR);
@@ -110,7 +110,7 @@ impl Record {
         Ok(files::write_atomic(layout.record(&self.name), json + "\n")?)
     }
 
-    /// The name that a pull of `reference` gives, if this model came from one.
+    /// The name that a pull of `reference` gives, if this model came from such a pull.
     pub(super) fn pulled_as(&self, reference: &Reference) -> Option<String> {
         let Origin {
             repository, tag, ..
@@ -120,7 +120,7 @@ impl Record {
             .then(|| format!("{repository}:{tag}"))
     }
 
-    /// The real paths of those of its files that are still there.
+    /// The real paths of the record's files that still exist.
     pub(super) fn paths(&self, layout: &Layout) -> Vec<PathBuf> {
         let paths = self.files.iter().map(|file| file.path(layout));
         paths.flat_map(fs::canonicalize).collect()

@@ -1,4 +1,4 @@
-//! Removing models, and what no model needs. Only files in the store's own folders are deleted.
+//! Removes models and unused blobs. Only files in the store's own folders are deleted.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -15,7 +15,7 @@ use crate::hub::Reference;
 #[derive(Debug)]
 pub struct Removal {
     pub name: String,
-    /// Its files, whether or not they were deleted.
+    /// The model's files, whether or not they were deleted.
     pub files: Vec<PathBuf>,
     pub freed_bytes: u64,
 }
@@ -55,7 +55,7 @@ impl Store {
         })
     }
 
-    /// Forgets a model, and deletes those of its blobs that no other has and that are not `kept`.
+    /// Removes a model's record, and its blobs unless another model has them or they are `kept`.
     pub fn remove(&self, model: &str, kept: &[PathBuf]) -> Result<Removal, Error> {
         let name = self.stored_name(model)?;
         let _lock = self.lock()?;
@@ -77,13 +77,13 @@ impl Store {
         })
     }
 
-    /// Deletes the blobs of no model, and what failed pulls left. What is in use or `kept` stays.
+    /// Deletes unused blobs and the remains of failed pulls, except files in use or `kept`.
     pub fn prune(&self, kept: &[PathBuf]) -> Result<Vec<Freed>, Error> {
         let mut freed = Vec::new();
         let mut delete = |kind, path: PathBuf| {
             files::remove(&path).map(|bytes| freed.push(Freed { kind, bytes, path }))
         };
-        // First, as that may be what makes room for a lock file.
+        // Staging folders go first, as that may free the space for a lock file.
         for (folder, lock) in self.layout.all_staging()? {
             if let Some(_lock) = Lock::try_acquire(&lock)? {
                 delete("download", folder)?;
@@ -100,7 +100,7 @@ impl Store {
         Ok(freed)
     }
 
-    /// The real paths of the blobs that are named by no record that `counts`.
+    /// The real paths of the blobs that no record names, among the records that `counts` accepts.
     fn orphans(&self, counts: impl Fn(&Record) -> bool) -> Result<Vec<PathBuf>, Error> {
         let mut named = BTreeSet::new();
         for record in self.records() {

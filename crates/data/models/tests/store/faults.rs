@@ -17,7 +17,7 @@ fn env() -> TestEnv {
     env
 }
 
-/// Where a pull keeps what it has of the file with these contents.
+/// The path of the partial download of a file with these contents.
 fn partial(env: &TestEnv, contents: &[u8]) -> PathBuf {
     let [repository, file] = [b"org/model", contents].map(|it| hex::encode(Sha256::digest(it)));
     let folder = env

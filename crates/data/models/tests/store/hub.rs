@@ -22,32 +22,31 @@ pub struct State {
     pub gate: Option<&'static str>,
     /// The status of every answer.
     pub outage: Option<u16>,
-    /// Serves other bytes than it lists.
+    /// Serves different bytes than it lists.
     pub corrupt: bool,
     /// The next downloads break off after these many bytes, last first.
     pub cuts: Vec<usize>,
     pub ignores_range: bool,
     /// Lists every file as this large.
     pub listed_size: Option<u64>,
-    /// Lists nothing, and tells of each file in this way.
+    /// Has no listing, and describes each file in this way.
     pub unlisted: Option<Mirror>,
     pub requests: usize,
     /// The offset that each download asked for.
     pub offsets: Vec<usize>,
-    /// The files that were served.
     pub served: Vec<String>,
 }
 
 /// How a hub without a listing answers a `HEAD` request for a file.
 #[derive(Clone, Copy)]
 pub enum Mirror {
-    /// With the file's length and tag.
+    /// With the file's length and ETag.
     Direct,
-    /// With a redirect that carries them.
+    /// With a redirect that carries the length and ETag.
     Linked,
-    /// With a bare redirect, to a place that has a tag of its own.
+    /// With a bare redirect, to a URL that has its own ETag.
     Redirecting,
-    /// With neither.
+    /// With no length and no ETag.
     Silent,
 }
 
@@ -73,7 +72,7 @@ impl MockHub {
         self.state().files.insert(path.to_owned(), bytes.into());
     }
 
-    /// How many downloads there were of files whose names end so.
+    /// How many downloads there were of files whose names end in `ending`.
     pub fn downloads(&self, ending: &str) -> usize {
         let state = self.state();
         state

@@ -58,7 +58,7 @@ impl TestEnv {
             .collect()
     }
 
-    /// What one of the store's folders holds.
+    /// The paths in one of the store's folders.
     fn entries(&self, folder: &str) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.home().join("models").join(folder));
         entries

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::{TestEnv, assert_fails, gguf_with};
 
-/// As `llama-gguf-split` makes it: only the first has the model's metadata.
+/// A shard as `llama-gguf-split` makes it: only the first has the model's metadata.
 fn shard(number: u16, count: u16) -> Vec<u8> {
     let mut keys = vec![
         ("split.no", (number - 1).into()),

@@ -1,4 +1,4 @@
-//! Makes cases of fields, and gathers the faults, so that one run shows several.
+//! Builds cases from fields, and collects the faults, so that one run shows several.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,11 +15,11 @@ use crate::{Case, Fault, MAX_CASES, Problem, excerpt};
 const MAX_PROBLEMS: usize = 10;
 const MAX_IGNORED_NAMES: usize = 20;
 
-/// One case, as its format has read it.
+/// One case as it was parsed, before validation.
 #[derive(Debug, Default)]
 pub struct RawCase {
     pub fields: Vec<(Field, FieldValue)>,
-    /// The names of what else it holds.
+    /// The names of the case's other columns or keys.
     pub ignored: Vec<String>,
 }
 
@@ -29,13 +29,13 @@ pub struct Builder {
     cases: Vec<Case>,
     problems: Vec<Problem>,
     ignored: Vec<String>,
-    /// A column is often filled down with one value, which is slow to compile and large.
+    /// A cache of regexes, which are large and slow to compile. A column often repeats one value.
     regexes: HashMap<String, Regex>,
     schemas: HashMap<String, Arc<Schema>>,
 }
 
 impl Builder {
-    /// The error is a reason to read no further.
+    /// Adds a case, or records its fault. An error means that reading must stop.
     pub fn add(&mut self, line: usize, raw_case: Result<RawCase, Fault>) -> Result<(), Problem> {
         match raw_case.and_then(|raw_case| self.case(line, raw_case)) {
             Ok(_) if self.cases.len() == MAX_CASES => return Err(Fault::TooMany.at(line)),
@@ -46,7 +46,7 @@ impl Builder {
         Ok(())
     }
 
-    /// `last` is what ended the reading early.
+    /// The suite, or all its problems. `last` is the problem that ended the reading early, if any.
     pub fn finish(mut self, last: Option<Problem>) -> Result<Suite, Vec<Problem>> {
         self.problems.extend(last);
         if !self.problems.is_empty() {
@@ -109,7 +109,7 @@ impl Builder {
             return Err(Fault::Backspace);
         }
         let regex = Regex::new(&pattern).map_err(|error| {
-            // The lines before the last draw the pattern.
+            // The lines before the last only show the pattern.
             let error = error.to_string();
             let cause = error.lines().last().unwrap_or_default();
             Fault::Regex {

@@ -1,4 +1,4 @@
-//! What the name of a column or a key means, and what it may hold.
+//! The fields of a case: the names of columns and keys, and the values that they may hold.
 
 use serde_json::Value;
 
@@ -15,10 +15,10 @@ pub enum Field {
     Schema,
 }
 
-/// A name that ends so is about an expectation, and is not one: `schema_version`.
+/// The last words of names that describe an expectation and are not one, as in `schema_version`.
 const METADATA_SUFFIXES: [&str; 6] = ["note", "notes", "comment", "id", "name", "version"];
 
-/// No field's name comes near it, and comparing names takes the square of their length.
+/// The limit on a name, far above any field's. Comparing names takes quadratic time.
 const MAX_NAME_BYTES: usize = 64;
 
 impl Field {
@@ -48,7 +48,7 @@ impl Field {
         !matches!(self, Self::Prompt | Self::System | Self::MaxTokens)
     }
 
-    /// Case, spaces and signs do not count.
+    /// The field with this name, ignoring case, spaces and punctuation.
     pub fn named(name: &str) -> Option<Self> {
         match words(name).concat().as_str() {
             "systemprompt" => Some(Self::System),
@@ -57,7 +57,7 @@ impl Field {
         }
     }
 
-    /// The field that an unknown name was likely meant for. To ignore it would let answers pass.
+    /// The field that an unknown name was likely meant for. Ignoring it would let answers pass.
     pub fn misspelt_as(name: &str) -> Option<Self> {
         let words = words(name);
         if METADATA_SUFFIXES.contains(&words.last()?.as_str()) {
@@ -100,18 +100,18 @@ fn words(name: &str) -> Vec<String> {
     .collect()
 }
 
-/// What a cell or a key holds.
+/// The value of a cell or a key.
 #[derive(Debug)]
 pub enum FieldValue {
     Text(String),
-    /// As it was written.
+    /// A number, as it was written.
     Number(String),
     List(Vec<String>),
     Object(Value),
 }
 
 impl FieldValue {
-    /// A table cannot leave a cell out, so in both formats a blank one counts as absent.
+    /// Whether the value is blank. That counts as absent in both formats, as a table omits no cell.
     pub fn is_blank(&self) -> bool {
         match self {
             Self::Text(text) => text.trim().is_empty(),

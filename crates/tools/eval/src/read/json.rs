@@ -47,7 +47,7 @@ pub fn read(text: &str, builder: &mut Builder) -> Result<(), Problem> {
     }
 }
 
-/// Between cases, commas, comments and a chat's code fences can mean nothing else.
+/// Skips whitespace, commas, comments and code fences, which can mean nothing else between cases.
 fn skip_filler(mut text: &str) -> &str {
     loop {
         text = text.trim_start_matches(|c: char| c.is_whitespace() || c == ',');
@@ -58,7 +58,7 @@ fn skip_filler(mut text: &str) -> &str {
     }
 }
 
-/// The parser counts lines from the start of the case, which is at `line`.
+/// The fault for a syntax error. The parser counts lines from the case's start, which is at `line`.
 fn syntax(error: &serde_json::Error, line: usize) -> Fault {
     let message = error.to_string();
     let cause = message.split(" at line ").next().unwrap_or_default();
@@ -105,7 +105,7 @@ fn value(field: Field, json: &str) -> Result<FieldValue, Fault> {
     })
 }
 
-/// Empty for what has no text.
+/// The text of a JSON scalar. Empty for null, an object or an array.
 fn scalar(json: &str) -> serde_json::Result<String> {
     match json.as_bytes() {
         [b'"', ..] => serde_json::from_str(json),
@@ -114,7 +114,7 @@ fn scalar(json: &str) -> serde_json::Result<String> {
     }
 }
 
-/// A map would silently keep only the last of two equal keys.
+/// An object's pairs, in order. A map would silently keep only the last of two equal keys.
 struct Object<'a>(Vec<(String, &'a RawValue)>);
 
 impl<'a> Deserialize<'a> for Object<'a> {

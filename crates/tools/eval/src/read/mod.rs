@@ -1,7 +1,7 @@
 //! From a file's bytes to its cases.
 //!
-//! The bytes become `text`. That is `json` or a `table`, by its content and never by its name.
-//! Both hand each case's `field`s to one `builder`, so that the formats mean the same.
+//! The bytes become `text`. The text is read as `json` or a `table`, by its content and never by
+//! its name. Both hand each case's `field`s to one `builder`, so that the formats mean the same.
 
 mod builder;
 mod field;
@@ -20,7 +20,7 @@ use crate::{Case, Error, MAX_FILE_BYTES};
 
 #[derive(Debug)]
 pub struct Suite {
-    /// At least one, in the file's order.
+    /// The cases, in the file's order. There is at least one.
     pub cases: Vec<Case>,
     /// What was skipped or assumed, for the user to see.
     pub notes: Vec<String>,
@@ -39,7 +39,7 @@ impl Suite {
         Self::parse(path, &bytes)
     }
 
-    /// `path` is only for messages.
+    /// Parses a file's bytes. `path` is only for messages.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
         let path = path.into();
         if let Some(kind) = text::non_text_format(bytes) {

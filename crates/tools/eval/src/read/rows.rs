@@ -1,7 +1,7 @@
 //! The rows of a table, each with its line.
 //!
-//! A CSV parser finds some reading of any text: an open quote swallows the rest of the file. So
-//! this one is fed a cell at a time, and each cell is compared with the text that it came from.
+//! A CSV parser finds some reading of any text: an open quote swallows the rest of the file. So the
+//! parser is fed a cell at a time, and each cell is compared with the text that it came from.
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
@@ -11,7 +11,7 @@ use crate::{Fault, Problem};
 #[derive(Debug)]
 pub struct Row {
     pub line: usize,
-    /// Without the blank ones at its end. It is never empty.
+    /// The cells, without trailing blank ones. There is at least one.
     pub cells: Vec<String>,
 }
 
@@ -24,7 +24,7 @@ pub struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    /// `text` ends with a newline.
+    /// The rows of `text`, which must end with a newline.
     pub fn new(text: &'a str, delimiter: u8) -> Self {
         Self {
             delimiter: delimiter.into(),

@@ -98,7 +98,7 @@ fn known(header: &Row) -> impl Iterator<Item = Field> {
     header.cells.iter().filter_map(|name| Field::named(name))
 }
 
-/// Excel's `sep=;`.
+/// The delimiter that Excel's `sep=;` line declares.
 fn declared_delimiter(line: &str) -> Option<u8> {
     let line = line.trim_matches([' ', '"']).to_ascii_lowercase();
     let &delimiter = line.strip_prefix("sep=")?.as_bytes().first()?;
@@ -152,7 +152,7 @@ fn value(field: Field, cell: String) -> Result<FieldValue, Fault> {
     }
 }
 
-/// A data frame saves 4 as 4.0 if its column has gaps. Other decimals stay text: 3.10 is a version.
+/// Whether a cell is an integer, or 4.0 from a data frame with gaps. 3.10 stays text: a version.
 fn is_whole_number(cell: &str) -> bool {
     let (whole, fraction) = cell.split_once('.').unwrap_or((cell, "0"));
     whole.parse::<i128>().is_ok() && matches!(fraction, "0" | "00")

@@ -1,8 +1,8 @@
-//! A file of cases as text.
+//! Decodes a file of cases to text.
 
 use crate::{Fault, Problem};
 
-/// What the file is, if it is something that people pick in place of their CSV.
+/// The file's format, if it is one that people pick by mistake in place of their CSV.
 pub fn non_text_format(bytes: &[u8]) -> Option<&'static str> {
     let kinds: [(&[u8], _); 6] = [
         (
@@ -30,7 +30,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, Problem> {
         .replace("\r\r\n", "\n")
         .replace("\r\n", "\n")
         .replace('\r', "\n");
-    // Files that were joined have a mark at each seam, and DOS ended a file with Ctrl-Z.
+    // Files that were joined have a byte-order mark at each seam, and DOS ended a file with Ctrl-Z.
     let text = text.trim_start_matches('\u{feff}').trim_end_matches('\x1a');
     Ok(text.replace("\n\u{feff}", "\n") + "\n")
 }

@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 
 use super::{ConfigFiles, Error, TOKENIZER};
 
-/// All but the learnt vocabulary, whose form depends on the model's type.
+/// All of `tokenizer.json` except the vocabulary, whose form depends on the model's type.
 #[derive(Deserialize)]
 pub(super) struct Pipeline {
     #[serde(default)]
@@ -68,7 +68,7 @@ impl Pipeline {
         Err(Error::Unsupported(what))
     }
 
-    /// Whether it merges characters, and has bytes only for those that it does not know.
+    /// Whether the tokenizer merges characters, and falls back to bytes only for unknown ones.
     pub(super) fn is_sentencepiece(&self) -> bool {
         self.model.byte_fallback
     }

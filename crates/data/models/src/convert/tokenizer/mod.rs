@@ -57,7 +57,7 @@ impl Tokenizer {
         })
     }
 
-    /// The text for each row of the embeddings.
+    /// The token text for each row of the embeddings.
     pub(super) fn tokens(&self) -> &[String] {
         &self.vocabulary.texts
     }

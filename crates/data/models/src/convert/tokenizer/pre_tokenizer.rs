@@ -1,18 +1,18 @@
 //! Names the engine's pre-tokenizer that splits text as a `tokenizer.json` says to.
 //!
 //! A GGUF cannot hold the rules, only the name of a set that is built into the engine. The wrong
-//! one would quietly make the model worse, so anything but an exact match is refused.
+//! set would quietly make the model worse, so anything but an exact match is refused.
 
 use serde_json::Value as Json;
 
 use super::Error;
 use super::json::flatten;
 
-/// Digits in threes.
+/// Llama 3's pattern, which groups digits in threes.
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// The same, with single digits.
+/// Llama 3's pattern, but with single digits.
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// Mistral's since NeMo: words also end where their case changes.
+/// Mistral's pattern since NeMo: words also end where their case changes.
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 enum Rule<'a> {

@@ -1,4 +1,4 @@
-//! Splits a Protocol Buffers message into its fields. For six of them, that needs no compiler.
+//! Splits a Protocol Buffers message into fields. We read only six, which needs no compiler.
 
 #[derive(Clone, Copy)]
 pub(super) enum Field<'a> {
@@ -8,7 +8,7 @@ pub(super) enum Field<'a> {
     Double,
 }
 
-/// Each field with its number, in order. `None` if the bytes are no message.
+/// Each field with its number, in order. `None` if the bytes are not a message.
 pub(super) fn fields(mut rest: &[u8]) -> Option<Vec<(u64, Field<'_>)>> {
     let mut fields = Vec::new();
     while !rest.is_empty() {

@@ -9,7 +9,7 @@ use super::{ConfigFiles, Error, SENTENCEPIECE, section};
 use crate::convert::config_files::ADDED_TOKENS;
 use crate::gguf::Metadata;
 
-/// Its fields take many times the file's size in memory. A million tokens fit.
+/// The limit on `tokenizer.model`, which takes many times its size in memory. A million tokens fit.
 const MAX_MODEL_BYTES: usize = 16 << 20;
 
 /// Field numbers in `sentencepiece_model.proto`.
@@ -26,7 +26,7 @@ mod number {
 }
 const MODEL_TYPE_BPE: u64 = 2;
 
-/// From `tokenizer.model`, which is the original.
+/// Reads the tokenizer from `tokenizer.model`, which is the original.
 pub(super) fn from_model(
     file: &[u8],
     pipeline: Option<&Pipeline>,
@@ -57,7 +57,7 @@ pub(super) fn from_model(
             _ => {}
         }
     }
-    // The engine only merges pairs, and would split text otherwise than a unigram model does.
+    // The engine only merges pairs, and would split text differently from a unigram model.
     if model_type != Some(MODEL_TYPE_BPE) {
         let what = "a SentencePiece tokenizer that is not BPE";
         return Err(Error::Unsupported(what.into()));
@@ -74,7 +74,7 @@ pub(super) fn from_model(
     Ok(metadata(adds_prefix != Some(0)))
 }
 
-/// From a `tokenizer.json` alone. It has no scores, but its merges are in their order.
+/// Reads the tokenizer from `tokenizer.json` alone, which has no scores but lists merges by rank.
 pub(super) fn from_json(
     pipeline: &Pipeline,
     configs: &ConfigFiles,
@@ -139,7 +139,7 @@ fn piece(message: &[u8]) -> Option<(String, TokenType, f32)> {
         match field {
             (number::PIECE_TEXT, Field::Bytes(bytes)) => text = str::from_utf8(bytes).ok(),
             (number::PIECE_SCORE, Field::Float(value)) => score = value,
-            // The engine took over these numbers. A user-defined piece is reached by merging.
+            // The engine uses these numbers. A user-defined piece is reached by merging.
             (number::PIECE_TYPE, Field::Integer(value)) => {
                 let mut kinds = [
                     TokenType::Unknown,

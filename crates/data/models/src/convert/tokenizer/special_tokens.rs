@@ -1,4 +1,4 @@
-//! What frames a text: the tokens that begin and end it, and the chat template.
+//! The special tokens that begin and end a text, and the chat template.
 
 use std::collections::HashSet;
 
@@ -11,7 +11,7 @@ use crate::convert::config::{Config, TokenIds};
 use crate::convert::config_files::{CHAT_TEMPLATE, GENERATION_CONFIG};
 use crate::gguf::Metadata;
 
-/// The tokens at which the engine stops, beside those that it knows by their text.
+/// The keys of the engine's stop tokens, besides the ones that it recognises by their text.
 const STOP_KEYS: [&str; 3] = ["eos_token_id", "eot_token_id", "eom_token_id"];
 
 pub(super) fn metadata(
@@ -80,7 +80,7 @@ fn ids(setting: &Json) -> impl Iterator<Item = u32> {
     list.iter().filter_map(|id| u32::deserialize(id).ok())
 }
 
-/// What the tokenizer puts around every text.
+/// The BOS and EOS tokens that the tokenizer puts around every text.
 pub(super) struct BosEos<'a> {
     add_bos: bool,
     add_eos: bool,
@@ -89,7 +89,7 @@ pub(super) struct BosEos<'a> {
 }
 
 impl<'a> BosEos<'a> {
-    /// A template in `tokenizer.json` decides. Without one, `tokenizer_config.json` does.
+    /// Reads the template in `tokenizer.json`, or without one, `tokenizer_config.json`.
     pub(super) fn read(
         post_processor: Option<&'a Json>,
         settings: &Json,
@@ -97,7 +97,7 @@ impl<'a> BosEos<'a> {
     ) -> Result<Self, Error> {
         let unsupported = || Error::Unsupported("an unknown tokenizer post-processor".into());
         let mut parts = post_processor.map_or(Vec::new(), |stage| flatten(stage, "processors"));
-        // This one changes only the offsets of tokens.
+        // `ByteLevel` changes only the offsets of tokens.
         parts.retain(|part| part["type"] != "ByteLevel");
         let template = match parts[..] {
             [] => {
@@ -134,7 +134,7 @@ impl<'a> BosEos<'a> {
     }
 }
 
-/// The default template, and the one for tools if there is one. A base model has neither.
+/// The default template, and the tool-use template if any. A base model has neither.
 fn chat_templates(configs: &ConfigFiles, settings: &Json) -> Result<Metadata, Error> {
     let setting = &settings["chat_template"];
     let listed = |name: &str| {

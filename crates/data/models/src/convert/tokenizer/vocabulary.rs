@@ -1,4 +1,4 @@
-//! A token for each row of the embeddings.
+//! The vocabulary: a token for each row of the embeddings.
 
 use serde_json::Value as Json;
 
@@ -22,12 +22,12 @@ pub(super) enum TokenType {
 pub(super) struct Vocabulary {
     pub(super) texts: Vec<String>,
     pub(super) kinds: Vec<TokenType>,
-    /// SentencePiece makes the merge with the highest score first.
+    /// Each token's score. SentencePiece applies the merge with the highest score first.
     pub(super) scores: Vec<f32>,
 }
 
 impl Vocabulary {
-    /// Embeddings are often padded to a round size, and the engine wants distinct texts.
+    /// Distinct placeholder tokens, as the engine requires: embeddings often have padding rows.
     pub(super) fn new(rows: u32) -> Self {
         Self {
             texts: (0..rows).map(|id| format!("[PAD{id}]")).collect(),
@@ -49,7 +49,7 @@ impl Vocabulary {
         self.kinds.get(id as usize) == Some(&TokenType::Unused)
     }
 
-    /// A token that the tokenizer was trained to have.
+    /// Sets a token of the trained vocabulary.
     pub(super) fn set(
         &mut self,
         id: u32,
@@ -63,21 +63,21 @@ impl Vocabulary {
         Ok(())
     }
 
-    /// A token that is matched whole. Trainers often add one for padding, and give it no row.
+    /// Sets an added token, which is matched whole. Ignores one with no row, as padding often is.
     pub(super) fn add(&mut self, id: u32, text: &str, special: bool) {
-        // Publishers leave many of these unmarked, and they would then show in answers.
+        // Publishers leave many control tokens unmarked, and they would then show in answers.
         let enclosed = |(start, end)| text.starts_with(start) && text.ends_with(end);
         let marker = text == "<pad>" || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(enclosed);
         let (text, kind) = if special || marker {
             (text.to_owned(), TokenType::Control)
         } else {
-            // The engine looks for it in the raw text.
+            // The engine looks for the token in the raw text.
             (text.replace('▁', " "), TokenType::UserDefined)
         };
         drop(self.set(id, text, kind, ADDED_SCORE));
     }
 
-    /// The tokens that `tokenizer_config.json` adds. It has the last word.
+    /// Sets the added tokens of `tokenizer_config.json`, which override all others.
     pub(super) fn add_from_settings(&mut self, settings: &Json) {
         for (id, token) in settings["added_tokens_decoder"]
             .as_object()

@@ -8,7 +8,7 @@ use super::reference::DEFAULT_TAG;
 use super::{Error, RemoteFile};
 use crate::gguf::ShardName;
 
-/// Without a tag, the first of these that the repository has.
+/// The default tags. A pull without a tag takes the first that the repository has.
 const PREFERRED: [&str; 9] = [
     DEFAULT_TAG,
     "Q4_0",
@@ -20,22 +20,22 @@ const PREFERRED: [&str; 9] = [
     "BF16",
     "F32",
 ];
-/// Words before a tag that mark a publisher's own take on it, as in `m-UD-Q4_K_M.gguf`.
+/// Words before a tag that mark a publisher's variant of it, as in `m-UD-Q4_K_M.gguf`.
 const VARIANTS: [&str; 3] = ["UD", "I1", "IMAT"];
 /// The first words of small draft models that come with the real one, under the same tags.
 const DRAFTS: [&str; 4] = ["MTP-", "EAGLE3-", "DFLASH-", "DSPARK-"];
 const SEPARATORS: [char; 3] = ['-', '.', '_'];
 
-/// The files of one model.
+/// The files of the chosen model.
 #[derive(Debug)]
 pub(crate) struct Choice<'a> {
-    /// In upper case.
+    /// The tag, in upper case.
     pub(crate) tag: String,
     pub(crate) shards: Vec<&'a RemoteFile>,
     pub(crate) projector: Option<&'a RemoteFile>,
 }
 
-/// How well a file's name fits a tag, best first.
+/// How well a file's name matches a tag, best first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum TagMatch {
     WholeName,
@@ -133,13 +133,13 @@ impl<'a> Candidate<'a> {
         })
     }
 
-    /// What the shards of one model have in common.
+    /// The prefix and count that all shards of one model share.
     fn shard_set(&self) -> (&'a str, u64) {
         let whole = (self.file.path.as_str(), 0);
         self.shard.map_or(whole, |name| (name.prefix, name.count))
     }
 
-    /// All its files, or else the path of one that is missing.
+    /// All of the candidate's files, or else the path of a missing shard.
     fn shards(&self, files: &'a [RemoteFile]) -> Result<Vec<&'a RemoteFile>, String> {
         let Some(name) = self.shard else {
             return Ok(vec![self.file]);

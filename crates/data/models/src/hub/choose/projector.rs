@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 
 use super::{Candidate, RemoteFile, SEPARATORS};
 
-/// Every projector has this in its name. It shares its tags with the model that it serves.
+/// The word in every projector's name. A projector shares its tags with its model.
 pub(super) const MARK: &str = "MMPROJ";
-/// Best first. A projector is small, and suffers from quantising more than a model does.
+/// The precisions, best first. A projector is small, and quantising harms it more than a model.
 const PRECISIONS: [&str; 4] = ["F16", "BF16", "Q8_0", "F32"];
 
-/// A repository may hold several models, so the nearest by folder and by name comes first.
+/// The projector nearest to `model` by folder and name, as a repository may hold several models.
 pub(super) fn best<'a>(model: &Candidate, projectors: &[Candidate<'a>]) -> Option<&'a RemoteFile> {
     let rank = |projector: &&Candidate| {
         let precision = PRECISIONS
@@ -26,7 +26,7 @@ pub(super) fn best<'a>(model: &Candidate, projectors: &[Candidate<'a>]) -> Optio
     Some(projectors.iter().min_by_key(rank)?.file)
 }
 
-/// The words of a name, but for those of its precision.
+/// The words of a name, without its precision.
 fn words<'c>(candidate: &'c Candidate) -> impl Iterator<Item = &'c str> {
     let mut tags = PRECISIONS.iter();
     let name = tags.find_map(|tag| candidate.stem.strip_suffix(tag));
