@@ -24,7 +24,7 @@ pub struct System<'a> {
     pub launcher: Option<&'a Path>,
     /// Where the system's frameworks keep this user's caches, by its real path.
     pub user_cache: Option<&'a Path>,
-    pub descriptors: watcher::CountDescriptors,
+    pub descriptors: watcher::CountFds,
 }
 
 pub fn spawn(command: Command, system: &System<'_>) -> Result<Child, Error> {

@@ -22,7 +22,7 @@ use rustix::process::{
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 /// Returns a number above all of this process's descriptors. It must be async-signal-safe.
-pub type CountDescriptors = fn() -> RawFd;
+pub type CountFds = fn() -> RawFd;
 
 #[derive(Clone, Copy)]
 pub enum StopSignal {
@@ -44,11 +44,7 @@ pub struct Watcher(PipeWriter);
 
 impl Watcher {
     /// Gives `command` a watcher, and keeps all descriptors but the standard streams from it.
-    pub fn new(
-        command: &mut Command,
-        stop: StopSignal,
-        count: CountDescriptors,
-    ) -> io::Result<Self> {
+    pub fn new(command: &mut Command, stop: StopSignal, count: CountFds) -> io::Result<Self> {
         let (theirs, ours) = io::pipe()?;
         let attach = move || {
             setsid()?;

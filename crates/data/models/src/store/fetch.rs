@@ -19,12 +19,12 @@ use crate::{Error, Model, Origin};
 /// A complete, checked model that is not yet in the store.
 pub(super) struct Fetched {
     record: Record,
-    parts: Vec<FetchedFile>,
+    blobs: Vec<Blob>,
     _work_dir: Option<TempDir>,
 }
 
 /// One file of a fetched model: a new file in the staging folder, or an existing blob, locked.
-struct FetchedFile {
+struct Blob {
     path: PathBuf,
     sha256: String,
     lock: Option<Lock>,
@@ -44,29 +44,27 @@ pub(super) fn model(
     };
     let Repository { name, files, .. } = &fetch.repository;
     let convertible = files.iter().any(|file| file.path.ends_with(".safetensors"));
-    let (model, parts, work_dir) = match hub::choose(name, files, reference.tag.as_deref()) {
+    let (model, blobs, work_dir) = match hub::choose(name, files, reference.tag.as_deref()) {
         Ok(choice) => fetch.download(&choice)?,
         Err(hub::Error::NoWeights(_)) if convertible => fetch.convert(reference.tag(), quantize)?,
         Err(no_tag @ hub::Error::NoSuchTag { .. }) if convertible => {
             // If conversion fails, the list of the repository's GGUF files is the better advice.
-            let prefer_no_tag = |error| match error {
+            let to_no_tag = |error| match error {
                 Error::Convert { .. } => no_tag.into(),
                 error => error,
             };
             fetch
                 .convert(reference.tag(), quantize)
-                .map_err(prefer_no_tag)?
+                .map_err(to_no_tag)?
         }
         Err(error) => return Err(error.into()),
     };
-    let locations = parts
-        .iter()
-        .map(|part| Location::Sha256(part.sha256.clone()));
+    let locations = blobs.iter().map(|it| Location::Sha256(it.sha256.clone()));
     let mut record = Record::new(&model, locations)?;
     record.untagged = reference.tag.is_none() && !model.name.ends_with(reference.tag());
     Ok(Fetched {
         record,
-        parts,
+        blobs,
         _work_dir: work_dir,
     })
 }
@@ -74,8 +72,7 @@ pub(super) fn model(
 impl Fetched {
     /// Moves the new files into `blobs`. The caller holds the store's lock, and saves the record.
     pub(super) fn move_to_blobs(self, layout: &Layout) -> Result<Record, Error> {
-        for FetchedFile { path, sha256, .. } in self.parts.iter().filter(|part| part.lock.is_none())
-        {
+        for Blob { path, sha256, .. } in self.blobs.iter().filter(|blob| blob.lock.is_none()) {
             fs::set_permissions(path, Permissions::from_mode(0o444)).at("protect", path)?;
             files::rename_durably(path, &layout.blob(sha256))?;
         }
@@ -83,7 +80,7 @@ impl Fetched {
     }
 }
 
-impl FetchedFile {
+impl Blob {
     fn new(path: PathBuf, known_hash: Option<String>) -> Result<Self, Error> {
         Ok(Self {
             sha256: known_hash.map_or_else(|| files::sha256(&path), Ok)?,
@@ -100,7 +97,7 @@ struct Fetch<'a> {
 }
 
 /// A model, each of its files, and the folder that they were made in.
-type FetchResult = Result<(Model, Vec<FetchedFile>, Option<TempDir>), Error>;
+type FetchResult = Result<(Model, Vec<Blob>, Option<TempDir>), Error>;
 
 impl Fetch<'_> {
     fn download(&self, choice: &Choice) -> FetchResult {
@@ -109,15 +106,15 @@ impl Fetch<'_> {
         let wanted: Vec<_> = wanted.collect();
         let info = self.info(&wanted)?;
         let stored: Vec<_> = info.iter().map(|file| self.stored(file)).collect();
-        let absent = info.iter().zip(&stored).filter(|(_, part)| part.is_none());
+        let absent = info.iter().zip(&stored).filter(|(_, blob)| blob.is_none());
         self.check_space(total(absent.map(|(file, _)| *file)))?;
 
-        let mut parts = Vec::new();
-        for ((file, info), part) in wanted.iter().zip(info).zip(stored) {
-            let new = || FetchedFile::new(self.save(file)?, info.sha256.clone());
-            parts.push(part.map_or_else(new, Ok)?);
+        let mut blobs = Vec::new();
+        for ((file, info), blob) in wanted.iter().zip(info).zip(stored) {
+            let new = || Blob::new(self.save(file)?, info.sha256.clone());
+            blobs.push(blob.map_or_else(new, Ok)?);
         }
-        let paths: Vec<_> = parts.iter().map(|part| part.path.clone()).collect();
+        let paths: Vec<_> = blobs.iter().map(|blob| blob.path.clone()).collect();
         let (shards, projector) = paths.split_at(choice.shards.len());
         let model = self
             .inspect(&choice.tag, shards)
@@ -137,7 +134,7 @@ impl Fetch<'_> {
             }
             error
         })?;
-        Ok((model, parts, None))
+        Ok((model, blobs, None))
     }
 
     fn info<'f>(&self, files: &[&'f RemoteFile]) -> Result<Vec<&'f FileInfo>, hub::Error> {
@@ -146,12 +143,12 @@ impl Fetch<'_> {
     }
 
     /// The existing blob for a file, which another tag or repository may have brought.
-    fn stored(&self, file: &FileInfo) -> Option<FetchedFile> {
+    fn stored(&self, file: &FileInfo) -> Option<Blob> {
         let sha256 = file.sha256.clone()?;
         let path = self.layout.blob(&sha256);
         let lock = Some(Lock::share(&path).ok()??);
         let whole = files::size(&path).ok()? == file.bytes && Header::read(&path).is_ok();
-        whole.then_some(FetchedFile { path, sha256, lock })
+        whole.then_some(Blob { path, sha256, lock })
     }
 
     fn convert(&self, tag: &str, quantize: &Quantize<'_>) -> FetchResult {
@@ -185,7 +182,7 @@ impl Fetch<'_> {
         for (_, shard) in shards {
             files::remove(&shard)?;
         }
-        Ok((model, vec![FetchedFile::new(path, None)?], Some(work_dir)))
+        Ok((model, vec![Blob::new(path, None)?], Some(work_dir)))
     }
 
     /// Downloads the weights, once it is clear that none is missing and that they fit.
@@ -194,11 +191,8 @@ impl Fetch<'_> {
             let missing = || self.convert_error(convert::Error::MissingFile(name.clone()));
             self.repository.file(name).ok_or_else(missing)
         };
-        let files: Vec<_> = conversion
-            .shards
-            .iter()
-            .map(listed)
-            .collect::<Result<_, _>>()?;
+        let files = conversion.shards.iter().map(listed);
+        let files: Vec<_> = files.collect::<Result<_, _>>()?;
         self.check_space(conversion.disk_bytes(total(self.info(&files)?)))?;
         let save = |file: &RemoteFile| Ok((file.path.clone(), self.save(file)?));
         files.into_iter().map(save).collect()

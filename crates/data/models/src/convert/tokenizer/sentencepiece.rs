@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::json::{Bpe, Pipeline, flatten};
 use super::protobuf::{Field, fields};
-use super::vocabulary::{TokenType, Vocabulary};
+use super::vocabulary::TokenType::{self, Byte, Control, Normal, Unknown, Unused};
+use super::vocabulary::Vocabulary;
 use super::{ConfigFiles, Error, SENTENCEPIECE, section};
 use crate::convert::config_files::ADDED_TOKENS;
 use crate::gguf::Metadata;
@@ -89,11 +90,7 @@ pub(super) fn from_json(
     for (text, id) in vocab {
         let is_byte =
             text.len() == "<0xFF>".len() && text.starts_with("<0x") && text.ends_with('>');
-        let kind = if is_byte {
-            TokenType::Byte
-        } else {
-            TokenType::Normal
-        };
+        let kind = if is_byte { Byte } else { Normal };
         let score = scores.get(&text).copied().unwrap_or(-1e9);
         vocabulary.set(id, text, kind, score)?;
     }
@@ -134,23 +131,15 @@ fn metadata(adds_prefix: bool) -> Metadata {
 }
 
 fn piece(message: &[u8]) -> Option<(String, TokenType, f32)> {
-    let (mut text, mut kind, mut score) = (None, TokenType::Normal, 0.0);
+    let (mut text, mut kind, mut score) = (None, Normal, 0.0);
     for field in fields(message)? {
         match field {
             (number::PIECE_TEXT, Field::Bytes(bytes)) => text = str::from_utf8(bytes).ok(),
             (number::PIECE_SCORE, Field::Float(value)) => score = value,
             // The engine uses these numbers. A user-defined piece is reached by merging.
             (number::PIECE_TYPE, Field::Integer(value)) => {
-                let mut kinds = [
-                    TokenType::Unknown,
-                    TokenType::Control,
-                    TokenType::Unused,
-                    TokenType::Byte,
-                ]
-                .into_iter();
-                kind = kinds
-                    .find(|&it| it as u64 == value)
-                    .unwrap_or(TokenType::Normal);
+                let mut kinds = [Unknown, Control, Unused, Byte].into_iter();
+                kind = kinds.find(|&it| it as u64 == value).unwrap_or(Normal);
             }
             _ => {}
         }
