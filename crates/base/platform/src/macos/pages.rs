@@ -7,7 +7,8 @@ pub fn prefer_huge_pages(_: *mut u8, _: usize) {}
 
 /// Gives up `len` bytes from `start`, which is page-aligned. The pages are reused first.
 ///
-/// # Safety The pages must be mapped read-only, so that they come back the same.
+/// # Safety
+/// The pages must be mapped read-only, so that they come back the same.
 pub unsafe fn release_pages(start: *mut u8, len: usize) {
     // SAFETY: as the caller promises.
     let _ = unsafe { madvise(start.cast(), len, Advice::DontNeed) };
