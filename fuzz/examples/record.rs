@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
 
-use control::{Config, Kernels};
+use control::{DeviceConfig, Kernels};
 use device::Session;
 use fuzz::{Case, Guest, engine, signature, use_packed_weight, work};
 use ggml_sys::Op;
@@ -86,7 +86,7 @@ impl Seeds {
             .unwrap_or_else(|error| panic!("cannot run the engine's {program}: {error}"));
         drop(far);
 
-        let config = Config {
+        let config = DeviceConfig {
             engine: engine(),
             files: Vec::new(),
             threads: 1,

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use control::{Config, Kernels};
+use control::{DeviceConfig, Kernels};
 use device::{Error, Session};
 use ggml_sys::{FLAG_COMPUTE, Op};
 use wire::message::{
@@ -39,7 +39,7 @@ pub struct Guest {
 impl Guest {
     pub fn start(kernels: Kernels) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let config = Config {
+        let config = DeviceConfig {
             engine: crate::engine(),
             files: vec![model::write(dir.path(), kernels)],
             threads: 1,

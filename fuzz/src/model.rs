@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use control::Weight;
+use control::TensorLocation;
 use control::{Attachment, Kernels};
 use device::pack;
 use ggml_sys::Type::{self, *};
@@ -57,7 +57,7 @@ pub fn size() -> u64 {
 pub fn write(dir: &Path, kernels: Kernels) -> Attachment {
     let (path, packed) = (dir.join("model"), dir.join("pack"));
     fs::write(&path, repeat(NOISE, size() as usize)).unwrap();
-    let weights = WEIGHTS.iter().map(|Entry { tensor, .. }| Weight {
+    let weights = WEIGHTS.iter().map(|Entry { tensor, .. }| TensorLocation {
         offset: tensor.address.offset,
         r#type: tensor.r#type,
         dims: tensor.ne[..3].into(),

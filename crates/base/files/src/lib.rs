@@ -15,5 +15,5 @@ pub use error::{At, Error};
 pub use format::Format;
 pub use hash::sha256;
 pub use lock::Lock;
-pub use space::{Freed, check_room, children, remove, size};
+pub use space::{Freed, check_space, children, remove, size};
 pub use text::{NotText, decode};

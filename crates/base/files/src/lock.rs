@@ -58,7 +58,7 @@ impl Lock {
     }
 
     /// Locks a file or folder exclusively. `None` if someone [shares](Self::share) it.
-    pub fn try_seize(path: &Path) -> Result<Option<Self>, Error> {
+    pub fn try_exclusive(path: &Path) -> Result<Option<Self>, Error> {
         let file = File::open(path).at("read", path)?;
         // Where locks do not work at all, as on NFS, the file must still be removable.
         match file.try_lock() {
@@ -129,9 +129,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let share = || Lock::share(folder.path()).unwrap().unwrap();
         let users = [share(), share()];
-        assert!(Lock::try_seize(folder.path()).unwrap().is_none());
+        assert!(Lock::try_exclusive(folder.path()).unwrap().is_none());
         drop(users);
-        assert!(Lock::try_seize(folder.path()).unwrap().is_some());
+        assert!(Lock::try_exclusive(folder.path()).unwrap().is_some());
         assert!(Lock::share(&folder.path().join("no")).unwrap().is_none());
     }
 }

@@ -49,7 +49,7 @@ pub fn remove(path: &Path) -> Result<u64, Error> {
 }
 
 /// Fails if the disk of `folder`, which need not exist yet, has no room for `needed` more bytes.
-pub fn check_room(folder: &Path, needed: u64) -> Result<(), Error> {
+pub fn check_space(folder: &Path, needed: u64) -> Result<(), Error> {
     let mut disks = folder.ancestors().map(rustix::fs::statvfs);
     // Some network file systems report a size of zero.
     let disk = disks.find_map(Result::ok).filter(|disk| disk.f_blocks > 0);

@@ -37,5 +37,5 @@ mod sandbox;
 pub use command::Command;
 pub use error::Error;
 pub use inherited::take_inherited;
-pub use os::spawn_tethered;
+pub use os::spawn_with_death_signal;
 pub use protections::{Protection, Protections};

@@ -134,7 +134,7 @@ fn children_outlive_the_thread_that_spawned_them() {
     let spawning = thread::spawn(|| {
         let mut children = [
             jailed(&["wait"]).spawn().unwrap(),
-            jail::spawn_tethered(unconfined(&["wait"])).unwrap(),
+            jail::spawn_with_death_signal(unconfined(&["wait"])).unwrap(),
         ];
         for child in &mut children {
             first_line(child);

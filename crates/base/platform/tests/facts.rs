@@ -49,9 +49,9 @@ fn only_a_team_that_needs_every_cpu_is_pinned() {
     let cpus = || platform::pinnable_cpus().unwrap();
     let all = cpus();
     for (index, cpu) in all.iter().enumerate() {
-        platform::place_thread(index, all.len());
+        platform::pin_thread(index, all.len());
         assert_eq!(cpus(), std::slice::from_ref(cpu));
     }
-    platform::place_thread(0, 1);
+    platform::pin_thread(0, 1);
     assert_eq!(cpus(), all);
 }

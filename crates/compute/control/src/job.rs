@@ -23,13 +23,13 @@ pub enum Job {
     Pack {
         engine: PathBuf,
         model: PathBuf,
-        weights: Vec<Weight>,
+        weights: Vec<TensorLocation>,
         kernels: Kernels,
         out: RawFd,
     },
     /// Acts as one guest's device.
     Serve {
-        config: Config,
+        config: DeviceConfig,
         memory: RawFd,
         doorbell: RawFd,
         meter: RawFd,
@@ -40,7 +40,7 @@ pub enum Job {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Config {
+pub struct DeviceConfig {
     pub engine: PathBuf,
     pub files: Vec<Attachment>,
     pub threads: u16,
@@ -67,7 +67,7 @@ pub struct Attachment {
 
 /// A tensor of the model file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Weight {
+pub struct TensorLocation {
     pub offset: u64,
     pub r#type: u32,
     pub dims: Vec<u64>,

@@ -12,7 +12,7 @@ use std::io::{self, Read};
 
 use zerocopy::IntoBytes;
 
-pub use job::{Attachment, Config, GpuConfig, GpuInfo, Job, Weight};
+pub use job::{Attachment, DeviceConfig, GpuConfig, GpuInfo, Job, TensorLocation};
 pub use kernels::Kernels;
 pub use meter::Meter;
 

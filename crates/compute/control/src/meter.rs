@@ -53,7 +53,7 @@ pub struct Meter {
     pub graphs_guessed: u64,
     pub guesses_kept: u64,
     #[serde(skip)]
-    pub is_guessing: u64,
+    pub is_speculating: u64,
     #[serde(skip)]
     pub is_waiting: u64,
 }
@@ -68,7 +68,7 @@ impl Meter {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.requests != self.replies || self.is_guessing != 0
+        self.requests != self.replies || self.is_speculating != 0
     }
 
     pub fn publish(&self, file: &File) -> io::Result<()> {

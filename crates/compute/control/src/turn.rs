@@ -27,7 +27,7 @@ pub struct Work {
     pub tokens: u64,
 }
 
-/// What a device does after a [`Notice`].
+/// What a device does after a [`TurnReport`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u32)]
 pub enum Next {
@@ -41,7 +41,7 @@ pub enum Next {
 /// A device's message. It ends the turn that the device had, if any.
 #[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Notice {
+pub struct TurnReport {
     /// The bytes that the device read in that turn.
     pub spent: u64,
     pub next: Next,

@@ -27,7 +27,7 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use control::Config;
+use control::DeviceConfig;
 use wire::channel::{self, Channel};
 use wire::message::Request;
 
@@ -51,14 +51,14 @@ pub struct Links {
 }
 
 /// Serves one guest until it disconnects. Any error ends that guest.
-pub fn serve(config: &Config, links: Links) -> Result<(), Error> {
+pub fn serve(config: &DeviceConfig, links: Links) -> Result<(), Error> {
     match exchange(config, links) {
         Err(Error::Channel(channel::Error::Closed)) => Ok(()),
         other => other,
     }
 }
 
-fn exchange(config: &Config, links: Links) -> Result<(), Error> {
+fn exchange(config: &DeviceConfig, links: Links) -> Result<(), Error> {
     let mut session = Session::new(config, Some(links.meter))?;
     if let Some(scheduler) = links.scheduler {
         session.take_turns(scheduler)?;

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use control::{Config, Meter};
+use control::{DeviceConfig, Meter};
 use wire::channel::{ChannelState, Pause};
 use wire::message::Request;
 
@@ -26,7 +26,7 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(config: &Config, meter_file: Option<File>) -> Result<Self, Error> {
+    pub fn new(config: &DeviceConfig, meter_file: Option<File>) -> Result<Self, Error> {
         let mut state = State::new(config)?;
         Ok(Self {
             speculator: state.buffers.gpu().and_then(|gpu| Speculator::new(gpu)),
@@ -90,12 +90,12 @@ impl Session {
         if !self.speculator.as_mut().is_some_and(Speculator::predict) {
             return Ok(());
         }
-        self.state.meter.is_guessing = 1;
+        self.state.meter.is_speculating = 1;
         self.publish()?;
         if let Some(speculator) = &mut self.speculator {
             speculator.run(&mut self.state)?;
         }
-        self.state.meter.is_guessing = 0;
+        self.state.meter.is_speculating = 0;
         self.end_work(start);
         self.worked = start.elapsed();
         self.publish()

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use control::{Config, Meter};
+use control::{DeviceConfig, Meter};
 use ggml_sys::backend::USAGE_COMPUTE;
 use wire::channel;
 use wire::message::{Command, GRAPH_SLOTS, Handle, Load, Request, Tensor, VERSION, Welcome};
@@ -43,7 +43,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(config: &Config) -> Result<Self, Error> {
+    pub fn new(config: &DeviceConfig) -> Result<Self, Error> {
         let ggml = Ggml::load(&config.engine)?;
         let mut executors = vec![executor::for_cpu(ggml, config.threads, config.kernels)];
         let (mut gpu, mut gpu_quota) = (None, 0);

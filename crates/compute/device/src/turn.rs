@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use control::Meter;
-use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
+use control::turn::{Grant, Next, Resource, TURN, TurnReport, Work};
 use libloading::os::unix::Library;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
@@ -140,7 +140,7 @@ impl Turns {
         if self.standing.is_none() && ended.is_some_and(|turn| turn.resource == Resource::Cpu) {
             release_threads();
         }
-        let notice = Notice {
+        let notice = TurnReport {
             spent: ended.map_or(0, |turn| turn.spent),
             next,
             resource,

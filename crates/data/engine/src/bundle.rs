@@ -14,7 +14,7 @@ use std::sync::LazyLock;
 
 use ggml_sys::COMMIT;
 
-use crate::Key;
+use crate::CacheKey;
 
 #[derive(Debug)]
 pub struct Bundle(PathBuf);
@@ -42,7 +42,7 @@ impl Bundle {
         self.0.join("kernel")
     }
 
-    pub(crate) fn initramfs(&self, programs_key: Key) -> PathBuf {
+    pub(crate) fn initramfs(&self, programs_key: CacheKey) -> PathBuf {
         self.0.join(format!("initramfs-{}", programs_key.name()))
     }
 }

@@ -115,7 +115,7 @@ fn evict(entry: &Path) -> Result<Option<u64>, files::Error> {
     };
     let mut bytes = files::remove(&partial)?;
     if entry.exists() {
-        let Some(_exclusive) = Lock::try_seize(entry)? else {
+        let Some(_exclusive) = Lock::try_exclusive(entry)? else {
             return Ok(None);
         };
         // Rename first, so that a half-removed entry never has its final name.
@@ -166,9 +166,9 @@ pub fn copy_into(file: &Path, dir: &Path) -> Result<(), files::Error> {
 
 /// A cache key: the hash of all the inputs of an entry.
 #[derive(Clone, Debug, Default)]
-pub struct Key(Sha256);
+pub struct CacheKey(Sha256);
 
-impl Key {
+impl CacheKey {
     #[must_use]
     pub fn bytes(self, bytes: impl AsRef<[u8]>) -> Self {
         let bytes = bytes.as_ref();

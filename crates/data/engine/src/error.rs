@@ -36,7 +36,7 @@ pub enum Error {
     Incomplete { dir: PathBuf, missing: &'static str },
     #[error("{api} cannot be used: {reason}")]
     NoGpu {
-        api: crate::Api,
+        api: crate::GpuApi,
         reason: &'static str,
     },
     #[error("{} needs {library}, which is not on this host", program.display())]

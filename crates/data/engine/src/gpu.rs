@@ -9,7 +9,7 @@ use files::{At, Lock};
 use ggml_sys::COMMIT;
 
 use crate::tool::Tool;
-use crate::{Api, Cache, Engine, Error, Key, build, os, source};
+use crate::{Cache, CacheKey, Engine, Error, GpuApi, build, os, source};
 
 const NVCC: Tool = Tool {
     program: "nvcc",
@@ -26,7 +26,7 @@ const OPTIONS: &[&str] = &[
     "-DGGML_CPU=OFF",
 ];
 
-impl Api {
+impl GpuApi {
     /// The GPU API of this host's operating system.
     pub const NATIVE: Self = if cfg!(target_os = "macos") {
         Self::Metal
@@ -49,7 +49,7 @@ impl Api {
     fn gpu_archs(self) -> Result<String, Error> {
         let absent = |reason| Err(Error::NoGpu { api: self, reason });
         match self {
-            Self::Metal if self == Api::NATIVE => Ok("apple".into()),
+            Self::Metal if self == GpuApi::NATIVE => Ok("apple".into()),
             Self::Metal => absent("this host is not a Mac"),
             Self::Cuda if !Path::new("/dev/nvidiactl").exists() => {
                 absent("this host has no NVIDIA driver loaded")
@@ -101,7 +101,7 @@ pub struct GpuBackend {
 
 impl GpuBackend {
     /// The back end in the engine's folder, or else the cached one, which the first call builds.
-    pub fn ensure(cache: &Cache, engine: &Engine, api: Api) -> Result<Self, Error> {
+    pub fn ensure(cache: &Cache, engine: &Engine, api: GpuApi) -> Result<Self, Error> {
         let library = match Self::locate(cache, engine, api)? {
             Ok(library) => library,
             Err(entry) => build(cache, api, entry)?,
@@ -110,18 +110,22 @@ impl GpuBackend {
     }
 
     /// Like [`Self::ensure`], but `None` where that would build.
-    pub fn cached(cache: &Cache, engine: &Engine, api: Api) -> Result<Option<Self>, Error> {
+    pub fn cached(cache: &Cache, engine: &Engine, api: GpuApi) -> Result<Option<Self>, Error> {
         let library = Self::locate(cache, engine, api)?.ok();
         library.map(|library| Self::at(library, api)).transpose()
     }
 
     /// The library's path, or else the cache entry to build it in.
-    fn locate(cache: &Cache, engine: &Engine, api: Api) -> Result<Result<PathBuf, PathBuf>, Error> {
+    fn locate(
+        cache: &Cache,
+        engine: &Engine,
+        api: GpuApi,
+    ) -> Result<Result<PathBuf, PathBuf>, Error> {
         let own = engine.dir().join(api.file());
         if own.is_file() {
             return Ok(Ok(own));
         }
-        let archs = Key::default().bytes(api.gpu_archs()?).name();
+        let archs = CacheKey::default().bytes(api.gpu_archs()?).name();
         let entry = cache.path(format!("backends/{COMMIT}-{}-{archs}", api.target()));
         Ok(if entry.is_dir() {
             Ok(entry.join(api.file()))
@@ -131,11 +135,11 @@ impl GpuBackend {
     }
 
     /// The back end at `library`. Finds the vendor's libraries as the user's own programs would.
-    fn at(library: PathBuf, api: Api) -> Result<Self, Error> {
+    fn at(library: PathBuf, api: GpuApi) -> Result<Self, Error> {
         let needed = match api {
-            Api::Cuda => crate::tool::LDD.lines(|ldd| ldd.arg(&library))?,
+            GpuApi::Cuda => crate::tool::LDD.lines(|ldd| ldd.arg(&library))?,
             // Metal is part of macOS.
-            Api::Metal => Vec::new(),
+            GpuApi::Metal => Vec::new(),
         };
         let folders = needed.iter().filter_map(|line| {
             let (name, path) = line.trim().rsplit_once(" (0x")?.0.split_once(" => ")?;
@@ -161,7 +165,7 @@ impl GpuBackend {
     }
 }
 
-fn build(cache: &Cache, api: Api, entry: PathBuf) -> Result<PathBuf, Error> {
+fn build(cache: &Cache, api: GpuApi, entry: PathBuf) -> Result<PathBuf, Error> {
     const WAITING_FOR: &str = "another build of the GPU back end";
     let name = entry.file_name().unwrap_or_default().to_owned();
     let dir = Cache::ensure(entry, WAITING_FOR, |out| {

@@ -14,7 +14,7 @@ use wire::boot;
 use crate::rootfs::{RootFs, guest_mapping};
 use crate::tool::LDD;
 use crate::{
-    Arch, Bundle, Cache, DRIVER, Engine, Error, INIT, Kernel, Key, SERVER, cross, variant,
+    Arch, Bundle, Cache, CacheKey, DRIVER, Engine, Error, INIT, Kernel, SERVER, cross, variant,
 };
 
 /// The kernel and initramfs that QEMU boots.
@@ -74,9 +74,9 @@ impl Arch {
 }
 
 /// The cache key of the programs that this binary puts into a guest of `arch`.
-pub(crate) fn programs_key(arch: Arch) -> Key {
+pub(crate) fn programs_key(arch: Arch) -> CacheKey {
     match arch {
-        Arch::X86_64 => Key::default().bytes(INIT).bytes(DRIVER),
+        Arch::X86_64 => CacheKey::default().bytes(INIT).bytes(DRIVER),
         Arch::Arm64 => cross::key(),
     }
 }

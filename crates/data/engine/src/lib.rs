@@ -30,11 +30,11 @@ use files::At;
 pub use arch::Arch;
 pub use build::{BUILD_TOOLS, Programs};
 pub use bundle::Bundle;
-pub use cache::{Cache, Key};
+pub use cache::{Cache, CacheKey};
 pub use error::Error;
 pub use ggml_sys::COMMIT;
 pub use gpu::GpuBackend;
-pub use gpu_api::Api;
+pub use gpu_api::GpuApi;
 pub use image::Image;
 pub use kernel::Kernel;
 pub use platform::cpu_flags;
@@ -118,9 +118,9 @@ impl Engine {
     }
 
     /// The engine's cache key, which changes when any of its files does.
-    pub fn key(&self) -> Result<Key, Error> {
+    pub fn key(&self) -> Result<CacheKey, Error> {
         cache::list(&self.dir)?
             .iter()
-            .try_fold(Key::default(), |key, file| key.file(file))
+            .try_fold(CacheKey::default(), |key, file| key.file(file))
     }
 }

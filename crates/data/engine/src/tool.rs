@@ -71,7 +71,7 @@ impl Tool {
             .stdout(writer.try_clone().map_err(spawn_error)?)
             .stderr(writer);
         prepare(&mut command);
-        let mut child = jail::spawn_tethered(command).map_err(spawn_error)?;
+        let mut child = jail::spawn_with_death_signal(command).map_err(spawn_error)?;
         let mut tail = VecDeque::new();
         for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
             let line = String::from_utf8_lossy(&line).into_owned();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use engine::{Cache, Key};
+use engine::{Cache, CacheKey};
 use files::At;
 use models::Store;
 
@@ -34,7 +34,7 @@ impl Home {
     pub fn link_from_cache(&self) -> Result<(), files::Error> {
         let folder = self.links_folder();
         let link = folder.join(
-            Key::default()
+            CacheKey::default()
                 .bytes(self.dir.as_os_str().as_encoded_bytes())
                 .name(),
         );

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use engine::{COMMIT, Engine, Key};
+use engine::{COMMIT, CacheKey, Engine};
 use models::Model;
 
 use crate::{Error, Home, Settings};
@@ -17,7 +17,7 @@ pub fn engine(home: &Home, settings: &Settings) -> Result<String, Error> {
     let Some(dir) = &settings.engine else {
         return Ok(COMMIT.into());
     };
-    let mut key = Key::default();
+    let mut key = CacheKey::default();
     for file in files::children(Engine::prebuilt(dir)?.dir())? {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         let is_library = name.contains(".so") || name.ends_with(".dylib");
@@ -33,7 +33,7 @@ fn sha256(home: &Home, file: &Path) -> Result<String, Error> {
     let cached = home
         .cache
         .path("hashes")
-        .join(Key::default().file(file)?.name());
+        .join(CacheKey::default().file(file)?.name());
     if let Some(known) = std::fs::read_to_string(&cached)
         .ok()
         .filter(|it| it.len() == 64)

@@ -151,7 +151,7 @@ impl Settings {
         setup.batch = header.map_or(setup.batch, |header| header.batch(ctx));
         setup.repacks = self.repacks();
         setup.has_own_kernels = self.cpu_kernels() == Kernels::Auto;
-        setup.card_quota = self.device_memory;
+        setup.device_quota = self.device_memory;
         setup.with_flags(&self.flags)
     }
 

@@ -106,7 +106,7 @@ impl Model {
     }
 
     /// Locks the model's files against `rm` and `prune`, in every process, until the locks drop.
-    pub fn hold(&self) -> Result<Vec<Lock>, Error> {
+    pub fn lock_files(&self) -> Result<Vec<Lock>, Error> {
         let hold = |path: &Path| {
             Lock::share(path)?.ok_or_else(|| Error::Lost {
                 name: self.name.clone(),

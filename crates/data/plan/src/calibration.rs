@@ -6,7 +6,7 @@ use files::{Error, Format, Lock};
 use serde::{Deserialize, Serialize};
 
 use crate::speed::DecodeStep;
-use crate::{Anatomy, Machine, Processor, Runner, Setup, Source};
+use crate::{Machine, ModelProfile, Processor, Runner, Setup, Source};
 
 const FILE: &str = "calibration.json";
 const FORMAT: Format = Format {
@@ -48,7 +48,7 @@ pub struct Calibration {
 
 impl Calibration {
     /// Solves the speed's formula for the efficiency. `None` if the run is no guide to others.
-    pub fn new(model: &Anatomy, setup: &Setup, seen: Observation) -> Option<Self> {
+    pub fn new(model: &ModelProfile, setup: &Setup, seen: Observation) -> Option<Self> {
         let step = DecodeStep::new(model, setup, seen.depth, 1);
         let reading = 1.0 / seen.tok_s - seen.fixed_ms / 1000.0;
         let excess = (reading * seen.bandwidth / step.bytes - 1.0).max(0.0);

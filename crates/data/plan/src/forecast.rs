@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::quantization::Recipe;
 use crate::speed::DecodeStep;
-use crate::{Anatomy, Machine, Memory, Processor, Runner, Setup, to_bytes};
+use crate::{Machine, Memory, ModelProfile, Processor, Runner, Setup, to_bytes};
 
 /// How the model will be used.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -16,7 +16,7 @@ pub struct Load {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Plan {
+pub struct Forecast {
     /// Whether the VMs fit. `None` if the machine's memory is not known.
     pub fits: Option<bool>,
     #[serde(flatten)]
@@ -27,12 +27,12 @@ pub struct Plan {
     pub bytes_per_token: u64,
     /// The machine's efficiency for this model.
     pub efficiency: f64,
-    pub limit: Limit,
+    pub limit: Bottleneck,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Limit {
+pub enum Bottleneck {
     Memory,
     CardMemory,
     DeviceMemory,
@@ -64,7 +64,7 @@ pub struct Alternative {
 
 /// A speed that someone has measured, and the bandwidth that it takes.
 #[derive(Debug, Serialize)]
-pub struct Claim {
+pub struct SpeedCheck {
     pub tok_s: f64,
     pub bytes_per_s: f64,
     pub bandwidth_used: f64,
@@ -72,8 +72,8 @@ pub struct Claim {
     pub possible: bool,
 }
 
-impl Plan {
-    pub fn new(model: &Anatomy, setup: &Setup, machine: &Machine, load: Load) -> Self {
+impl Forecast {
+    pub fn new(model: &ModelProfile, setup: &Setup, machine: &Machine, load: Load) -> Self {
         let memory = Memory::new(model, setup, load.vms, machine.card_bytes());
         let step = DecodeStep::new(model, setup, load.depth, 1);
         let reading = step.read_seconds(machine, load.vms, memory.card_share);
@@ -82,17 +82,17 @@ impl Plan {
         let limit = if is_over_quota(&memory, setup, machine)
             && fits_in_memory(&memory, machine) != Some(false)
         {
-            Limit::DeviceMemory
+            Bottleneck::DeviceMemory
         } else if spills_to_cpu(&memory) && (fits == Some(true) || machine.memory.is_none()) {
-            Limit::CardMemory
+            Bottleneck::CardMemory
         } else if fits == Some(false) {
-            Limit::Memory
+            Bottleneck::Memory
         } else if fixed > reading {
-            Limit::FixedCost
+            Bottleneck::FixedCost
         } else if machine.processor == Processor::Cpu && efficiency < 0.5 {
-            Limit::Compute
+            Bottleneck::Compute
         } else {
-            Limit::Bandwidth
+            Bottleneck::Bandwidth
         };
         Self {
             fits,
@@ -119,7 +119,7 @@ fn fits(memory: &Memory, setup: &Setup, machine: &Machine) -> Option<bool> {
 
 /// Whether a device on the CPU would refuse the buffers. By default it may have half of the host.
 fn is_over_quota(memory: &Memory, setup: &Setup, machine: &Machine) -> bool {
-    let quota = (setup.card_quota).or(machine.memory.map(|room| room.total_bytes / 2));
+    let quota = (setup.device_quota).or(machine.memory.map(|room| room.total_bytes / 2));
     matches!(setup.runner, Runner::Qemu | Runner::Process)
         && memory.card_share.is_none()
         && quota.is_some_and(|quota| memory.kv_bytes.saturating_add(memory.compute_bytes) > quota)
@@ -133,7 +133,7 @@ fn fits_in_memory(memory: &Memory, machine: &Machine) -> Option<bool> {
 
 impl Batched {
     /// The forecast for all the VMs' requests in one VM. `None` if there is only one request.
-    pub fn new(model: &Anatomy, setup: &Setup, machine: &Machine, load: Load) -> Option<Self> {
+    pub fn new(model: &ModelProfile, setup: &Setup, machine: &Machine, load: Load) -> Option<Self> {
         let parallel = setup.parallel.saturating_mul(load.vms);
         let setup = Setup {
             parallel,
@@ -155,11 +155,11 @@ impl Batched {
 impl Alternative {
     /// The forecast at each quantisation. Recommends the most accurate that fits, wholly on a GPU
     /// if any does, but never F16, which is barely better than Q8_0 and half as fast.
-    pub fn all(model: &Anatomy, setup: &Setup, machine: &Machine, load: Load) -> Vec<Self> {
+    pub fn all(model: &ModelProfile, setup: &Setup, machine: &Machine, load: Load) -> Vec<Self> {
         let plan = |recipe: Recipe| {
             (
                 recipe.name,
-                Plan::new(&recipe.apply(model), setup, machine, load),
+                Forecast::new(&recipe.apply(model), setup, machine, load),
             )
         };
         let plans = Recipe::ALL.map(plan);
@@ -167,7 +167,7 @@ impl Alternative {
             .iter()
             .filter(|(name, plan)| *name != "F16" && plan.fits == Some(true));
         let best = fitting.min_by_key(|(_, plan)| spills_to_cpu(&plan.memory));
-        let describe = |(name, plan): &(&'static str, Plan)| Self {
+        let describe = |(name, plan): &(&'static str, Forecast)| Self {
             quantization: name,
             fits: plan.fits,
             weights_bytes: plan.memory.weights_bytes,
@@ -179,9 +179,9 @@ impl Alternative {
     }
 }
 
-impl Claim {
+impl SpeedCheck {
     /// Compares `tok_s`, the speed of each VM, with the machine's bandwidth.
-    pub fn new(tok_s: f64, plan: &Plan, machine: &Machine, load: Load) -> Self {
+    pub fn new(tok_s: f64, plan: &Forecast, machine: &Machine, load: Load) -> Self {
         let bytes = plan.bytes_per_token as f64 * f64::from(load.vms);
         let limit_tok_s = machine.bandwidth.value / bytes;
         Self {

@@ -14,14 +14,14 @@ const DECODED_SIZE: u64 = 16;
 
 /// The request sizes that a guest needs memory for, besides its server.
 #[derive(Clone, Copy, Debug)]
-pub struct Allowance {
+pub struct RequestLimits {
     /// The bytes of requests that may be in the server at once, and the bytes of their media.
     pub text_bytes: u32,
     pub media_bytes: u32,
 }
 
 /// A guest's memory size. It is generous, as pages that are never touched cost the host nothing.
-pub fn guest_bytes(header: &Header, setup: &Setup, allowed: Allowance) -> u64 {
+pub fn guest_bytes(header: &Header, setup: &Setup, allowed: RequestLimits) -> u64 {
     let requests =
         u64::from(allowed.text_bytes) * PARSED_SIZE + u64::from(allowed.media_bytes) * DECODED_SIZE;
     let (ctx, slots) = (u64::from(setup.ctx), u64::from(setup.parallel));

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Room, Runner};
+use crate::{HostMemory, Runner};
 
 /// The share of a CPU's measured bandwidth that Q4_K weights usually reach.
 const CPU_EFFICIENCY: f64 = 0.6;
@@ -54,7 +54,7 @@ pub enum Processor {
 pub struct Machine {
     pub name: Option<String>,
     pub processor: Processor,
-    pub memory: Option<Room>,
+    pub memory: Option<HostMemory>,
     /// The memory bandwidth, in bytes a second.
     pub bandwidth: Figure,
     /// The share of the bandwidth reached. A CPU's, unless given, is for Q4_K; other types differ.
@@ -110,7 +110,7 @@ impl Runner {
 
 /// A known machine, which `--hardware` can name.
 #[derive(Clone, Copy, Debug)]
-pub struct Hardware {
+pub struct KnownMachine {
     pub name: &'static str,
     gb_per_s: u16,
     /// The GPU's own memory, in GiB. A Mac has 0.
@@ -119,8 +119,8 @@ pub struct Hardware {
     percent: u8,
 }
 
-const fn row(name: &'static str, gb_per_s: u16, memory: u8, percent: u8) -> Hardware {
-    Hardware {
+const fn row(name: &'static str, gb_per_s: u16, memory: u8, percent: u8) -> KnownMachine {
+    KnownMachine {
         name,
         gb_per_s,
         memory,
@@ -128,7 +128,7 @@ const fn row(name: &'static str, gb_per_s: u16, memory: u8, percent: u8) -> Hard
     }
 }
 
-impl Hardware {
+impl KnownMachine {
     /// The known machines. Where a chip comes in two sizes, its plain name means the larger.
     #[rustfmt::skip]
     pub const ALL: [Self; 31] = [

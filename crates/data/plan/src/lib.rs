@@ -1,36 +1,36 @@
 //! What a model needs, and how fast it will be. `docs/planning.md` explains the arithmetic.
 //!
-//! A model's [`Anatomy`], a VM's [`Setup`] and a [`Machine`] make a [`Plan`]. Headers are
+//! A model's [`ModelProfile`], a VM's [`Setup`] and a [`Machine`] make a [`Forecast`]. Headers are
 //! untrusted, so sizes are computed in floating point, where no figure can overflow.
 
 #![forbid(unsafe_code)]
 
-mod anatomy;
 mod calibration;
 mod forecast;
 mod guest;
 mod hardware;
+mod host_memory;
 mod kv_cache;
 mod memory;
 mod pressure;
+mod profile;
 mod quantization;
-mod room;
 mod setup;
 mod speed;
 mod split;
 pub mod units;
 
-pub use anatomy::Anatomy;
 pub use calibration::{Calibration, Calibrations, Observation};
-pub use forecast::{Alternative, Batched, Claim, Limit, Load, Plan};
-pub use guest::{Allowance, guest_bytes};
-pub use hardware::{Figure, Hardware, Machine, Processor, Source};
+pub use forecast::{Alternative, Batched, Bottleneck, Forecast, Load, SpeedCheck};
+pub use guest::{RequestLimits, guest_bytes};
+pub use hardware::{Figure, KnownMachine, Machine, Processor, Source};
+pub use host_memory::HostMemory;
 pub use memory::Memory;
 pub use pressure::Pressure;
+pub use profile::ModelProfile;
 pub use quantization::gets_more_bits;
-pub use room::Room;
 pub use setup::{Runner, Setup};
-pub use split::Split;
+pub use split::GpuSplit;
 
 /// The earlier states of a recurrent or sliding-window model that a slot keeps in guest memory.
 pub const CHECKPOINTS: u16 = 4;

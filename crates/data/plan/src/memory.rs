@@ -3,8 +3,8 @@
 
 use serde::Serialize;
 
-use crate::anatomy::{Role, Weight};
-use crate::{Anatomy, CHECKPOINTS, MIB, Runner, Setup, Split, to_bytes};
+use crate::profile::{Role, Weight};
+use crate::{CHECKPOINTS, GpuSplit, MIB, ModelProfile, Runner, Setup, to_bytes};
 
 /// The memory of llama-server, without its tokenizer.
 const SERVER: f64 = 14.0 * MIB;
@@ -46,7 +46,7 @@ pub struct Memory {
 
 impl Memory {
     /// Estimates the memory of `vms` VMs. `gpu` is the size of the GPU's own memory, if any.
-    pub fn new(model: &Anatomy, setup: &Setup, vms: u16, gpu: Option<u64>) -> Self {
+    pub fn new(model: &ModelProfile, setup: &Setup, vms: u16, gpu: Option<u64>) -> Self {
         let (vms, weights) = (f64::from(vms), model.bytes());
         let per_slot: f64 = model.layers.iter().map(|it| it.allocated(setup)).sum();
         let kv = per_slot * f64::from(setup.parallel);
@@ -55,7 +55,7 @@ impl Memory {
 
         let gpu = gpu.filter(|_| setup.runner != Runner::Lume);
         let free = |gpu: u64| to_bytes(gpu as f64 / vms - GPU_CONTEXT);
-        let split = gpu.map(|gpu| Split::new(model, setup, free(gpu)));
+        let split = gpu.map(|gpu| GpuSplit::new(model, setup, free(gpu)));
         let card_share = split.map(|split| split.share);
         let on_host = 1.0 - card_share.unwrap_or(0.0);
         let repacked = on_host * repacked(model, setup);
@@ -92,7 +92,7 @@ impl Memory {
     }
 }
 
-fn repacked(model: &Anatomy, setup: &Setup) -> f64 {
+fn repacked(model: &ModelProfile, setup: &Setup) -> f64 {
     let is_copied = |weight: &&Weight| setup.repacks && weight.is_repacked(setup);
     let (copied, plain): (Vec<_>, Vec<_>) = model.weights.iter().partition(is_copied);
     let bytes = |weights: &[&Weight]| weights.iter().fold(0.0, |sum, it| sum + it.bytes);
@@ -110,12 +110,12 @@ fn repacked(model: &Anatomy, setup: &Setup) -> f64 {
 }
 
 /// A batch's activations at their peak, in the feed-forward step, and its attention mask.
-fn compute(model: &Anatomy, setup: &Setup) -> f64 {
+fn compute(model: &ModelProfile, setup: &Setup) -> f64 {
     let batch = f64::from(setup.batch.min(setup.ctx));
     batch * (4.0 * (3.0 * model.hidden + 4.0 * model.width) + mask_row(model, setup))
 }
 
-fn mask_row(model: &Anatomy, setup: &Setup) -> f64 {
+fn mask_row(model: &ModelProfile, setup: &Setup) -> f64 {
     if model.width == 0.0 {
         0.0
     } else {
@@ -123,7 +123,7 @@ fn mask_row(model: &Anatomy, setup: &Setup) -> f64 {
     }
 }
 
-fn guest(model: &Anatomy, setup: &Setup) -> f64 {
+fn guest(model: &ModelProfile, setup: &Setup) -> f64 {
     let server = SERVER + model.token_entries * TOKENIZER_ENTRY;
     let inputs = f64::from(setup.batch.min(setup.ctx)) * mask_row(model, setup);
     match setup.runner {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{fmt, fs};
 
-use crate::{Room, room};
+use crate::{HostMemory, host_memory};
 
 /// The limit on stalls in the last ten seconds. A healthy host loading a model stays far below it.
 const MAX_STALLED_PERCENT: f64 = 10.0;
@@ -37,14 +37,14 @@ impl Pressure {
 
     /// The pressure of the system whose `proc` and `sys` are under `root`.
     fn under(root: &Path) -> Option<Self> {
-        let ours = room::cgroups(root)
+        let ours = host_memory::cgroups(root)
             .first()
             .map(|dir| dir.join("memory.pressure"));
         let files = ours.into_iter().chain([root.join("proc/pressure/memory")]);
         if let Some(worst) = files.filter_map(|file| stall(&file)).reduce(f64::max) {
             return Self::stalled(worst);
         }
-        let room = Room::under(root)?;
+        let room = HostMemory::under(root)?;
         let percent = room.used_bytes.checked_div(room.total_bytes / 100)?;
         (percent >= MAX_USED_PERCENT).then_some(Self::Used { percent })
     }

@@ -2,8 +2,8 @@
 
 use models::gguf::TensorType;
 
-use crate::Anatomy;
-use crate::anatomy::Weight;
+use crate::ModelProfile;
+use crate::profile::Weight;
 
 const fn by_id(id: u32) -> TensorType {
     TensorType::from_id(id).unwrap()
@@ -48,7 +48,7 @@ impl Recipe {
         Self { name: "Q2_K", usual: Q2_K, finer: Q3_K, output: Q6_K },
     ];
 
-    pub fn apply(self, model: &Anatomy) -> Anatomy {
+    pub fn apply(self, model: &ModelProfile) -> ModelProfile {
         let mut model = model.clone();
         let layers = model.blocks as u64;
         for weight in model.weights.iter_mut().filter(|it| it.dims.len() > 1) {

@@ -29,7 +29,7 @@ pub struct Setup {
     /// Whether a CPU computes with our kernels, and not only with the engine's.
     pub has_own_kernels: bool,
     /// The most device memory that the VM may take, in bytes.
-    pub card_quota: Option<u64>,
+    pub device_quota: Option<u64>,
     pub(crate) key_bytes: f64,
     pub(crate) value_bytes: f64,
     /// Whether layers with a sliding window keep the whole context too.
@@ -47,7 +47,7 @@ impl Setup {
             batch: BATCH,
             repacks: true,
             has_own_kernels: false,
-            card_quota: None,
+            device_quota: None,
             key_bytes: 2.0,
             value_bytes: 2.0,
             swa_full: false,

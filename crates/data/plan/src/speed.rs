@@ -3,8 +3,8 @@
 //! Arithmetic keeps a CPU's efficiency under 1. It differs between weight types and grows with the
 //! tokens in a step, so there the efficiency is worked out for each model.
 
-use crate::anatomy::Weight;
-use crate::{Anatomy, Machine, Processor, Setup, Source};
+use crate::profile::Weight;
+use crate::{Machine, ModelProfile, Processor, Setup, Source};
 
 /// The arithmetic for a byte of the KV cache and each head that reads it, where Q4_K's is 1.
 const CACHE_WORK: f64 = 1.0;
@@ -27,7 +27,7 @@ pub(crate) struct DecodeStep {
 }
 
 impl DecodeStep {
-    pub fn new(model: &Anatomy, setup: &Setup, depth: u32, streams: u16) -> Self {
+    pub fn new(model: &ModelProfile, setup: &Setup, depth: u32, streams: u16) -> Self {
         let streams = f64::from(streams);
         let (mut bytes, mut work) = (0.0, LAYER_WORK * model.blocks as f64);
         for weight in &model.weights {

@@ -1,7 +1,7 @@
 //! Which of a model's layers fit on a GPU. The last layers go there first.
 
-use crate::anatomy::Role;
-use crate::{Anatomy, MIB, Setup};
+use crate::profile::Role;
+use crate::{MIB, ModelProfile, Setup};
 
 /// The GPU memory reserved for the back end's scratch space and the device's undo buffers.
 const RESERVE: f64 = 768.0 * MIB;
@@ -10,7 +10,7 @@ const RESERVE: f64 = 768.0 * MIB;
 const GATHERED: &str = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K";
 
 #[derive(Clone, Copy, Debug)]
-pub struct Split {
+pub struct GpuSplit {
     /// The number of layers, of which the output is the last.
     pub layers: usize,
     /// How many of the first layers stay on the CPU.
@@ -24,10 +24,10 @@ pub struct Split {
     pub(crate) table_bytes: f64,
 }
 
-impl Split {
+impl GpuSplit {
     /// Splits a model, given the GPU's `free_bytes` after this VM's back end has started.
-    pub fn new(model: &Anatomy, setup: &Setup, free_bytes: u64) -> Self {
-        let quota = setup.card_quota.map_or(f64::MAX, |bytes| bytes as f64);
+    pub fn new(model: &ModelProfile, setup: &Setup, free_bytes: u64) -> Self {
+        let quota = setup.device_quota.map_or(f64::MAX, |bytes| bytes as f64);
         GpuSizes::of(model, setup).fit(quota.min(free_bytes as f64 - RESERVE))
     }
 }
@@ -42,7 +42,7 @@ struct GpuSizes {
 }
 
 impl GpuSizes {
-    fn of(model: &Anatomy, setup: &Setup) -> Self {
+    fn of(model: &ModelProfile, setup: &Setup) -> Self {
         let output = model.blocks;
         let mut layers = vec![0.0; output + 1];
         for (size, layer) in layers.iter_mut().zip(&model.layers) {
@@ -71,7 +71,7 @@ impl GpuSizes {
         }
     }
 
-    fn fit(&self, budget: f64) -> Split {
+    fn fit(&self, budget: f64) -> GpuSplit {
         let (mut taken, mut on_cpu) = (0.0, self.layers.len());
         while on_cpu > 0 && self.base + taken + self.layers[on_cpu - 1] <= budget {
             on_cpu -= 1;
@@ -80,7 +80,7 @@ impl GpuSizes {
         let whole = on_cpu == 0 && self.can_gather && self.base + taken + self.embeddings <= budget;
         let table_bytes = if whole { 0.0 } else { self.embeddings };
         let left: f64 = self.layers[..on_cpu].iter().sum();
-        Split {
+        GpuSplit {
             layers: self.layers.len(),
             on_cpu,
             whole,

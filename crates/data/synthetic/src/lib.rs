@@ -59,7 +59,7 @@ impl Shape {
         for stale in [&path, &draft] {
             drop(fs::remove_file(stale));
         }
-        files::check_room(&dir, self.tensors().iter().map(Tensor::bytes).sum())?;
+        files::check_space(&dir, self.tensors().iter().map(Tensor::bytes).sum())?;
         self.write(&draft)
             .inspect_err(|_| drop(fs::remove_file(&draft)))?;
         // Not synced first: that would take longer than all the rest, to protect random bytes.

@@ -14,7 +14,7 @@ pub fn prune(cache: &Cache) -> Result<Vec<Freed>, files::Error> {
                 .is_some_and(|it| it == "gguf" || it == "partial")
                 && path.with_extension("lock").exists()
                 && let Some(_generator) = Lock::try_acquire(&path.with_extension("lock"))?
-                && let Some(_server) = Lock::try_seize(&path)?
+                && let Some(_server) = Lock::try_exclusive(&path)?
             {
                 let (kind, bytes) = ("synthetic", files::remove(&path)?);
                 freed.push(Freed { kind, path, bytes });

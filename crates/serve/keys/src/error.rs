@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Limit, Name};
+use crate::{Name, RateLimit};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -41,7 +41,7 @@ pub struct RateLimited {
     pub name: Name,
     /// The option of `key add` that set the limit.
     pub flag: &'static str,
-    pub limit: Limit,
+    pub limit: RateLimit,
     /// The time to wait, in whole seconds and at least one.
     pub retry_after: Duration,
 }

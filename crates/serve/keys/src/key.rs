@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::caller::{ANONYMOUS, OWNER};
-use crate::{Error, Limit};
+use crate::{Error, RateLimit};
 
 /// The prefix that tells our secrets from the placeholders that SDKs send without a key.
 pub(crate) const PREFIX: &str = "nm-";
@@ -24,25 +24,25 @@ pub struct Key {
     pub hint: String,
     created_unix_ms: u64,
     #[serde(flatten)]
-    pub grant: Grant,
+    pub grant: Permissions,
 }
 
 /// A key's permissions and rate limits.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
+pub struct Permissions {
     /// Whether the key may manage VMs, and see every client's usage.
     pub admin: bool,
     /// Whether the key may see every client's usage.
     pub monitor: bool,
     /// The targets that the key may use. Empty means all.
     pub targets: Vec<String>,
-    pub rate: Option<Limit>,
-    pub tokens: Option<Limit>,
+    pub rate: Option<RateLimit>,
+    pub tokens: Option<RateLimit>,
 }
 
 impl Key {
     /// A key that has no secret until it is [renewed](Self::renew).
-    pub(crate) fn new(name: Name, grant: Grant) -> Self {
+    pub(crate) fn new(name: Name, grant: Permissions) -> Self {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
             name,

@@ -13,7 +13,7 @@ use ledger::Reader;
 
 use crate::key::{PREFIX, hash};
 use crate::limit::SlidingWindow;
-use crate::{Caller, Denied, Error, Key, Limit, Name, RateLimited, Store};
+use crate::{Caller, Denied, Error, Key, KeyStore, Name, RateLimit, RateLimited};
 
 /// Extra time to search back: tokens count from a request's end, but rows are keyed by its start.
 const LONGEST_REQUEST: Duration = Duration::from_secs(3600);
@@ -29,7 +29,7 @@ pub enum Anonymous {
 #[derive(Debug)]
 pub struct Keyring {
     home: PathBuf,
-    store: Store,
+    store: KeyStore,
     state: Mutex<State>,
 }
 
@@ -62,8 +62,8 @@ struct RateLimiter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct KeyLimits {
     created: SystemTime,
-    rate: Option<Limit>,
-    tokens: Option<Limit>,
+    rate: Option<RateLimit>,
+    tokens: Option<RateLimit>,
 }
 
 impl Keyring {
@@ -71,7 +71,7 @@ impl Keyring {
     pub fn open(home: &Path) -> Result<Self, Error> {
         let keyring = Self {
             home: home.into(),
-            store: Store::new(home),
+            store: KeyStore::new(home),
             state: Mutex::default(),
         };
         keyring.refresh(&mut keyring.lock())?;
@@ -205,7 +205,7 @@ impl RateLimiter {
             tokens: SlidingWindow::default(),
         };
         let configured = limits.rate.into_iter().chain(limits.tokens);
-        if let Some(period) = configured.map(Limit::period).max() {
+        if let Some(period) = configured.map(RateLimit::period).max() {
             let since = (SystemTime::now() - period - LONGEST_REQUEST).max(limits.created);
             Reader::open(home)?.each_request(key.name.as_str(), since, |request| {
                 limiter.count(request.started);
@@ -216,7 +216,7 @@ impl RateLimiter {
     }
 
     fn admit(&mut self, name: &Name, now: SystemTime) -> Result<(), RateLimited> {
-        let reached = |flag, limit: Option<Limit>, window: &mut SlidingWindow| {
+        let reached = |flag, limit: Option<RateLimit>, window: &mut SlidingWindow| {
             Some(RateLimited {
                 retry_after: Duration::from_secs(window.wait(limit?, now)?.as_secs() + 1),
                 name: name.clone(),

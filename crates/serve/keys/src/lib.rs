@@ -1,7 +1,7 @@
 //! Clients' keys and their limits.
 //!
-//! Commands change the [`Store`]. A gateway's [`Keyring`] follows it, turns the secret of a request
-//! into a [`Caller`], and enforces the caller's [`Limit`]s.
+//! Commands change the [`KeyStore`]. A gateway's [`Keyring`] follows it, turns the secret of a request
+//! into a [`Caller`], and enforces the caller's [`RateLimit`]s.
 
 #![forbid(unsafe_code)]
 
@@ -14,7 +14,7 @@ mod store;
 
 pub use caller::Caller;
 pub use error::{Denied, Error, RateLimited};
-pub use key::{Grant, Key, Name};
+pub use key::{Key, Name, Permissions};
 pub use keyring::{Anonymous, Keyring};
-pub use limit::Limit;
-pub use store::Store;
+pub use limit::RateLimit;
+pub use store::KeyStore;

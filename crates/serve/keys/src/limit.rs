@@ -24,19 +24,19 @@ const BUCKETS: u32 = 1000;
 /// A rate limit, written as `60/min` or `1M/day`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Limit {
+pub struct RateLimit {
     amount: u64,
     /// An index into [`PERIODS`].
     period: usize,
 }
 
-impl Limit {
+impl RateLimit {
     pub(crate) fn period(self) -> Duration {
         Duration::from_secs(PERIODS[self.period].0)
     }
 }
 
-impl FromStr for Limit {
+impl FromStr for RateLimit {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -57,7 +57,7 @@ impl FromStr for Limit {
     }
 }
 
-impl fmt::Display for Limit {
+impl fmt::Display for RateLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (size, suffix) = [(1_000_000, "M"), (1000, "k")]
             .into_iter()
@@ -68,7 +68,7 @@ impl fmt::Display for Limit {
     }
 }
 
-impl TryFrom<String> for Limit {
+impl TryFrom<String> for RateLimit {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, &'static str> {
@@ -76,8 +76,8 @@ impl TryFrom<String> for Limit {
     }
 }
 
-impl From<Limit> for String {
-    fn from(limit: Limit) -> Self {
+impl From<RateLimit> for String {
+    fn from(limit: RateLimit) -> Self {
         limit.to_string()
     }
 }
@@ -91,7 +91,7 @@ pub(crate) struct SlidingWindow {
 }
 
 impl SlidingWindow {
-    pub fn add(&mut self, limit: Limit, at: SystemTime, amount: u64) {
+    pub fn add(&mut self, limit: RateLimit, at: SystemTime, amount: u64) {
         let amount = amount.min(u64::MAX - self.total);
         let expiry = at + limit.period();
         self.total += amount;
@@ -104,7 +104,7 @@ impl SlidingWindow {
     }
 
     /// The time until usage falls below the limit. `None` if it is below the limit now.
-    pub fn wait(&mut self, limit: Limit, now: SystemTime) -> Option<Duration> {
+    pub fn wait(&mut self, limit: RateLimit, now: SystemTime) -> Option<Duration> {
         while let Some(&(expiry, amount)) = self.amounts.front()
             && expiry <= now
         {
@@ -135,7 +135,7 @@ mod tests {
 
     #[test]
     fn limits_parse_as_people_type_them() {
-        let shown = |text: &str| text.parse().map(|limit: Limit| limit.to_string());
+        let shown = |text: &str| text.parse().map(|limit: RateLimit| limit.to_string());
         assert_eq!(
             ["60/min", "1m / Day", "1.5M/h", "1001/second"].map(|text| shown(text).unwrap()),
             ["60/min", "1M/day", "1500k/hour", "1001/s"]

@@ -8,7 +8,7 @@ use files::{At, Format, Lock};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{Error, Grant, Key, Name};
+use crate::{Error, Key, Name, Permissions};
 
 const FORMAT: Format = Format {
     version: 1,
@@ -16,7 +16,7 @@ const FORMAT: Format = Format {
 };
 
 #[derive(Debug)]
-pub struct Store {
+pub struct KeyStore {
     pub(crate) path: PathBuf,
 }
 
@@ -25,7 +25,7 @@ struct KeysFile {
     keys: Vec<Key>,
 }
 
-impl Store {
+impl KeyStore {
     pub fn new(home: &Path) -> Self {
         Self {
             path: home.join("keys.json"),
@@ -37,7 +37,7 @@ impl Store {
     }
 
     /// Adds a key and returns its secret.
-    pub fn add(&self, name: Name, grant: Grant) -> Result<String, Error> {
+    pub fn add(&self, name: Name, grant: Permissions) -> Result<String, Error> {
         self.change(|keys| {
             if position(keys, &name).is_ok() {
                 return Err(Error::Exists(name));
@@ -54,7 +54,7 @@ impl Store {
         self.change(|keys| position(keys, name).and_then(|index| keys[index].renew()))
     }
 
-    pub fn set(&self, name: &Name, edit: impl FnOnce(&mut Grant)) -> Result<(), Error> {
+    pub fn set(&self, name: &Name, edit: impl FnOnce(&mut Permissions)) -> Result<(), Error> {
         self.change(|keys| position(keys, name).map(|index| edit(&mut keys[index].grant)))
     }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, SystemTime};
 
-use keys::{Anonymous, Caller, Denied, Grant, Keyring, Name, Store};
+use keys::{Anonymous, Caller, Denied, KeyStore, Keyring, Name, Permissions};
 use ledger::{Ledger, Outcome, Record};
 use tempfile::{TempDir, tempdir};
 
@@ -12,17 +12,17 @@ fn name() -> Name {
     "n8n".parse().unwrap()
 }
 
-fn limits(rate: &str, tokens: &str) -> Grant {
-    Grant {
+fn limits(rate: &str, tokens: &str) -> Permissions {
+    Permissions {
         rate: rate.parse().ok(),
         tokens: tokens.parse().ok(),
-        ..Grant::default()
+        ..Permissions::default()
     }
 }
 
-fn gateway() -> (TempDir, Store, Keyring) {
+fn gateway() -> (TempDir, KeyStore, Keyring) {
     let home = tempdir().unwrap();
-    let (store, keyring) = (Store::new(home.path()), Keyring::open(home.path()));
+    let (store, keyring) = (KeyStore::new(home.path()), Keyring::open(home.path()));
     (home, store, keyring.unwrap())
 }
 
@@ -44,7 +44,7 @@ fn record(home: &TempDir, output_tokens: u64, outcome: Outcome) {
 #[test]
 fn every_change_is_seen_at_once() {
     let (_home, store, keyring) = gateway();
-    let mut secret = store.add(name(), Grant::default()).unwrap();
+    let mut secret = store.add(name(), Permissions::default()).unwrap();
     for _ in 0..20 {
         assert_eq!(caller(&keyring, &secret).name(), "n8n");
         store.rotate(&name()).unwrap();
@@ -70,7 +70,7 @@ fn loopback_needs_no_key_until_one_exists() {
         keyring.identify(None, Anonymous::Never),
         Err(Denied::Missing)
     );
-    store.add(name(), Grant::default()).unwrap();
+    store.add(name(), Permissions::default()).unwrap();
     assert_eq!(
         keyring.identify(None, Anonymous::UntilAKeyExists),
         Err(Denied::Missing)
@@ -81,7 +81,7 @@ fn loopback_needs_no_key_until_one_exists() {
 #[test]
 fn the_file_is_private_and_holds_no_secret() {
     let (home, store, _) = gateway();
-    let secret = store.add(name(), Grant::default()).unwrap();
+    let secret = store.add(name(), Permissions::default()).unwrap();
     let path = home.path().join("keys.json");
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert!(!fs::read_to_string(path).unwrap().contains(&secret[7..]));
@@ -90,7 +90,7 @@ fn the_file_is_private_and_holds_no_secret() {
 #[test]
 fn a_file_that_cannot_be_read_lets_nobody_in_and_is_kept() {
     let (home, store, keyring) = gateway();
-    let secret = store.add(name(), Grant::default()).unwrap();
+    let secret = store.add(name(), Permissions::default()).unwrap();
     let path = home.path().join("keys.json");
     let good = fs::read_to_string(&path).unwrap();
     for (text, cause) in [(&good[..40], "damaged"), (r#"{"version": 2}"#, "version 2")] {
@@ -111,7 +111,7 @@ fn keys_that_are_added_at_once_are_all_kept() {
     std::thread::scope(|scope| {
         for number in 0..8 {
             let (store, name) = (&store, number.to_string().parse().unwrap());
-            scope.spawn(move || store.add(name, Grant::default()).unwrap());
+            scope.spawn(move || store.add(name, Permissions::default()).unwrap());
         }
     });
     assert_eq!(store.list().unwrap().len(), 8);
@@ -156,7 +156,7 @@ fn a_restart_keeps_what_was_spent_and_forgets_what_was_refused() {
 #[test]
 fn a_new_limit_counts_what_was_spent_before_it() {
     let (home, store, keyring) = gateway();
-    let secret = store.add(name(), Grant::default()).unwrap();
+    let secret = store.add(name(), Permissions::default()).unwrap();
     assert_eq!(keyring.admit(&caller(&keyring, &secret)), Ok(()));
     record(&home, 100, Outcome::Ok);
     for (limit, is_reached) in [("100/day", true), ("101/day", false)] {

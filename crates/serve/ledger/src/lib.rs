@@ -22,5 +22,5 @@ pub use query::{By, Figures, Group, Query, Usage};
 pub use reader::{Reader, RequestUsage};
 pub use record::{Outcome, Record};
 pub use saving::{Prices, Saving};
-pub use time::{Day, moment};
+pub use time::{Day, parse_time};
 pub use writer::{Health, Ledger, Receipt};

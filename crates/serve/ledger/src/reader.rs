@@ -40,7 +40,7 @@ impl Reader {
 
     /// [`usage`](Self::usage) for a server: off its runtime, and one query at a time, so that many
     /// callers cannot take the cores from the models. The error names no path of the host.
-    pub async fn usage_in_turn(home: &Path, query: Query) -> Result<Usage, &'static str> {
+    pub async fn usage_async(home: &Path, query: Query) -> Result<Usage, &'static str> {
         static QUERY_LOCK: Mutex<()> = Mutex::const_new(());
         let (guard, home) = (QUERY_LOCK.lock().await, home.to_owned());
         let usage = tokio::task::spawn_blocking(move || {

@@ -52,7 +52,7 @@ impl fmt::Display for Day {
 }
 
 /// Reads a date, a month, a time, `today`, `yesterday`, or how long ago, such as `7d`.
-pub fn moment(text: &str) -> Result<SystemTime, &'static str> {
+pub fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
     let text = text.trim();
     let utc = |text: &str| {
         Offset::UTC
@@ -102,7 +102,7 @@ mod tests {
             "2026-03-01T00:00:00Z",
             "2026-03-01T02:00+02:00",
         ] {
-            assert_eq!(moment(text), Ok(march), "{text}");
+            assert_eq!(parse_time(text), Ok(march), "{text}");
         }
         assert_eq!(Day::at(nanos(march)).to_string(), "2026-03-01");
         assert_eq!(Day::at(nanos(march) - 1).to_string(), "2026-02-28");
@@ -111,13 +111,13 @@ mod tests {
     #[test]
     fn what_could_mean_two_things_is_refused() {
         for text in ["01/02/2026", "2026-02-30", "3m", "7", "-7d", ""] {
-            assert!(moment(text).is_err(), "{text}");
+            assert!(parse_time(text).is_err(), "{text}");
         }
     }
 
     #[test]
     fn a_span_counts_back_from_now() {
-        let hours = moment("7d").unwrap().elapsed().unwrap().as_secs() / 3600;
+        let hours = parse_time("7d").unwrap().elapsed().unwrap().as_secs() / 3600;
         assert_eq!(hours, 7 * 24);
     }
 }

@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, SystemTime};
 
-use ledger::{By, Ledger, Outcome, Prices, Query, Reader, Record, Usage, moment};
+use ledger::{By, Ledger, Outcome, Prices, Query, Reader, Record, Usage, parse_time};
 use rusqlite::Connection;
 use tempfile::{TempDir, tempdir};
 
@@ -11,7 +11,7 @@ fn record(client: &str, time: &str, output_tokens: u64) -> Record {
     Record {
         client: client.into(),
         output_tokens,
-        ..Record::new(moment(time).unwrap())
+        ..Record::new(parse_time(time).unwrap())
     }
 }
 
@@ -53,8 +53,8 @@ fn days_are_utc_and_until_is_exclusive() {
     ]);
     let query = Query {
         by: vec![By::Day, By::Client],
-        since: moment("2026-03-01").ok(),
-        until: moment("2026-03-03").ok(),
+        since: parse_time("2026-03-01").ok(),
+        until: parse_time("2026-03-03").ok(),
         ..Query::default()
     };
     let rows = |query: &Query| -> Vec<_> {
@@ -130,8 +130,8 @@ fn a_month_of_4_2_million_tokens_against_38() {
 fn a_longer_period_pays_for_more_months() {
     let home = home_with([record("a", "2026-03-01", 1)]);
     let year = Query {
-        since: moment("2026-01").ok(),
-        until: moment("2027-01").ok(),
+        since: parse_time("2026-01").ok(),
+        until: parse_time("2027-01").ok(),
         ..Query::default()
     };
     let saving = prices("10/1M").saving(&year, &usage(&home, &year));

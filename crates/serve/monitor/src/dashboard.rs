@@ -91,11 +91,11 @@ pub async fn usage(
     let wrong = |message: &str| refusal(StatusCode::BAD_REQUEST, message);
     let query = Query {
         by: vec![question.by.parse::<By>().map_err(|rule| wrong(&rule))?],
-        since: Some(ledger::moment(&question.since).map_err(wrong)?),
+        since: Some(ledger::parse_time(&question.since).map_err(wrong)?),
         client: caller.sees_only().map(String::from),
         ..Query::default()
     };
-    let usage = Reader::usage_in_turn(monitor.0.ledger.home(), query).await;
+    let usage = Reader::usage_async(monitor.0.ledger.home(), query).await;
     let Usage {
         mut groups, total, ..
     } = usage.map_err(|cause| refusal(StatusCode::INTERNAL_SERVER_ERROR, cause))?;

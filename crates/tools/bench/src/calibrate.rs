@@ -2,7 +2,8 @@
 
 use home::{Home, Settings};
 use plan::{
-    Anatomy, Calibration, Calibrations, Machine, Observation, Processor, Room, Setup, Source,
+    Calibration, Calibrations, HostMemory, Machine, ModelProfile, Observation, Processor, Setup,
+    Source,
 };
 use vmm::accel;
 use vmm::gpu::{Effort, Hardware};
@@ -37,9 +38,9 @@ pub fn store(report: &Report, sides: [Option<&Local>; 2]) -> Result<(), Error> {
             tok_s,
             fixed_ms,
         };
-        let anatomy = Anatomy::new(&local.model, &header);
+        let profile = ModelProfile::new(&local.model, &header);
         let setup = local.settings.setup(Some(&header));
-        if let Some(calibration) = Calibration::new(&anatomy, &setup, observation) {
+        if let Some(calibration) = Calibration::new(&profile, &setup, observation) {
             Calibrations::add(&local.fleet.home().dir, calibration)?;
         }
     }
@@ -78,7 +79,7 @@ pub fn this_machine(home: &Home, settings: &Settings, setup: &Setup) -> Result<M
     }
     Ok(Machine {
         name: Some(name),
-        memory: Room::here(),
+        memory: HostMemory::here(),
         ..machine
     })
 }

@@ -2,7 +2,7 @@
 
 use control::GpuInfo;
 use home::DriverKind;
-use plan::{Anatomy, Memory};
+use plan::{Memory, ModelProfile};
 use synthetic::Shape;
 use vmm::gpu::{Effort, Hardware};
 
@@ -129,9 +129,9 @@ fn check_gpu_holds(card: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
     let (mut servers, mut needed) = (0, 0_u64);
     for (local, count) in up {
         let header = local.model.header()?;
-        let anatomy = Anatomy::new(&local.model, &header);
+        let profile = ModelProfile::new(&local.model, &header);
         let setup = local.to_native().settings.setup(Some(&header));
-        let memory = Memory::new(&anatomy, &setup, *count, Some(u64::MAX));
+        let memory = Memory::new(&profile, &setup, *count, Some(u64::MAX));
         servers += *count;
         needed = needed.saturating_add(memory.card_bytes.unwrap_or(0));
     }

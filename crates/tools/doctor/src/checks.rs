@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use engine::tool::Tool;
-use engine::{Api, Arch, Engine};
+use engine::{Arch, Engine, GpuApi};
 use home::{Home, Settings};
-use plan::Room;
+use plan::HostMemory;
 use plan::units::show;
 use serde::Serialize;
 use vmm::accel;
@@ -196,7 +196,7 @@ fn gpu(home: &Home) -> Check {
         Ok(Hardware::Cpu(reason)) => reason.unwrap_or("the engine is not built yet".into()),
         Err(error) => error.to_string(),
     };
-    if Api::NATIVE == Api::Metal {
+    if GpuApi::NATIVE == GpuApi::Metal {
         let build = "nearmetal bench --synthetic 1b --device metal";
         return Check::gap("gpu", reason, Some(build));
     }
@@ -224,7 +224,7 @@ fn has_nvidia_gpu() -> bool {
 }
 
 fn memory() -> Check {
-    let Some(room) = Room::here() else {
+    let Some(room) = HostMemory::here() else {
         return Check::gap(
             "memory",
             "/proc/meminfo cannot be read",

@@ -54,7 +54,7 @@ fn main() -> Result<()> {
 /// Twelve clients with four tags each use three VMs, all of them every day.
 fn fill(home: &Path) -> Result<()> {
     let ledger = Ledger::open(home)?;
-    let start = ledger::moment("2026-01-01").map_err(anyhow::Error::msg)?;
+    let start = ledger::parse_time("2026-01-01").map_err(anyhow::Error::msg)?;
     let mut random = fastrand::Rng::with_seed(1);
     for number in 0..REQUESTS {
         let (client, vm) = (random.u8(..12), random.u8(..3));

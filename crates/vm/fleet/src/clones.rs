@@ -52,7 +52,7 @@ impl Fleet {
             wanted = clones;
         }
         let limits = [
-            self.launcher.room().map(|room| room.free()),
+            self.launcher.host_memory().map(|room| room.free()),
             self.config.memory_limit,
         ];
         let Some(free) = limits

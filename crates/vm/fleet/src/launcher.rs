@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use home::{Home, Target};
-use plan::Room;
+use plan::HostMemory;
 use vmm::{Footprint, Instance};
 
 pub trait Launcher: Debug + Send + Sync {
@@ -15,7 +15,7 @@ pub trait Launcher: Debug + Send + Sync {
     fn footprint(&self, home: &Home, target: &Target) -> Result<Footprint, vmm::Error>;
 
     /// The host's memory, if the host tells.
-    fn room(&self) -> Option<Room>;
+    fn host_memory(&self) -> Option<HostMemory>;
 }
 
 /// Runs real VMs on this host.
@@ -31,7 +31,7 @@ impl Launcher for HostLauncher {
         Footprint::of(home, target)
     }
 
-    fn room(&self) -> Option<Room> {
-        Room::here()
+    fn host_memory(&self) -> Option<HostMemory> {
+        HostMemory::here()
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::select_all;
 use home::Target;
-use plan::Room;
+use plan::HostMemory;
 use plan::units::show;
 use platform::Resident;
 use vmm::{Error, Footprint, blocking};
@@ -38,7 +38,7 @@ fn try_reserve(fleet: &Fleet, vm: &Vm, others: &[Arc<Vm>]) -> Result<Option<Arc<
         return Err(Error::NoRoom(cause));
     }
     let footprint = fleet.launcher.footprint(fleet.home(), target)?;
-    let (room, held) = (fleet.launcher.room(), Usage::of(others));
+    let (room, held) = (fleet.launcher.host_memory(), Usage::of(others));
     // What is lacking if only `kept` stay.
     let shortfall = |kept: &[Arc<Vm>]| {
         let (needs, planned) = (added(footprint, target, kept), Usage::of(kept).planned);
@@ -49,7 +49,7 @@ fn try_reserve(fleet: &Fleet, vm: &Vm, others: &[Arc<Vm>]) -> Result<Option<Arc<
                 .saturating_add(held.untouched)
                 .saturating_sub(freed);
             past_host(
-                Room {
+                HostMemory {
                     used_bytes: used,
                     ..room?
                 },
@@ -143,7 +143,7 @@ fn past_limit(limit: Option<u64>, name: &str, needs: u64, held: u64) -> Option<S
 }
 
 /// Refuses a start that would take the host, or our cgroup, past 90% of its memory.
-fn past_host(room: Room, name: &str, needs: u64) -> Option<String> {
+fn past_host(room: HostMemory, name: &str, needs: u64) -> Option<String> {
     let whose = if room.is_cgroup {
         "this cgroup's limit"
     } else {

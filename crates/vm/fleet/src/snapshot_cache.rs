@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use engine::Key;
+use engine::CacheKey;
 use files::{At, Error, Freed};
 use home::Home;
 use tempfile::NamedTempFile;
@@ -30,7 +30,9 @@ impl SnapshotCache {
 
     /// Where a target is kept while it is suspended.
     pub fn suspended(&self, target: &str) -> PathBuf {
-        let name = Key::default().bytes(target.to_ascii_lowercase()).name();
+        let name = CacheKey::default()
+            .bytes(target.to_ascii_lowercase())
+            .name();
         self.suspended.join(name).with_extension(EXTENSION)
     }
 

@@ -17,7 +17,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use control::turn::Notice;
+use control::turn::TurnReport;
 use files::At;
 use home::{RunDir, Settings, SocketPath};
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
@@ -182,10 +182,11 @@ impl Shared {
     fn read_notices(&self, id: u64, mut link: &UnixStream) -> io::Result<()> {
         let params = SchedParams::read_from_io(link)?;
         self.state().policy.join(id, params, Instant::now());
-        let mut bytes = [0; size_of::<Notice>()];
+        let mut bytes = [0; size_of::<TurnReport>()];
         loop {
             link.read_exact(&mut bytes)?;
-            let notice = Notice::try_read_from_bytes(&bytes).or(Err(io::ErrorKind::InvalidData))?;
+            let notice =
+                TurnReport::try_read_from_bytes(&bytes).or(Err(io::ErrorKind::InvalidData))?;
             let mut state = self.state();
             state.policy.on_notice(id, &notice, Instant::now());
             self.decide(&mut state);

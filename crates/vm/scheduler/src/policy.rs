@@ -10,7 +10,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
+use control::turn::{Grant, Next, Resource, TURN, TurnReport, Work};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::limiter::RateLimiter;
@@ -156,7 +156,7 @@ impl Policy {
         self.devices.remove(&id);
     }
 
-    pub fn on_notice(&mut self, id: u64, notice: &Notice, now: Instant) {
+    pub fn on_notice(&mut self, id: u64, notice: &TurnReport, now: Instant) {
         let Some(device) = self.devices.get_mut(&id) else {
             return;
         };

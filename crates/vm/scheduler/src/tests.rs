@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use control::turn::{Grant, Next, Notice, Resource, TURN, Work};
+use control::turn::{Grant, Next, Resource, TURN, TurnReport, Work};
 
 use super::policy::{Policy, SchedParams};
 
@@ -48,7 +48,7 @@ fn decoder(shares: u32) -> Device {
 }
 
 impl Device {
-    fn step(&mut self) -> Option<Notice> {
+    fn step(&mut self) -> Option<TurnReport> {
         self.since_token += 1;
         let mut spent = 0;
         match &mut self.turn {
@@ -82,7 +82,7 @@ impl Device {
             (self.is_waiting, self.asked) = (true, self.asked + 1);
             Next::Ask
         };
-        Some(Notice {
+        Some(TurnReport {
             spent,
             next,
             resource: Resource::Cpu,

@@ -1,7 +1,7 @@
 //! The host memory that a VM takes once its contexts are full.
 
 use home::{Home, Target};
-use plan::{Anatomy, Memory, Room};
+use plan::{HostMemory, Memory, ModelProfile};
 
 use crate::gpu::{Effort, Hardware};
 use crate::{Error, engine};
@@ -17,14 +17,17 @@ impl Footprint {
     pub fn of(home: &Home, target: &Target) -> Result<Self, Error> {
         let (model, settings) = (&target.model, &target.settings);
         let header = model.header()?;
-        let (anatomy, setup) = (Anatomy::new(model, &header), settings.setup(Some(&header)));
-        let mut memory = Memory::new(&anatomy, &setup, 1, None);
+        let (profile, setup) = (
+            ModelProfile::new(model, &header),
+            settings.setup(Some(&header)),
+        );
+        let mut memory = Memory::new(&profile, &setup, 1, None);
         // Asking a GPU takes a second or two. A small model is simply counted as if there were none.
-        if Room::here().is_some_and(|room| memory.host_bytes > room.free() / 8) {
+        if HostMemory::here().is_some_and(|room| memory.host_bytes > room.free() / 8) {
             let engine = engine(home, settings.engine.as_deref())?;
             let hardware = Hardware::find(home, &engine, settings.device, Effort::Prepare).ok();
             let gpu = hardware.as_ref().and_then(Hardware::gpu);
-            memory = Memory::new(&anatomy, &setup, 1, gpu.map(|gpu| gpu.info.free_bytes));
+            memory = Memory::new(&profile, &setup, 1, gpu.map(|gpu| gpu.info.free_bytes));
         }
         Ok(Self {
             bytes: memory.host_bytes,

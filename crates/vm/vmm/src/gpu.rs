@@ -5,7 +5,7 @@ use std::io::Seek;
 use std::sync::Arc;
 
 pub use control::GpuInfo;
-use engine::{Api, Engine, GpuBackend};
+use engine::{Engine, GpuApi, GpuBackend};
 use home::{DeviceKind, Home, Settings};
 
 use crate::Error;
@@ -14,7 +14,7 @@ use control::Job;
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
-    pub api: Api,
+    pub api: GpuApi,
     pub info: GpuInfo,
     pub(crate) backend: GpuBackend,
 }
@@ -49,10 +49,10 @@ impl Hardware {
         let find = |api| Gpu::find(home, engine, api, effort).map(Self::Gpu);
         match kind {
             DeviceKind::Cpu => Ok(Self::Cpu(None)),
-            DeviceKind::Cuda => find(Api::Cuda),
-            DeviceKind::Metal => find(Api::Metal),
+            DeviceKind::Cuda => find(GpuApi::Cuda),
+            DeviceKind::Metal => find(GpuApi::Metal),
             DeviceKind::Auto => {
-                Ok(find(Api::NATIVE).unwrap_or_else(|error| Self::Cpu(Some(error.to_string()))))
+                Ok(find(GpuApi::NATIVE).unwrap_or_else(|error| Self::Cpu(Some(error.to_string()))))
             }
         }
     }
@@ -74,8 +74,8 @@ impl Hardware {
                 found => Ok(found),
             },
             (None, DeviceKind::Auto | DeviceKind::Cpu) => Ok(Self::Cpu(None)),
-            (None, DeviceKind::Cuda) => Err(Error::GpuUnbuilt(engine::Api::Cuda)),
-            (None, DeviceKind::Metal) => Err(Error::GpuUnbuilt(engine::Api::Metal)),
+            (None, DeviceKind::Cuda) => Err(Error::GpuUnbuilt(engine::GpuApi::Cuda)),
+            (None, DeviceKind::Metal) => Err(Error::GpuUnbuilt(engine::GpuApi::Metal)),
         }
     }
 
@@ -98,7 +98,7 @@ impl fmt::Display for Hardware {
 }
 
 impl Gpu {
-    fn find(home: &Home, engine: &Engine, api: Api, effort: Effort) -> Result<Self, Error> {
+    fn find(home: &Home, engine: &Engine, api: GpuApi, effort: Effort) -> Result<Self, Error> {
         let backend = if effort == Effort::Look {
             GpuBackend::cached(&home.cache, engine, api)?.ok_or(Error::GpuUnbuilt(api))?
         } else {

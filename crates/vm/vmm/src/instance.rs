@@ -111,7 +111,12 @@ impl Processes {
         let (server, dir) = self.endpoint.get_or_init(|| (server, dir));
         let (engine, header) = (&engine(home, settings.engine.as_deref())?, &model.header()?);
         let (dir, locks) = (dir.path(), &self.locks);
-        lock(locks).extend(model.hold()?.into_iter().chain(Lock::share(engine.dir())?));
+        lock(locks).extend(
+            model
+                .lock_files()?
+                .into_iter()
+                .chain(Lock::share(engine.dir())?),
+        );
         let launch = Launch {
             home,
             target,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use control::Kernels;
 use home::Settings;
-use plan::{Anatomy, Split};
+use plan::{GpuSplit, ModelProfile};
 use wire::boot::DEVICE_PREFIX;
 
 use crate::Error;
@@ -14,16 +14,16 @@ use crate::launch::Launch;
 #[derive(Debug)]
 pub struct Placement {
     hardware: Hardware,
-    split: Split,
+    split: GpuSplit,
 }
 
 impl Placement {
     pub fn choose(launch: &Launch<'_>) -> Result<Self, Error> {
         let hardware = launch.hardware()?;
-        let model = Anatomy::new(launch.model, launch.header);
+        let model = ModelProfile::new(launch.model, launch.header);
         let setup = launch.setup();
         let free = hardware.gpu().map_or(0, |gpu| gpu.info.free_bytes);
-        let split = Split::new(&model, &setup, free);
+        let split = GpuSplit::new(&model, &setup, free);
         let placement = Self { hardware, split };
         launch.report(&placement);
         Ok(placement)

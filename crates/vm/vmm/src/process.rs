@@ -73,7 +73,7 @@ impl ProcessGroup {
     ) -> Result<(), Error> {
         self.add(role, |writer| {
             command.stdout(writer.try_clone()?).stderr(writer);
-            Ok(jail::spawn_tethered(command)?)
+            Ok(jail::spawn_with_death_signal(command)?)
         })
     }
 

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use control::{Attachment, Kernels};
-use control::{PACK_LAYOUT, PACK_MAGIC, Weight};
-use engine::{Cache, Engine, Key};
+use control::{PACK_LAYOUT, PACK_MAGIC, TensorLocation};
+use engine::{Cache, CacheKey, Engine};
 use files::{At, Lock};
 use models::gguf::Header;
 
@@ -36,7 +36,7 @@ pub(crate) fn attachments(
 
 /// Where the packs of whatever has been at `shard` are.
 pub fn versions(cache: &Cache, engine: &Engine, shard: &Path) -> PathBuf {
-    let place = Key::default()
+    let place = CacheKey::default()
         .bytes(shard.as_os_str().as_encoded_bytes())
         .bytes(engine.dir().as_os_str().as_encoded_bytes());
     cache.path(PACKS).join(place.name())
@@ -80,11 +80,14 @@ fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(Path
             tracing::info!("Repacking {} for this CPU, once", model.name);
         }
         let out = File::create(dir.join(FILE)).at("create a file in", dir)?;
-        let weights = Header::read(shard)?.tensors.into_iter().map(|t| Weight {
-            offset: t.offset,
-            r#type: t.ggml_type,
-            dims: t.dims,
-        });
+        let weights = Header::read(shard)?
+            .tensors
+            .into_iter()
+            .map(|t| TensorLocation {
+                offset: t.offset,
+                r#type: t.ggml_type,
+                dims: t.dims,
+            });
         let command = crate::worker::command(engine, |command| Job::Pack {
             engine: engine.dir().into(),
             model: shard.into(),

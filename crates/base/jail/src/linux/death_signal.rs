@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_sig
 
 /// Starts a trusted tool, **unconfined**. It gets `SIGTERM` when this process ends, however that
 /// happens, which lets it stop its own children.
-pub fn spawn_tethered(mut command: Command) -> io::Result<Child> {
+pub fn spawn_with_death_signal(mut command: Command) -> io::Result<Child> {
     let death_signal = DeathSignal::new(Signal::TERM);
     // SAFETY: only the child can ask for its death signal. `attach` is async-signal-safe.
     unsafe { command.pre_exec(move || death_signal.attach()) };

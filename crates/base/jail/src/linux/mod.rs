@@ -28,7 +28,7 @@ use self::exec::Exec;
 use self::files::Ruleset;
 use crate::{Command, Error};
 
-pub use self::death_signal::spawn_tethered;
+pub use self::death_signal::spawn_with_death_signal;
 pub(crate) use self::support::Support;
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]

@@ -27,7 +27,7 @@ pub(crate) fn spawn(command: Command) -> Result<Child, Error> {
 
 /// Starts a trusted tool, **unconfined**. It gets `SIGTERM` when this process ends, however that
 /// happens, and so do its own children.
-pub fn spawn_tethered(mut command: process::Command) -> io::Result<Child> {
+pub fn spawn_with_death_signal(mut command: process::Command) -> io::Result<Child> {
     Watcher::new(&mut command, StopSignal::Terminate, descriptors)?.spawn(command)
 }
 

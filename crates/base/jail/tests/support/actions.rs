@@ -122,7 +122,7 @@ fn start_waiting_child(how: &str) -> io::Result<process::Child> {
     jailed.arg("wait");
     match how {
         "jailed" => jailed.spawn().map_err(io::Error::other),
-        "tethered" => jail::spawn_tethered(plain),
+        "tethered" => jail::spawn_with_death_signal(plain),
         _ => plain.spawn(),
     }
 }

@@ -58,7 +58,7 @@ pub fn pinnable_cpus() -> Option<Vec<(usize, String)>> {
 /// Sets the affinity of the calling thread, which is one of a pool of `count`. A pool that needs
 /// all our CPUs is pinned: Linux often wakes two of its threads on one CPU, and takes milliseconds
 /// to separate them. A smaller pool may run anywhere.
-pub fn place_thread(index: usize, count: usize) {
+pub fn pin_thread(index: usize, count: usize) {
     static ALLOWED: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(None).ok());
     thread_local!(static LAST_CALL: Cell<(usize, usize)> = const { Cell::new((0, 0)) });
     let is_new = LAST_CALL.replace((index, count)) != (index, count);

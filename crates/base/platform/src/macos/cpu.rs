@@ -23,7 +23,7 @@ pub fn pinnable_cpus() -> Option<Vec<(usize, String)>> {
     None
 }
 
-pub fn place_thread(_: usize, _: usize) {}
+pub fn pin_thread(_: usize, _: usize) {}
 
 /// Whether the CPU can run a guest, and if not, why not.
 pub fn can_virtualise() -> Result<(), &'static str> {

@@ -13,7 +13,7 @@ impl Threads for Backend {
     fn run(&self, mut work: ThreadFn<'_>) {
         unsafe extern "C" fn call(_: *mut Tensor, index: c_int, count: c_int, work: *mut c_void) {
             let [index, count] = [index, count].map(|n| n.try_into().expect("ggml counts from 0"));
-            platform::place_thread(index, count);
+            platform::pin_thread(index, count);
             // SAFETY: `work` is the `userdata` below, which outlives the graph's run.
             unsafe { (*work.cast::<ThreadFn<'_>>())(index, count) }
         }
@@ -40,7 +40,7 @@ impl Threads for Backend {
         };
         // Unpins the leader, as a team of one: it has other work, and threads that it starts later
         // would inherit its affinity. The helpers stay pinned, so that each wakes on its own CPU.
-        platform::place_thread(0, 1);
+        platform::pin_thread(0, 1);
         outcome.expect("the op needs no memory, and nothing interrupts it");
     }
 }

@@ -13,7 +13,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use check::{Layout, to_usize};
-use control::{Kernels, PACK_MAGIC, Weight};
+use control::{Kernels, PACK_MAGIC, TensorLocation};
 use ggml_sys::{MAX_DIMS, Tensor, Type};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -51,7 +51,7 @@ struct Trailer {
 pub fn write(
     engine: &Path,
     model: &Path,
-    mut weights: Vec<Weight>,
+    mut weights: Vec<TensorLocation>,
     kernels: Kernels,
     out: File,
 ) -> Result<(), Error> {
@@ -123,7 +123,7 @@ impl Writer {
 }
 
 /// A weight's layout and bytes, if it is a whole matrix or a stack of matrices inside the file.
-fn locate<'a>(weight: &Weight, model: &'a Region) -> Option<(Layout, &'a [u8])> {
+fn locate<'a>(weight: &TensorLocation, model: &'a Region) -> Option<(Layout, &'a [u8])> {
     let ne = match weight.dims[..] {
         [columns, rows] => [columns, rows, 1, 1],
         [columns, rows, experts] => [columns, rows, experts, 1],

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::path::PathBuf;
 
-use control::{Attachment, Config, Kernels};
+use control::{Attachment, DeviceConfig, Kernels};
 use device::{Error, Session};
 use ggml_sys::{Op, Type};
 use wire::message::{
@@ -23,8 +23,8 @@ pub fn engine() -> PathBuf {
         .into()
 }
 
-pub fn config(kernels: Kernels, files: Vec<Attachment>) -> Config {
-    Config {
+pub fn config(kernels: Kernels, files: Vec<Attachment>) -> DeviceConfig {
+    DeviceConfig {
         engine: engine(),
         files,
         threads: 2,
@@ -68,7 +68,7 @@ impl Guest {
     }
 
     /// A guest that has allocated the buffer that a [`Builder`] puts tensors in.
-    pub fn from_config(config: &Config) -> Result<Self, Error> {
+    pub fn from_config(config: &DeviceConfig) -> Result<Self, Error> {
         let session = Session::new(config, None)?;
         let mut guest = Self { session };
         assert_eq!(guest.allocate(SIZE), MEMORY);

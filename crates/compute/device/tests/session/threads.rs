@@ -1,13 +1,13 @@
 //! Where the device's threads may run.
 
-use control::{Config, Kernels};
+use control::{DeviceConfig, Kernels};
 
 use crate::guest::{Guest, PRODUCT, config};
 
 #[test]
 fn a_team_of_every_cpu_leaves_its_leader_free_to_move() {
     let cpus = platform::pinnable_cpus().unwrap();
-    let config = Config {
+    let config = DeviceConfig {
         threads: cpus.len().try_into().unwrap(),
         ..config(Kernels::Auto, Vec::new())
     };

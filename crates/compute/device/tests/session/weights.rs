@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use control::Weight;
+use control::TensorLocation;
 use control::{Attachment, Kernels};
 use device::Error;
 use device::pack;
@@ -87,7 +87,7 @@ impl Model {
             (STACK, vec![COLUMNS, ROWS, EXPERTS]),
             (MATRIX, vec![COLUMNS, ROWS]),
         ]
-        .map(|(offset, dims)| Weight {
+        .map(|(offset, dims)| TensorLocation {
             offset,
             r#type: Q4_0 as u32,
             dims,

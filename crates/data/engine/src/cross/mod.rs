@@ -13,7 +13,7 @@ use ggml_sys::COMMIT;
 use wire::boot;
 
 use crate::rootfs::{RootFs, guest_mapping};
-use crate::{Cache, Error, Key, SERVER, cache};
+use crate::{Cache, CacheKey, Error, SERVER, cache};
 use toolchain::Toolchain;
 
 /// The build's revision. Raise it when a pin or option changes, so older builds are not reused.
@@ -25,8 +25,10 @@ fn entry(cache: &Cache, name: &str) -> PathBuf {
 }
 
 /// The cache key of the output of [`files`].
-pub fn key() -> Key {
-    let key = Key::default().bytes(COMMIT).bytes(REVISION.to_le_bytes());
+pub fn key() -> CacheKey {
+    let key = CacheKey::default()
+        .bytes(COMMIT)
+        .bytes(REVISION.to_le_bytes());
     key.bytes(programs::INIT).bytes(programs::DRIVER)
 }
 

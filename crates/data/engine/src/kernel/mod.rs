@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use files::At;
 
-use crate::{Arch, Bundle, Cache, Error, Key, cache, cross};
+use crate::{Arch, Bundle, Cache, CacheKey, Error, cache, cross};
 
 /// A kernel in the cache, in the form that boots fastest.
 #[derive(Clone, Debug)]
@@ -73,7 +73,7 @@ impl Kernel {
     /// The kernel at `path`. Its modules are in `../lib/modules` from its folder, or the host's.
     pub fn at(cache: &Cache, path: &Path, arch: Arch) -> Result<Self, Error> {
         let path = path.canonicalize().at("read the kernel", path)?;
-        let name = Key::default().file(&path)?.bytes(arch.name()).name();
+        let name = CacheKey::default().file(&path)?.bytes(arch.name()).name();
         let dir = Cache::ensure(cache.path("kernels").join(name), WAITING_FOR, |dir| {
             extract(&path, arch, dir)
         })?;

@@ -201,7 +201,7 @@ impl Fetch<'_> {
     /// Checks the free disk space for `bytes`, less what earlier attempts have downloaded.
     fn check_space(&self, bytes: u64) -> Result<(), Error> {
         let needed = bytes.saturating_sub(files::size(&self.staging)?);
-        Ok(files::check_room(self.layout.root(), needed)?)
+        Ok(files::check_space(self.layout.root(), needed)?)
     }
 
     fn save(&self, file: &RemoteFile) -> Result<PathBuf, Error> {

@@ -66,7 +66,8 @@ impl Store {
             unused.retain(|blob| files.contains(blob) && !kept.contains(blob));
         }
 
-        let lock_blob = |blob: &PathBuf| Lock::try_seize(blob)?.ok_or(Error::InUse(name.clone()));
+        let lock_blob =
+            |blob: &PathBuf| Lock::try_exclusive(blob)?.ok_or(Error::InUse(name.clone()));
         let _exclusive: Vec<_> = unused.iter().map(lock_blob).collect::<Result<_, _>>()?;
         files::remove(&self.layout.record(&name))?;
         let freed = unused.iter().map(|blob| files::remove(blob));
@@ -92,7 +93,7 @@ impl Store {
         let _lock = self.lock()?;
         for blob in self.orphans(|_| true)? {
             if !kept.contains(&blob)
-                && let Some(_exclusive) = Lock::try_seize(&blob)?
+                && let Some(_exclusive) = Lock::try_exclusive(&blob)?
             {
                 delete("blob", blob)?;
             }

@@ -63,7 +63,7 @@ fn files_in_use_are_kept() {
     let env = env();
     let pull = |model| env.store.pull(model, Some("m"), &no_quantizer).unwrap();
     let first = pull("Org/Model");
-    let held = first.hold().unwrap();
+    let held = first.lock_files().unwrap();
     assert_fails(env.store.remove("m", &[]), "m is in use");
 
     let second = pull("Org/Model:Q8_0");

@@ -78,7 +78,7 @@ impl Server {
         Parameters(question): Parameters<Question>,
     ) -> Result<CallToolResult, String> {
         let query = question.query(gateway.caller.sees_only())?;
-        let usage = Reader::usage_in_turn(&self.home, query).await?;
+        let usage = Reader::usage_async(&self.home, query).await?;
         match usage.groups.len() {
             ..=MAX_GROUPS => Ok(CallToolResult::structured(
                 json!({"groups": usage.groups, "total": usage.total}),
@@ -98,15 +98,15 @@ impl Question {
             }
             (client, own) => client.or(own.map(String::from)),
         };
-        let moment = |name, text: Option<String>| {
-            let moment = text.as_deref().map(ledger::moment).transpose();
-            moment.map_err(|rule| format!("`{name}` is wrong: {rule}"))
+        let parse_time = |name, text: Option<String>| {
+            let parse_time = text.as_deref().map(ledger::parse_time).transpose();
+            parse_time.map_err(|rule| format!("`{name}` is wrong: {rule}"))
         };
         let by = self.by.unwrap_or(vec![By::Client.name().into()]);
         let by: Result<Vec<By>, _> = by.iter().map(|by| by.parse()).collect();
         Ok(Query {
-            since: moment("since", self.since)?,
-            until: moment("until", self.until)?,
+            since: parse_time("since", self.since)?,
+            until: parse_time("until", self.until)?,
             client,
             tag: self.tag,
             ..Query::by(by?)

@@ -1,6 +1,6 @@
 //! What `plan --vms N` says of the run. It has learnt nothing from the run itself.
 
-use plan::{Anatomy, Batched, Calibrations, Load, Machine, Plan, Processor, Source};
+use plan::{Batched, Calibrations, Forecast, Load, Machine, ModelProfile, Processor, Source};
 use serde::Serialize;
 
 use crate::report::Conditions;
@@ -31,7 +31,7 @@ impl Planned {
         conditions: &Conditions,
     ) -> Result<Self, Error> {
         let header = vm.model.header()?;
-        let anatomy = Anatomy::new(&vm.model, &header);
+        let profile = ModelProfile::new(&vm.model, &header);
         let setup = vm.settings.setup(Some(&header));
         let (name, processor) = match &conditions.card {
             Some(card) => {
@@ -55,9 +55,9 @@ impl Planned {
             vms: work.vms,
             depth: work.depth + work.tokens / 2,
         };
-        let all = Plan::new(&anatomy, &setup, &machine, load);
-        let one = Plan::new(&anatomy, &setup, &machine, Load { vms: 1, ..load });
-        let batched = Batched::new(&anatomy, &setup, &machine, load);
+        let all = Forecast::new(&profile, &setup, &machine, load);
+        let one = Forecast::new(&profile, &setup, &machine, Load { vms: 1, ..load });
+        let batched = Batched::new(&profile, &setup, &machine, load);
         let speed = |tok_s: f64| (work.clients == 1 && setup.parallel == 1).then_some(tok_s);
         Ok(Self {
             total_tok_s: speed(all.total_tok_s),

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use control::{Attachment, Config, GpuConfig, Kernels, Meter};
+use control::{Attachment, DeviceConfig, GpuConfig, Kernels, Meter};
 use engine::Engine;
 use home::Settings;
 
@@ -78,7 +78,7 @@ impl<'a> Device<'a> {
                 }
             });
             Job::Serve {
-                config: Config {
+                config: DeviceConfig {
                     engine: self.engine.dir().into(),
                     files: self.files,
                     threads: self.threads,

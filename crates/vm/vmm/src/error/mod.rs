@@ -44,9 +44,9 @@ pub enum Error {
         driver: home::DriverKind,
     },
     #[error("{api} cannot be used: {cause}")]
-    Gpu { api: engine::Api, cause: String },
+    Gpu { api: engine::GpuApi, cause: String },
     #[error("the {0} back end is not built yet; the first `run` or `serve` builds it")]
-    GpuUnbuilt(engine::Api),
+    GpuUnbuilt(engine::GpuApi),
     /// A jailed process has ended, and this is its own account.
     #[error("{0}")]
     Ended(String),

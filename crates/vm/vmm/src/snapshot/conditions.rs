@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use engine::Key;
+use engine::CacheKey;
 use home::{Home, Target, pins};
 use models::Model;
 use serde::{Deserialize, Serialize};
@@ -58,14 +58,14 @@ impl Conditions {
     /// Unless it is emulated, a guest relies on the very features that this CPU has.
     pub(crate) fn with_cpu(mut self, accel: Accel) -> Self {
         if accel != Accel::Emulated {
-            let features = Key::default().bytes(engine::cpu_flags());
+            let features = CacheKey::default().bytes(engine::cpu_flags());
             self.0.insert("the CPU's features".into(), features.name());
         }
         self
     }
 
     /// A cache key. It is the same for a named VM as for its plain model, so they share a boot snapshot.
-    pub(crate) fn key(&self, model: &Model) -> Result<Key, Error> {
+    pub(crate) fn key(&self, model: &Model) -> Result<CacheKey, Error> {
         let others = self
             .0
             .iter()
@@ -83,6 +83,6 @@ impl Conditions {
     }
 }
 
-fn stamp(model: &Model) -> Result<Key, engine::Error> {
-    model.files().try_fold(Key::default(), Key::file)
+fn stamp(model: &Model) -> Result<CacheKey, engine::Error> {
+    model.files().try_fold(CacheKey::default(), CacheKey::file)
 }

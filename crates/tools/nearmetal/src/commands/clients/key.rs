@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use home::{Config, Home, Settings};
-use keys::{Grant, Key, Limit, Name, Store};
+use keys::{Key, KeyStore, Name, Permissions, RateLimit};
 use serde::Serialize;
 
 use crate::output;
@@ -48,7 +48,7 @@ pub struct KeyArgs {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Cap(Option<Limit>);
+struct Cap(Option<RateLimit>);
 
 fn limit(text: &str) -> Result<Cap, &'static str> {
     if text.eq_ignore_ascii_case("none") {
@@ -58,7 +58,7 @@ fn limit(text: &str) -> Result<Cap, &'static str> {
 }
 
 impl KeyArgs {
-    fn apply(&self, home: &Home, grant: &mut Grant) {
+    fn apply(&self, home: &Home, grant: &mut Permissions) {
         grant.admin = self.admin.unwrap_or(grant.admin);
         grant.monitor = self.monitor.unwrap_or(grant.monitor);
         grant.rate = self.rate.map_or(grant.rate, |Cap(limit)| limit);
@@ -85,7 +85,7 @@ fn full_name(home: &Home, target: &str) -> String {
 }
 
 pub fn run(home: &Home, command: Command) -> Result<()> {
-    let store = Store::new(&home.dir);
+    let store = KeyStore::new(&home.dir);
     match command {
         Command::Add(args) => add(home, &store, args),
         Command::Set(args) => Ok(store.set(&args.name, |grant| args.apply(home, grant))?),
@@ -95,9 +95,9 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
     }
 }
 
-fn add(home: &Home, store: &Store, args: KeyArgs) -> Result<()> {
+fn add(home: &Home, store: &KeyStore, args: KeyArgs) -> Result<()> {
     let is_first = store.list()?.is_empty();
-    let mut grant = Grant::default();
+    let mut grant = Permissions::default();
     args.apply(home, &mut grant);
     output::line(store.add(args.name, grant)?)?;
     let is_open = Config::load(home).is_ok_and(|config| config.allow_anonymous_loopback);
@@ -111,7 +111,7 @@ fn add(home: &Home, store: &Store, args: KeyArgs) -> Result<()> {
     Ok(())
 }
 
-fn rm(store: &Store, name: &Name) -> Result<()> {
+fn rm(store: &KeyStore, name: &Name) -> Result<()> {
     store.remove(name)?;
     if store.list()?.is_empty() {
         tracing::warn!("that was the last key, so clients on this machine now need none");
@@ -125,7 +125,7 @@ struct Row<'a> {
     hint: &'a str,
     created: String,
     #[serde(flatten)]
-    grant: &'a Grant,
+    grant: &'a Permissions,
 }
 
 fn ls(keys: &[Key], json: bool) -> Result<()> {
@@ -145,10 +145,10 @@ fn ls(keys: &[Key], json: bool) -> Result<()> {
 }
 
 fn cells(row: Row) -> [String; 7] {
-    let limit = |limit: Option<Limit>| limit.map_or("-".into(), String::from);
+    let limit = |limit: Option<RateLimit>| limit.map_or("-".into(), String::from);
     let role = match row.grant {
-        Grant { admin: true, .. } => "admin",
-        Grant { monitor: true, .. } => "monitor",
+        Permissions { admin: true, .. } => "admin",
+        Permissions { monitor: true, .. } => "monitor",
         _ => "client",
     };
     let targets = match row.grant.targets.as_slice() {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use home::Home;
-use ledger::{By, Money, Price, Prices, Query, Reader, moment};
+use ledger::{By, Money, Price, Prices, Query, Reader, parse_time};
 
 use super::report::Report;
 use crate::output::Format;
@@ -21,10 +21,10 @@ pub struct Usage {
     #[arg(long, conflicts_with = "by")]
     total: bool,
     /// A UTC date such as 2026-03-01, a time, `today`, or how long ago, such as 7d
-    #[arg(long, value_name = "DATE", value_parser = moment)]
+    #[arg(long, value_name = "DATE", value_parser = parse_time)]
     since: Option<SystemTime>,
     /// Likewise, and exclusive
-    #[arg(long, value_name = "DATE", value_parser = moment)]
+    #[arg(long, value_name = "DATE", value_parser = parse_time)]
     until: Option<SystemTime>,
     /// Only this client's requests
     #[arg(long, value_name = "NAME")]

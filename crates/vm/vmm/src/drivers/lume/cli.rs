@@ -147,7 +147,10 @@ impl Cli {
 
     /// Whether it succeeded.
     fn finish(&self, command: Command, deadline: Duration) -> Result<bool, Error> {
-        let (mut child, start) = (Owned(jail::spawn_tethered(command)?), Instant::now());
+        let (mut child, start) = (
+            Owned(jail::spawn_with_death_signal(command)?),
+            Instant::now(),
+        );
         loop {
             if let Some(status) = child.0.try_wait()? {
                 return Ok(status.success());

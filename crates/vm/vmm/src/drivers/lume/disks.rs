@@ -10,7 +10,7 @@
 
 use std::path::PathBuf;
 
-use engine::Key;
+use engine::CacheKey;
 use files::{At, Freed, Lock};
 use home::Home;
 
@@ -56,7 +56,7 @@ impl Disks {
         let password = std::fs::read_to_string(&path).at("read", &path)?;
         // Neither a copy of this home nor a new one in its place may sweep what is ours.
         let place = folder.canonicalize().at("open", &folder)?;
-        let key = Key::default().bytes(place.as_os_str().as_encoded_bytes());
+        let key = CacheKey::default().bytes(place.as_os_str().as_encoded_bytes());
         Ok(Self {
             prefix: format!("nearmetal-{}-", &key.bytes(&password).name()[..8]),
             password,

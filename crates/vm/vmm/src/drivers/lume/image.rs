@@ -1,6 +1,6 @@
 //! The installed macOS that guests are cloned from. All of a user's homes share it.
 
-use engine::Key;
+use engine::CacheKey;
 use files::Lock;
 use home::{Home, check_name};
 
@@ -47,8 +47,8 @@ impl<'a> Image<'a> {
         let key = match self {
             Self::Own(name) if lume.has(name)? => return Ok(name.into()),
             Self::Own(name) => return Err(Lume::UnknownImage(name.into()).into()),
-            Self::Pulled(reference) => Key::default().bytes(reference),
-            Self::Installed { preset, ipsw } => Key::default().bytes(preset).bytes(ipsw),
+            Self::Pulled(reference) => CacheKey::default().bytes(reference),
+            Self::Installed { preset, ipsw } => CacheKey::default().bytes(preset).bytes(ipsw),
         };
         let name = format!("nearmetal-image-{}", &key.name()[..8]);
         if lume.has(&name)? {

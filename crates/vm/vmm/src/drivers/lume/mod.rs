@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use files::Freed;
 use home::{Home, Settings};
-use plan::{Anatomy, Memory};
+use plan::{Memory, ModelProfile};
 
 use super::{Driver, GuestSlot};
 pub use crate::error::MOST_GUESTS;
@@ -98,7 +98,13 @@ impl Driver for Lume {
 fn memory(launch: &Launch<'_>) -> u64 {
     launch.settings.guest_memory.unwrap_or_else(|| {
         let setup = launch.setup();
-        Memory::new(&Anatomy::new(launch.model, launch.header), &setup, 1, None).guest_bytes
+        Memory::new(
+            &ModelProfile::new(launch.model, launch.header),
+            &setup,
+            1,
+            None,
+        )
+        .guest_bytes
     })
 }
 

@@ -26,7 +26,7 @@ impl Memory {
         let most = (host_memory() / 4).max(ALWAYS_ALLOWED);
         let setup = launch.setup();
         let has_media = launch.model.projector.is_some();
-        let allowance = plan::Allowance {
+        let allowance = plan::RequestLimits {
             text_bytes: text_budget(setup.ctx, setup.parallel),
             media_bytes: if has_media { MEDIA_BYTES } else { 0 },
         };

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use engine::{Image, Key};
+use engine::{CacheKey, Image};
 use files::At;
 use platform::shared_memory;
 use wire::boot::{BootConfig, GREETING};
@@ -67,7 +67,7 @@ impl<'a> Starter<'a> {
     }
 
     /// The cache key of the snapshot taken after a boot from `image`.
-    pub fn cache_key(&self, image: &Image) -> Result<Key, Error> {
+    pub fn cache_key(&self, image: &Image) -> Result<CacheKey, Error> {
         let arch = self.launch.settings.arch();
         let words = self.boot_config.arguments.iter().map(OsString::as_os_str);
         let words = words.chain([image.initramfs.as_os_str()]);

@@ -1,7 +1,7 @@
 //! The flags of `plan`.
 
 use clap::value_parser;
-use plan::{Hardware, units};
+use plan::{KnownMachine, units};
 
 use crate::output::Format;
 use crate::settings::{SettingsArgs, length};
@@ -35,7 +35,7 @@ pub struct Args {
 pub struct MachineArgs {
     /// A Mac or a card, such as m4-max or rtx-4090
     #[arg(long, value_name = "NAME", value_parser = hardware)]
-    pub hardware: Option<Hardware>,
+    pub hardware: Option<KnownMachine>,
     /// Its memory bandwidth, such as 400GB/s
     #[arg(long, value_name = "RATE", value_parser = units::rate)]
     pub bandwidth: Option<u64>,
@@ -53,9 +53,9 @@ pub struct MachineArgs {
     pub fixed_cost: Option<f64>,
 }
 
-fn hardware(text: &str) -> Result<Hardware, String> {
-    Hardware::find(text).ok_or_else(|| {
-        let names = Hardware::ALL.map(|hardware| hardware.name).join(", ");
+fn hardware(text: &str) -> Result<KnownMachine, String> {
+    KnownMachine::find(text).ok_or_else(|| {
+        let names = KnownMachine::ALL.map(|hardware| hardware.name).join(", ");
         format!("give its --bandwidth instead, or name one of {names}")
     })
 }

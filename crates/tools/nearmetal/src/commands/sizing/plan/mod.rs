@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use home::{Home, Settings};
 use models::Model;
 use plan::{
-    Alternative, Anatomy, Batched, Claim, Load, Machine, Plan, Processor, Room, Runner, Setup,
-    Source,
+    Alternative, Batched, Forecast, HostMemory, Load, Machine, ModelProfile, Processor, Runner,
+    Setup, Source, SpeedCheck,
 };
 use serde::Serialize;
 
@@ -22,12 +22,12 @@ const USUAL_MODEL_BYTES: u64 = 4_200_000_000;
 #[derive(Serialize)]
 struct Report {
     #[serde(flatten)]
-    plan: Plan,
+    plan: Forecast,
     /// The speed once the context is full.
     full_context_tok_s: f64,
     batched: Option<Batched>,
     quantizations: Vec<Alternative>,
-    measured: Option<Claim>,
+    measured: Option<SpeedCheck>,
     model: Option<String>,
     quantization: Option<String>,
     /// The model's size is neither a file's nor given.
@@ -55,9 +55,9 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     };
     let settings = args.settings.over(settings)?;
     let header = model.as_ref().map(Model::header).transpose()?;
-    let anatomy = match model.as_ref().zip(header.as_ref()) {
-        Some((model, header)) => Anatomy::new(model, header),
-        None => Anatomy::of_size(args.model_size.unwrap_or(USUAL_MODEL_BYTES)),
+    let profile = match model.as_ref().zip(header.as_ref()) {
+        Some((model, header)) => ModelProfile::new(model, header),
+        None => ModelProfile::of_size(args.model_size.unwrap_or(USUAL_MODEL_BYTES)),
     };
     let mut setup = settings.setup(header.as_ref());
     let (vms, depth, ctx) = (args.vms, args.depth, setup.ctx);
@@ -71,16 +71,16 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         args.machine.hardware.is_none() || machine.processor != plan::Processor::Unified;
 
     let load = Load { vms, depth };
-    let plan = Plan::new(&anatomy, &setup, &machine, load);
-    let full = Plan::new(&anatomy, &setup, &machine, Load { vms, depth: ctx });
+    let plan = Forecast::new(&profile, &setup, &machine, load);
+    let full = Forecast::new(&profile, &setup, &machine, Load { vms, depth: ctx });
     let report = Report {
         full_context_tok_s: full.decode_tok_s,
-        batched: Batched::new(&anatomy, &setup, &machine, load),
+        batched: Batched::new(&profile, &setup, &machine, load),
         quantizations: match model {
-            Some(_) => Alternative::all(&anatomy, &setup, &machine, load),
+            Some(_) => Alternative::all(&profile, &setup, &machine, load),
             None => Vec::new(),
         },
-        measured: (args.measured_tok_s).map(|tok_s| Claim::new(tok_s, &plan, &machine, load)),
+        measured: (args.measured_tok_s).map(|tok_s| SpeedCheck::new(tok_s, &plan, &machine, load)),
         is_size_assumed: model.is_none() && args.model_size.is_none(),
         quantization: model.as_ref().map(|model| model.quantization.clone()),
         model: model.map(|model| model.name),
@@ -139,6 +139,6 @@ fn machine(
     ] {
         *figure = value.map_or(*figure, given);
     }
-    machine.memory = args.memory.map(Room::empty).or(machine.memory);
+    machine.memory = args.memory.map(HostMemory::empty).or(machine.memory);
     Ok(machine)
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use plan::units::show;
-use plan::{Figure, Limit, Source};
+use plan::{Bottleneck, Figure, Source};
 use terminal::printable;
 
 use super::Report;
@@ -40,7 +40,7 @@ fn answer(report: &Report) -> String {
     let needs = show(plan.memory.host_bytes);
     let room = machine.memory.map(|room| show(room.free()));
     let fit = match (plan.fits, room) {
-        _ if plan.limit == Limit::DeviceMemory => {
+        _ if plan.limit == Bottleneck::DeviceMemory => {
             let buffers = show(plan.memory.kv_bytes + plan.memory.compute_bytes);
             format!("does not fit: its KV cache and buffers need a --device-memory of {buffers}")
         }
@@ -51,12 +51,12 @@ fn answer(report: &Report) -> String {
         (None, None) => format!("needs {needs}; give --memory to learn whether that fits"),
     };
     let limit = match plan.limit {
-        Limit::Memory => "the size of the host's memory",
-        Limit::CardMemory => "the size of the card's memory, as the rest runs on the CPU",
-        Limit::DeviceMemory => "the device's quota",
-        Limit::Bandwidth => "memory bandwidth",
-        Limit::Compute => "the CPU's arithmetic",
-        Limit::FixedCost => "the fixed cost of each token",
+        Bottleneck::Memory => "the size of the host's memory",
+        Bottleneck::CardMemory => "the size of the card's memory, as the rest runs on the CPU",
+        Bottleneck::DeviceMemory => "the device's quota",
+        Bottleneck::Bandwidth => "memory bandwidth",
+        Bottleneck::Compute => "the CPU's arithmetic",
+        Bottleneck::FixedCost => "the fixed cost of each token",
     };
     let each = if report.load.vms > 1 {
         " in each VM"

@@ -12,7 +12,7 @@ use serde::Serialize;
 const MAX_PERCENT: u64 = 90;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Room {
+pub struct HostMemory {
     pub total_bytes: u64,
     pub used_bytes: u64,
     /// Whether the figures are a cgroup's, because the cgroup has less free memory than the host.
@@ -50,7 +50,7 @@ const CGROUP_VERSIONS: [CgroupVersion; 2] = [
     },
 ];
 
-impl Room {
+impl HostMemory {
     /// The memory of an idle machine.
     pub fn empty(total_bytes: u64) -> Self {
         Self {
@@ -97,12 +97,12 @@ pub(crate) fn cgroups(root: &Path) -> Vec<PathBuf> {
     CGROUP_VERSIONS[0].folders(root)
 }
 
-fn host(root: &Path) -> Option<Room> {
+fn host(root: &Path) -> Option<HostMemory> {
     let text = fs::read_to_string(root.join("proc/meminfo")).ok()?;
     let bytes = |name| field(&text, name).map(|kib| kib.saturating_mul(1024));
     let total_bytes = bytes("MemTotal:")?;
     let mapped = mapped_files(bytes("Mapped:"), bytes("Shmem:"));
-    Some(Room {
+    Some(HostMemory {
         total_bytes,
         used_bytes: total_bytes.saturating_sub(bytes("MemAvailable:")?.saturating_sub(mapped)),
         is_cgroup: false,
@@ -128,7 +128,7 @@ impl CgroupVersion {
         paths.map(|path| mount.join(path)).collect()
     }
 
-    fn room(&self, dir: &Path) -> Option<Room> {
+    fn room(&self, dir: &Path) -> Option<HostMemory> {
         let read = |name| fs::read_to_string(dir.join(name)).unwrap_or_default();
         let number = |name| read(name).trim().parse::<u64>().ok();
         let total_bytes = self.limits.iter().copied().filter_map(number).min()?;
@@ -139,7 +139,7 @@ impl CgroupVersion {
             .filter_map(|name| field(&stat, name))
             .sum();
         let mapped = mapped_files(field(&stat, self.mapped), field(&stat, self.shared));
-        Some(Room {
+        Some(HostMemory {
             total_bytes,
             used_bytes: number(self.usage)?.saturating_sub(cache.saturating_sub(mapped)),
             is_cgroup: true,
@@ -157,18 +157,18 @@ fn field(text: &str, name: &str) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Anatomy, Load, Machine, Plan, Processor, Runner, Setup, Source};
+    use crate::{Forecast, Load, Machine, ModelProfile, Processor, Runner, Setup, Source};
 
     const GIB: u64 = 1 << 30;
 
     /// A host of 64 GiB with 60 available, and these files.
-    fn room(files: &[(&str, String)]) -> Room {
+    fn room(files: &[(&str, String)]) -> HostMemory {
         let root = tempfile::tempdir().unwrap();
         let host = ("proc/meminfo", meminfo(0));
         for (name, text) in [host].iter().chain(files) {
             files::write_atomic(root.path().join(name), text).unwrap();
         }
-        Room::under(root.path()).unwrap()
+        HostMemory::under(root.path()).unwrap()
     }
 
     fn meminfo(mapped_gib: u64) -> String {
@@ -178,13 +178,16 @@ mod tests {
         )
     }
 
-    fn fits(room: Room, gib: u64) -> bool {
+    fn fits(room: HostMemory, gib: u64) -> bool {
         let machine = Machine {
             memory: Some(room),
             ..Machine::new(Processor::Cpu, Source::Given.of(1e9))
         };
-        let (model, setup) = (Anatomy::of_size(gib * GIB), Setup::new(Runner::Qemu, 4096));
-        let plan = Plan::new(&model, &setup, &machine, Load { vms: 1, depth: 0 });
+        let (model, setup) = (
+            ModelProfile::of_size(gib * GIB),
+            Setup::new(Runner::Qemu, 4096),
+        );
+        let plan = Forecast::new(&model, &setup, &machine, Load { vms: 1, depth: 0 });
         plan.fits.unwrap()
     }
 

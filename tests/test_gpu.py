@@ -1,4 +1,4 @@
-"""The GPU's path through the device, on a back end that stands in for one (tests/card)."""
+"""The GPU's path through the device, on a back end that stands in for one (tests/gpu)."""
 
 import shutil
 
@@ -11,10 +11,10 @@ PROMPT = "Once upon a time, in a small village,"
 
 @pytest.fixture(scope="module")
 def on_card(tmp_path_factory, engine):
-    """The flags for an engine that has the mock card."""
+    """The flags for an engine that has the mock GPU."""
     folder = tmp_path_factory.mktemp("card") / "engine"
     shutil.copytree(engine, folder, symlinks=True)
-    shutil.copy(ROOT / "target/release/libmock_card.so", folder / "libggml-cuda.so")
+    shutil.copy(ROOT / "target/release/libmock_gpu.so", folder / "libggml-cuda.so")
     return ["--engine", folder, "--ctx", "1024"]
 
 

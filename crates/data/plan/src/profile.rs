@@ -12,7 +12,7 @@ const OUTPUT: &str = "output.weight";
 const MAX_BLOCKS: u16 = 1 << 10;
 
 #[derive(Clone, Debug, Default)]
-pub struct Anatomy {
+pub struct ModelProfile {
     pub(crate) weights: Vec<Weight>,
     pub(crate) blocks: usize,
     /// The KV cache or recurrent state of each block, up to the last block that has one.
@@ -50,7 +50,7 @@ pub(crate) enum Role {
     Tied,
 }
 
-impl Anatomy {
+impl ModelProfile {
     /// Reads the sizes from the model's `header`, which has the tensors of all its shards.
     pub fn new(model: &Model, header: &Header) -> Self {
         let number = |key| header.hyperparameter(key).unwrap_or(0) as f64;
