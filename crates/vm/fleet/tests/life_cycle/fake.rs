@@ -1,0 +1,175 @@
+//! A driver whose VMs are only a state and a timer.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use control::Kernels;
+use fleet::Launcher;
+use futures_util::future::BoxFuture;
+use home::{Home, Target};
+use plan::HostMemory;
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use vmm::snapshot::{Conditions, Draft, Manifest, SavedState, VirtualHardware};
+use vmm::{Accel, BootInfo, Error, Footprint, Instance, Log, SaveOptions, Saved, StartOptions};
+
+pub const BOOT: Duration = Duration::from_secs(10);
+pub const GB: u64 = 1_000_000_000;
+
+/// Each VM needs 3 GB, of which 2 are weights, and the host has room for 18.
+#[derive(Debug, Default)]
+pub struct FakeDriver {
+    vms: Mutex<Vec<Arc<FakeVm>>>,
+    /// Whether the VMs that are created from now on fail at the end of their boot.
+    pub is_broken: AtomicBool,
+}
+
+impl FakeDriver {
+    /// The VMs that have been told to start, in order.
+    pub fn started(&self) -> Vec<Arc<FakeVm>> {
+        let mut vms = self.vms.lock().unwrap().clone();
+        vms.retain(|vm| vm.started_at.get().is_some());
+        vms
+    }
+
+    pub fn last(&self) -> Arc<FakeVm> {
+        self.started().pop().expect("no VM has been started")
+    }
+}
+
+impl Launcher for FakeDriver {
+    fn create(&self, _: &Home, target: &Target) -> Arc<dyn Instance> {
+        let vm = Arc::new(FakeVm {
+            target: target.clone(),
+            started_at: OnceLock::new(),
+            is_broken: self.is_broken.load(Ordering::SeqCst),
+            end: watch::Sender::new(None),
+            info: OnceLock::new(),
+            log: Log::default(),
+        });
+        self.vms.lock().unwrap().push(Arc::clone(&vm));
+        vm
+    }
+
+    fn footprint(&self, _: &Home, _: &Target) -> Result<Footprint, Error> {
+        Ok(Footprint {
+            bytes: 3 * GB,
+            shared_bytes: 2 * GB,
+        })
+    }
+
+    fn host_memory(&self) -> Option<HostMemory> {
+        Some(HostMemory::empty(20 * GB))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum End {
+    Crashed,
+    Stopped,
+}
+
+#[derive(Debug)]
+pub struct FakeVm {
+    pub target: Target,
+    pub started_at: OnceLock<Instant>,
+    is_broken: bool,
+    end: watch::Sender<Option<End>>,
+    info: OnceLock<BootInfo>,
+    log: Log,
+}
+
+impl FakeVm {
+    pub fn crash(&self) {
+        self.end.send_replace(Some(End::Crashed));
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.end.borrow().is_none()
+    }
+
+    async fn ended(&self) -> Error {
+        let mut ends = self.end.subscribe();
+        match *ends.wait_for(Option::is_some).await.unwrap() {
+            Some(End::Crashed) => Error::Ended("the guest crashed".into()),
+            _ => Error::Stopped,
+        }
+    }
+}
+
+impl Instance for FakeVm {
+    fn start(self: Arc<Self>, options: StartOptions) -> BoxFuture<'static, Result<(), Error>> {
+        self.started_at.set(Instant::now()).unwrap();
+        Box::pin(async move {
+            tokio::select! {
+                () = sleep(BOOT) => {}
+                error = self.ended() => return Err(error),
+            }
+            if self.is_broken {
+                return Err(Error::Ended("the model is broken".into()));
+            }
+            let is_resumed = options.snapshots.iter().any(|source| source.path.exists());
+            self.info.get_or_init(|| BootInfo {
+                ctx: 4096,
+                is_resumed,
+                ..BootInfo::default()
+            });
+            Ok(())
+        })
+    }
+
+    fn wait(self: Arc<Self>, _: Box<dyn Fn() -> bool + Send>) -> BoxFuture<'static, Error> {
+        Box::pin(async move { self.ended().await })
+    }
+
+    fn connect(&self) -> BoxFuture<'_, io::Result<UnixStream>> {
+        Box::pin(async {
+            match self.is_alive() {
+                true => Ok(UnixStream::pair()?.0),
+                false => Err(io::ErrorKind::ConnectionRefused.into()),
+            }
+        })
+    }
+
+    fn save(&self, options: SaveOptions) -> Result<Saved, Error> {
+        let guest = VirtualHardware {
+            accel: Accel::Emulated,
+            board: "fake".into(),
+            private_bytes: 0,
+            is_packed: false,
+            kernels: Kernels::Auto,
+        };
+        let state = SavedState {
+            conditions: Conditions::default(),
+            guest,
+        };
+        let draft = Draft::new(&options.folder, options.limit)?;
+        Ok(Saved::Memory(
+            draft.finish(Manifest::new(&self.target, Some(state)))?,
+        ))
+    }
+
+    fn stop(&self) {
+        self.end
+            .send_modify(|end| _ = end.get_or_insert(End::Stopped));
+    }
+
+    fn log(&self) -> &Log {
+        &self.log
+    }
+
+    fn info(&self) -> Option<&BootInfo> {
+        self.info.get()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        Vec::new()
+    }
+
+    fn paged_out(&self) -> u64 {
+        0
+    }
+}

@@ -1,0 +1,82 @@
+//! The fleet's life cycle, against a fake driver and a paused clock.
+
+mod fake;
+mod memory;
+mod named;
+mod queueing;
+mod restarts;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fleet::{ActiveRequest, Catalog, Fleet, Phase, Refusal, RequestSize};
+use home::{Config, Home, Settings, Target};
+use models::{Model, Task};
+use tempfile::TempDir;
+use tokio::task::JoinHandle;
+
+use fake::FakeDriver;
+
+const SIZE: RequestSize = RequestSize {
+    text_bytes: 100,
+    media_bytes: 0,
+    computes: true,
+};
+
+/// The public fleet of an empty home.
+struct World {
+    fleet: Arc<Fleet>,
+    driver: Arc<FakeDriver>,
+    dir: TempDir,
+}
+
+impl World {
+    fn new(mut config: Config) -> Self {
+        let (dir, driver) = (tempfile::tempdir().unwrap(), Arc::<FakeDriver>::default());
+        config.pressure_file = Some(dir.path().join("pressure"));
+        let home = Home::new(dir.path().into(), dir.path().join("cache"));
+        let catalog = Catalog::new(home, Settings::default());
+        let fleet = Fleet::public(catalog, config, driver.clone()).unwrap();
+        Self { fleet, driver, dir }
+    }
+
+    /// A plain model with a file of its own.
+    fn target(&self, name: &str) -> Target {
+        let path = self.dir.path().join(format!("{name}.gguf"));
+        std::fs::write(&path, name).unwrap();
+        let model = Model {
+            name: name.into(),
+            shards: vec![path.clone()],
+            path,
+            bytes: 1,
+            architecture: "llama".into(),
+            quantization: "Q8_0".into(),
+            task: Task::Generation,
+            projector: None,
+            origin: None,
+        };
+        Target::new(model, Settings::default())
+    }
+
+    async fn ask(&self, target: &Target) -> Result<ActiveRequest, Refusal> {
+        Ok(self.fleet.admit(target, SIZE).await?.0)
+    }
+
+    /// Asks in the background, and returns once the request is in a queue or has been refused.
+    async fn ask_later(&self, target: &Target) -> JoinHandle<Result<ActiveRequest, Refusal>> {
+        let (fleet, target) = (Arc::clone(&self.fleet), target.clone());
+        let request = tokio::spawn(async move { Ok(fleet.admit(&target, SIZE).await?.0) });
+        tokio::task::yield_now().await;
+        request
+    }
+
+    /// The rows of `ps`, such as `a running, b suspended`.
+    fn ps(&self) -> String {
+        let row = |vm: fleet::Status| format!("{} {}", vm.name, Phase::name(vm.phase));
+        Vec::from_iter(self.fleet.statuses().into_iter().map(row)).join(", ")
+    }
+}
+
+async fn pass(seconds: f64) {
+    tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
+}
