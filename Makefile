@@ -14,7 +14,7 @@ VENV := target/venv
 DASHBOARD := crates/serve/monitor/dashboard
 SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/data/engine/src/cross/*.sh crates/base/jail/tests/support/sandbox-exec)
 
-.PHONY: run build install test lint conformance accuracy test-neon dist soak setup-test
+.PHONY: run build install test check lint conformance accuracy test-neon dist soak setup-test
 .NOTPARALLEL:
 
 run:
@@ -31,14 +31,15 @@ install: build
 	install $(NEARMETAL) '$(PREFIX)/bin/nearmetal'
 	@command -v nearmetal >/dev/null || echo 'Add $(PREFIX)/bin to your PATH.' >&2
 
-test: setup-test $(VENV)/installed
+test: check
+	$(NEARMETAL) internal engine --conformance
+	$(NEARMETAL) internal image --arch arm64
+	$(VENV)/bin/pytest tests --ignore tests/test_layout.py
+
+check: lint
 	cargo build --release --locked
 	engine=$$($(NEARMETAL) internal engine) && source=$$($(NEARMETAL) internal engine --source) && \
 	  NEARMETAL_TEST_ENGINE="$$engine" NEARMETAL_TEST_SOURCE="$$source" cargo test --release --locked
-	$(NEARMETAL) internal engine --conformance
-	$(NEARMETAL) internal image --arch arm64
-	$(VENV)/bin/pytest tests
-	$(MAKE) lint
 
 lint: setup-test $(VENV)/installed $(DASHBOARD)/node_modules/installed
 	cargo fmt --all --check
@@ -47,6 +48,7 @@ lint: setup-test $(VENV)/installed $(DASHBOARD)/node_modules/installed
 	cd fuzz && cargo fmt --check && cargo clippy --locked --all-targets -- -D warnings
 	$(VENV)/bin/ruff check tests .ci
 	$(VENV)/bin/ruff format --check tests .ci
+	$(VENV)/bin/pytest --quiet tests/test_layout.py
 	cd $(DASHBOARD) && npm run --silent lint
 	shellcheck $(SHELL_SCRIPTS)
 

@@ -1,5 +1,6 @@
 """When VMs start and stop, and how requests wait for them."""
 
+import json
 import os
 import re
 import shutil
@@ -34,6 +35,21 @@ def own_store(home, model_file):
     for name in "ab":
         home.run("pull", shutil.copy(model_file, home.path / f"{name}.gguf"))
     return home
+
+
+def test_memory_limit_holds_for_all_the_clones_of_a_command(home, tmp_path):
+    configure(home, "memory_limit = '1MB'")
+    error = home.run("run", MODEL, "Hi", *QUICK, status=1).stderr
+    megabytes = int(re.search(r"needs (\d+) MB.*memory_limit", error)[1])
+    configure(home, f"memory_limit = '{megabytes + 1}MB'")
+
+    cases = tmp_path / "cases.jsonl"
+    cases.write_text('{"prompt": "Hi", "regex": ".", "max_tokens": 2}\n' * 2)
+    (report,) = json.loads(home.run("eval", cases, MODEL, "--json", *QUICK).stdout)
+    assert (report["parallel"], report["passed"]) == (1, 2)
+    # Each side fits alone, and the second to be up does not.
+    error = home.run("bench", MODEL, *QUICK, status=1).stderr
+    assert re.search(r"other VMs hold [1-9].*memory_limit", error)
 
 
 def test_room_for_one_model_and_requests_for_two(own_store):

@@ -7,7 +7,9 @@ import pytest
 import tomllib
 
 ROOT = Path(__file__).parent.parent
-CRATES = sorted(path.parent for top in ("crates", "guest") for path in (ROOT / top).rglob("Cargo.toml"))
+CRATES = sorted(
+    path.parent for top in ("crates", "guest") for path in (ROOT / top).rglob("Cargo.toml")
+)
 # A crate may depend on its own folder and on those before it.
 LAYERS = ["base", "compute", "data", "vm", "serve", "tools"]
 LARGEST_CYCLE = 3
@@ -78,8 +80,20 @@ def test_few_modules_import_each_other(crate):
 
 
 def test_no_crate_depends_on_a_higher_folder():
-    layer = {crate.name: LAYERS.index(crate.parent.name) for crate in CRATES if crate.parent.name != "guest"}
+    layer = {
+        crate.name: LAYERS.index(crate.parent.name)
+        for crate in CRATES
+        if crate.parent.name != "guest"
+    }
     for crate in CRATES:
         used = tomllib.loads((crate / "Cargo.toml").read_text()).get("dependencies", {})
         highest = layer.get(crate.name, LAYERS.index("compute"))
         assert [name for name in used if layer.get(name, 0) > highest] == [], crate.name
+
+
+def test_the_architecture_page_names_every_crate_and_opens_each_file_once():
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert [crate.name for crate in CRATES if f"`{crate.name}`" not in page] == []
+    files = re.findall(r"`(\S+\.rs)`", page)
+    assert len(files) == len(set(files)) > 0
+    assert [file for file in files if not (ROOT / file).is_file()] == []

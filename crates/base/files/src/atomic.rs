@@ -1,7 +1,8 @@
 //! Files that are seen whole or not at all, even after a power cut.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use crate::{At, Error};
@@ -42,6 +43,12 @@ pub fn create_parent(path: &Path) -> Result<&Path, Error> {
         .unwrap_or(Path::new("."));
     fs::create_dir_all(folder).at("create", folder)?;
     Ok(folder)
+}
+
+/// Makes a folder and its parents. Only the owner can enter those that are new.
+pub fn create_private(folder: &Path) -> Result<(), Error> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    made.at("create", folder)
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ mod lock;
 mod space;
 mod text;
 
-pub use atomic::{create_parent, rename_durably, write_atomic};
+pub use atomic::{create_parent, create_private, rename_durably, write_atomic};
 pub use error::{At, Error};
 pub use format::Format;
 pub use hash::sha256;

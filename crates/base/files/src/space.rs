@@ -15,6 +15,13 @@ pub struct Freed {
     pub bytes: u64,
 }
 
+impl Freed {
+    /// Deletes `path`.
+    pub fn remove(kind: &'static str, path: PathBuf) -> Result<Self, Error> {
+        remove(&path).map(|bytes| Self { kind, path, bytes })
+    }
+}
+
 /// What a folder holds, sorted. One that is absent holds nothing.
 pub fn children(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let entries = unless_absent(fs::read_dir(folder)).at("list", folder)?;

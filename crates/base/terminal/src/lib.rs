@@ -4,8 +4,10 @@
 
 mod log;
 mod progress;
+mod table;
 mod text;
 
 pub use log::init_log;
 pub use progress::Progress;
+pub use table::align;
 pub use text::{one_line, printable};

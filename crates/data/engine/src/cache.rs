@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use files::{At, Freed, Lock};
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use crate::Error;
@@ -38,7 +38,7 @@ impl Cache {
     ) -> Result<PathBuf, E> {
         static LEASES: Mutex<BTreeMap<PathBuf, Lock>> = Mutex::new(BTreeMap::new());
         let lease = Self::lease(&entry, what, make)?;
-        let mut leases = LEASES.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut leases = LEASES.lock();
         leases.insert(entry.clone(), lease);
         Ok(entry)
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use files::Freed;
 use ggml_sys::COMMIT;
+use strum::VariantArray;
 
 use crate::{Arch, Cache, Engine, Error, Programs, build, cache, image};
 
@@ -23,7 +24,10 @@ impl Cache {
     pub fn images(&self, engine: &Engine) -> Result<Vec<PathBuf>, Error> {
         // An incomplete kernel has no image.
         let images = |kernel: PathBuf| {
-            Arch::ALL.map(|arch| image::entry(self, engine, &kernel.join("kernel"), arch).ok())
+            Arch::VARIANTS
+                .iter()
+                .copied()
+                .map(move |arch| image::entry(self, engine, &kernel.join("kernel"), arch).ok())
         };
         let kernels = cache::entries(&self.path("kernels"))?;
         Ok(kernels.into_iter().flat_map(images).flatten().collect())

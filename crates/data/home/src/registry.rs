@@ -6,8 +6,6 @@
 //! vms/NAME/snapshots/TAG.snapshot
 //! ```
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use files::{At, Lock};
@@ -114,11 +112,7 @@ impl<'a> Registry<'a> {
         self.0.check_unused(name)?;
         let folder = self.folder(name);
         files::remove(&folder)?;
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&folder)
-            .at("create", &folder)?;
+        files::create_private(&folder)?;
         Ok(lock)
     }
 

@@ -1,7 +1,6 @@
 //! Private folders for sockets, which clean up after a `kill -9`.
 
-use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use files::{At, Error, Lock};
@@ -18,11 +17,7 @@ impl RunDir {
     /// Where a home's sockets and locks are. Only its owner can enter it.
     pub fn root(home: &Path) -> Result<PathBuf, Error> {
         let root = home.join("run");
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&root)
-            .at("create", &root)?;
+        files::create_private(&root)?;
         Ok(root)
     }
 

@@ -1,51 +1,28 @@
 //! What a user may choose about a VM.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use control::Kernels;
 use engine::Arch;
 use models::gguf::Header;
-use plan::{Runner, Setup};
+use plan::{DriverKind, Setup};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum DriverKind {
-    #[default]
-    Qemu,
-    Process,
-    Native,
-    Lume,
-}
-
-impl DriverKind {
-    pub const ALL: [Self; 4] = [Self::Qemu, Self::Process, Self::Native, Self::Lume];
-
-    /// Whether our device computes for its server.
-    pub fn has_device(self) -> bool {
-        matches!(self, Self::Qemu | Self::Process)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Qemu => "qemu",
-            Self::Process => "process",
-            Self::Native => "native",
-            Self::Lume => "lume",
-        }
-    }
-}
-
-impl fmt::Display for DriverKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
 /// The hardware that is asked for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 #[serde(rename_all = "lowercase")]
 pub enum DeviceKind {
     /// A GPU if one can be used, and otherwise the CPU.
@@ -54,19 +31,6 @@ pub enum DeviceKind {
     Cpu,
     Cuda,
     Metal,
-}
-
-impl DeviceKind {
-    pub const ALL: [Self; 4] = [Self::Auto, Self::Cpu, Self::Cuda, Self::Metal];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Cpu => "cpu",
-            Self::Cuda => "cuda",
-            Self::Metal => "metal",
-        }
-    }
 }
 
 /// How long a VM may go without a request before it is suspended.
@@ -138,14 +102,8 @@ const DEFAULT_GRAPH_TIMEOUT: Duration = Duration::from_secs(600);
 impl Settings {
     /// The settings as the planner takes them. Without a header they are those for any model.
     pub fn setup(&self, header: Option<&Header>) -> Setup {
-        let runner = match self.driver {
-            DriverKind::Qemu => Runner::Qemu,
-            DriverKind::Process => Runner::Process,
-            DriverKind::Native => Runner::Native,
-            DriverKind::Lume => Runner::Lume,
-        };
         let ctx = self.ctx(header.and_then(Header::context_length));
-        let mut setup = Setup::new(runner, ctx);
+        let mut setup = Setup::new(self.driver, ctx);
         setup.parallel = self.parallel();
         setup.threads = self.threads();
         setup.batch = header.map_or(setup.batch, |header| header.batch(ctx));

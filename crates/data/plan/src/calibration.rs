@@ -6,7 +6,7 @@ use files::{Error, Format, Lock};
 use serde::{Deserialize, Serialize};
 
 use crate::speed::DecodeStep;
-use crate::{Machine, ModelProfile, Processor, Runner, Setup, Source};
+use crate::{DriverKind, Machine, ModelProfile, Processor, Setup, Source};
 
 const FILE: &str = "calibration.json";
 const FORMAT: Format = Format {
@@ -35,7 +35,7 @@ pub struct Observation {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Calibration {
     hardware: String,
-    driver: Runner,
+    driver: DriverKind,
     #[serde(default)]
     has_own_kernels: bool,
     threads: u16,
@@ -59,7 +59,7 @@ impl Calibration {
         };
         let calibration = Self {
             hardware: seen.hardware,
-            driver: setup.runner,
+            driver: setup.driver,
             has_own_kernels: setup.has_own_kernels,
             threads: setup.threads,
             model: seen.model,
@@ -117,12 +117,12 @@ impl Calibrations {
     /// cost, which is then left as assumed.
     pub fn machine(&self, hardware: &str, processor: Processor, setup: &Setup) -> Option<Machine> {
         let runs = self.runs.iter().filter(|run| run.hardware == hardware);
-        let own = runs.clone().find(|run| run.driver == setup.runner);
+        let own = runs.clone().find(|run| run.driver == setup.driver);
         // Of runs that are equally unlike, this takes the first.
         let run = runs.min_by_key(|run| {
             (
                 run.has_own_kernels != setup.has_own_kernels,
-                run.driver != setup.runner,
+                run.driver != setup.driver,
             )
         })?;
         let mut machine = Machine::new(processor, Source::Measured.of(run.bandwidth));

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::quantization::Recipe;
 use crate::speed::DecodeStep;
-use crate::{Machine, Memory, ModelProfile, Processor, Runner, Setup, to_bytes};
+use crate::{DriverKind, Machine, Memory, ModelProfile, Processor, Setup, to_bytes};
 
 /// How the model will be used.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -120,7 +120,7 @@ fn fits(memory: &Memory, setup: &Setup, machine: &Machine) -> Option<bool> {
 /// Whether a device on the CPU would refuse the buffers. By default it may have half of the host.
 fn is_over_quota(memory: &Memory, setup: &Setup, machine: &Machine) -> bool {
     let quota = (setup.device_quota).or(machine.memory.map(|room| room.total_bytes / 2));
-    matches!(setup.runner, Runner::Qemu | Runner::Process)
+    matches!(setup.driver, DriverKind::Qemu | DriverKind::Process)
         && memory.card_share.is_none()
         && quota.is_some_and(|quota| memory.kv_bytes.saturating_add(memory.compute_bytes) > quota)
 }

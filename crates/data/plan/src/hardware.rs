@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{HostMemory, Runner};
+use crate::{DriverKind, HostMemory};
 
 /// The share of a CPU's measured bandwidth that Q4_K weights usually reach.
 const CPU_EFFICIENCY: f64 = 0.6;
@@ -96,7 +96,7 @@ impl Machine {
     }
 }
 
-impl Runner {
+impl DriverKind {
     /// The time that a token usually spends outside the device, until that has been measured.
     pub fn usual_fixed_ms(self, is_emulated: bool) -> Figure {
         Source::Assumed.of(match self {

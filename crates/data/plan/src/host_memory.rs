@@ -157,7 +157,7 @@ fn field(text: &str, name: &str) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Forecast, Load, Machine, ModelProfile, Processor, Runner, Setup, Source};
+    use crate::{DriverKind, Forecast, Load, Machine, ModelProfile, Processor, Setup, Source};
 
     const GIB: u64 = 1 << 30;
 
@@ -185,7 +185,7 @@ mod tests {
         };
         let (model, setup) = (
             ModelProfile::of_size(gib * GIB),
-            Setup::new(Runner::Qemu, 4096),
+            Setup::new(DriverKind::Qemu, 4096),
         );
         let plan = Forecast::new(&model, &setup, &machine, Load { vms: 1, depth: 0 });
         plan.fits.unwrap()

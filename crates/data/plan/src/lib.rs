@@ -29,7 +29,7 @@ pub use memory::Memory;
 pub use pressure::Pressure;
 pub use profile::ModelProfile;
 pub use quantization::gets_more_bits;
-pub use setup::{Runner, Setup};
+pub use setup::{DriverKind, Setup};
 pub use split::GpuSplit;
 
 /// The earlier states of a recurrent or sliding-window model that a slot keeps in guest memory.

@@ -4,7 +4,7 @@
 use serde::Serialize;
 
 use crate::profile::{Role, Weight};
-use crate::{CHECKPOINTS, GpuSplit, MIB, ModelProfile, Runner, Setup, to_bytes};
+use crate::{CHECKPOINTS, DriverKind, GpuSplit, MIB, ModelProfile, Setup, to_bytes};
 
 /// The memory of llama-server, without its tokenizer.
 const SERVER: f64 = 14.0 * MIB;
@@ -53,7 +53,7 @@ impl Memory {
         let compute = compute(model, setup);
         let guest = guest(model, setup);
 
-        let gpu = gpu.filter(|_| setup.runner != Runner::Lume);
+        let gpu = gpu.filter(|_| setup.driver != DriverKind::Lume);
         let free = |gpu: u64| to_bytes(gpu as f64 / vms - GPU_CONTEXT);
         let split = gpu.map(|gpu| GpuSplit::new(model, setup, free(gpu)));
         let card_share = split.map(|split| split.share);
@@ -67,15 +67,15 @@ impl Memory {
         let table = split.map_or(0.0, |split| split.share * split.table_bytes);
         let mapped = table + on_host * (weights - model.projector_bytes);
         let own = guest + context + on_host * model.projector_bytes;
-        let (shared, idle, growing) = match setup.runner {
-            Runner::Lume => (0.0, guest, 0.0),
+        let (shared, idle, growing) = match setup.driver {
+            DriverKind::Lume => (0.0, guest, 0.0),
             // Native llama-server repacks for itself, and clears its KV cache as it starts.
-            Runner::Native => (
+            DriverKind::Native => (
                 mapped,
                 own + repacked + on_host * kv,
                 growing - on_host * kv,
             ),
-            Runner::Qemu | Runner::Process => (mapped + repacked, own, growing),
+            DriverKind::Qemu | DriverKind::Process => (mapped + repacked, own, growing),
         };
         Self {
             weights_bytes: to_bytes(weights),
@@ -96,12 +96,12 @@ fn repacked(model: &ModelProfile, setup: &Setup) -> f64 {
     let is_copied = |weight: &&Weight| setup.repacks && weight.is_repacked(setup);
     let (copied, plain): (Vec<_>, Vec<_>) = model.weights.iter().partition(is_copied);
     let bytes = |weights: &[&Weight]| weights.iter().fold(0.0, |sum, it| sum + it.bytes);
-    match setup.runner {
-        Runner::Lume => 0.0,
+    match setup.driver {
+        DriverKind::Lume => 0.0,
         // The native loader reads the whole file in, and keeps it mapped.
-        Runner::Native => bytes(&copied),
+        DriverKind::Native => bytes(&copied),
         // An original is mapped only to gather rows from, or in a huge page with a plain neighbour.
-        Runner::Qemu | Runner::Process => {
+        DriverKind::Qemu | DriverKind::Process => {
             let tied = copied.iter().find(|weight| weight.role == Role::Tied);
             let edges = plain.len() as f64 * HUGE_PAGE;
             (tied.map_or(0.0, |tied| tied.bytes) + edges).min(bytes(&copied))
@@ -126,10 +126,10 @@ fn mask_row(model: &ModelProfile, setup: &Setup) -> f64 {
 fn guest(model: &ModelProfile, setup: &Setup) -> f64 {
     let server = SERVER + model.token_entries * TOKENIZER_ENTRY;
     let inputs = f64::from(setup.batch.min(setup.ctx)) * mask_row(model, setup);
-    match setup.runner {
-        Runner::Lume => MAC_GUEST_COPIES * model.bytes() + MAC_GUEST_BASE,
-        Runner::Qemu => VIRTUAL_MACHINE + DEVICE + server + inputs,
-        Runner::Process => DEVICE + server + inputs,
-        Runner::Native => server,
+    match setup.driver {
+        DriverKind::Lume => MAC_GUEST_COPIES * model.bytes() + MAC_GUEST_BASE,
+        DriverKind::Qemu => VIRTUAL_MACHINE + DEVICE + server + inputs,
+        DriverKind::Process => DEVICE + server + inputs,
+        DriverKind::Native => server,
     }
 }

@@ -6,19 +6,40 @@ use serde::{Deserialize, Serialize};
 /// llama.cpp's default number of tokens in one graph.
 const BATCH: u32 = 512;
 
-/// Where llama-server runs: one for each driver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Where llama-server runs.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    strum::Display,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 #[serde(rename_all = "lowercase")]
-pub enum Runner {
+pub enum DriverKind {
+    #[default]
     Qemu,
     Process,
     Native,
     Lume,
 }
 
+impl DriverKind {
+    /// Whether our device computes for its server.
+    pub fn has_device(self) -> bool {
+        matches!(self, Self::Qemu | Self::Process)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Setup {
-    pub runner: Runner,
+    pub driver: DriverKind,
     /// Tokens of context for each request.
     pub ctx: u32,
     pub parallel: u16,
@@ -38,9 +59,9 @@ pub struct Setup {
 
 impl Setup {
     /// One request at a time on one thread, with llama-server's defaults.
-    pub fn new(runner: Runner, ctx: u32) -> Self {
+    pub fn new(driver: DriverKind, ctx: u32) -> Self {
         Self {
-            runner,
+            driver,
             ctx,
             parallel: 1,
             threads: 1,

@@ -10,11 +10,11 @@ mod weights;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use engine::Cache;
 use files::{At, Error, Lock};
 use models::gguf::{Header, Writer};
+use parking_lot::Mutex;
 use serde::Serialize;
 
 pub use prune::prune;
@@ -88,7 +88,7 @@ impl Shape {
         let task = terminal::Progress::bytes(label, offset - start);
         let work = Mutex::new((pieces.into_iter(), task));
         let next = |done: usize| {
-            let (pieces, task) = &mut *work.lock().unwrap_or_else(PoisonError::into_inner);
+            let (pieces, task) = &mut *work.lock();
             task.advance(done as u64);
             pieces.next()
         };

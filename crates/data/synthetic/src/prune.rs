@@ -16,8 +16,7 @@ pub fn prune(cache: &Cache) -> Result<Vec<Freed>, files::Error> {
                 && let Some(_generator) = Lock::try_acquire(&path.with_extension("lock"))?
                 && let Some(_server) = Lock::try_exclusive(&path)?
             {
-                let (kind, bytes) = ("synthetic", files::remove(&path)?);
-                freed.push(Freed { kind, path, bytes });
+                freed.push(Freed::remove("synthetic", path)?);
             }
         }
     }

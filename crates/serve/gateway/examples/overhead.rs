@@ -14,18 +14,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use axum::body::Body;
 use axum::http::Request;
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
-use hyper::client::conn::http1::{SendRequest, handshake};
-use hyper_util::rt::TokioIo;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 
 const ROUNDS: usize = 1000;
 const STREAMS: usize = 500;
@@ -125,7 +123,8 @@ impl Drop for Gateway {
 }
 
 struct Client {
-    sender: SendRequest<Body>,
+    pool: net::Client,
+    url: String,
     key: String,
 }
 
@@ -138,31 +137,27 @@ struct Times {
 }
 
 impl Client {
-    async fn connect(address: SocketAddr, key: &str) -> Result<Self> {
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        let (sender, connection) = handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        Ok(Self {
-            sender,
-            key: key.into(),
-        })
+    fn new(address: SocketAddr, key: &str) -> Self {
+        let (url, key) = (format!("http://{address}/v1/chat/completions"), key.into());
+        Self {
+            pool: net::Client::new(false),
+            url,
+            key,
+        }
     }
 
     /// With no tokens, the answer is not streamed.
-    async fn ask(&mut self, tokens: usize, gap_ms: u64) -> Result<Times> {
+    async fn ask(&self, tokens: usize, gap_ms: u64) -> Result<Times> {
         let messages = [json!({"role": "user", "content": "word ".repeat(1000)})];
         let body = json!({
             "model": "mock", "messages": messages, "stream": tokens > 0, "max_tokens": tokens, "gap_ms": gap_ms,
         });
-        let request = Request::post("/v1/chat/completions")
-            .header(HOST, "localhost")
+        let request = Request::post(&self.url)
             .header(CONTENT_TYPE, "application/json")
             .header(AUTHORIZATION, format!("Bearer {}", self.key))
             .body(body.to_string().into())?;
-        self.sender.ready().await?;
         let asked = now_ms();
-        let mut response = self.sender.send_request(request).await?;
+        let mut response = self.pool.send(request).await.map_err(anyhow::Error::msg)?;
         ensure!(
             response.status() == 200,
             "the answer is {}",
@@ -190,10 +185,10 @@ impl Client {
 }
 
 /// Prints the medians, and returns the most that the gateway adds to one.
-async fn latency(mut clients: [Client; 2]) -> Result<f64> {
+async fn latency(clients: [Client; 2]) -> Result<f64> {
     let mut samples = [(); 3].map(|()| [Vec::new(), Vec::new()]);
     for _ in 0..ROUNDS {
-        for (side, client) in clients.iter_mut().enumerate() {
+        for (side, client) in clients.iter().enumerate() {
             let (whole, stream) = (client.ask(0, 0).await?, client.ask(3, 2).await?);
             let (sent, came) = stream.tokens[1];
             samples[0][side].push(whole.done - whole.asked);
@@ -222,11 +217,8 @@ async fn latency(mut clients: [Client; 2]) -> Result<f64> {
 
 async fn memory(gateway: &Gateway) -> Result<f64> {
     let before = gateway.peak_megabytes()?;
-    let mut clients = Vec::new();
-    for _ in 0..STREAMS {
-        clients.push(Client::connect(gateway.address, &gateway.key).await?);
-    }
-    let streams = try_join_all(clients.iter_mut().map(|client| client.ask(100, 100))).await?;
+    let clients = Vec::from_iter((0..STREAMS).map(|_| Client::new(gateway.address, &gateway.key)));
+    let streams = try_join_all(clients.iter().map(|client| client.ask(100, 100))).await?;
     let last_begun = streams
         .iter()
         .map(|times| times.tokens[0].1)
@@ -255,8 +247,8 @@ async fn main() -> Result<()> {
     let home = tempfile::tempdir()?;
     let gateway = Gateway::start(home.path(), direct)?;
 
-    let connect = |address| Client::connect(address, &gateway.key);
-    let added = latency([connect(direct).await?, connect(gateway.address).await?]).await?;
+    let connect = |address| Client::new(address, &gateway.key);
+    let added = latency([connect(direct), connect(gateway.address)]).await?;
     let megabytes = memory(&gateway).await?;
     ensure!(
         added < MAX_ADDED_MS,

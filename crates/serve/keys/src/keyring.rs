@@ -5,11 +5,12 @@ use std::fs::{File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use files::At;
 use ledger::Reader;
+use parking_lot::Mutex;
 
 use crate::key::{PREFIX, hash};
 use crate::limit::SlidingWindow;
@@ -74,19 +75,19 @@ impl Keyring {
             store: KeyStore::new(home),
             state: Mutex::default(),
         };
-        keyring.refresh(&mut keyring.lock())?;
+        keyring.refresh(&mut keyring.state.lock())?;
         Ok(keyring)
     }
 
     pub fn is_empty(&self) -> Result<bool, Error> {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         self.refresh(&mut state)?;
         Ok(state.by_hash.is_empty())
     }
 
     /// Finds the caller that has `secret`. Denies everyone while the store cannot be read.
     pub fn identify(&self, secret: Option<&str>, anonymous: Anonymous) -> Result<Caller, Denied> {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         let error = self.refresh(&mut state).err();
         let was_warned = std::mem::replace(&mut state.warned, error.is_some());
         if let Some(error) = error {
@@ -134,11 +135,10 @@ impl Keyring {
         let Caller::Key(key) = caller else {
             return None;
         };
-        Some(work(&key.name, self.lock().limiters.get_mut(&key.name)?))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        Some(work(
+            &key.name,
+            self.state.lock().limiters.get_mut(&key.name)?,
+        ))
     }
 
     /// Reloads the keys if the store has changed. Otherwise it costs one `stat`.

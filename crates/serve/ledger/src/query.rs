@@ -6,9 +6,22 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
+use strum::VariantArray;
 
-/// A field that requests can be grouped by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A field that requests can be grouped by. Except for the day, its name is a column of `kinds`.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum By {
     Client,
     Tag,
@@ -20,40 +33,13 @@ pub enum By {
     Outcome,
 }
 
-impl By {
-    pub const ALL: [Self; 8] = [
-        Self::Client,
-        Self::Tag,
-        Self::Vm,
-        Self::Model,
-        Self::Day,
-        Self::Target,
-        Self::Route,
-        Self::Outcome,
-    ];
-
-    /// The field's name. Except for the day, it is also a column of `kinds`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Client => "client",
-            Self::Tag => "tag",
-            Self::Vm => "vm",
-            Self::Model => "model",
-            Self::Day => "day",
-            Self::Target => "target",
-            Self::Route => "route",
-            Self::Outcome => "outcome",
-        }
-    }
-}
-
 impl FromStr for By {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_it = |by: &Self| by.name().eq_ignore_ascii_case(text.trim());
-        Self::ALL.into_iter().find(is_it).ok_or_else(|| {
-            let names = Self::ALL.map(Self::name).join(", ");
+        let is_it = |by: &&Self| by.into_str().eq_ignore_ascii_case(text.trim());
+        Self::VARIANTS.iter().find(is_it).copied().ok_or_else(|| {
+            let names = Vec::from_iter(Self::VARIANTS.iter().map(Self::into_str)).join(", ");
             format!("usage cannot be grouped by {text:?}; choose from {names}")
         })
     }
@@ -125,5 +111,5 @@ pub struct Figures {
 }
 
 fn as_fields<S: Serializer>(names: &[(By, Arc<str>)], out: S) -> Result<S::Ok, S::Error> {
-    out.collect_map(names.iter().map(|(by, name)| (by.name(), &**name)))
+    out.collect_map(names.iter().map(|(by, name)| (by.into_str(), &**name)))
 }

@@ -66,7 +66,8 @@ impl Reader {
                  AND kind IN (SELECT id FROM kinds WHERE client = ? AND outcome != ?)
                  ORDER BY started_ns",
             )?;
-            let mut rows = select.query(params![nanos(since), client, Outcome::Refused.name()])?;
+            let mut rows =
+                select.query(params![nanos(since), client, Outcome::Refused.into_str()])?;
             while let Some(row) = rows.next()? {
                 let started = from_nanos(row.get(0)?);
                 each(RequestUsage {

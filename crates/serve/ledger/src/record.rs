@@ -6,7 +6,8 @@ const MAX_NAME_CHARS: usize = 200;
 /// The cap on the token counts that a guest reports. It exceeds any context, and bounds the sums.
 const MAX_TOKENS: u64 = u32::MAX as u64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum Outcome {
     Ok,
     /// The client left before the end.
@@ -15,19 +16,6 @@ pub enum Outcome {
     Refused,
     /// The VM or the remote was at fault.
     Failed,
-}
-
-impl Outcome {
-    pub const ALL: [Self; 4] = [Self::Ok, Self::Cancelled, Self::Refused, Self::Failed];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::Cancelled => "cancelled",
-            Self::Refused => "refused",
-            Self::Failed => "failed",
-        }
-    }
 }
 
 /// One request. A name that is not known is empty.

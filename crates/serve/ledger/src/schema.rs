@@ -96,7 +96,7 @@ fn kind(db: &Transaction, record: &Record) -> rusqlite::Result<i64> {
         record.model,
         record.route,
         record.status,
-        record.outcome.name(),
+        record.outcome.into_str(),
     ];
     let known = db
         .prepare_cached(

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use rusqlite::{Connection, Row, params};
+use strum::VariantArray;
 
 use crate::time::nanos;
 use crate::{By, Day, Figures, Group, Outcome, Query, Usage};
@@ -121,7 +122,7 @@ impl Groups {
 fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, KindRow>, Vec<Names>)> {
     let column = |by: &By| match by {
         By::Day => ", ''".into(),
-        by => format!(", {}", by.name()),
+        by => format!(", {}", by.into_str()),
     };
     let columns: String = query.by.iter().map(column).collect();
     let mut select = db.prepare(&format!(
@@ -140,9 +141,10 @@ fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, KindR
                 all.push(names.clone());
                 all.len() - 1
             }),
-            outcome: Outcome::ALL
-                .into_iter()
-                .find(|known| known.name() == outcome)
+            outcome: Outcome::VARIANTS
+                .iter()
+                .copied()
+                .find(|known| known.into_str() == outcome)
                 .unwrap_or(Outcome::Failed),
             remote: row.get(2)?,
         };

@@ -1,11 +1,12 @@
 //! Queues records without blocking, and writes them on a thread of its own.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use files::At;
+use parking_lot::Mutex;
 use rusqlite::{Connection, TransactionBehavior};
 use serde::Serialize;
 use tokio::sync::oneshot;
@@ -46,14 +47,7 @@ enum Job {
     Flush(mpsc::Sender<()>),
 }
 
-#[derive(Clone, Debug, Default)]
-struct SharedHealth(Arc<Mutex<Health>>);
-
-impl SharedHealth {
-    fn lock(&self) -> MutexGuard<'_, Health> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+type SharedHealth = Arc<Mutex<Health>>;
 
 impl Ledger {
     /// Creates the home's ledger if it has none. Several processes may write to it at once.

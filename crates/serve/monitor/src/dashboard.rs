@@ -48,7 +48,7 @@ pub async fn state(
     let vms: Value = monitor.vms(&caller).await.into_iter().map(vm).collect();
     let mut ledger = monitor.0.ledger.health();
     ledger.error = cause(ledger.error, "the gateway's log");
-    let live = monitor.live();
+    let live = monitor.0.live.lock();
     let is_shown = |record: &&Record| caller.sees_only().is_none_or(|own| own == record.client);
     let produced = live.produced.iter().filter(|(vm, _)| may_see(&caller, vm));
     Json(json!({
@@ -73,7 +73,7 @@ fn request(record: &Record) -> Value {
         "output_tokens": record.output_tokens,
         "first_token_ms": record.first_token.map(ms),
         "duration_ms": ms(record.duration),
-        "outcome": record.outcome.name(),
+        "outcome": record.outcome.into_str(),
     })
 }
 

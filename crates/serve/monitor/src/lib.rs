@@ -10,13 +10,14 @@ mod page;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::get;
 use fleet::{Fleet, Status};
 use keys::Caller;
 use ledger::{Ledger, Record};
+use parking_lot::Mutex;
 
 pub use page::page;
 
@@ -55,7 +56,7 @@ impl Monitor {
     pub fn observe(&self, record: &Record) {
         let record = record.clone().bounded();
         self.0.requests.observe(&record);
-        let recent = &mut self.live().recent;
+        let recent = &mut self.0.live.lock().recent;
         if recent.len() == RECENT {
             recent.pop_front();
         }
@@ -64,7 +65,7 @@ impl Monitor {
 
     /// Counts output tokens as they are made.
     pub fn produced(&self, vm: &str, tokens: u64) {
-        let produced = &mut self.live().produced;
+        let produced = &mut self.0.live.lock().produced;
         match produced.get_mut(vm) {
             Some(total) => *total = total.saturating_add(tokens),
             None => drop(produced.insert(vm.into(), tokens)),
@@ -85,10 +86,6 @@ impl Monitor {
         let mut vms = vmm::blocking(move || monitor.0.fleet.statuses()).await;
         vms.retain(|vm| may_see(caller, &vm.name));
         vms
-    }
-
-    fn live(&self) -> MutexGuard<'_, Live> {
-        self.0.live.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

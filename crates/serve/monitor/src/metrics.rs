@@ -71,7 +71,7 @@ impl Requests {
     pub fn observe(&self, record: &Record) {
         let labels = &[record.client.as_str(), &record.vm];
         self.ended
-            .with_label_values(&[labels[0], labels[1], record.outcome.name()])
+            .with_label_values(&[labels[0], labels[1], record.outcome.into_str()])
             .inc();
         for (counter, tokens) in [
             (&self.input, record.input_tokens),
@@ -164,7 +164,7 @@ impl Set {
         for vm in vms {
             let name = &[vm.name.as_str()];
             state
-                .with_label_values(&[name[0], vm.phase.name()])
+                .with_label_values(&[name[0], vm.phase.into_str()])
                 .set(1.0);
             active.with_label_values(name).add(vm.active as f64);
             queued.with_label_values(name).add(vm.queued as f64);

@@ -74,7 +74,7 @@ pub fn this_machine(home: &Home, settings: &Settings, setup: &Setup) -> Result<M
     };
     if machine.fixed_ms.source == Source::Assumed {
         machine.fixed_ms = setup
-            .runner
+            .driver
             .usual_fixed_ms(accel::availability(settings.arch()).is_err());
     }
     Ok(Machine {

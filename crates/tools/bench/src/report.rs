@@ -102,7 +102,7 @@ pub struct Card {
     pub memory_bytes: u64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Conditions {
     pub nearmetal: &'static str,
     pub engine_commit: Option<String>,
@@ -135,30 +135,12 @@ impl Conditions {
     pub(crate) fn of_host(workload: Workload) -> Self {
         Self {
             nearmetal: env!("CARGO_PKG_VERSION"),
-            engine_commit: None,
-            model: None,
-            synthetic: None,
-            model_sha256: None,
-            model_bytes: None,
-            quantization: None,
-            url: None,
-            url_model: None,
-            card: None,
             cpu: platform::cpu_name(),
             cores: num_cpus::get(),
             memory_bytes: platform::total_memory(),
             kernel: system::kernel(),
-            driver: None,
-            accel: None,
-            kernels: None,
-            instructions: None,
-            qemu: None,
-            threads: None,
-            ctx: None,
-            parallel: None,
-            bandwidth_limit: None,
-            flags: Vec::new(),
             workload,
+            ..Self::default()
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::breakdown::Breakdown;
 /// More than the shortest prompt takes.
 const LEAST_DEPTH: u32 = 16;
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Workload {
     pub rounds: u32,
     /// Decoded by each client in each round.

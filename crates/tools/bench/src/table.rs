@@ -34,12 +34,7 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = |column: usize| self.0.iter().map(|row| row[column].chars().count()).max();
-        self.0.iter().try_for_each(|row| {
-            let pad = |(column, cell)| format!("{cell:0$}  ", width(column).unwrap_or(0));
-            let line: String = row.iter().enumerate().map(pad).collect();
-            writeln!(f, "{}", line.trim_end())
-        })
+        f.write_str(&terminal::align(&self.0, usize::MAX))
     }
 }
 
@@ -192,7 +187,7 @@ impl Report {
         ];
         let driver = [
             c.driver.map(|driver| driver.to_string()),
-            named("accel", c.accel.map(|accel| accel.name().into())),
+            named("accel", c.accel.map(|accel| accel.into_str().into())),
             named("QEMU", c.qemu.clone()),
             named("kernels", c.kernels.map(|kernels| kernels.to_string())),
             c.instructions.clone(),

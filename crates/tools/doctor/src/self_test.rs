@@ -193,7 +193,7 @@ impl Attempt {
             } => {
                 let (start, speed) = (tried.start_s, tried.decode_tok_s);
                 let mut facts = vec![format!("started in {start:.1} s, about {speed:.0} tok/s")];
-                facts.extend((tried.accel != Accel::None).then(|| tried.accel.name().into()));
+                facts.extend((tried.accel != Accel::None).then(|| tried.accel.into_str().into()));
                 if self.driver != DriverKind::Native {
                     let text = |same| {
                         if same {

@@ -53,18 +53,5 @@ pub fn table<const N: usize>(
         .into_iter()
         .chain(rows.into_iter().map(clean))
         .collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
-    });
-    rows.iter().try_for_each(|row| {
-        let text: String = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect();
-        line(text.trim_end())
-    })
+    write(terminal::align(&rows, N).as_bytes())
 }

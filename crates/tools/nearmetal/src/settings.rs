@@ -8,6 +8,7 @@ use clap::{Args, value_parser};
 use control::Kernels;
 use engine::Arch;
 use home::{DeviceKind, DriverKind, Idle, Settings, Span};
+use strum::VariantArray;
 
 use crate::WrongCall;
 
@@ -20,13 +21,13 @@ const MAX_MEMORY: ByteSize = ByteSize::tib(64);
 #[command(next_help_heading = "VM settings")]
 pub struct SettingsArgs {
     /// Where llama-server runs: in a Linux VM, in a jail on our device, in a jail on the hardware, or in a macOS VM [default: qemu]
-    #[arg(long, value_parser = one_of(DriverKind::ALL, DriverKind::name))]
+    #[arg(long, value_parser = one_of::<DriverKind>())]
     driver: Option<DriverKind>,
     /// What computes: a GPU if one can be used, or the one named [default: auto]
-    #[arg(long, value_parser = device())]
+    #[arg(long, value_parser = one_of::<DeviceKind>())]
     device: Option<DeviceKind>,
     /// Whose kernels compute: ours where we have them, or only llama.cpp's, for its very bits [default: auto]
-    #[arg(long, value_parser = kernels())]
+    #[arg(long, value_parser = one_of::<Kernels>())]
     kernels: Option<Kernels>,
     /// A prebuilt llama.cpp, or `current` for the pinned one
     #[arg(long, value_name = "DIR")]
@@ -35,7 +36,7 @@ pub struct SettingsArgs {
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// A Linux guest's instruction set; another than the host's is emulated [default: the host's]
-    #[arg(long, value_parser = arch())]
+    #[arg(long, value_parser = one_of::<Arch>())]
     arch: Option<Arch>,
     /// A macOS guest's system: IMAGE:TAG, `tahoe`, PRESET=FILE.ipsw, or a VM of Lume's [default: macos-tahoe-cua:26.5.2]
     #[arg(long)]
@@ -142,24 +143,18 @@ pub fn prebuilt(engine: Option<PathBuf>) -> Option<PathBuf> {
     engine.filter(|dir| dir.as_os_str() != "current")
 }
 
-pub fn device() -> impl TypedValueParser<Value = DeviceKind> {
-    one_of(DeviceKind::ALL, DeviceKind::name)
-}
-
-fn kernels() -> impl TypedValueParser<Value = Kernels> {
-    one_of(Kernels::ALL, Kernels::name)
-}
-
-pub fn arch() -> impl TypedValueParser<Value = Arch> {
-    one_of(Arch::ALL, Arch::name)
-}
-
-pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
-    all: [T; N],
-    name: fn(T) -> &'static str,
-) -> impl TypedValueParser<Value = T> {
-    let find = move |text: String| all.into_iter().find(|&kind| name(kind) == text);
-    PossibleValuesParser::new(all.map(name)).map(move |text| find(text).unwrap_or(all[0]))
+/// Parses an enum by its variants' names.
+pub fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantArray + Into<&'static str> + Copy + Send + Sync + 'static,
+{
+    let all = || T::VARIANTS.iter().copied();
+    let find = move |text: String| {
+        all()
+            .find(|&it| it.into() == text)
+            .ok_or("it is none of these")
+    };
+    PossibleValuesParser::new(all().map(Into::<&str>::into)).try_map(find)
 }
 
 /// A number of tokens that may be 0.

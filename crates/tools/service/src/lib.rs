@@ -17,7 +17,8 @@ pub use unit::Unit;
 
 const SERVICE: &str = "nearmetal.service";
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum Manager {
     Systemd,
     Launchd,
@@ -87,15 +88,6 @@ fn text(word: impl Into<OsString>) -> Result<String, BadArgument> {
 }
 
 impl Manager {
-    pub const ALL: [Self; 2] = [Self::Systemd, Self::Launchd];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Systemd => "systemd",
-            Self::Launchd => "launchd",
-        }
-    }
-
     /// The text of the service's file.
     pub fn render(self, unit: &Unit) -> String {
         match self {

@@ -1,12 +1,11 @@
 //! The names that a fleet answers to: the home's, and before those, the ones that only this process
 //! knows. Those are the files that `serve` was given, and clones.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use home::{Destination, Home, Idle, Registry, Remotes, Settings, Target};
+use parking_lot::Mutex;
 use scheduler::Scheduler;
-use vmm::lock;
 
 use crate::Error;
 
@@ -96,7 +95,8 @@ impl Catalog {
     }
 
     pub(crate) fn clone_entry(&self, id: &str) -> Option<(Target, CloneOptions)> {
-        lock(&self.clones)
+        self.clones
+            .lock()
             .iter()
             .find(|(target, _)| target.id() == id)
             .cloned()

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use home::{DriverKind, Target};
 use plan::units::show;
 use vmm::drivers::lume;
-use vmm::lock;
 
 use crate::vm::StartReason;
 use crate::{CloneOptions, Error, Fleet, Vm};
@@ -29,8 +28,8 @@ impl Fleet {
             ..target.clone()
         };
         let vm = self.create(&target, StartReason::Command, None);
-        lock(&self.catalog.clones).push((target, options));
-        self.start(&mut lock(&self.table), &vm);
+        self.catalog.clones.lock().push((target, options));
+        self.start(&mut self.table.lock(), &vm);
         VmClone {
             fleet: Arc::clone(self),
             vm,
@@ -100,8 +99,12 @@ impl VmClone {
 impl Drop for VmClone {
     fn drop(&mut self) {
         let (fleet, id) = (&self.fleet, self.id());
-        lock(&fleet.catalog.clones).retain(|(target, _)| target.id() != id);
+        fleet
+            .catalog
+            .clones
+            .lock()
+            .retain(|(target, _)| target.id() != id);
         fleet.vms_of(&id).iter().for_each(|vm| vm.stop());
-        lock(&fleet.table).vms.retain(|vm| vm.target.id() != id);
+        fleet.table.lock().vms.retain(|vm| vm.target.id() != id);
     }
 }

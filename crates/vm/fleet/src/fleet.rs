@@ -1,12 +1,12 @@
 //! The fleet itself: it starts, lists and stops VMs.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use home::{Config, Home, Registry, Settings, Target};
+use parking_lot::Mutex;
 use plan::Pressure;
 use scheduler::Scheduler;
-use vmm::lock;
 
 use crate::table::VmTable;
 use crate::vm::{AfterDrain, Failure, StartReason};
@@ -84,7 +84,7 @@ impl Fleet {
     }
 
     pub(crate) fn vms(&self) -> Vec<Arc<Vm>> {
-        lock(&self.table).vms.clone()
+        self.table.lock().vms.clone()
     }
 
     /// The VMs of that id, running or not, the latest last.
@@ -184,14 +184,15 @@ impl Fleet {
         let registry = Registry::new(self.home());
         let is_removed =
             |target: &Target| target.record.is_some() && !registry.exists(target.name());
-        lock(&self.table)
+        self.table
+            .lock()
             .vms
             .retain(|vm| !(vm.has_ended() && is_removed(&vm.target)));
     }
 
     /// Stops every VM, and blocks until their processes are gone. No VM starts after this.
     pub fn shut_down(&self) {
-        let was_closed = std::mem::replace(&mut lock(&self.table).is_closed, true);
+        let was_closed = std::mem::replace(&mut self.table.lock().is_closed, true);
         self.vms().iter().for_each(|vm| vm.stop());
         if self.is_public && !was_closed {
             Scheduler::remove_socket(&self.home().dir);

@@ -9,7 +9,7 @@ use home::{DriverKind, Home, Record, Registry, Target};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use vmm::snapshot::{self, Conditions, Draft, Manifest, Snapshot};
-use vmm::{SaveOptions, Saved, lock};
+use vmm::{SaveOptions, Saved};
 
 use crate::vm::{AfterDrain, StartReason};
 use crate::{Error, Fleet, QueuedRequest, SnapshotCache, tags};
@@ -331,7 +331,7 @@ impl NamedVm<'_> {
 
     /// A place in the VM's queue, if the VM serves, or is starting and then does. None is started.
     fn serving(self) -> Option<QueuedRequest> {
-        let vm = lock(&self.fleet.table).current(self.name, None)?;
+        let vm = self.fleet.table.lock().current(self.name, None)?;
         let queued = QueuedRequest::new(&vm, u16::MAX)?.ok()?;
         Handle::current().block_on(vm.ready()).ok().map(|()| queued)
     }
@@ -345,7 +345,7 @@ impl NamedVm<'_> {
                 .fleet
                 .create(&Target::from(record.clone()), reason, None);
             let _queued = QueuedRequest::new(&vm, 0);
-            self.fleet.start(&mut lock(&self.fleet.table), &vm);
+            self.fleet.start(&mut self.fleet.table.lock(), &vm);
             let ready = Handle::current().block_on(vm.ready());
             let ready = ready.map_err(|refusal| Error::NotReplaced {
                 name: self.name.into(),
@@ -353,7 +353,9 @@ impl NamedVm<'_> {
             });
             if let Err(error) = ready.and_then(|()| self.write(&record, base)) {
                 vm.stop();
-                lock(&self.fleet.table)
+                self.fleet
+                    .table
+                    .lock()
                     .vms
                     .retain(|other| !Arc::ptr_eq(other, &vm));
                 return Err(error);

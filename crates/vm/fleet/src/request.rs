@@ -6,7 +6,6 @@ use std::time::Duration;
 use home::Target;
 use tokio::net::UnixStream;
 use tokio::time::Instant;
-use vmm::lock;
 
 use crate::admission::Permits;
 use crate::vm::{AfterDrain, StartReason};
@@ -51,7 +50,7 @@ impl Fleet {
         target: &Target,
         reason: StartReason,
     ) -> Result<QueuedRequest, Refusal> {
-        let (mut table, mut failure) = (lock(&self.table), None);
+        let (mut table, mut failure) = (self.table.lock(), None);
         if let Some(current) = table.current(&target.id(), target.revision()) {
             if current.target.is_outdated_by(target) {
                 current.drain(AfterDrain::Stop, "its name now stands for something else");
@@ -104,7 +103,9 @@ impl QueuedRequest {
 
     /// Waits until the VM runs, and then for room in its server.
     async fn activate(self, size: RequestSize) -> Result<ActiveRequest, Refusal> {
+        let place = self.0.start_queue.lock().await;
         self.0.ready().await?;
+        drop(place);
         let admission = self
             .0
             .admission

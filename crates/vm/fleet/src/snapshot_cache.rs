@@ -78,12 +78,7 @@ impl SnapshotCache {
                 Err(error) => matches!(error, SnapshotError::Files(Error::Damaged { .. })),
             };
             if is_useless {
-                let bytes = files::remove(&path)?;
-                freed.push(Freed {
-                    kind: "snapshot",
-                    path,
-                    bytes,
-                });
+                freed.push(Freed::remove("snapshot", path)?);
             }
         }
         Ok(freed)

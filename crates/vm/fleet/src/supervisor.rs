@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use home::{DriverKind, Registry};
 use tokio::time::{Instant, sleep, timeout};
-use vmm::{Error, OnFailure, SaveOptions, Saved, Source, StartOptions, blocking, lock};
+use vmm::{Error, OnFailure, SaveOptions, Saved, Source, StartOptions, blocking};
 
 use crate::admission::Admission;
 use crate::vm::{AfterDrain, Failure, StartReason, State};
@@ -54,11 +54,13 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
     let (target, log) = (&vm.target, vm.instance.log());
     tracing::debug!(vm = target.id(), reason = ?vm.reason, "starting");
     if let Some(failure) = &vm.after {
-        log.announce(format_args!(
-            "Starting {} again, after: {}",
-            target.name(),
+        let name = target.name();
+        log.note(format_args!(
+            "Starting {name} again, after: {}",
             failure.cause
         ));
+        // The cause may quote the guest, which has seen prompts.
+        tracing::warn!("{name} has failed, and is started again; `nearmetal logs {name}` says why");
         sleep(failure.wait()).await;
     }
     memory::reserve(fleet, vm).await?;
@@ -155,7 +157,7 @@ async fn save(fleet: &Arc<Fleet>, vm: &Arc<Vm>, path: PathBuf, resumes: bool) ->
         vm.clone(),
     );
     blocking(move || {
-        let _saving = lock(&vm.saving);
+        let _saving = vm.saving.lock();
         let folder = path.parent().expect("a snapshot is in a folder").into();
         match vm.instance.save(SaveOptions {
             folder,
@@ -175,7 +177,6 @@ async fn save(fleet: &Arc<Fleet>, vm: &Arc<Vm>, path: PathBuf, resumes: bool) ->
 }
 
 fn end_state(vm: &Vm, error: Error, served_for: Option<Duration>) -> State {
-    // The cause may quote the guest, which has seen prompts, so it is not among the fields.
     tracing::debug!(vm = vm.target.id(), ?served_for, "ended");
     let earlier =
         (vm.after.as_ref()).filter(|_| served_for.is_none_or(|time| time < LAST_BACK_OFF));
@@ -194,7 +195,7 @@ fn end_state(vm: &Vm, error: Error, served_for: Option<Duration>) -> State {
 
 /// Replaces a VM that has crashed, unless a request has done so or the VM has been stopped.
 fn restart(fleet: &Arc<Fleet>, crashed: &Arc<Vm>) {
-    let mut table = lock(&fleet.table);
+    let mut table = fleet.table.lock();
     let current = table.current(&crashed.target.id(), None);
     if current.is_some_and(|vm| Arc::ptr_eq(&vm, crashed)) && crashed.demand().draining.is_none() {
         let vm = fleet.create(&crashed.target, StartReason::Restart, crashed.failure());

@@ -101,8 +101,7 @@ pub(crate) fn sweep_drafts(home: &Home) -> Result<Vec<Freed>, Error> {
             freed.extend(snapshot::sweep(&path)?);
             freed.extend(snapshot::sweep(&registry.snapshots_folder(name))?);
         } else {
-            let (kind, bytes) = ("draft", files::remove(&path)?);
-            freed.push(Freed { kind, path, bytes });
+            freed.push(Freed::remove("draft", path)?);
         }
     }
     Ok(freed)

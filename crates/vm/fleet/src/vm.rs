@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use home::Target;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
-use vmm::{Footprint, Instance, lock};
+use vmm::{Footprint, Instance};
 
 use crate::Refusal;
 use crate::admission::Admission;
@@ -95,6 +96,8 @@ pub struct Vm {
     pub(crate) demand: watch::Sender<Demand>,
     /// The VM's memory, once that has been found for it.
     pub(crate) footprint: OnceLock<Footprint>,
+    /// A fair lock, which keeps requests in their order while they wait for the start.
+    pub(crate) start_queue: tokio::sync::Mutex<()>,
     /// Set before the VM runs.
     pub(crate) admission: OnceLock<Admission>,
     /// Whether the VM is a replacement that has not been accepted yet, and so gets no requests.
@@ -125,6 +128,7 @@ impl Vm {
                 draining: None,
             }),
             footprint: OnceLock::new(),
+            start_queue: tokio::sync::Mutex::default(),
             admission: OnceLock::new(),
             saving: Mutex::default(),
         })
@@ -196,7 +200,7 @@ impl Vm {
     /// Kills the processes, and keeps `state` unless the VM has ended already. It blocks.
     pub(crate) fn end(&self, state: State) {
         self.instance.stop();
-        drop(lock(&self.saving));
+        drop(self.saving.lock());
         self.state.send_if_modified(|current| {
             let is_first = current.cause().is_none();
             if is_first {

@@ -13,13 +13,14 @@ use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use control::turn::TurnReport;
 use files::At;
 use home::{RunDir, Settings, SocketPath};
+use parking_lot::{Condvar, Mutex};
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use cores::Cores;
@@ -150,13 +151,9 @@ impl Scheduler {
 }
 
 impl Shared {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Starts a thread that listens to one device.
     fn add_device(self: &Arc<Self>, link: UnixStream) -> io::Result<()> {
-        let (mut state, link) = (self.state(), Arc::new(link));
+        let (mut state, link) = (self.state.lock(), Arc::new(link));
         if !state.has_timer {
             let shared = Arc::clone(self);
             Builder::new()
@@ -168,7 +165,7 @@ impl Shared {
         let (id, shared, its_link) = (state.last_id, Arc::clone(self), Arc::clone(&link));
         Builder::new().name("scheduler".into()).spawn(move || {
             drop(shared.read_notices(id, &its_link));
-            let mut state = shared.state();
+            let mut state = shared.state.lock();
             state.links.remove(&id);
             state.policy.leave(id);
             shared.decide(&mut state);
@@ -181,13 +178,13 @@ impl Shared {
     /// Returns when the device has gone, or has said something that makes no sense.
     fn read_notices(&self, id: u64, mut link: &UnixStream) -> io::Result<()> {
         let params = SchedParams::read_from_io(link)?;
-        self.state().policy.join(id, params, Instant::now());
+        self.state.lock().policy.join(id, params, Instant::now());
         let mut bytes = [0; size_of::<TurnReport>()];
         loop {
             link.read_exact(&mut bytes)?;
             let notice =
                 TurnReport::try_read_from_bytes(&bytes).or(Err(io::ErrorKind::InvalidData))?;
-            let mut state = self.state();
+            let mut state = self.state.lock();
             state.policy.on_notice(id, &notice, Instant::now());
             self.decide(&mut state);
         }
@@ -210,7 +207,7 @@ impl Shared {
     }
 
     fn run_timer(&self) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         while !state.links.is_empty() {
             if state
                 .deadline
@@ -219,11 +216,10 @@ impl Shared {
             {
                 self.decide(&mut state);
             }
-            let wait = state
-                .deadline
-                .map_or(Duration::MAX, |deadline| deadline - Instant::now());
-            let woken = self.deadline_moved.wait_timeout(state, wait);
-            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+            match state.deadline {
+                Some(deadline) => _ = self.deadline_moved.wait_until(&mut state, deadline),
+                None => self.deadline_moved.wait(&mut state),
+            }
         }
         state.has_timer = false;
     }

@@ -13,7 +13,10 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Log};
 
 /// What runs the guest's CPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 #[serde(rename_all = "lowercase")]
 pub enum Accel {
     Kvm,
@@ -27,18 +30,6 @@ pub enum Accel {
 }
 
 pub(crate) const KVM_DEVICE: &str = "/dev/kvm";
-
-impl Accel {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Kvm => "kvm",
-            Self::Hvf => "hvf",
-            Self::Vz => "vz",
-            Self::Emulated => "emulated",
-            Self::None => "none",
-        }
-    }
-}
 
 /// This host's hypervisor, and what people call it.
 pub const HYPERVISOR: (Accel, &str) = if cfg!(target_os = "macos") {

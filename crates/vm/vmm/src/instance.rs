@@ -3,13 +3,14 @@
 use std::fmt::Debug;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use control::Meter;
 use files::Lock;
 use futures_util::future::BoxFuture;
 use home::{Home, RunDir, Target};
+use parking_lot::Mutex;
 use tokio::net::UnixStream;
 
 use crate::drivers::{self, GuestSlot};
@@ -17,7 +18,7 @@ use crate::launch::Launch;
 use crate::process::{ProcessGroup, Stop};
 use crate::server::{START_TIMEOUT, Server};
 use crate::watchdog::Watchdog;
-use crate::{BootInfo, Error, Log, SaveOptions, Saved, StartOptions, blocking, engine, lock};
+use crate::{BootInfo, Error, Log, SaveOptions, Saved, StartOptions, blocking, engine};
 
 /// Each question costs an emulated guest time that it would rather spend on loading.
 const START_POLL: Duration = Duration::from_millis(50);
@@ -111,7 +112,7 @@ impl Processes {
         let (server, dir) = self.endpoint.get_or_init(|| (server, dir));
         let (engine, header) = (&engine(home, settings.engine.as_deref())?, &model.header()?);
         let (dir, locks) = (dir.path(), &self.locks);
-        lock(locks).extend(
+        locks.lock().extend(
             model
                 .lock_files()?
                 .into_iter()
@@ -191,7 +192,8 @@ impl Instance for Processes {
     }
 
     fn save(&self, options: SaveOptions) -> Result<Saved, Error> {
-        lock(&self.guest)
+        self.guest
+            .lock()
             .as_mut()
             .ok_or(Error::Stopped)?
             .save(options)
@@ -200,8 +202,8 @@ impl Instance for Processes {
     fn stop(&self) {
         self.group.stop(Stop::Asked);
         // This frees the guest's memory, and waits for a snapshot that is being written.
-        lock(&self.guest).take();
-        lock(&self.locks).clear();
+        self.guest.lock().take();
+        self.locks.lock().clear();
         if let Some((_, dir)) = self.endpoint.get() {
             drop(std::fs::remove_dir_all(dir.path()));
         }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use control::Kernels;
 use engine::Engine;
@@ -11,13 +11,14 @@ use files::Lock;
 use home::{DeviceKind, Home, Settings, Target};
 use models::Model;
 use models::gguf::Header;
+use parking_lot::Mutex;
 use plan::Setup;
 use scheduler::Scheduler;
 
 use crate::gpu::{Effort, Hardware};
 use crate::process::ProcessGroup;
 use crate::server::Server;
-use crate::{Accel, Error, lock};
+use crate::{Accel, Error};
 
 /// What a start needs besides its target.
 #[derive(Debug)]
@@ -113,7 +114,7 @@ impl Launch<'_> {
     /// Says what computes: in the VM's log, and to the user unless that is no news.
     pub fn report(&self, choice: &impl Display) {
         static LAST: Mutex<String> = Mutex::new(String::new());
-        let (text, mut last) = (format!("Computing {choice}"), lock(&LAST));
+        let (text, mut last) = (format!("Computing {choice}"), LAST.lock());
         self.group.log.note(&text);
         if *last != text && self.settings.device != DeviceKind::Cpu {
             tracing::info!("{text}");

@@ -36,8 +36,6 @@ pub use prepare::{check, prepare, warn_of_missing_protections};
 pub use server::{MEDIA_BYTES, text_budget};
 pub use tools::{engine, pull};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 /// Runs `work` off the runtime's one thread, which carries every stream's tokens.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await {
@@ -46,9 +44,4 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
         // The runtime is shutting down, and is about to drop this task too.
         Err(_) => std::future::pending().await,
     }
-}
-
-/// Locks `mutex`, even after a panic: one VM's fault must not stop the others.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,10 +2,12 @@
 
 use std::io::PipeWriter;
 use std::process::{Child, Command, ExitStatus};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::{Error, Log, lock};
+use parking_lot::{Condvar, Mutex};
+
+use crate::{Error, Log};
 
 /// When one process ends, how long the others get to end by themselves and say why.
 const GRACE: Duration = Duration::from_millis(200);
@@ -48,10 +50,6 @@ impl ProcessGroup {
         })
     }
 
-    fn members(&self) -> MutexGuard<'_, Members> {
-        lock(&self.members)
-    }
-
     /// Starts a process, whose output goes to the log under `role`.
     pub fn spawn(
         self: &Arc<Self>,
@@ -83,7 +81,7 @@ impl ProcessGroup {
         spawn: impl FnOnce(PipeWriter) -> Result<Child, Error>,
     ) -> Result<(), Error> {
         let (output, writer) = std::io::pipe()?;
-        let mut members = self.members();
+        let mut members = self.members.lock();
         members.check()?;
         let child = spawn(writer)?;
         let (group, pid) = (Arc::clone(self), child.id());
@@ -97,7 +95,8 @@ impl ProcessGroup {
             .spawn(move || {
                 group.log.drain(role, output);
                 group
-                    .members()
+                    .members
+                    .lock()
                     .list
                     .iter_mut()
                     .filter(|member| member.child.id() == pid)
@@ -110,10 +109,8 @@ impl ProcessGroup {
     /// Runs one process to its end, in a group that has no other.
     pub fn run(self: &Arc<Self>, role: &'static str, command: jail::Command) -> Result<(), Error> {
         self.spawn(role, command)?;
-        let ended = self
-            .changed
-            .wait_while(self.members(), |members| members.are_running());
-        let mut members = ended.unwrap_or_else(PoisonError::into_inner);
+        let mut members = self.members.lock();
+        (self.changed).wait_while(&mut members, |members| members.are_running());
         members.check()?;
         let status = members.list.remove(0).child.wait()?;
         match status.code() {
@@ -124,7 +121,8 @@ impl ProcessGroup {
     }
 
     pub fn pids(&self) -> Vec<u32> {
-        self.members()
+        self.members
+            .lock()
             .list
             .iter()
             .map(|member| member.child.id())
@@ -133,18 +131,13 @@ impl ProcessGroup {
 
     /// Waits for `time`, unless the group ends first: then it kills what is left, and says why.
     pub fn wait(&self, time: Duration) -> Result<(), Error> {
-        let wait_while = |time, condition: fn(&mut Members) -> bool| {
-            self.changed
-                .wait_timeout_while(self.members(), time, condition)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0
-        };
-        if wait_while(time, |members| members.are_running()).are_running() {
+        let mut members = self.members.lock();
+        (self.changed).wait_while_for(&mut members, |members| members.are_running(), time);
+        if members.are_running() {
             return Ok(());
         }
-        let mut members = wait_while(GRACE, |members| {
-            members.list.iter().any(|member| !member.ended)
-        });
+        let is_ending = |members: &mut Members| members.list.iter().any(|member| !member.ended);
+        self.changed.wait_while_for(&mut members, is_ending, GRACE);
         members.check()?;
         // A device that ends well has only lost its guest, so a failure is the better explanation.
         let ended = members.kill().into_iter();
@@ -157,7 +150,7 @@ impl ProcessGroup {
 
     /// Fails if the group has been stopped.
     pub fn check(&self) -> Result<(), Error> {
-        self.members().check()
+        self.members.lock().check()
     }
 
     fn ended(&self, role: &str, status: ExitStatus) -> Error {
@@ -175,18 +168,18 @@ impl ProcessGroup {
 
     /// Hands the members over, so that their end is no longer the group's.
     pub fn release(&self) -> Vec<(&'static str, Child)> {
-        let members = std::mem::take(&mut self.members().list).into_iter();
+        let members = std::mem::take(&mut self.members.lock().list).into_iter();
         members.map(|member| (member.role, member.child)).collect()
     }
 
     /// Kills the members, so that others can be tried.
     pub fn clear(&self) {
-        self.members().kill();
+        self.members.lock().kill();
     }
 
     /// Kills the members for good. When this returns they are gone.
     pub fn stop(&self, why: Stop) {
-        let mut members = self.members();
+        let mut members = self.members.lock();
         members.stopped.get_or_insert(why);
         members.kill();
         self.changed.notify_all();

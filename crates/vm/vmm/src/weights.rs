@@ -9,9 +9,10 @@ use engine::{Cache, CacheKey, Engine};
 use files::{At, Lock};
 use models::gguf::Header;
 
+use crate::Error;
 use crate::launch::Launch;
-use crate::{Error, lock};
 use control::Job;
+use strum::VariantArray;
 
 /// The folder of the cache that has a folder of [`versions`] for each file and engine.
 pub const PACKS: &str = "packs";
@@ -27,7 +28,7 @@ pub(crate) fn attachments(
         if let Some(kernels) = packed_for.filter(|_| launch.settings.repacks()) {
             let (file, lease) = repacked(launch, &path, kernels)?;
             pack = Some(file);
-            lock(launch.locks).push(lease);
+            launch.locks.lock().push(lease);
         }
         attachments.push(Attachment { path, pack });
     }
@@ -45,7 +46,11 @@ pub fn versions(cache: &Cache, engine: &Engine, shard: &Path) -> PathBuf {
 /// The entries for what is at `shard` now, one for each kind of kernels. None if it cannot be read.
 pub fn packs(cache: &Cache, engine: &Engine, shard: &Path) -> Vec<PathBuf> {
     let entry = |kernels| pack(cache, engine, shard, kernels).ok();
-    Kernels::ALL.into_iter().filter_map(entry).collect()
+    Kernels::VARIANTS
+        .iter()
+        .copied()
+        .filter_map(entry)
+        .collect()
 }
 
 fn pack(cache: &Cache, engine: &Engine, shard: &Path, kernels: Kernels) -> Result<PathBuf, Error> {
@@ -53,7 +58,7 @@ fn pack(cache: &Cache, engine: &Engine, shard: &Path, kernels: Kernels) -> Resul
         .key()?
         .file(shard)?
         .bytes(engine::cpu_flags())
-        .bytes(kernels.name())
+        .bytes(kernels.into_str())
         .bytes(PACK_LAYOUT.to_le_bytes())
         .bytes(PACK_MAGIC);
     Ok(versions(cache, engine, shard).join(version.name()))

@@ -147,7 +147,8 @@ fn a_damaged_node_is_refused_or_writes_only_its_result() {
         failure_persistence: None,
         ..ProptestConfig::with_cases(CASES)
     };
-    let guests = Kernels::ALL.map(|kernels| Guest::with(kernels, Vec::new()).unwrap());
+    let guests =
+        [Kernels::Auto, Kernels::Engine].map(|kernels| Guest::with(kernels, Vec::new()).unwrap());
     let (guests, ran) = (RefCell::new(guests), RefCell::new(Vec::new()));
     let outcome = TestRunner::new(config).run(&cases, |(op, changes, index)| {
         let mut graph = sample(op).unwrap();

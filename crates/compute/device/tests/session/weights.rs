@@ -10,6 +10,7 @@ use device::pack;
 use ggml_sys::Op;
 use ggml_sys::Type::{F32, I32, Q4_0};
 use ggml_sys::backend::USAGE_COMPUTE;
+use strum::VariantArray;
 use tempfile::TempDir;
 use wire::message::{CopyBytes, Fill, Load, SetUsage};
 
@@ -224,7 +225,7 @@ fn a_file_is_never_written() {
 
 #[test]
 fn a_repacked_product_agrees_with_the_plain_one() {
-    for kernels in Kernels::ALL {
+    for &kernels in Kernels::VARIANTS {
         let model = Model::new(VALUES, kernels);
         assert_multiplies(&mut model.guest(None).unwrap(), VALUES);
         assert_multiplies(&mut model.packed_guest(), VALUES);
@@ -233,7 +234,7 @@ fn a_repacked_product_agrees_with_the_plain_one() {
 
 #[test]
 fn one_weight_is_multiplied_from_the_pack_and_gathered_from_the_file() {
-    for kernels in Kernels::ALL {
+    for &kernels in Kernels::VARIANTS {
         let mut guest = Model::new(OTHERS, kernels).packed_guest();
         let mut graph = product(&mut guest, 1);
         let ids = guest.input(&mut graph, I32, &[1], &[5]);
@@ -248,7 +249,7 @@ fn one_weight_is_multiplied_from_the_pack_and_gathered_from_the_file() {
 
 #[test]
 fn a_weight_in_another_shape_comes_from_the_file() {
-    for kernels in Kernels::ALL {
+    for &kernels in Kernels::VARIANTS {
         let mut guest = Model::new(OTHERS, kernels).packed_guest();
         let mut graph = Builder::default();
         let taller = graph.weight(Q4_0, &[COLUMNS, 2 * ROWS]);
@@ -275,7 +276,7 @@ fn the_top_rows_of_a_weight_come_from_our_pack() {
 
 #[test]
 fn repacked_experts_are_in_range_and_named_once() {
-    for kernels in Kernels::ALL {
+    for &kernels in Kernels::VARIANTS {
         let mut guest = Model::new(OTHERS, kernels).packed_guest();
         let mut graph = Builder::default();
         let stack = graph.weight(Q4_0, &[COLUMNS, ROWS, EXPERTS]);
@@ -328,7 +329,7 @@ fn a_damaged_pack_is_named() {
 
 #[test]
 fn a_damaged_entry_leaves_its_weight_to_the_file() {
-    for kernels in Kernels::ALL {
+    for &kernels in Kernels::VARIANTS {
         const ENTRY: usize = 56;
         let model = Model::new(OTHERS, kernels);
         assert_multiplies(&mut model.packed_guest(), OTHERS);

@@ -73,7 +73,10 @@ impl Kernel {
     /// The kernel at `path`. Its modules are in `../lib/modules` from its folder, or the host's.
     pub fn at(cache: &Cache, path: &Path, arch: Arch) -> Result<Self, Error> {
         let path = path.canonicalize().at("read the kernel", path)?;
-        let name = CacheKey::default().file(&path)?.bytes(arch.name()).name();
+        let name = CacheKey::default()
+            .file(&path)?
+            .bytes(arch.into_str())
+            .name();
         let dir = Cache::ensure(cache.path("kernels").join(name), WAITING_FOR, |dir| {
             extract(&path, arch, dir)
         })?;
@@ -151,12 +154,14 @@ fn extract(path: &Path, arch: Arch, out: &Path) -> Result<(), Error> {
 
 #[cfg(test)]
 mod tests {
+    use strum::VariantArray;
+
     use super::*;
 
     #[test]
     fn a_file_that_is_no_kernel_is_refused() {
         let root = tempfile::tempdir().unwrap();
-        for arch in Arch::ALL {
+        for &arch in Arch::VARIANTS {
             let refusal = Kernel::at(&Cache::new(root.path().into()), "/bin/sh".as_ref(), arch);
             assert!(matches!(refusal, Err(Error::NotKernel(..))), "{refusal:?}");
         }

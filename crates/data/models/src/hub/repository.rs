@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use files::At;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
@@ -11,6 +12,13 @@ use sha2::{Digest, Sha256};
 use super::file::{FileInfo, RemoteFile, is_hex};
 use super::{Error, Hub};
 
+/// What is escaped in a file's path.
+const PATH: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'/')
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'~');
 /// The limit on a response read into memory: a page of a listing, or a file like `tokenizer.json`.
 const MAX_DOCUMENT_BYTES: u64 = 64 << 20;
 /// The limit on a listing's pages. The hub lists a thousand files a page.
@@ -169,7 +177,7 @@ impl<'a> Repository<'a> {
     }
 
     fn route(&self, file: &RemoteFile) -> String {
-        let path = percent_encode(&file.path);
+        let path = utf8_percent_encode(&file.path, PATH);
         format!("{}/resolve/{}/{path}", self.name, self.revision)
     }
 
@@ -205,15 +213,4 @@ impl TreeEntry {
         let info = FileInfo::new(self.size, self.lfs.as_ref().map(|lfs| lfs.oid.as_str()));
         RemoteFile::new(self.path, Some(info)).filter(|_| self.r#type == "file")
     }
-}
-
-fn percent_encode(path: &str) -> String {
-    let encode = |byte: u8| {
-        if byte.is_ascii_alphanumeric() || b"/-_.~".contains(&byte) {
-            char::from(byte).to_string()
-        } else {
-            format!("%{byte:02X}")
-        }
-    };
-    path.bytes().map(encode).collect()
 }

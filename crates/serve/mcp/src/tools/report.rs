@@ -102,7 +102,7 @@ impl Question {
             let parse_time = text.as_deref().map(ledger::parse_time).transpose();
             parse_time.map_err(|rule| format!("`{name}` is wrong: {rule}"))
         };
-        let by = self.by.unwrap_or(vec![By::Client.name().into()]);
+        let by = self.by.unwrap_or(vec![By::Client.into_str().into()]);
         let by: Result<Vec<By>, _> = by.iter().map(|by| by.parse()).collect();
         Ok(Query {
             since: parse_time("since", self.since)?,

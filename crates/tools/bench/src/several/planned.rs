@@ -47,7 +47,7 @@ impl Planned {
             .unwrap_or_else(|| Machine::new(processor, Source::Measured.of(probe.bytes_per_s)));
         if machine.fixed_ms.source == Source::Assumed {
             let is_emulated = side_info.accel == Some(vmm::Accel::Emulated);
-            machine.fixed_ms = setup.runner.usual_fixed_ms(is_emulated);
+            machine.fixed_ms = setup.driver.usual_fixed_ms(is_emulated);
         }
 
         let work = &conditions.workload;

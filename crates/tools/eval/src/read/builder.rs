@@ -145,7 +145,7 @@ impl Builder {
 }
 
 fn must_be(field: Field, rule: &'static str) -> Fault {
-    let field = field.name();
+    let field = field.into_str();
     Fault::Type { field, rule }
 }
 

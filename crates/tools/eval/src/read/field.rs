@@ -1,10 +1,12 @@
 //! The fields of a case: the names of columns and keys, and the values that they may hold.
 
 use serde_json::Value;
+use strum::VariantArray;
 
 use crate::Fault;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Field {
     Prompt,
     System,
@@ -22,28 +24,6 @@ const METADATA_SUFFIXES: [&str; 6] = ["note", "notes", "comment", "id", "name", 
 const MAX_NAME_BYTES: usize = 64;
 
 impl Field {
-    const ALL: [Self; 7] = [
-        Self::Prompt,
-        Self::System,
-        Self::MaxTokens,
-        Self::Equals,
-        Self::Contains,
-        Self::Regex,
-        Self::Schema,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Prompt => "prompt",
-            Self::System => "system",
-            Self::MaxTokens => "max_tokens",
-            Self::Equals => "equals",
-            Self::Contains => "contains",
-            Self::Regex => "regex",
-            Self::Schema => "schema",
-        }
-    }
-
     pub fn is_expectation(self) -> bool {
         !matches!(self, Self::Prompt | Self::System | Self::MaxTokens)
     }
@@ -53,7 +33,10 @@ impl Field {
         match words(name).concat().as_str() {
             "systemprompt" => Some(Self::System),
             "maxtokens" => Some(Self::MaxTokens),
-            name => Self::ALL.into_iter().find(|field| field.name() == name),
+            name => Self::VARIANTS
+                .iter()
+                .copied()
+                .find(|field| field.into_str() == name),
         }
     }
 
@@ -64,8 +47,8 @@ impl Field {
             return None;
         }
         let whole = words.concat();
-        Self::ALL.into_iter().find(|field| {
-            let meant = field.name().replace('_', "");
+        Self::VARIANTS.iter().copied().find(|field| {
+            let meant = field.into_str().replace('_', "");
             let is_near = |word: &String| strsim::osa_distance(word, &meant) <= 1;
             let is_part = || words.iter().any(is_near) || whole.ends_with(&meant);
             is_near(&whole) || (field.is_expectation() && is_part())
@@ -78,10 +61,10 @@ impl Field {
         for name in names {
             let field = Self::named(name);
             if let Some(twice) = field.filter(|_| fields.contains(&field)) {
-                return Err(Fault::Duplicate(twice.name()));
+                return Err(Fault::Duplicate(twice.into_str()));
             }
             if let (None, Some(meant)) = (field, Self::misspelt_as(name)) {
-                let (name, meant) = (name.into(), meant.name());
+                let (name, meant) = (name.into(), meant.into_str());
                 return Err(Fault::Misspelt { name, meant });
             }
             fields.push(field);

@@ -92,7 +92,7 @@ fn raw_case(pairs: Vec<(String, &RawValue)>) -> Result<RawCase, Fault> {
 }
 
 fn value(field: Field, json: &str) -> Result<FieldValue, Fault> {
-    let invalid = |error| Fault::Json(format!("{error} of {}", field.name()));
+    let invalid = |error| Fault::Json(format!("{error} of {}", field.into_str()));
     Ok(match json.as_bytes() {
         [b'{', ..] => FieldValue::Object(serde_json::from_str(json).map_err(invalid)?),
         [b'[', ..] => {

@@ -45,7 +45,7 @@ pub struct Install {
 
 #[derive(Debug, Args)]
 pub struct Choice {
-    #[arg(long, value_parser = one_of(Manager::ALL, Manager::name), default_value = if cfg!(target_os = "macos") { "launchd" } else { "systemd" })]
+    #[arg(long, value_parser = one_of::<Manager>(), default_value = if cfg!(target_os = "macos") { "launchd" } else { "systemd" })]
     manager: Manager,
 }
 

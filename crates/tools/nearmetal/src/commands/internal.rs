@@ -30,7 +30,7 @@ pub enum Command {
     Kernel,
     /// Make a Linux guest's image, and print the paths of its kernel and its initramfs
     Image {
-        #[arg(long, value_parser = settings::arch())]
+        #[arg(long, value_parser = settings::one_of::<Arch>())]
         arch: Option<Arch>,
     },
     /// Copy the engine and the guest's image to where a package's program looks for them
@@ -44,7 +44,7 @@ pub enum Command {
     Metal { log: PathBuf },
     /// Run one of llama.cpp's test programs against the device
     Attach {
-        #[arg(long, default_value = "cpu", value_parser = settings::device())]
+        #[arg(long, default_value = "cpu", value_parser = settings::one_of::<DeviceKind>())]
         device: DeviceKind,
         /// A prebuilt engine that holds the suite
         #[arg(long)]
@@ -94,7 +94,9 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
         }
         Command::Metal { log } => {
             let text = std::fs::read(&log).at("read", &log)?;
-            output::line(lume::metal::Gpu::from_log(&String::from_utf8_lossy(&text)))?;
+            output::line(lume::metal::GpuLevel::from_log(&String::from_utf8_lossy(
+                &text,
+            )))?;
         }
         Command::Attach {
             device,

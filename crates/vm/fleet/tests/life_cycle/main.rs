@@ -9,7 +9,7 @@ mod restarts;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleet::{ActiveRequest, Catalog, Fleet, Phase, Refusal, RequestSize};
+use fleet::{ActiveRequest, Catalog, Fleet, Refusal, RequestSize};
 use home::{Config, Home, Settings, Target};
 use models::{Model, Task};
 use tempfile::TempDir;
@@ -72,7 +72,7 @@ impl World {
 
     /// The rows of `ps`, such as `a running, b suspended`.
     fn ps(&self) -> String {
-        let row = |vm: fleet::Status| format!("{} {}", vm.name, Phase::name(vm.phase));
+        let row = |vm: fleet::Status| format!("{} {}", vm.name, vm.phase.into_str());
         Vec::from_iter(self.fleet.statuses().into_iter().map(row)).join(", ")
     }
 }

@@ -8,10 +8,10 @@ pub mod qemu;
 
 use std::fmt::Debug;
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 use files::At;
 use home::{DriverKind, Home, Settings};
+use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 
 use crate::launch::Launch;

@@ -1,9 +1,9 @@
 //! A snapshot that is being written. It gets its name only when it is whole.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use files::{At, Freed, Lock};
@@ -30,7 +30,7 @@ pub struct Draft {
 impl Draft {
     /// Starts a draft. Only its owner can read it, or enter the folders that this makes.
     pub fn new(folder: &Path, limit: u64) -> Result<Self, Error> {
-        make_private(folder)?;
+        files::create_private(folder)?;
         sweep(folder)?;
         let file = loop {
             let file =
@@ -131,7 +131,7 @@ impl Write for Draft {
 /// their blocks, unless the file system has no hard links.
 pub fn link(from: &Path, to: &Path) -> Result<(), Error> {
     let folder = to.parent().expect("a snapshot is in a folder");
-    make_private(folder)?;
+    files::create_private(folder)?;
     let make = |draft: &Path| match fs::hard_link(from, draft) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
             fs::copy(from, draft).map(drop)
@@ -145,11 +145,6 @@ pub fn link(from: &Path, to: &Path) -> Result<(), Error> {
     Ok(files::rename_durably(draft.at("create", to)?.path(), to)?)
 }
 
-fn make_private(folder: &Path) -> Result<(), files::Error> {
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-    made.at("create", folder)
-}
-
 /// Removes the drafts whose writers were killed.
 pub fn sweep(folder: &Path) -> Result<Vec<Freed>, files::Error> {
     let mut freed = Vec::new();
@@ -158,12 +153,7 @@ pub fn sweep(folder: &Path) -> Result<Vec<Freed>, files::Error> {
         if name.starts_with(PREFIX.as_bytes())
             && let Ok(Some(_seized)) = Lock::try_exclusive(&path)
         {
-            let bytes = files::remove(&path)?;
-            freed.push(Freed {
-                kind: "draft",
-                path,
-                bytes,
-            });
+            freed.push(Freed::remove("draft", path)?);
         }
     }
     Ok(freed)

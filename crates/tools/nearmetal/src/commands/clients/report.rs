@@ -10,7 +10,7 @@ use ledger::{By, Figures, Group, Money, Prices, Query, Saving, Usage, thousands}
 use serde::Serialize;
 use serde_json::json;
 
-use terminal::one_line;
+use terminal::{align, one_line};
 
 const FIGURES: [&str; 9] = [
     "REQUESTS",
@@ -64,7 +64,7 @@ impl<'a> Report<'a> {
         let samples = [json!(self.total), json!(self.saving())];
         let fields = samples.iter().filter_map(|sample| sample.as_object());
         let fields = fields.flat_map(|sample| sample.keys().map(String::as_str));
-        csv.write_record(self.by.iter().map(|by| by.name()).chain(fields))?;
+        csv.write_record(self.by.iter().map(|by| by.into_str()).chain(fields))?;
         for Row { group, saving } in &self.rows {
             let names: Vec<_> = group.names.iter().map(as_text).collect();
             csv.serialize((names, &group.figures, saving.as_slice()))?;
@@ -73,7 +73,7 @@ impl<'a> Report<'a> {
     }
 
     pub fn table(&self) -> String {
-        let names = self.by.iter().map(|by| by.name().to_uppercase().into());
+        let names = self.by.iter().map(|by| by.into_str().to_uppercase().into());
         let priced = self.saving().map(|_| "CLOUD COST");
         let figures = FIGURES.into_iter().chain(priced).map(Cow::from);
         let mut lines = vec![names.chain(figures).collect()];
@@ -120,29 +120,6 @@ fn cells<'a>(
         .chain(times.map(|time| time.map_or("-".into(), Cow::from)))
         .chain(saving.map(|saving| Money(saving.cloud_cost).to_string().into()))
         .collect()
-}
-
-/// The first `names` columns go to the left, and numbers to the right.
-fn align(lines: &[Line], names: usize) -> String {
-    let mut widths = vec![0; lines[0].len()];
-    for line in lines {
-        for (cell, width) in line.iter().zip(&mut widths) {
-            *width = cell.chars().count().max(*width);
-        }
-    }
-    let spaces = " ".repeat(widths.iter().sum());
-    let mut text = String::new();
-    for line in lines {
-        for (column, (cell, width)) in line.iter().zip(&widths).enumerate() {
-            let gap = &spaces[..width - cell.chars().count()];
-            let end = if column + 1 == line.len() { "\n" } else { "  " };
-            text.extend(match column < names {
-                true => [cell, gap, end],
-                false => [gap, cell, end],
-            });
-        }
-    }
-    text
 }
 
 fn summary((prices, whole): &(Prices, Saving)) -> String {

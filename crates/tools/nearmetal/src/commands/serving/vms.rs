@@ -50,9 +50,9 @@ pub async fn ps(home: &Home, json: bool) -> Result<()> {
 fn row(vm: &Status) -> [String; 8] {
     [
         vm.name.clone(),
-        vm.phase.name().into(),
+        vm.phase.into_str().into(),
         vm.driver.to_string(),
-        vm.accel.name().into(),
+        vm.accel.into_str().into(),
         vm.active.to_string(),
         vm.queued.to_string(),
         (vm.guest_memory_bytes).map_or("-".into(), |bytes| ByteSize(bytes).to_string()),

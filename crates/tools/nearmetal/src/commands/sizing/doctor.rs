@@ -50,7 +50,7 @@ pub async fn doctor(home: Home, args: Args) -> Result<()> {
         print(&report)?;
     }
     let failed = report.drivers.iter().filter(|it| it.has_failed());
-    let failed: Vec<_> = failed.map(|attempt| attempt.driver.name()).collect();
+    let failed: Vec<_> = failed.map(|attempt| attempt.driver.into_str()).collect();
     if !failed.is_empty() {
         let (names, file) = (failed.join(", "), args.report.display());
         bail!("the self-test failed for {names}; {file} has the logs");

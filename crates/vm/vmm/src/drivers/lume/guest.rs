@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::cli::{Cli, Owned};
 use super::disks::{Claim, Disks};
 use super::login::{Login, explain};
-use super::metal::Gpu;
+use super::metal::GpuLevel;
 use super::relay::Relay;
 use super::share::{IN_GUEST, LOG, PORT, SCRIPT, Share};
 use crate::LumeError as Lume;
@@ -44,7 +44,7 @@ pub struct MacGuest {
 
 impl MacGuest {
     /// Boots the guest, and returns when its server answers.
-    pub fn boot(&mut self) -> Result<Gpu, Error> {
+    pub fn boot(&mut self) -> Result<GpuLevel, Error> {
         let group = &self.group;
         let (lume, name) = (self.lume.within(group), &self.disk.name);
         // Not `--detach`: that succeeds whether or not the guest starts, and would outlive us.
@@ -91,7 +91,7 @@ impl MacGuest {
             .run(&format!("head -c 60000 {LOG}"))
             .unwrap_or_default();
         group.log.drain(SERVER, log.as_bytes());
-        Ok(Gpu::from_log(&log))
+        Ok(GpuLevel::from_log(&log))
     }
 
     /// Clones the disk. Lume clones only a guest that is off, so this shuts it down and boots it again.

@@ -1,7 +1,5 @@
 //! Whether a guest's GPU runs llama.cpp's fast kernels, and what on the host bears on that.
 
-use std::fmt;
-
 use engine::tool::Tool;
 
 /// A preference of the user who starts the guest. It holds for all that user's VMs, so we only read it.
@@ -27,8 +25,9 @@ pub fn unrestrict() -> String {
 }
 
 /// What llama.cpp's log says of a Metal GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gpu {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum GpuLevel {
     Capped,
     Unlocked,
     /// It is the hardware's own, and no guest's.
@@ -36,7 +35,7 @@ pub enum Gpu {
     Unknown,
 }
 
-impl Gpu {
+impl GpuLevel {
     /// The family that is logged is only a name. The matrix kernels are what decides the speed.
     pub fn from_log(log: &str) -> Self {
         let after = |label| log.lines().find_map(|line| Some(line.split_once(label)?.1));
@@ -68,17 +67,6 @@ impl Gpu {
     }
 }
 
-impl fmt::Display for Gpu {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Capped => "capped",
-            Self::Unlocked => "unlocked",
-            Self::Native => "native",
-            Self::Unknown => "unknown",
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -86,17 +74,19 @@ mod tests {
     #[test]
     fn the_matrix_kernels_decide_and_silence_is_no_verdict() {
         let log = |name: &str, has_kernels: &str| {
-            Gpu::from_log(&format!(
+            GpuLevel::from_log(&format!(
                 "0.01.2 I init: GPU name:   MTL0 ({name})\n\
                  0.01.2 I init: simdgroup reduction   = true\n\
                  0.01.2 I init: simdgroup matrix mul. = {has_kernels}\n"
             ))
         };
-        assert_eq!(log("Apple Paravirtual device", "false"), Gpu::Capped);
-        assert_eq!(log("Apple Paravirtual device", "true"), Gpu::Unlocked);
-        assert_eq!(log("Apple M4", "true"), Gpu::Native);
-        assert_eq!(log("Apple Paravirtual device", "tr"), Gpu::Unknown);
-        assert_eq!(Gpu::from_log("loading"), Gpu::Unknown);
-        assert!(Gpu::Unknown.warning(true).is_some() && Gpu::Unknown.warning(false).is_none());
+        assert_eq!(log("Apple Paravirtual device", "false"), GpuLevel::Capped);
+        assert_eq!(log("Apple Paravirtual device", "true"), GpuLevel::Unlocked);
+        assert_eq!(log("Apple M4", "true"), GpuLevel::Native);
+        assert_eq!(log("Apple Paravirtual device", "tr"), GpuLevel::Unknown);
+        assert_eq!(GpuLevel::from_log("loading"), GpuLevel::Unknown);
+        assert!(
+            GpuLevel::Unknown.warning(true).is_some() && GpuLevel::Unknown.warning(false).is_none()
+        );
     }
 }

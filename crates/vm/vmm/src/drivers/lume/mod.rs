@@ -21,7 +21,7 @@ use plan::{Memory, ModelProfile};
 use super::{Driver, GuestSlot};
 pub use crate::error::MOST_GUESTS;
 use crate::launch::Launch;
-use crate::{Accel, BootInfo, Error, LumeError, lock};
+use crate::{Accel, BootInfo, Error, LumeError};
 use cli::Cli;
 pub use disks::Claim;
 use disks::Disks;
@@ -79,7 +79,7 @@ impl Driver for Lume {
             guest.boot()
         };
         // Held during the boot, so that stopping the VM waits until there is a disk to delete.
-        let mut slot = lock(slot);
+        let mut slot = slot.lock();
         let gpu = boot();
         *slot = Some(Box::new(guest));
         let gpu = gpu?;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use engine::{Arch, Image};
+use strum::VariantArray;
 use wire::boot::{DOORBELL_PORT, LINK_PORT, SHARED_NODE, WAKE_PORT};
 
 use super::Board;
@@ -127,7 +128,7 @@ fn add_disk(command: &mut jail::Command, number: usize, path: &Path) {
 /// QEMU's firmware, and its libraries if it was installed under a prefix of its own.
 fn own_files(program: &Path, arch: Arch) -> Result<Vec<PathBuf>, Error> {
     // Asking takes a good part of the time that a resume does.
-    static FIRMWARE: [OnceLock<Vec<String>>; Arch::ALL.len()] = [const { OnceLock::new() }; _];
+    static FIRMWARE: [OnceLock<Vec<String>>; Arch::VARIANTS.len()] = [const { OnceLock::new() }; _];
     let firmware = match FIRMWARE[arch as usize].get() {
         Some(known) => known,
         None => {

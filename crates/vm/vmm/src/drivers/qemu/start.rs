@@ -25,7 +25,7 @@ use crate::launch::Launch;
 use crate::placement::Placement;
 use crate::process::{ProcessGroup, Stop};
 use crate::snapshot::{Conditions, Part, Snapshot, VirtualHardware, pages};
-use crate::{BootInfo, Error, accel, arguments, lock, weights};
+use crate::{BootInfo, Error, accel, arguments, weights};
 
 pub struct Starter<'a> {
     launch: &'a Launch<'a>,
@@ -216,7 +216,7 @@ impl<'a> Starter<'a> {
             guest.resume()?;
         }
         relay_http(spawned.link, self.launch)?;
-        *lock(self.slot) = Some(Box::new(guest));
+        *self.slot.lock() = Some(Box::new(guest));
         Ok(BootInfo {
             accel,
             guest_memory,

@@ -76,7 +76,7 @@ pub async fn list(home: &Home, json: bool) -> Result<()> {
         );
         [
             row.name,
-            row.state.name().into(),
+            row.state.into_str().into(),
             row.model,
             driver,
             yes(row.autostart),
@@ -95,7 +95,7 @@ pub async fn one(home: &Home, name: &str, json: bool) -> Result<()> {
         return Ok(output::json(&row)?);
     }
     let lines = [
-        ("state", row.state.name().into()),
+        ("state", row.state.into_str().into()),
         ("model", row.model),
         ("file", row.model_path.display().to_string()),
         ("sha256", row.files_sha256.join(" ")),

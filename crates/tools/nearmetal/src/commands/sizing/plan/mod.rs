@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use home::{Home, Settings};
 use models::Model;
 use plan::{
-    Alternative, Batched, Forecast, HostMemory, Load, Machine, ModelProfile, Processor, Runner,
+    Alternative, Batched, DriverKind, Forecast, HostMemory, Load, Machine, ModelProfile, Processor,
     Setup, Source, SpeedCheck,
 };
 use serde::Serialize;
@@ -32,7 +32,7 @@ struct Report {
     quantization: Option<String>,
     /// The model's size is neither a file's nor given.
     is_size_assumed: bool,
-    driver: Runner,
+    driver: DriverKind,
     ctx: u32,
     parallel: u16,
     #[serde(flatten)]
@@ -84,7 +84,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         is_size_assumed: model.is_none() && args.model_size.is_none(),
         quantization: model.as_ref().map(|model| model.quantization.clone()),
         model: model.map(|model| model.name),
-        driver: setup.runner,
+        driver: setup.driver,
         parallel: setup.parallel,
         plan,
         ctx,
@@ -122,7 +122,7 @@ fn machine(
     let given = |value| Source::Given.of(value);
     let mut machine = match (args.hardware, args.bandwidth) {
         (Some(hardware), _) => Machine {
-            fixed_ms: setup.runner.usual_fixed_ms(false),
+            fixed_ms: setup.driver.usual_fixed_ms(false),
             ..hardware.machine()
         },
         (None, Some(rate)) => Machine::new(Processor::Unified, given(rate as f64)),
