@@ -1,10 +1,10 @@
 """The shape of the workspace: which folder may use which, and how tangled a crate may be."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
-import tomllib
 
 ROOT = Path(__file__).parent.parent
 CRATES = sorted(

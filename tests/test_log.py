@@ -18,9 +18,13 @@ def test_rust_log_sets_the_level(home):
         return home.run(*words, env={"RUST_LOG": level}).stderr
 
     usual, quiet, fleet = log(""), log("warn"), log("fleet=debug")
-    assert "Computing on" in usual and "DEBUG" not in usual
-    assert "Computing on" not in quiet and "Warning: the answer was cut short" in quiet
-    assert "Computing on" in fleet and "DEBUG fleet::" in fleet and "DEBUG gateway" not in fleet
+    assert "Computing on" in usual
+    assert "DEBUG" not in usual
+    assert "Computing on" not in quiet
+    assert "Warning: the answer was cut short" in quiet
+    assert "Computing on" in fleet
+    assert "DEBUG fleet::" in fleet
+    assert "DEBUG gateway" not in fleet
     assert "RUST_LOG is ignored" in home.run("ls", env={"RUST_LOG": "a=loud"}).stderr
     assert "error: " in home.run("ps", env={"RUST_LOG": "off"}, status=1).stderr
 

@@ -9,7 +9,7 @@ use hyper::Uri;
 use hyper_rustls::{HttpsConnector, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::proxy::{SocksV4, SocksV5, Tunnel};
 use hyper_util::client::legacy::connect::{Connection, HttpConnector};
-use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls_platform_verifier::BuilderVerifierExt;
@@ -24,33 +24,40 @@ type Hop = MaybeHttpsStream<TokioIo<TcpStream>>;
 type Opening<T> = Pin<Box<dyn Future<Output = Result<T, BoxError>> + Send>>;
 
 #[derive(Clone, Debug)]
-pub struct Connector(Arc<Matcher>);
+pub struct Connector {
+    proxy: Option<Intercept>,
+    /// The hosts that are reached directly, with commas between.
+    no_proxy: Arc<str>,
+}
 
 impl Connector {
     pub fn new(uses_proxy: bool) -> Self {
-        let first = |names: &[&str]| {
-            let names = names
-                .iter()
-                .flat_map(|&name| [name.into(), name.to_lowercase()]);
-            let mut values = names.filter_map(|name: String| std::env::var(name).ok());
-            values
-                .find(|value| uses_proxy && !value.is_empty())
-                .unwrap_or_default()
-        };
-        let proxy = Matcher::builder().all(first(&["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"]));
-        Self(Arc::new(proxy.no(first(&["NO_PROXY"])).build()))
+        let values =
+            |name: &str| [name.into(), name.to_lowercase()].map(|name: String| std::env::var(name));
+        let proxies = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"].map(values);
+        let proxies = proxies.into_iter().flatten().flatten();
+        let no_proxy = values("NO_PROXY").into_iter().flatten().next();
+        Self {
+            proxy: proxies.filter(|_| uses_proxy).find_map(|url| proxy(&url)),
+            no_proxy: no_proxy.unwrap_or_default().to_lowercase().into(),
+        }
+    }
+
+    /// A rule is a host, or its end as in `.lan` or `*.lan`, or its start as in `10.` or `10.*`.
+    fn is_direct(&self, server: &Uri) -> bool {
+        let host = server.host().unwrap_or_default().to_lowercase();
+        self.no_proxy.split(',').map(str::trim).any(|rule| {
+            (rule.starts_with(['.', '*']) && host.ends_with(rule.trim_start_matches('*')))
+                || (rule.ends_with(['.', '*']) && host.starts_with(rule.trim_end_matches('*')))
+                || host == rule
+        })
     }
 
     async fn hop(self, server: Uri) -> Result<Hop, BoxError> {
-        let Some(proxy) = self.0.intercept(&server) else {
+        let Some(proxy) = self.proxy.as_ref().filter(|_| !self.is_direct(&server)) else {
             return Ok(MaybeHttpsStream::Http(open(tcp(), server).await?));
         };
-        // The tunnels would take a missing port for 443.
-        let port = server
-            .port_u16()
-            .unwrap_or(if is_https(&server) { 443 } else { 80 });
-        let server = format!("{}:{port}", server.host().unwrap_or_default()).parse()?;
-        let address = proxy.uri().clone();
+        let (server, address) = (with_port(&server)?, with_port(proxy.uri())?);
         let to_proxy = service_fn(|proxy| with_tls(open(tcp(), Uri::clone(&proxy)), proxy));
         Ok(match proxy.uri().scheme_str().unwrap_or_default() {
             scheme @ ("socks4" | "socks4a") => {
@@ -89,6 +96,26 @@ impl Service<Uri> for Connector {
             opened.map_err(|_| format!("no connection within {TIMEOUT:?}"))?
         })
     }
+}
+
+/// Parses a proxy's address.
+fn proxy(url: &str) -> Option<Intercept> {
+    let matcher = Matcher::builder().all(url.replacen("socks://", "socks5://", 1));
+    matcher.build().intercept(&Uri::from_static("http://any"))
+}
+
+/// The tunnels would take a missing port for 443.
+fn with_port(uri: &Uri) -> Result<Uri, BoxError> {
+    let (scheme, host) = (
+        uri.scheme_str().unwrap_or_default(),
+        uri.host().unwrap_or_default(),
+    );
+    let port = uri.port_u16().unwrap_or(match scheme {
+        "http" => 80,
+        "https" => 443,
+        _ => 1080,
+    });
+    Ok(format!("{scheme}://{host}:{port}").parse()?)
 }
 
 fn tcp() -> HttpConnector {
@@ -137,4 +164,43 @@ fn tls() -> Result<Arc<ClientConfig>, BoxError> {
     Ok(Arc::new(
         config.with_platform_verifier()?.with_no_client_auth(),
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use super::*;
+
+    #[test]
+    fn a_socks_proxy_is_asked_for_every_host_that_no_rule_exempts() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let proxy = proxy(&format!("socks5h://{}", listener.local_addr().unwrap()));
+        let connector = Connector {
+            proxy,
+            no_proxy: "*.lan, 10.*,box".into(),
+        };
+        let hosts = [
+            "http://A.lan",
+            "http://10.0.0.1",
+            "http://box",
+            "http://plan",
+            "http://a.box",
+        ];
+        let direct = hosts.map(|url| connector.is_direct(&Uri::from_static(url)));
+        assert_eq!(direct, [true, true, true, false, false]);
+
+        let server = std::thread::spawn(move || {
+            let (mut stream, mut request) = (listener.accept().unwrap().0, [0; 11]);
+            stream.read_exact(&mut [0; 3]).unwrap();
+            stream.write_all(&[5, 0]).unwrap();
+            stream.read_exact(&mut request).unwrap();
+            stream.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).unwrap();
+            request
+        });
+        crate::block_on(connector.oneshot(Uri::from_static("http://plan"))).unwrap();
+        assert_eq!(&server.join().unwrap(), b"\x05\x01\x00\x03\x04plan\x00\x50");
+        let plain = super::proxy("socks://proxy").unwrap();
+        assert_eq!(with_port(plain.uri()).unwrap(), "socks5://proxy:1080");
+    }
 }

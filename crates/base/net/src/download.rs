@@ -108,7 +108,7 @@ impl Download {
     /// Downloads at most `limit` bytes into memory.
     pub fn read(self, limit: u64) -> Result<Document, Error> {
         let attempt = || {
-            let mut response = self.request(Method::GET, 0, MAX_REDIRECTS)?;
+            let mut response = self.request(Method::GET, 0, true)?;
             if response.status() != 200 {
                 return Err(Failure::of_status(&self.url, &response));
             }
@@ -128,18 +128,18 @@ impl Download {
 
     /// Asks for the headers alone. A redirect is an answer, and is not followed.
     pub fn head(&self) -> Result<Head, Error> {
-        self.ask_head(0)
+        self.ask_head(false)
     }
 
     /// Asks how many bytes a download would bring, which the server need not say.
     pub fn size(&self) -> Result<Option<u64>, Error> {
-        let head = self.ask_head(MAX_REDIRECTS)?;
+        let head = self.ask_head(true)?;
         Ok(head.get("content-length").and_then(|it| it.parse().ok()))
     }
 
-    fn ask_head(&self, redirects: u32) -> Result<Head, Error> {
+    fn ask_head(&self, follows: bool) -> Result<Head, Error> {
         let attempt = || {
-            let response = self.request(Method::HEAD, 0, redirects)?;
+            let response = self.request(Method::HEAD, 0, follows)?;
             match response.status().as_u16() {
                 200 | 300..400 => Ok(Head(response)),
                 _ => Err(Failure::of_status(&self.url, &response)),
@@ -151,7 +151,7 @@ impl Download {
     /// Tries once to make `partial` the whole, verified file.
     fn attempt(&self, partial: &Path) -> Result<(), Failure> {
         let kept = self.sha256.as_ref().map_or(0, |_| length(partial));
-        let response = self.request(Method::GET, kept, MAX_REDIRECTS)?;
+        let response = self.request(Method::GET, kept, true)?;
         let resumed = match response.status().as_u16() {
             // Also the answer of a server that ignores `Range`.
             200 => self.receive(response, partial, 0).map(|()| false)?,
@@ -176,12 +176,15 @@ impl Download {
         }
     }
 
-    /// Asks for the bytes from `start` on, and follows at most `redirects` redirects.
-    fn request(&self, method: Method, start: u64, mut redirects: u32) -> Result<Response, Failure> {
+    /// Asks for the bytes from `start` on, and goes where redirects lead if it `follows`.
+    fn request(&self, method: Method, start: u64, follows: bool) -> Result<Response, Failure> {
         static CLIENT: LazyLock<Client> = LazyLock::new(|| Client::new(true));
         let first = Url::parse(&self.url).map_err(|cause| self.network(cause))?;
         let mut url = first.clone();
-        loop {
+        for _ in 0..=MAX_REDIRECTS {
+            if !matches!(url.scheme(), "http" | "https") {
+                return Err(self.network("it leads to no http or https address").into());
+            }
             let mut request = Request::builder().method(&method).uri(url.as_str());
             if start > 0 {
                 request = request.header("range", format!("bytes={start}-"));
@@ -196,20 +199,21 @@ impl Download {
                 .body(Bytes::new())
                 .map_err(|cause| self.network(cause))?;
             let response = self.unless_stalled(CLIENT.send(request))?;
-            let is_redirect = response.status().is_redirection() && redirects > 0;
+            let is_redirect = response.status().is_redirection() && follows;
             let Some(location) = header(&response, "location").filter(|_| is_redirect) else {
                 return Ok(response);
             };
             url = url.join(location).map_err(|cause| self.network(cause))?;
-            redirects -= 1;
         }
+        Err(self.network("it redirects without end").into())
     }
 
     /// The token, or else the user and password that a mirror's address may hold.
     fn credentials(&self, url: &Url) -> Option<String> {
         let bearer = self.token.as_ref().map(|token| format!("Bearer {token}"));
         bearer.or_else(|| {
-            let pair = format!("{}:{}", url.username(), url.password()?);
+            let user = Some(url.username()).filter(|user| !user.is_empty())?;
+            let pair = format!("{user}:{}", url.password().unwrap_or_default());
             let pair: Vec<u8> = percent_decode_str(&pair).collect();
             Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
         })
@@ -226,6 +230,9 @@ impl Download {
     ) -> Result<T, Failure> {
         let error = match block_on(async { tokio::time::timeout(self.stall_timeout, step).await }) {
             Ok(Ok(done)) => return Ok(done),
+            Ok(Err(cause)) if cause.to_string().contains("certificate") => {
+                return Err(self.network(cause).into());
+            }
             Ok(Err(cause)) => self.network(cause),
             Err(_) => self.network("the server has stopped sending"),
         };

@@ -181,3 +181,11 @@ fn a_document_has_a_limit_and_a_next_page() {
     let error = server.download().read(9).unwrap_err();
     assert!(matches!(error, Error::TooLarge { limit: 9, .. }), "{error}");
 }
+
+#[test]
+fn a_misspelt_scheme_is_not_taken_for_plain_http() {
+    let server = Server::start(&[]);
+    let download = Download::new(format!("htps://127.0.0.1:{}/f", server.port));
+    let error = download.bearer("secret").read(10).unwrap_err().to_string();
+    assert!(error.contains("no http or https address"), "{error}");
+}

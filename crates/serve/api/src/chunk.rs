@@ -59,7 +59,7 @@ impl<B: Body<Data = Bytes, Error: ToString> + Unpin> Chunks<B> {
     /// `None` at the end of the stream.
     pub async fn next(&mut self) -> Result<Option<Chunk>, StreamError> {
         while self.pending.is_empty()
-            && let Some(piece) = self.events.next().await?
+            && let Some(piece) = self.next_piece().await?
         {
             let received = Instant::now();
             // The last event is not JSON.
@@ -69,6 +69,14 @@ impl<B: Body<Data = Bytes, Error: ToString> + Unpin> Chunks<B> {
                 .extend(events.map(|event| Chunk::new(&event, received)));
         }
         self.pending.pop_front().transpose()
+    }
+
+    /// Some servers leave the blank line after their last event out.
+    async fn next_piece(&mut self) -> Result<Option<Bytes>, sse::Error> {
+        match self.events.next().await {
+            Err(sse::Error::Truncated) => Ok(Some(self.events.finish_event())),
+            piece => piece,
+        }
     }
 }
 

@@ -48,6 +48,11 @@ impl<B: Body<Data = Bytes, Error: ToString> + Unpin> Events<B> {
         }
     }
 
+    /// Takes the event that the stream ended in, as if it were whole.
+    pub(crate) fn finish_event(&mut self) -> Bytes {
+        [&self.partial.split(), END].concat().into()
+    }
+
     /// The next piece: one or more whole events, as soon as they are there; `None` at a clean end.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         while let Some(frame) = self.body.frame().await {

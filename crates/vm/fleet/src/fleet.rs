@@ -27,7 +27,9 @@ pub struct Fleet {
 
 impl Fleet {
     /// The fleet of any command but `serve`. Its devices take turns with the gateway's, if that runs.
-    pub fn private(home: Home, config: Config) -> Arc<Self> {
+    pub fn private(home: Home, mut config: Config) -> Arc<Self> {
+        // That limit is for the gateway's clients. A command knows how many requests it makes.
+        config.max_queue = u16::MAX;
         let scheduler = Scheduler::new(config.reserve_cores, None).deferring_to(&home.dir);
         let catalog = Catalog::new(home, Settings::default());
         Arc::new(Self::new(

@@ -15,11 +15,14 @@ use crate::{Fleet, Vm};
 /// Ends when `vm` may start. VMs get their memory in the order in which they ask.
 pub async fn reserve(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
     let (_turn, name) = (fleet.memory_queue.lock().await, vm.target.name());
+    let (its_fleet, its_vm) = (fleet.clone(), vm.clone());
+    let footprint = blocking(move || footprint(&its_fleet, &its_vm)).await?;
     loop {
         let mut others = fleet.vms();
         others.retain(|other| other.footprint.get().is_some() && !other.has_ended());
         let (its_fleet, its_vm, its_others) = (fleet.clone(), vm.clone(), others.clone());
-        let Some(victim) = blocking(move || try_reserve(&its_fleet, &its_vm, &its_others)).await?
+        let Some(victim) =
+            blocking(move || try_reserve(&its_fleet, &its_vm, footprint, &its_others)).await?
         else {
             return Ok(());
         };
@@ -28,8 +31,8 @@ pub async fn reserve(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
     }
 }
 
-/// Gives `vm` its memory, or else returns the one of `others` that has to be evicted first.
-fn try_reserve(fleet: &Fleet, vm: &Vm, others: &[Arc<Vm>]) -> Result<Option<Arc<Vm>>, Error> {
+/// The memory that `vm` needs. It fails while the host is under pressure.
+fn footprint(fleet: &Fleet, vm: &Vm) -> Result<Footprint, Error> {
     let (target, name) = (&vm.target, vm.target.name());
     // A VM that has crashed only takes back what it had.
     let is_exempt = target.settings.force || vm.reason == StartReason::Restart;
@@ -37,7 +40,17 @@ fn try_reserve(fleet: &Fleet, vm: &Vm, others: &[Arc<Vm>]) -> Result<Option<Arc<
         let cause = format!("{name} is not started, as {sign}; free some memory, or use --force");
         return Err(Error::NoRoom(cause));
     }
-    let footprint = fleet.launcher.footprint(fleet.home(), target)?;
+    fleet.launcher.footprint(fleet.home(), target)
+}
+
+/// Gives `vm` its memory, or else returns the one of `others` that has to be evicted first.
+fn try_reserve(
+    fleet: &Fleet,
+    vm: &Vm,
+    footprint: Footprint,
+    others: &[Arc<Vm>],
+) -> Result<Option<Arc<Vm>>, Error> {
+    let (target, name) = (&vm.target, vm.target.name());
     let (room, held) = (fleet.launcher.host_memory(), Usage::of(others));
     // What is lacking if only `kept` stay.
     let shortfall = |kept: &[Arc<Vm>]| {

@@ -163,12 +163,12 @@ impl NamedVm<'_> {
         let computing = |it: &Record| (it.settings.device, it.settings.kernels);
         if fits.is_ok() && computing(&record) == computing(&old) {
             // Only a start shows whether that state still fits the hardware.
-            match self.replace(record.clone(), Some(&base), self.serving().is_some()) {
+            match self.replace(record.clone(), Some(&base), self.is_serving()) {
                 Err(Error::NotReplaced { .. }) => {}
                 outcome => return outcome,
             }
         }
-        self.replace(record, None, self.serving().is_some())
+        self.replace(record, None, self.is_serving())
     }
 
     fn snapshot(self, tag: &str) -> Result<Outcome, Error> {
@@ -207,7 +207,7 @@ impl NamedVm<'_> {
         if let Some(now) = self.record {
             (record.autostart, record.fallback) = (now.autostart, now.fallback.clone());
         }
-        self.replace(record, base.as_deref(), self.serving().is_some())
+        self.replace(record, base.as_deref(), self.is_serving())
     }
 
     fn copy(self, tag: Option<&str>, to: &str, cold: bool) -> Result<Outcome, Error> {
@@ -327,6 +327,10 @@ impl NamedVm<'_> {
             Err(vmm::Error::Stopped) => Err(Error::EndedUnsaved(self.name.into())),
             saved => Ok(Some(saved?)),
         }
+    }
+
+    fn is_serving(self) -> bool {
+        self.serving().is_some()
     }
 
     /// A place in the VM's queue, if the VM serves, or is starting and then does. None is started.

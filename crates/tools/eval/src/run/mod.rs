@@ -139,7 +139,7 @@ async fn ask_all(
         }
         answers
     };
-    let answers = join_all(models.iter().map(|model| work(model))).await;
+    let answers = join_all(models.iter().map(&work)).await;
     let mut answers: Vec<_> = answers.into_iter().flatten().collect();
     answers.sort_by_key(|&(index, _)| index);
     answers.into_iter().map(|(_, answer)| answer).collect()

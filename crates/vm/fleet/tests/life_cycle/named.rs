@@ -12,8 +12,11 @@ use crate::fake::BOOT;
 use crate::{SIZE, World, pass};
 
 impl World {
-    async fn with_vm() -> Self {
-        let world = Self::new(Config::default());
+    async fn with_vm(max_queue: u16) -> Self {
+        let world = Self::new(Config {
+            max_queue,
+            ..Config::default()
+        });
         let Target {
             model, settings, ..
         } = world.target("model");
@@ -48,7 +51,8 @@ impl World {
 
 #[tokio::test(start_paused = true)]
 async fn a_set_under_load_fails_no_request_and_makes_none_wait_for_the_boot() {
-    let world = World::with_vm().await;
+    // Just enough for the three clients, and for the moment in which `set` looks whether the VM serves.
+    let world = World::with_vm(3).await;
     world.ask(&world.record().into()).await.unwrap();
     let client = |_| {
         let fleet = Arc::clone(&world.fleet);
@@ -84,8 +88,24 @@ async fn a_set_under_load_fails_no_request_and_makes_none_wait_for_the_boot() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_set_keeps_no_place_in_the_queue_and_has_stopped_an_idle_vm_when_it_ends() {
+    let world = World::with_vm(0).await;
+    let target = Target::from(world.record());
+    world.ask(&target).await.unwrap();
+    let meanwhile = async {
+        while world.driver.started().len() < 2 {
+            pass(0.1).await;
+        }
+        world.ask(&target).await.map(drop)
+    };
+    let (set, asked) = tokio::join!(world.set_ctx(512), meanwhile);
+    assert!(set.is_ok() && asked.is_ok(), "{asked:?}");
+    assert_eq!(world.ps(), "vm running");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_set_that_does_not_start_changes_nothing() {
-    let world = World::with_vm().await;
+    let world = World::with_vm(64).await;
     let before = world.record();
     world.ask(&before.clone().into()).await.unwrap();
     world.driver.is_broken.store(true, Ordering::SeqCst);
@@ -103,7 +123,7 @@ async fn a_set_that_does_not_start_changes_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn a_removed_vm_drains_and_leaves_no_snapshot() {
-    let world = World::with_vm().await;
+    let world = World::with_vm(64).await;
     let active = world.ask(&world.record().into()).await.unwrap();
     world
         .execute(VmCommand::Remove { tag: None })
@@ -121,7 +141,7 @@ async fn a_removed_vm_drains_and_leaves_no_snapshot() {
 
 #[tokio::test(start_paused = true)]
 async fn a_snapshot_waits_for_the_active_request() {
-    let world = World::with_vm().await;
+    let world = World::with_vm(64).await;
     let target = Target::from(world.record());
     let active = world.ask(&target).await.unwrap();
     let path = Registry::new(world.fleet.home())
