@@ -11,10 +11,8 @@ pub fn align<Row: AsRef<[Cell]>, Cell: AsRef<str>>(rows: &[Row], left: usize) ->
     let (spaces, mut text) = (" ".repeat(widths.iter().sum()), String::new());
     for row in rows {
         for (column, (cell, width)) in row.as_ref().iter().zip(&widths).enumerate() {
-            let (cell, gap) = (
-                cell.as_ref(),
-                &spaces[..width - cell.as_ref().chars().count()],
-            );
+            let cell = cell.as_ref();
+            let gap = &spaces[..width - cell.chars().count()];
             text.extend(if column < left {
                 [cell, gap, "  "]
             } else {

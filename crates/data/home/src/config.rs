@@ -106,10 +106,8 @@ impl Config {
             let start = text[..at].rfind('\n').map_or(0, |end| end + 1);
             let line = text[start..].lines().next().unwrap_or_default();
             let cause = error.message().replace("unknown field", "unknown key");
-            (
-                at,
-                format!("{cause}, in {:?}", format!("{:.200}", line.trim())),
-            )
+            let line = format!("{:.200}", line.trim());
+            (at, format!("{cause}, in {line:?}"))
         };
         // The version first, as a newer file may have any keys.
         let Versioned { version } = toml::from_str(text).map_err(explain)?;
@@ -177,14 +175,11 @@ fn hosts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
 }
 
 fn origins<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    rules(
-        from,
-        "an origin, such as \"https://app.example.com\"",
-        |origin| {
-            let site = origin.split_once("://").map(|(_, site)| site);
-            matches!(origin, "*" | "null") || site.is_some_and(|site| !site.contains('/'))
-        },
-    )
+    let what = "an origin, such as \"https://app.example.com\"";
+    rules(from, what, |origin| {
+        let site = origin.split_once("://").map(|(_, site)| site);
+        matches!(origin, "*" | "null") || site.is_some_and(|site| !site.contains('/'))
+    })
 }
 
 /// Refuses those that could never match.

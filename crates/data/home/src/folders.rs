@@ -1,6 +1,7 @@
 //! The folders that nearmetal keeps things in.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use engine::{Cache, CacheKey};
@@ -33,19 +34,11 @@ impl Home {
     /// Links this home from the cache, so that a prune in another home keeps what this one needs.
     pub fn link_from_cache(&self) -> Result<(), files::Error> {
         let folder = self.links_folder();
-        let link = folder.join(
-            CacheKey::default()
-                .bytes(self.dir.as_os_str().as_encoded_bytes())
-                .name(),
-        );
-        let made =
-            fs::create_dir_all(&folder).and_then(|()| std::os::unix::fs::symlink(&self.dir, &link));
-        made.at("create", &link).or_else(|error| {
-            if link.is_symlink() {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+        let key = CacheKey::default().bytes(self.dir.as_os_str().as_encoded_bytes());
+        let link = folder.join(key.name());
+        match fs::create_dir_all(&folder).and_then(|()| symlink(&self.dir, &link)) {
+            Err(_) if link.is_symlink() => Ok(()),
+            made => made.at("create", &link),
+        }
     }
 }

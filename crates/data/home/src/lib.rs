@@ -21,7 +21,7 @@ pub use folders::Home;
 pub use plan::DriverKind;
 pub use record::Record;
 pub use registry::Registry;
-pub use remote::{Remote, Remotes};
+pub use remote::{Remote, Remotes, api_base_path};
 pub use resolve::Destination;
 pub use run_dir::{RunDir, SocketPath};
 pub use settings::{DeviceKind, Idle, Settings, Span, host_memory};

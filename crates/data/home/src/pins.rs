@@ -30,14 +30,10 @@ pub fn engine(home: &Home, settings: &Settings) -> Result<String, Error> {
 
 /// A file's hash. The file is read again only after it has changed, or the cache has been deleted.
 fn sha256(home: &Home, file: &Path) -> Result<String, Error> {
-    let cached = home
-        .cache
-        .path("hashes")
-        .join(CacheKey::default().file(file)?.name());
-    if let Some(known) = std::fs::read_to_string(&cached)
-        .ok()
-        .filter(|it| it.len() == 64)
-    {
+    let key = CacheKey::default().file(file)?;
+    let cached = home.cache.path("hashes").join(key.name());
+    let known = std::fs::read_to_string(&cached).unwrap_or_default();
+    if known.len() == 64 {
         return Ok(known);
     }
     if files::size(file)? > 4 << 30 {

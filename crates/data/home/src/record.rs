@@ -1,6 +1,7 @@
 //! A named VM's record: its pinned model and engine, and its settings.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::iter::zip;
+use std::time::UNIX_EPOCH;
 
 use files::Format;
 use models::Model;
@@ -67,9 +68,7 @@ impl Record {
     /// How the files now differ from the pinned hashes.
     pub fn drift(&self, home: &Home) -> Result<Vec<String>, Error> {
         let mut drift = Vec::new();
-        let hashes = pins::model(home, &self.model)?
-            .into_iter()
-            .zip(&self.model_sha256);
+        let hashes = zip(pins::model(home, &self.model)?, &self.model_sha256);
         for (file, (now, then)) in self.model.files().zip(hashes) {
             if now != *then {
                 let file = file.display();
@@ -97,11 +96,9 @@ impl Record {
 
     /// Gives the record a revision after that of `earlier`.
     pub fn next_revision(mut self, earlier: Option<&Self>) -> Self {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH);
-        let now = now.unwrap_or_default().as_micros().try_into().unwrap_or(0);
-        self.revision = earlier
-            .map_or(0, |it| it.revision.saturating_add(1))
-            .max(now);
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        let next = earlier.map_or(0, |it| it.revision.saturating_add(1));
+        self.revision = next.max(now.try_into().unwrap_or(0));
         self
     }
 }

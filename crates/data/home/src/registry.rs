@@ -69,12 +69,9 @@ impl<'a> Registry<'a> {
 
     /// The folders' names, also those of VMs that were never finished.
     pub fn names(self) -> Vec<String> {
-        let folders = files::children(&self.root())
-            .unwrap_or_default()
-            .into_iter();
-        folders
-            .filter_map(|folder| Some(folder.file_name()?.to_str()?.into()))
-            .collect()
+        let folders = files::children(&self.root()).unwrap_or_default();
+        let name = |folder: &PathBuf| Some(folder.file_name()?.to_str()?.into());
+        folders.iter().filter_map(name).collect()
     }
 
     /// The records, sorted by name.
@@ -87,19 +84,16 @@ impl<'a> Registry<'a> {
 
     /// Takes the lock that is held while a VM is changed.
     pub fn lock(self, name: &str) -> Result<Lock, Error> {
-        check_name(name)?;
-        Ok(Lock::acquire(
-            &self.lock_path(name)?,
-            &format!("another command on {name}"),
-        )?)
+        let holder = format!("another command on {name}");
+        Ok(Lock::acquire(&self.lock_path(name)?, &holder)?)
     }
 
     pub fn try_lock(self, name: &str) -> Result<Option<Lock>, Error> {
-        check_name(name)?;
         Ok(Lock::try_acquire(&self.lock_path(name)?)?)
     }
 
     fn lock_path(self, name: &str) -> Result<PathBuf, Error> {
+        check_name(name)?;
         Ok(RunDir::root(&self.0.dir)?.join(format!("{}.vm.lock", name.to_ascii_lowercase())))
     }
 

@@ -61,11 +61,15 @@ fn base_url(text: &str) -> Option<String> {
         && !authority.as_str().contains('@')
         && !authority.host().is_empty()
         && (authority.port().is_some() || authority.as_str() == authority.host());
-    let path = match uri.path().trim_end_matches('/') {
-        "" => "/v1",
-        path => path.strip_suffix("/chat/completions").unwrap_or(path),
-    };
+    let path = api_base_path(uri.path(), &["/chat/completions"]);
     is_plain.then(|| format!("{scheme}://{authority}{path}"))
+}
+
+/// The API's base in the path of a pasted URL: `/v1` for an empty path, or the path less one of `routes`.
+pub fn api_base_path<'a>(path: &'a str, routes: &[&str]) -> &'a str {
+    let path = path.trim_end_matches('/');
+    let base = routes.iter().find_map(|route| path.strip_suffix(route));
+    base.unwrap_or(if path.is_empty() { "/v1" } else { path })
 }
 
 /// A home's remotes. Readers take no lock, as the file is replaced whole.
@@ -84,9 +88,8 @@ impl Remotes {
     }
 
     pub fn list(&self) -> Result<Vec<Remote>, Error> {
-        Ok(FORMAT
-            .read(&self.0)?
-            .map_or_else(Vec::new, |file: File| file.remotes))
+        let file: Option<File> = FORMAT.read(&self.0)?;
+        Ok(file.map_or_else(Vec::new, |file| file.remotes))
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Remote>, Error> {

@@ -54,19 +54,18 @@ impl Home {
 
     /// The named VM that `name` resolves to, if it resolves to one.
     pub fn named_vm(&self, name: &str) -> Result<Option<Target>, Error> {
-        let target = self
-            .resolve(name, &Settings::default())?
-            .and_then(Destination::target);
+        let found = self.resolve(name, &Settings::default())?;
+        let target = found.and_then(Destination::target);
         Ok(target.filter(|target| target.record.is_some()))
     }
 
     /// A user's word as a gateway knows it. A file's path is made absolute, as commands run anywhere.
     pub fn absolute_name(&self, word: &str) -> String {
         let is_free = matches!(self.resolve(word, &Settings::default()), Ok(None));
-        let file = std::fs::canonicalize(word)
-            .ok()
-            .filter(|path| is_free && path.is_file());
-        file.map_or_else(|| word.into(), |path| path.to_string_lossy().into())
+        match std::fs::canonicalize(word) {
+            Ok(path) if is_free && path.is_file() => path.to_string_lossy().into(),
+            _ => word.into(),
+        }
     }
 
     /// Fails if `name` already stands for something.
@@ -92,9 +91,8 @@ impl Home {
 
     /// Fails if the remote is a fallback, as the gateway would then not start without it.
     pub fn remove_remote(&self, name: &str) -> Result<(), Error> {
-        let (remote, is_it) = (name.into(), |other: &String| {
-            other.eq_ignore_ascii_case(name)
-        });
+        let remote = name.into();
+        let is_it = |other: &String| other.eq_ignore_ascii_case(name);
         let mut fallbacks = Config::load(self).unwrap_or_default().fallback.into_iter();
         if let Some((target, _)) = fallbacks.find(|(_, other)| is_it(other.get_ref())) {
             return Err(Error::FallbackInConfig { remote, target });

@@ -26,11 +26,7 @@ impl RunDir {
         // No one may sweep between our making the folder and our locking it.
         let sweeping = File::open(&root).at("open", &root)?;
         sweeping.lock().at("lock", &root)?;
-        for dir in fs::read_dir(&root)
-            .at("list", &root)?
-            .flatten()
-            .map(|entry| entry.path())
-        {
+        for dir in files::children(&root)? {
             if dir.is_dir() && Lock::try_acquire(&dir.join("lock")).is_ok_and(|free| free.is_some())
             {
                 drop(fs::remove_dir_all(dir));

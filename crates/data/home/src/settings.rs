@@ -143,12 +143,9 @@ impl Settings {
 
     /// The thread count. The default is one for each physical core: a second thread on a core only slows ggml down.
     pub fn threads(&self) -> u16 {
-        self.threads.unwrap_or_else(|| {
-            num_cpus::get()
-                .min(num_cpus::get_physical())
-                .try_into()
-                .unwrap_or(u16::MAX)
-        })
+        let cores = || num_cpus::get().min(num_cpus::get_physical());
+        self.threads
+            .unwrap_or_else(|| cores().try_into().unwrap_or(u16::MAX))
     }
 
     /// The most of the host's memory that the device allocates. With a GPU, the setting is for the GPU.
@@ -164,10 +161,8 @@ impl Settings {
 
     /// Whether weights are repacked. The switch is llama-server's, and our device honours it too.
     pub fn repacks(&self) -> bool {
-        !self
-            .flags
-            .iter()
-            .any(|flag| matches!(flag.as_str(), "-nr" | "--no-repack"))
+        let turns_off = |flag: &String| flag == "-nr" || flag == "--no-repack";
+        !self.flags.iter().any(turns_off)
     }
 }
 
