@@ -58,13 +58,9 @@ impl Scheduler {
     /// `bytes_per_s` is the most that all devices on the CPU may read.
     pub fn new(reserved_cores: u16, bytes_per_s: Option<u64>) -> Self {
         let cores = Cores::without(reserved_cores);
+        let now = Instant::now();
         let state = State {
-            policy: Policy::new(
-                cores.count,
-                cores.no_spare_cpu(),
-                bytes_per_s,
-                Instant::now(),
-            ),
+            policy: Policy::new(cores.count, cores.no_spare_cpu(), bytes_per_s, now),
             links: HashMap::new(),
             last_id: 0,
             deadline: None,
@@ -197,11 +193,10 @@ impl Shared {
             drop(platform::send_now(&state.links[&id], grant.as_bytes()));
         }
         // A deadline that comes too early does no harm, and the timer is woken far less often.
-        if decision
-            .deadline
-            .is_some_and(|new| state.deadline.is_none_or(|old| new < old))
+        if let Some(new) = decision.deadline
+            && state.deadline.is_none_or(|old| new < old)
         {
-            state.deadline = decision.deadline;
+            state.deadline = Some(new);
             self.deadline_moved.notify_one();
         }
     }
@@ -209,11 +204,8 @@ impl Shared {
     fn run_timer(&self) {
         let mut state = self.state.lock();
         while !state.links.is_empty() {
-            if state
-                .deadline
-                .take_if(|deadline| *deadline <= Instant::now())
-                .is_some()
-            {
+            if state.deadline.is_some_and(|time| time <= Instant::now()) {
+                state.deadline = None;
                 self.decide(&mut state);
             }
             match state.deadline {

@@ -115,6 +115,10 @@ impl Device {
         self.vruntime[self.resource as usize]
     }
 
+    fn charge(&mut self, time: Duration) {
+        self.vruntime[self.resource as usize] += self.cost(time);
+    }
+
     fn is_competing(&self, now: Instant) -> bool {
         match self.phase {
             Phase::New => false,
@@ -163,8 +167,7 @@ impl Policy {
         let is_on_cpu = device.resource == Resource::Cpu;
         match device.phase {
             Phase::Running { since } => {
-                device.vruntime[device.resource as usize] +=
-                    device.cost((now - since).min(OVERDUE * 10));
+                device.charge((now - since).min(OVERDUE * 10));
                 if let Some(own) = &mut device.limiter {
                     own.charge(notice.spent, since, OVERDUE * 3600);
                 }
@@ -173,8 +176,7 @@ impl Policy {
                 }
             }
             Phase::Idle { since } if self.no_spare_cpu && is_on_cpu => {
-                device.vruntime[device.resource as usize] +=
-                    device.cost((now - since).min(ANTICIPATION));
+                device.charge((now - since).min(ANTICIPATION));
             }
             _ => {}
         }
@@ -221,10 +223,8 @@ impl Policy {
             .collect();
         devices.sort_by(|(_, a), (_, b)| a.vruntime().total_cmp(&b.vruntime()));
         let competing = devices.iter().filter(|(_, it)| it.is_competing(now));
-        let is_contended = competing
-            .map(|(_, it)| it.width_with(it.params.threads))
-            .sum::<u32>()
-            > capacity;
+        let demand = competing.map(|(_, it)| it.width_with(it.params.threads));
+        let is_contended = demand.sum::<u32>() > capacity;
         for (id, device) in &mut devices {
             if is_contended && device.standing == Standing::Granted {
                 device.standing = Standing::Recalled;
@@ -233,12 +233,8 @@ impl Policy {
         }
 
         let ready = |device: &Device| {
-            device
-                .limiter
-                .iter()
-                .chain(of_host)
-                .map(RateLimiter::ready)
-                .fold(now, Instant::max)
+            let limiters = device.limiter.iter().chain(of_host);
+            limiters.map(RateLimiter::ready).fold(now, Instant::max)
         };
         let is_waiting = |device: &Device| matches!(device.phase, Phase::Waiting(_));
         if !devices.iter().any(|(_, device)| is_waiting(device)) {
@@ -288,12 +284,8 @@ impl Policy {
             if used > capacity {
                 break;
             }
-            let allowance = device
-                .limiter
-                .iter()
-                .chain(of_host)
-                .map(RateLimiter::allowance)
-                .min();
+            let limiters = device.limiter.iter().chain(of_host);
+            let allowance = limiters.map(RateLimiter::allowance).min();
             let threads = device.threads.into();
             let grant = match allowance {
                 Some(bytes) => Grant { bytes, threads },

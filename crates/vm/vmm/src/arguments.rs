@@ -44,10 +44,8 @@ const PLACEMENT: &str = "-dev --device -ngl --gpu-layers --n-gpu-layers -ot --ov
     --no-mmproj-offload -mmdev --mmproj-device";
 
 pub fn check_flags(flags: &[String], on_device: bool) -> Result<(), Error> {
-    let placement = on_device.then_some((
-        PLACEMENT,
-        "the weights and all computing stay on the device",
-    ));
+    let reason = "the weights and all computing stay on the device";
+    let placement = on_device.then_some((PLACEMENT, reason));
     for flag in flags {
         let name = flag_name(flag);
         let mut groups = OURS.iter().copied().chain(placement);
@@ -88,19 +86,14 @@ fn projector<'a>(launch: &Launch<'a>) -> Option<&'a Path> {
 
 /// The arguments for a server that computes by itself.
 pub fn for_native(launch: &Launch<'_>) -> Vec<OsString> {
-    let threads = launch.threads();
-    common(
-        launch,
-        &format!("--host {SERVER_SOCKET} --threads {threads}"),
-    )
+    let placement = format!("--host {SERVER_SOCKET} --threads {}", launch.threads());
+    common(launch, &placement)
 }
 
 /// The arguments for a server in a macOS guest. Only at this level does its log say what the GPU can do.
 pub fn for_lume(launch: &Launch<'_>, device: &str) -> Vec<OsString> {
-    let placement = format!(
-        "--threads {} --device {device} --log-verbosity 4",
-        launch.threads()
-    );
+    let threads = launch.threads();
+    let placement = format!("--threads {threads} --device {device} --log-verbosity 4");
     for_guest(launch, &placement)
 }
 

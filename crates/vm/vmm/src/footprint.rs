@@ -17,10 +17,8 @@ impl Footprint {
     pub fn of(home: &Home, target: &Target) -> Result<Self, Error> {
         let (model, settings) = (&target.model, &target.settings);
         let header = model.header()?;
-        let (profile, setup) = (
-            ModelProfile::new(model, &header),
-            settings.setup(Some(&header)),
-        );
+        let profile = ModelProfile::new(model, &header);
+        let setup = settings.setup(Some(&header));
         let mut memory = Memory::new(&profile, &setup, 1, None);
         // Asking a GPU takes a second or two. A small model is simply counted as if there were none.
         if HostMemory::here().is_some_and(|room| memory.host_bytes > room.free() / 8) {

@@ -4,13 +4,12 @@ use std::fmt;
 use std::io::Seek;
 use std::sync::Arc;
 
-pub use control::GpuInfo;
+use control::{GpuInfo, Job};
 use engine::{Engine, GpuApi, GpuBackend};
 use home::{DeviceKind, Home, Settings};
 
 use crate::Error;
 use crate::process::ProcessGroup;
-use control::Job;
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
@@ -74,8 +73,8 @@ impl Hardware {
                 found => Ok(found),
             },
             (None, DeviceKind::Auto | DeviceKind::Cpu) => Ok(Self::Cpu(None)),
-            (None, DeviceKind::Cuda) => Err(Error::GpuUnbuilt(engine::GpuApi::Cuda)),
-            (None, DeviceKind::Metal) => Err(Error::GpuUnbuilt(engine::GpuApi::Metal)),
+            (None, DeviceKind::Cuda) => Err(Error::GpuUnbuilt(GpuApi::Cuda)),
+            (None, DeviceKind::Metal) => Err(Error::GpuUnbuilt(GpuApi::Metal)),
         }
     }
 

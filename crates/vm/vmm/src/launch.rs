@@ -12,7 +12,7 @@ use home::{DeviceKind, Home, Settings, Target};
 use models::Model;
 use models::gguf::Header;
 use parking_lot::Mutex;
-use plan::Setup;
+use plan::{ModelProfile, Setup};
 use scheduler::Scheduler;
 
 use crate::gpu::{Effort, Hardware};
@@ -93,13 +93,13 @@ impl Launch<'_> {
         self.settings.setup(Some(self.header))
     }
 
+    pub fn profile(&self) -> ModelProfile {
+        ModelProfile::new(self.model, self.header)
+    }
+
     pub fn hardware(&self) -> Result<Hardware, Error> {
-        Hardware::find(
-            self.home,
-            self.engine,
-            self.settings.device,
-            Effort::Prepare,
-        )
+        let kind = self.settings.device;
+        Hardware::find(self.home, self.engine, kind, Effort::Prepare)
     }
 
     /// The description of a VM that has neither a Linux guest nor a device.

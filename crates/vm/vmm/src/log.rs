@@ -131,11 +131,8 @@ impl Log {
     pub fn since(&self, next: usize) -> (String, usize) {
         let lines = self.lines.borrow();
         let new = lines.kept.iter().skip(next.saturating_sub(lines.dropped));
-        (
-            new.map(|line| format!("{}: {}\n", line.source, line.text))
-                .collect(),
-            lines.dropped + lines.kept.len(),
-        )
+        let text = new.map(|line| format!("{}: {}\n", line.source, line.text));
+        (text.collect(), lines.dropped + lines.kept.len())
     }
 
     /// Waits for line number `next`. False if there will be none.
@@ -159,12 +156,8 @@ impl Log {
             "GGML_ASSERT",
         ];
         let lines = self.lines.borrow();
-        let recent = || {
-            lines
-                .kept
-                .iter()
-                .filter(|line| line.at.elapsed() < Duration::from_secs(3))
-        };
+        let is_recent = |line: &&Line| line.at.elapsed() < Duration::from_secs(3);
+        let recent = || lines.kept.iter().filter(is_recent);
         let mut words: Vec<_> = recent()
             // Our own notes may quote an earlier failure.
             .filter(|line| line.source != OURS)
@@ -175,11 +168,8 @@ impl Log {
         if words.is_empty() {
             words.extend(recent().rfind(|line| line.source == source));
         }
-        words
-            .iter()
-            .map(|line| line.text.trim_start_matches("error: "))
-            .collect::<Vec<_>>()
-            .join("; ")
+        let texts = words.iter().map(|it| it.text.trim_start_matches("error: "));
+        Vec::from_iter(texts).join("; ")
     }
 }
 

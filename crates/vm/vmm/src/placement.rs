@@ -4,7 +4,7 @@ use std::fmt;
 
 use control::Kernels;
 use home::Settings;
-use plan::{GpuSplit, ModelProfile};
+use plan::GpuSplit;
 use wire::boot::DEVICE_PREFIX;
 
 use crate::Error;
@@ -20,10 +20,8 @@ pub struct Placement {
 impl Placement {
     pub fn choose(launch: &Launch<'_>) -> Result<Self, Error> {
         let hardware = launch.hardware()?;
-        let model = ModelProfile::new(launch.model, launch.header);
-        let setup = launch.setup();
         let free = hardware.gpu().map_or(0, |gpu| gpu.info.free_bytes);
-        let split = GpuSplit::new(&model, &setup, free);
+        let split = GpuSplit::new(&launch.profile(), &launch.setup(), free);
         let placement = Self { hardware, split };
         launch.report(&placement);
         Ok(placement)
@@ -70,10 +68,8 @@ impl Placement {
             // The host's CPU is there for the ops that the GPU lacks.
             (Some(_), 0) => format!("{first},{second} --tensor-split 1,0"),
             (Some(_), on_cpu) => {
-                format!(
-                    "{second},{first} --tensor-split {on_cpu},{}",
-                    self.split.layers - on_cpu
-                )
+                let on_gpu = self.split.layers - on_cpu;
+                format!("{second},{first} --tensor-split {on_cpu},{on_gpu}")
             }
         };
         let input = if self.split.whole || self.gpu().is_none() {

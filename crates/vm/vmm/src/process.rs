@@ -94,13 +94,9 @@ impl ProcessGroup {
             .name(format!("{role} log"))
             .spawn(move || {
                 group.log.drain(role, output);
-                group
-                    .members
-                    .lock()
-                    .list
-                    .iter_mut()
-                    .filter(|member| member.child.id() == pid)
-                    .for_each(|member| member.ended = true);
+                for member in &mut group.members.lock().list {
+                    member.ended |= member.child.id() == pid;
+                }
                 group.changed.notify_all();
             })?;
         Ok(())
@@ -121,12 +117,8 @@ impl ProcessGroup {
     }
 
     pub fn pids(&self) -> Vec<u32> {
-        self.members
-            .lock()
-            .list
-            .iter()
-            .map(|member| member.child.id())
-            .collect()
+        let members = self.members.lock();
+        members.list.iter().map(|it| it.child.id()).collect()
     }
 
     /// Waits for `time`, unless the group ends first: then it kills what is left, and says why.
@@ -154,16 +146,14 @@ impl ProcessGroup {
     }
 
     fn ended(&self, role: &str, status: ExitStatus) -> Error {
-        let how = if status.success() {
-            String::new()
-        } else {
-            format!(" ({status})")
-        };
-        let words = self.log.exit_reason(role);
-        Error::Ended(format!(
-            "the {role} ended{how}{}{words}",
-            if words.is_empty() { "" } else { ": " }
-        ))
+        let mut text = format!("the {role} ended");
+        if !status.success() {
+            text += &format!(" ({status})");
+        }
+        match self.log.exit_reason(role).as_str() {
+            "" => Error::Ended(text),
+            reason => Error::Ended(format!("{text}: {reason}")),
+        }
     }
 
     /// Hands the members over, so that their end is no longer the group's.
@@ -175,6 +165,11 @@ impl ProcessGroup {
     /// Kills the members, so that others can be tried.
     pub fn clear(&self) {
         self.members.lock().kill();
+    }
+
+    /// Stops the group because of a fault.
+    pub fn fail(&self, cause: String) {
+        self.stop(Stop::Fault(cause));
     }
 
     /// Kills the members for good. When this returns they are gone.
@@ -206,12 +201,8 @@ impl Members {
             .iter_mut()
             .for_each(|member| drop(member.child.kill()));
         let reap = |mut member: Member| {
-            member
-                .child
-                .wait()
-                .ok()
-                .filter(|_| member.ended)
-                .map(|status| (member.role, status))
+            let status = member.child.wait().ok()?;
+            member.ended.then_some((member.role, status))
         };
         self.list.drain(..).filter_map(reap).collect()
     }

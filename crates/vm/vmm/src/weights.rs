@@ -3,15 +3,13 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use control::{Attachment, Kernels};
-use control::{PACK_LAYOUT, PACK_MAGIC, TensorLocation};
+use control::{Attachment, Job, Kernels, PACK_LAYOUT, PACK_MAGIC, TensorLocation};
 use engine::{Cache, CacheKey, Engine};
 use files::{At, Lock};
 use models::gguf::Header;
 
 use crate::Error;
 use crate::launch::Launch;
-use control::Job;
 use strum::VariantArray;
 
 /// The folder of the cache that has a folder of [`versions`] for each file and engine.
@@ -45,12 +43,8 @@ pub fn versions(cache: &Cache, engine: &Engine, shard: &Path) -> PathBuf {
 
 /// The entries for what is at `shard` now, one for each kind of kernels. None if it cannot be read.
 pub fn packs(cache: &Cache, engine: &Engine, shard: &Path) -> Vec<PathBuf> {
-    let entry = |kernels| pack(cache, engine, shard, kernels).ok();
-    Kernels::VARIANTS
-        .iter()
-        .copied()
-        .filter_map(entry)
-        .collect()
+    let entry = |&kernels| pack(cache, engine, shard, kernels).ok();
+    Kernels::VARIANTS.iter().filter_map(entry).collect()
 }
 
 fn pack(cache: &Cache, engine: &Engine, shard: &Path, kernels: Kernels) -> Result<PathBuf, Error> {
@@ -66,12 +60,7 @@ fn pack(cache: &Cache, engine: &Engine, shard: &Path, kernels: Kernels) -> Resul
 
 fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(PathBuf, Lock), Error> {
     const FILE: &str = "weights";
-    let Launch {
-        home,
-        engine,
-        model,
-        ..
-    } = launch;
+    let (home, engine, model) = (launch.home, launch.engine, launch.model);
     home.link_from_cache()?;
     let entry = pack(&home.cache, engine, shard, kernels)?;
     let lease = Cache::lease(&entry, "another repacking of the model", |dir| {
@@ -85,14 +74,12 @@ fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(Path
             tracing::info!("Repacking {} for this CPU, once", model.name);
         }
         let out = File::create(dir.join(FILE)).at("create a file in", dir)?;
-        let weights = Header::read(shard)?
-            .tensors
-            .into_iter()
-            .map(|t| TensorLocation {
-                offset: t.offset,
-                r#type: t.ggml_type,
-                dims: t.dims,
-            });
+        let tensors = Header::read(shard)?.tensors;
+        let weights = tensors.into_iter().map(|t| TensorLocation {
+            offset: t.offset,
+            r#type: t.ggml_type,
+            dims: t.dims,
+        });
         let command = crate::worker::command(engine, |command| Job::Pack {
             engine: engine.dir().into(),
             model: shard.into(),

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use control::{Attachment, DeviceConfig, GpuConfig, Kernels, Meter};
+use control::{Attachment, DeviceConfig, GpuConfig, Job, Kernels, Meter};
 use engine::Engine;
 use home::Settings;
 
@@ -12,7 +12,6 @@ use crate::gpu::Gpu;
 use crate::launch::Launch;
 use crate::process::ProcessGroup;
 use crate::{Error, log};
-use control::Job;
 
 /// How long OpenMP's idle threads spin: about 10 µs. Our kernels do their own waiting, and between
 /// tokens a thread that spins keeps a core from the guest.

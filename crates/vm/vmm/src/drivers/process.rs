@@ -35,11 +35,8 @@ impl Driver for Process {
             .start(mailbox()?, launch.group)?;
         let mut command = server_command(launch)?;
         let names: Vec<_> = arguments::files(launch).map(|(name, _)| name).collect();
-        connect_driver(
-            command.args(arguments::for_device(launch, &placement)),
-            socket,
-            &names,
-        )?;
+        command.args(arguments::for_device(launch, &placement));
+        connect_driver(&mut command, socket, &names)?;
         launch.group.spawn("server", command)?;
         Ok(BootInfo {
             meter: Some(meter),
@@ -52,11 +49,10 @@ impl Driver for Process {
 /// Fails except on Linux. The guest's driver stands in for functions of Linux's libc and of llama.cpp.
 /// A Mac binds those to the library that they came from, and lets no `DYLD_*` into a jail.
 fn check_system() -> Result<(), Error> {
-    if cfg!(target_os = "linux") {
-        Ok(())
-    } else {
-        Err(Error::ProcessNeedsLinux)
+    if !cfg!(target_os = "linux") {
+        return Err(Error::ProcessNeedsLinux);
     }
+    Ok(())
 }
 
 fn mailbox() -> Result<File, Error> {
@@ -73,10 +69,8 @@ fn connect_driver(
     // By descriptor, since `LD_PRELOAD` cannot hold a path with a space in it.
     let driver = command.inherit(platform::sealed("driver", engine::DRIVER)?);
     let driver = platform::descriptor_path(driver);
-    let (memory, doorbell) = (
-        command.inherit(socket.memory.into()),
-        command.inherit(socket.doorbell.into()),
-    );
+    let memory = command.inherit(socket.memory.into());
+    let doorbell = command.inherit(socket.doorbell.into());
     for (name, value) in boot::driver_environment(driver.into(), memory, doorbell, files) {
         command.env(name, value);
     }

@@ -28,7 +28,7 @@ pub enum Error {
     #[error("QEMU {0}")]
     Monitor(String),
     #[error("the host is out of descriptors, threads or memory: {0}")]
-    Resources(io::Error),
+    Resources(#[from] io::Error),
     #[error("nearmetal cannot run a copy of itself: {0}; start it again")]
     Program(io::Error),
     #[error(
@@ -63,16 +63,4 @@ pub enum Error {
     NoRoom(String),
     #[error("it was stopped")]
     Stopped,
-}
-
-impl From<io::Error> for Error {
-    fn from(cause: io::Error) -> Self {
-        Self::Resources(cause)
-    }
-}
-
-impl From<rustix::io::Errno> for Error {
-    fn from(errno: rustix::io::Errno) -> Self {
-        Self::Resources(errno.into())
-    }
 }

@@ -74,14 +74,12 @@ impl Draft {
         self.sum.reset();
         let filled = fill(self)?;
         let (bytes, crc32) = (self.written - offset, self.sum.clone().finalize());
-        Ok((
-            filled,
-            Extent {
-                offset,
-                bytes,
-                crc32,
-            },
-        ))
+        let extent = Extent {
+            offset,
+            bytes,
+            crc32,
+        };
+        Ok((filled, extent))
     }
 
     /// The whole file, which is deleted unless it is given a name.

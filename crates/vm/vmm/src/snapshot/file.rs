@@ -134,16 +134,9 @@ impl Snapshot {
             crc32: header.index_crc32.get(),
         };
         let index = read(&file, extent, |json| Ok(serde_json::from_reader(json)?));
-        let Index { manifest, parts } = match index.at("read", path)? {
-            Some(Ok(index)) => index,
-            Some(Err(cause)) => return Err(damaged(path, cause)),
-            None => {
-                return Err(damaged(
-                    path,
-                    "it is cut short, or its index fails its checksum",
-                ));
-            }
-        };
+        let unreadable = || damaged(path, "it is cut short, or its index fails its checksum");
+        let index = index.at("read", path)?.ok_or_else(unreadable)?;
+        let Index { manifest, parts } = index.map_err(|cause| damaged(path, cause))?;
         Ok(Self {
             path: path.into(),
             bytes,
@@ -176,11 +169,8 @@ impl Snapshot {
     /// Fails unless its state, if it has one, was saved under these conditions.
     pub fn check(&self, now: &Conditions) -> Result<(), Error> {
         let saved = self.manifest.state.iter();
-        self.check_none(
-            saved
-                .flat_map(|saved| saved.conditions.differences(now))
-                .collect(),
-        )
+        let differences = saved.flat_map(|saved| saved.conditions.differences(now));
+        self.check_none(differences.collect())
     }
 
     /// Fails if there are `differences`.

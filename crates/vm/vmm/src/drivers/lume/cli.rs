@@ -147,10 +147,8 @@ impl Cli {
 
     /// Whether it succeeded.
     fn finish(&self, command: Command, deadline: Duration) -> Result<bool, Error> {
-        let (mut child, start) = (
-            Owned(jail::spawn_with_death_signal(command)?),
-            Instant::now(),
-        );
+        let mut child = Owned(jail::spawn_with_death_signal(command)?);
+        let start = Instant::now();
         loop {
             if let Some(status) = child.0.try_wait()? {
                 return Ok(status.success());
@@ -209,9 +207,7 @@ fn failure(arguments: &[&str], outputs: &[&str]) -> Error {
     let cause = cause.or_else(|| outputs.iter().find_map(|output| last_line(output)));
     Error::Lume(Lume::Failed {
         command: arguments[0].into(),
-        cause: cause.map_or("it gave no reason".into(), |it| {
-            it.chars().take(500).collect()
-        }),
+        cause: format!("{:.500}", cause.as_deref().unwrap_or("it gave no reason")),
     })
 }
 

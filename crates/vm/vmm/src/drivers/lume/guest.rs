@@ -13,7 +13,7 @@ use super::relay::Relay;
 use super::share::{IN_GUEST, LOG, PORT, SCRIPT, Share};
 use crate::LumeError as Lume;
 use crate::drivers::Guest;
-use crate::process::{ProcessGroup, Stop};
+use crate::process::ProcessGroup;
 use crate::server::{START_TIMEOUT, Server};
 use crate::{Error, SaveOptions, Saved};
 
@@ -75,11 +75,8 @@ impl MacGuest {
         // a shared folder.
         let serve = format!("cd {IN_GUEST} && /bin/sh {SCRIPT} {address}");
         group.spawn_trusted(SERVER, login.command(&serve))?;
-        self.relay = Some(Relay::start(
-            self.server.socket(),
-            (address, PORT).into(),
-            &self.share.key,
-        )?);
+        let server = (address, PORT).into();
+        self.relay = Some(Relay::start(self.server.socket(), server, &self.share.key)?);
         let mut is_explained = false;
         wait(group, "llama-server did not come up", START_TIMEOUT, || {
             let is_up = self.server.is_up();
@@ -105,12 +102,8 @@ impl MacGuest {
         let mut processes: Vec<_> = group.release().into_iter().map(own).collect();
         lume.call_guest(&["shutdown", &name, "--password", &self.disks.password])?;
         for (_, run) in processes.iter_mut().filter(|(role, _)| *role == GUEST) {
-            wait(
-                group,
-                "the guest did not shut down",
-                SHUTDOWN_DEADLINE,
-                || Ok(run.0.try_wait()?),
-            )?;
+            let what = "the guest did not shut down";
+            wait(group, what, SHUTDOWN_DEADLINE, || Ok(run.0.try_wait()?))?;
         }
         drop(processes);
         // A full disk costs the snapshot, but not the VM.
@@ -118,9 +111,7 @@ impl MacGuest {
             .and_then(|copy| lume.call(&["clone", &name, &copy.name]).map(|_| copy));
         // Nor does a failed boot cost the snapshot.
         if let Err(error) = self.boot() {
-            group.stop(Stop::Fault(format!(
-                "it did not boot after a snapshot: {error}"
-            )));
+            group.fail(format!("it did not boot after a snapshot: {error}"));
         }
         Ok(copy)
     }
@@ -128,11 +119,12 @@ impl MacGuest {
 
 impl Guest for MacGuest {
     fn save(&mut self, _: SaveOptions) -> Result<Saved, Error> {
-        let copy = self.copy().inspect_err(|error| {
+        let copy = self.copy();
+        if let Err(error) = &copy {
             self.group
-                .stop(Stop::Fault(format!("it failed during a snapshot: {error}")));
-        })?;
-        copy.map(Saved::Disk)
+                .fail(format!("it failed during a snapshot: {error}"));
+        }
+        copy?.map(Saved::Disk)
     }
 }
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use files::Freed;
 use home::{Home, Settings};
-use plan::{Memory, ModelProfile};
+use plan::Memory;
 
 use super::{Driver, GuestSlot};
 pub use crate::error::MOST_GUESTS;
@@ -96,16 +96,8 @@ impl Driver for Lume {
 }
 
 fn memory(launch: &Launch<'_>) -> u64 {
-    launch.settings.guest_memory.unwrap_or_else(|| {
-        let setup = launch.setup();
-        Memory::new(
-            &ModelProfile::new(launch.model, launch.header),
-            &setup,
-            1,
-            None,
-        )
-        .guest_bytes
-    })
+    let planned = || Memory::new(&launch.profile(), &launch.setup(), 1, None).guest_bytes;
+    launch.settings.guest_memory.unwrap_or_else(planned)
 }
 
 /// The Lume on the `PATH`.

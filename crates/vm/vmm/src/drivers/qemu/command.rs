@@ -129,32 +129,21 @@ fn add_disk(command: &mut jail::Command, number: usize, path: &Path) {
 fn own_files(program: &Path, arch: Arch) -> Result<Vec<PathBuf>, Error> {
     // Asking takes a good part of the time that a resume does.
     static FIRMWARE: [OnceLock<Vec<String>>; Arch::VARIANTS.len()] = [const { OnceLock::new() }; _];
-    let firmware = match FIRMWARE[arch as usize].get() {
-        Some(known) => known,
-        None => {
-            let found = Board::of(arch)
-                .qemu
-                .lines(|qemu| qemu.args(["-L", "help"]))?;
-            FIRMWARE[arch as usize].get_or_init(|| found)
-        }
-    };
-    let firmware = firmware.iter().map(PathBuf::from);
-    let libraries = program
-        .canonicalize()
-        .ok()
-        .map(|real| real.with_file_name("../lib"));
-    Ok(firmware
-        .chain(libraries)
-        .filter(|dir| dir.is_dir())
-        .collect())
+    let cached = &FIRMWARE[arch as usize];
+    if cached.get().is_none() {
+        let qemu = Board::of(arch).qemu;
+        let found = qemu.lines(|qemu| qemu.args(["-L", "help"]))?;
+        cached.get_or_init(|| found);
+    }
+    let mut dirs: Vec<_> = cached.wait().iter().map(PathBuf::from).collect();
+    dirs.extend(program.canonicalize().map(|it| it.with_file_name("../lib")));
+    dirs.retain(|dir| dir.is_dir());
+    Ok(dirs)
 }
 
 /// In an option's value, QEMU reads two commas as one.
 fn option(start: &str, path: &Path) -> OsString {
-    let parts: Vec<_> = path
-        .as_os_str()
-        .as_bytes()
-        .split(|&byte| byte == b',')
-        .collect();
+    let bytes = path.as_os_str().as_bytes();
+    let parts: Vec<_> = bytes.split(|&byte| byte == b',').collect();
     OsString::from_vec([start.as_bytes(), &parts.join(&b",,"[..])].concat())
 }

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::monitor::{MAX_STATE_BYTES, Monitor};
 use crate::drivers::Guest;
-use crate::process::{ProcessGroup, Stop};
+use crate::process::ProcessGroup;
 use crate::server::Server;
 use crate::snapshot::{
     Conditions, Draft, Manifest, Part, SavedState, Snapshot, VirtualHardware, pages,
@@ -59,7 +59,7 @@ impl Guest for QemuGuest {
         if let Err(error) = &state {
             self.group.check()?;
             self.group
-                .stop(Stop::Fault(format!("it failed during a snapshot: {error}")));
+                .fail(format!("it failed during a snapshot: {error}"));
         }
         let manifest = Manifest::new(&self.target, Some(state?.ok_or(SnapshotError::Busy)?));
         Ok(Saved::Memory(draft.finish(manifest)?))

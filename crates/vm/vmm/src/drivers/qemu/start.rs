@@ -23,7 +23,7 @@ use crate::drivers::GuestSlot;
 use crate::drivers::device::Device;
 use crate::launch::Launch;
 use crate::placement::Placement;
-use crate::process::{ProcessGroup, Stop};
+use crate::process::ProcessGroup;
 use crate::snapshot::{Conditions, Part, Snapshot, VirtualHardware, pages};
 use crate::{BootInfo, Error, accel, arguments, weights};
 
@@ -156,11 +156,8 @@ impl<'a> Starter<'a> {
         .start(shared.try_clone()?, group)?;
 
         let private = shared_memory("guest", hardware.private_bytes)?;
-        let [link, wake, monitor] = [
-            UnixStream::pair()?,
-            UnixStream::pair()?,
-            UnixStream::pair()?,
-        ];
+        let (link, wake) = (UnixStream::pair()?, UnixStream::pair()?);
+        let monitor = UnixStream::pair()?;
         let fds = QemuFds {
             device: socket,
             ram: private.try_clone()?,
@@ -235,7 +232,7 @@ fn relay_http(link: UnixStream, launch: &Launch<'_>) -> Result<(), Error> {
         .name("http link".into())
         .spawn(move || {
             if let Err(error) = mux::run(link.into(), Side::Host(listener)) {
-                group.stop(Stop::Fault(error.to_string()));
+                group.fail(error.to_string());
             }
         })?;
     Ok(())
@@ -258,12 +255,9 @@ fn await_greeting(
             _ => group.wait(STEP)?,
         }
     }
-    if greeting == *GREETING {
-        Ok(())
-    } else {
-        Err(Error::Deadline {
-            what: "the guest's kernel did not reach init",
-            deadline,
-        })
+    if greeting != *GREETING {
+        let what = "the guest's kernel did not reach init";
+        return Err(Error::Deadline { what, deadline });
     }
+    Ok(())
 }
