@@ -77,12 +77,8 @@ impl Gateway {
             command
         };
         let added = nearmetal(&format!("remote add mock --url http://{remote} --model m")).output();
-        ensure!(
-            added
-                .context("run `cargo build --release` first")?
-                .status
-                .success()
-        );
+        let added = added.context("run `cargo build --release` first")?;
+        ensure!(added.status.success());
         let key = String::from_utf8(nearmetal("key add bench").output()?.stdout)?;
         let mut process = nearmetal("serve mock --listen 0")
             .stderr(Stdio::piped())
@@ -90,11 +86,8 @@ impl Gateway {
         let mut lines = BufReader::new(process.stderr.take().context("no pipe")?).lines();
         let address = lines.find_map(|line| {
             let line = line.ok()?;
-            line.strip_prefix("Serving on http://")?
-                .split('/')
-                .next()?
-                .parse()
-                .ok()
+            let rest = line.strip_prefix("Serving on http://")?;
+            rest.split('/').next()?.parse().ok()
         });
         Ok(Self {
             process,
@@ -107,11 +100,8 @@ impl Gateway {
     fn peak_megabytes(&self) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-        let kibibytes: f64 = peak
-            .context("no VmHWM")?
-            .trim_end_matches("kB")
-            .trim()
-            .parse()?;
+        let peak = peak.context("no VmHWM")?.trim_end_matches("kB");
+        let kibibytes: f64 = peak.trim().parse()?;
         Ok(kibibytes * 1024.0 / 1e6)
     }
 }
@@ -158,11 +148,8 @@ impl Client {
             .body(body.to_string().into())?;
         let asked = now_ms();
         let mut response = self.pool.send(request).await.map_err(anyhow::Error::msg)?;
-        ensure!(
-            response.status() == 200,
-            "the answer is {}",
-            response.status()
-        );
+        let status = response.status();
+        ensure!(status == 200, "the answer is {status}");
         let mut times = Vec::new();
         while let Some(frame) = response.frame().await {
             let (came, data) = (now_ms(), frame?.into_data().unwrap_or_default());
@@ -171,11 +158,8 @@ impl Client {
                 stamps.filter_map(|rest| Some((rest.split('}').next()?.parse().ok()?, came))),
             );
         }
-        ensure!(
-            times.len() == tokens,
-            "{} of {tokens} tokens came",
-            times.len()
-        );
+        let count = times.len();
+        ensure!(count == tokens, "{count} of {tokens} tokens came");
         Ok(Times {
             asked,
             tokens: times,
@@ -198,19 +182,15 @@ async fn latency(clients: [Client; 2]) -> Result<f64> {
     }
     println!("median of {ROUNDS}, ms   direct  gateway    added");
     let mut most = 0.0;
-    for (name, sides) in ["whole answer", "first token", "later token"]
-        .iter()
-        .zip(samples)
-    {
+    let names = ["whole answer", "first token", "later token"];
+    for (name, sides) in names.iter().zip(samples) {
         let [direct, through] = sides.map(|mut times: Vec<f64>| {
             times.sort_by(f64::total_cmp);
             times[ROUNDS / 2]
         });
-        println!(
-            "{name:18} {direct:8.3} {through:8.3} {:8.3}",
-            through - direct
-        );
-        most = f64::max(most, through - direct);
+        let added = through - direct;
+        println!("{name:18} {direct:8.3} {through:8.3} {added:8.3}");
+        most = f64::max(most, added);
     }
     Ok(most)
 }

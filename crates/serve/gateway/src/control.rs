@@ -13,6 +13,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use fleet::{Error, Outcome, Status, Vm, VmCommand};
+use futures_util::stream;
 use keys::Caller;
 use serde::Deserialize;
 
@@ -132,18 +133,12 @@ async fn log(
     if !options.follow {
         return Ok(vm.instance.log().since(0).0.into());
     }
-    Ok(Body::from_stream(futures_util::stream::unfold(
-        (vm, 0),
-        |(vm, next): (Arc<Vm>, _)| async move {
-            let (text, next) = vm
-                .instance
-                .log()
-                .wait_for(next)
-                .await
-                .then(|| vm.instance.log().since(next))?;
-            Some((Ok::<_, Infallible>(text), (vm, next)))
-        },
-    )))
+    let more = |(vm, next): (Arc<Vm>, _)| async move {
+        let log = vm.instance.log();
+        let (text, next) = log.wait_for(next).await.then(|| log.since(next))?;
+        Some((Ok::<_, Infallible>(text), (vm, next)))
+    };
+    Ok(Body::from_stream(stream::unfold((vm, 0), more)))
 }
 
 fn no_vm(name: &str) -> Failure {

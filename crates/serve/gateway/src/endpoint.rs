@@ -2,45 +2,32 @@
 
 use crate::failure::Dialect;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
 pub enum Endpoint {
+    #[strum(serialize = "/v1/chat/completions")]
     Chat,
+    #[strum(serialize = "/v1/completions")]
     Completions,
+    #[strum(serialize = "/v1/responses")]
     Responses,
+    #[strum(serialize = "/v1/messages")]
     Messages,
+    #[strum(serialize = "/v1/messages/count_tokens")]
     CountTokens,
+    #[strum(serialize = "/v1/embeddings")]
     Embeddings,
+    #[strum(serialize = "/v1/rerank")]
     Rerank,
-    /// llama-server's own, as is the next.
+    /// A route of llama-server's own, as is the next.
+    #[strum(serialize = "/completion")]
     Completion,
+    #[strum(serialize = "/tokenize")]
     Tokenize,
 }
 
 impl Endpoint {
-    pub const ALL: [Self; 9] = [
-        Self::Chat,
-        Self::Completions,
-        Self::Responses,
-        Self::Messages,
-        Self::CountTokens,
-        Self::Embeddings,
-        Self::Rerank,
-        Self::Completion,
-        Self::Tokenize,
-    ];
-
     pub fn path(self) -> &'static str {
-        match self {
-            Self::Chat => "/v1/chat/completions",
-            Self::Completions => "/v1/completions",
-            Self::Responses => "/v1/responses",
-            Self::Messages => "/v1/messages",
-            Self::CountTokens => "/v1/messages/count_tokens",
-            Self::Embeddings => "/v1/embeddings",
-            Self::Rerank => "/v1/rerank",
-            Self::Completion => "/completion",
-            Self::Tokenize => "/tokenize",
-        }
+        self.into()
     }
 
     /// What follows a remote's URL, unless only llama-server has this route.

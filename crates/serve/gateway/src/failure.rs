@@ -1,6 +1,5 @@
 //! Errors, in the shape that each API gives them.
 
-use std::borrow::Cow;
 use std::time::Duration;
 
 use axum::Json;
@@ -41,13 +40,13 @@ impl Dialect {
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub status: StatusCode,
-    code: Cow<'static, str>,
+    code: String,
     pub message: String,
-    retry_after: Option<Duration>,
+    pub retry_after: Option<Duration>,
 }
 
 impl Failure {
-    pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
+    pub fn new(status: StatusCode, code: &str, message: impl ToString) -> Self {
         Self {
             status,
             code: code.into(),
@@ -116,28 +115,18 @@ impl Failure {
         let body = &body[..body.len().min(MAX_REPORT_BYTES)];
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let error = json.get("error").unwrap_or(&json);
-        let quote = |text: &[u8]| -> String {
-            let text = printable(text);
-            text.trim().chars().take(MAX_QUOTE_CHARS).collect()
-        };
+        let quote = |text: &[u8]| format!("{:.MAX_QUOTE_CHARS$}", printable(text).trim());
         let message = error["message"].as_str().or(error.as_str());
-        let message = quote(message.map_or(body, str::as_bytes));
+        let mut message = quote(message.map_or(body, str::as_bytes));
+        if message.is_empty() {
+            message = format!("the model's server answered {status}, and gave no reason");
+        }
         let code = match error["code"].as_str().or(error["type"].as_str()) {
             // Agents look for OpenAI's word, to know that they should shorten their history.
-            Some("exceed_context_size_error") => "context_length_exceeded".into(),
-            Some(code) => quote(code.as_bytes()).into(),
-            None => "upstream_error".into(),
+            Some("exceed_context_size_error") => "context_length_exceeded",
+            code => &quote(code.unwrap_or("upstream_error").as_bytes()),
         };
-        Self {
-            status,
-            code,
-            message: if message.is_empty() {
-                format!("the model's server answered {status}, and gave no reason")
-            } else {
-                message
-            },
-            retry_after: None,
-        }
+        Self::new(status, code, message)
     }
 
     fn body(&self, dialect: Dialect) -> Value {
@@ -156,7 +145,7 @@ impl Failure {
         match dialect {
             Dialect::Anthropic => {
                 // Its errors have no code, so agents look for these words.
-                let message = match &**code {
+                let message = match code.as_str() {
                     "context_length_exceeded" => &format!("prompt is too long: {message}"),
                     _ => message,
                 };

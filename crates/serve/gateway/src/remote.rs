@@ -65,10 +65,9 @@ impl RemoteClient {
 }
 
 fn bearer(variable: &str) -> Result<HeaderValue, String> {
-    let key = std::env::var(variable)
-        .ok()
-        .filter(|key| !key.trim().is_empty());
-    let value = key.and_then(|key| HeaderValue::try_from(format!("Bearer {}", key.trim())).ok());
+    let key = std::env::var(variable).unwrap_or_default();
+    let key = Some(key.trim()).filter(|key| !key.is_empty());
+    let value = key.and_then(|key| HeaderValue::try_from(format!("Bearer {key}")).ok());
     let mut value = value.ok_or_else(|| {
         format!(
             "{variable} holds no key; set it where the gateway is started, and start that again"

@@ -11,6 +11,7 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use keys::Caller;
 use serde_json::{Value, json};
+use strum::VariantArray;
 
 use crate::access;
 use crate::endpoint::Endpoint;
@@ -25,15 +26,16 @@ const MODELS: &str = "/v1/models";
 
 /// The routes that need a [`Caller`].
 pub fn keyed() -> Router<Arc<GatewayState>> {
-    let listing = Router::new()
+    let mut router = Router::new()
         .route(MODELS, get(models))
         .route("/v1/models/{*name}", get(model));
-    Endpoint::ALL.into_iter().fold(listing, |router, route| {
+    for &route in Endpoint::VARIANTS {
         let answer = move |State(state), Extension(caller), request: Request| {
             exchange::answer(state, caller, route, request)
         };
-        router.route(route.path(), post(answer))
-    })
+        router = router.route(route.path(), post(answer));
+    }
+    router
 }
 
 pub fn health() -> Router<Arc<GatewayState>> {
@@ -52,18 +54,11 @@ pub fn with_fallbacks(router: Router) -> Router {
             let path = uri.path();
             // These come of a base URL with no /v1, or with one too many.
             let meant = [format!("/v1{path}"), path.replacen("/v1", "", 1)];
-            let known = Endpoint::ALL
-                .map(Endpoint::path)
-                .into_iter()
-                .chain([MODELS]);
-            let hint = { known }
-                .find(|&known| meant.iter().any(|meant| meant == known))
-                .map(|known| format!("; check the client's base URL, as there is {known}"));
-            let message = format!(
-                "there is no route {}{}",
-                shown(path),
-                hint.unwrap_or_default()
-            );
+            let known = Endpoint::VARIANTS.iter().map(|route| route.path());
+            let mut message = format!("there is no route {}", shown(path));
+            if let Some(known) = known.chain([MODELS]).find(|&it| meant.contains(&it.into())) {
+                message += &format!("; check the client's base URL, as there is {known}");
+            }
             Failure::new(StatusCode::NOT_FOUND, "unknown_url", message)
         })
         .method_not_allowed_fallback(|method: Method, uri: Uri| async move {
@@ -105,17 +100,11 @@ async fn model(
 }
 
 fn describe(destination: &Destination, dialect: Dialect) -> Value {
-    let (owner, modified) = match destination {
-        Destination::Vm(target) => {
-            let status = target.model.path.metadata();
-            (
-                "nearmetal",
-                status.and_then(|status| status.modified()).ok(),
-            )
-        }
+    let (owner, file) = match destination {
+        Destination::Vm(target) => ("nearmetal", target.model.path.metadata().ok()),
         Destination::Remote(_) => ("remote", None),
     };
-    let age = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let age = file.and_then(|file| file.modified().ok()?.duration_since(UNIX_EPOCH).ok());
     let (id, created) = (destination.name(), age.unwrap_or_default());
     if dialect == Dialect::Anthropic {
         let created = humantime::format_rfc3339_seconds(UNIX_EPOCH + created).to_string();

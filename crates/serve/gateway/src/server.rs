@@ -74,11 +74,8 @@ impl Gateway {
         let fleet = Fleet::private(home.clone(), Config::load(home)?);
         let ledger = records.then(|| Ledger::open(&home.dir)).transpose()?;
         let dir = RunDir::new(&home.dir)?;
-        Self::new(
-            GatewayState::new(fleet, ledger),
-            dir.path().into(),
-            (None, Some(dir)),
-        )
+        let state = GatewayState::new(fleet, ledger);
+        Self::new(state, dir.path().into(), (None, Some(dir)))
     }
 
     fn new(
@@ -152,10 +149,8 @@ fn router(state: &Arc<GatewayState>) -> Router {
     let mut keyed = api.with_state(Arc::clone(state));
     let mut open = routes::health().with_state(Arc::clone(state));
     if let Some(monitor) = &state.monitor {
-        let mcp = mcp::http(
-            &state.fleet.home().dir,
-            routes::with_fallbacks(keyed.clone()),
-        );
+        let for_tools = routes::with_fallbacks(keyed.clone());
+        let mcp = mcp::http(&state.fleet.home().dir, for_tools);
         keyed = keyed.merge(mcp).merge(monitor.routes());
         open = open.merge(monitor::page());
     }

@@ -6,10 +6,7 @@ const MAX_SHOWN_CHARS: usize = 200;
 
 /// A caller's word, quoted for a message.
 pub fn shown(word: &str) -> String {
-    format!(
-        "{:?}",
-        word.chars().take(MAX_SHOWN_CHARS).collect::<String>()
-    )
+    format!("{:?}", format!("{word:.MAX_SHOWN_CHARS$}"))
 }
 
 /// Makes an answer safe for the terminal that `curl` prints it on, and leaves honest JSON the same

@@ -33,7 +33,7 @@ impl Transport {
 
 impl fmt::Debug for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Exchange")
+        f.write_str("Transport")
     }
 }
 
@@ -71,8 +71,7 @@ impl GatewayHandle {
         if head.status.is_success() {
             return Ok(body);
         }
-        Err(api::error_message(
-            &serde_json::from_slice(&body).unwrap_or_default(),
-        ))
+        let json = serde_json::from_slice(&body).unwrap_or_default();
+        Err(api::error_message(&json))
     }
 }

@@ -49,7 +49,12 @@ pub fn http(home: &Path, gateway: Router) -> Router {
             body.map(|body| Response::from_parts(head, body))
         }
     });
-    let server = Server::new(home.into(), transport, Entry::Http);
+    let server = Server {
+        home: home.into(),
+        entry: Entry::Http,
+        transport,
+        verbose: false,
+    };
     // With no sessions, each call stands on its own key, and a restart breaks no client.
     // The gateway has checked `Host` and `Origin` against the user's settings.
     let config = StreamableHttpServerConfig::default()
@@ -83,7 +88,12 @@ impl Stdio {
             },
             None => Entry::Owner(self.pull),
         };
-        let server = Server::new(self.home, self.transport, entry).verbose(self.verbose);
+        let server = Server {
+            home: self.home,
+            entry,
+            transport: self.transport,
+            verbose: self.verbose,
+        };
         match server.serve(rmcp::transport::stdio()).await {
             Ok(session) => session.waiting().await.map(drop).map_err(session_error),
             Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),

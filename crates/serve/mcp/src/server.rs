@@ -41,26 +41,13 @@ pub enum Entry {
 pub struct Server {
     pub home: PathBuf,
     pub entry: Entry,
-    transport: Transport,
-    verbose: bool,
+    pub transport: Transport,
+    pub verbose: bool,
 }
 
 type Context = RequestContext<RoleServer>;
 
 impl Server {
-    pub fn new(home: PathBuf, transport: Transport, entry: Entry) -> Self {
-        Self {
-            home,
-            entry,
-            transport,
-            verbose: false,
-        }
-    }
-
-    pub fn verbose(self, verbose: bool) -> Self {
-        Self { verbose, ..self }
-    }
-
     fn caller(&self, context: &Context) -> Result<Caller, String> {
         match &self.entry {
             Entry::Http => http(context)

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use fleet::Status;
 use keys::Caller;
-use ledger::{By, Query, Reader, Record, Usage};
+use ledger::{By, Query, Reader, Record};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -96,15 +96,13 @@ pub async fn usage(
         ..Query::default()
     };
     let usage = Reader::usage_async(monitor.0.ledger.home(), query).await;
-    let Usage {
-        mut groups, total, ..
-    } = usage.map_err(|cause| refusal(StatusCode::INTERNAL_SERVER_ERROR, cause))?;
+    let usage = usage.map_err(|cause| refusal(StatusCode::INTERNAL_SERVER_ERROR, cause))?;
+    let mut groups = usage.groups;
     groups.sort_by_key(|group| Reverse(group.figures.input_tokens + group.figures.output_tokens));
     let more = groups.len().saturating_sub(MAX_GROUPS);
     groups.truncate(MAX_GROUPS);
-    Ok(Json(
-        json!({"groups": groups, "more": more, "total": total}),
-    ))
+    let answer = json!({"groups": groups, "more": more, "total": usage.total});
+    Ok(Json(answer))
 }
 
 fn refusal(status: StatusCode, message: &str) -> Refusal {

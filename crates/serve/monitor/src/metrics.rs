@@ -1,5 +1,7 @@
 //! `/metrics`. Tags are no label, as callers choose them freely and each would be a new series.
 
+use std::time::Duration;
+
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -11,7 +13,8 @@ use ledger::{Health, Record};
 use prometheus::core::Collector;
 use prometheus::proto::{Metric, MetricFamily};
 use prometheus::{
-    CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, TEXT_FORMAT, TextEncoder,
+    Counter, CounterVec, Gauge, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, TEXT_FORMAT,
+    TextEncoder,
 };
 
 use crate::Monitor;
@@ -84,13 +87,12 @@ impl Requests {
             let device = self.device.with_label_values(labels);
             device.inc_by(time.as_secs_f64());
         }
-        for (times, time) in [
-            (&self.first_token, record.first_token),
-            (&self.duration, Some(record.duration)),
-        ] {
-            if let Some(time) = time {
-                times.with_label_values(labels).observe(time.as_secs_f64());
-            }
+        let observe = |times: &HistogramVec, time: Duration| {
+            times.with_label_values(labels).observe(time.as_secs_f64());
+        };
+        observe(&self.duration, record.duration);
+        if let Some(time) = record.first_token {
+            observe(&self.first_token, time);
         }
     }
 
@@ -116,13 +118,9 @@ pub async fn serve(
 ) -> Result<impl IntoResponse, (StatusCode, String)> {
     let now = Set::default();
     now.add_vms(&monitor.vms(&caller).await);
-    now.gauge(
-        "memory_pressure",
-        "1 while the host is short of memory.",
-        &[],
-    )
-    .with_label_values::<&str>(&[])
-    .set(u8::from(monitor.0.fleet.pressure().is_some()).into());
+    let is_short = u8::from(monitor.0.fleet.pressure().is_some());
+    let pressure = now.single("memory_pressure", "1 while the host is short of memory.");
+    pressure.set(is_short.into());
     now.add_ledger(&monitor.0.ledger.health());
     let mut families = monitor.0.requests.gather(caller.sees_only());
     families.extend(now.0.gather());
@@ -185,16 +183,18 @@ impl Set {
     }
 
     fn add_ledger(&self, health: &Health) {
-        let plain: &[&str] = &[];
-        self.gauge("ledger_up", "0 while the ledger cannot be written.", plain)
-            .with_label_values(plain)
-            .set(u8::from(health.error.is_none()).into());
-        self.gauge("ledger_waiting_requests", "Not in the ledger yet.", plain)
-            .with_label_values(plain)
-            .set(health.waiting as f64);
-        self.counter("ledger_lost_requests_total", "Never recorded.", plain)
-            .with_label_values(plain)
+        let up = self.single("ledger_up", "0 while the ledger cannot be written.");
+        up.set(u8::from(health.error.is_none()).into());
+        let waiting = self.single("ledger_waiting_requests", "Not in the ledger yet.");
+        waiting.set(health.waiting as f64);
+        let lost = options("ledger_lost_requests_total", "Never recorded.");
+        self.keep(Counter::with_opts(lost))
             .inc_by(health.lost as f64);
+    }
+
+    /// A gauge without labels.
+    fn single(&self, name: &str, help: &str) -> Gauge {
+        self.keep(Gauge::with_opts(options(name, help)))
     }
 
     fn counter(&self, name: &str, help: &str, labels: &[&str]) -> CounterVec {

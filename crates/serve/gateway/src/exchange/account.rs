@@ -75,12 +75,8 @@ impl Account {
             return Ok(());
         };
         keyring.admit(&self.caller).map_err(|limited| {
-            Failure::new(
-                StatusCode::TOO_MANY_REQUESTS,
-                "rate_limit_exceeded",
-                &limited,
-            )
-            .retry_after(limited.retry_after)
+            let status = StatusCode::TOO_MANY_REQUESTS;
+            Failure::new(status, "rate_limit_exceeded", &limited).retry_after(limited.retry_after)
         })
     }
 

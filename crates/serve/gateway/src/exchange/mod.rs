@@ -107,11 +107,8 @@ async fn accept(
 ) -> Result<(Request, Destination), Failure> {
     account.tag(request.headers());
     let request = Request::read(&state.intake, route, request).await?;
-    let name = request
-        .summary
-        .model
-        .clone()
-        .or_else(|| access::default(state));
+    let name = request.summary.model.clone();
+    let name = name.or_else(|| access::default(state));
     let name = name.ok_or_else(|| {
         Failure::bad_request("the request must name a model; /v1/models lists them")
     })?;
@@ -127,15 +124,11 @@ async fn unless_silent<T>(
     destination: &Destination,
     next: impl Future<Output = T>,
 ) -> Result<T, Break> {
-    match destination {
-        Destination::Vm(_) => Ok(next.await),
-        Destination::Remote(_) => {
-            let lost = |_| Break::Lost(format!("it sent nothing for {REMOTE_SILENCE:?}"));
-            tokio::time::timeout(REMOTE_SILENCE, next)
-                .await
-                .map_err(lost)
-        }
+    if let Destination::Vm(_) = destination {
+        return Ok(next.await);
     }
+    let next = tokio::time::timeout(REMOTE_SILENCE, next).await;
+    next.map_err(|_| Break::Lost(format!("it sent nothing for {REMOTE_SILENCE:?}")))
 }
 
 impl Exchange {
@@ -203,13 +196,9 @@ impl Exchange {
         self.request = None;
         self.reply.name(destination.name());
         if kind != Kind::Events {
-            let whole = self
-                .reply
-                .wait(net::collect(body, MAX_ANSWER_BYTES))
-                .await?;
-            return self
-                .whole(kind, whole.map_err(Break::Lost)?, destination)
-                .await;
+            let whole = self.reply.wait(net::collect(body, MAX_ANSWER_BYTES));
+            let whole = whole.await?.map_err(Break::Lost)?;
+            return self.whole(kind, whole, destination).await;
         }
         self.reply.begin()?;
         let mut events = Events::new(body);

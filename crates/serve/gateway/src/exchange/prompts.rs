@@ -2,10 +2,11 @@
 
 use axum::http::Method;
 use fleet::Vm;
+use net::unix::fetch;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-const MAX_TOKENS_BYTES: usize = 16 << 20;
+const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Deserialize)]
 struct Tokenized {
@@ -16,16 +17,10 @@ struct Tokenized {
 pub async fn count(vm: &Vm, prompts: &[Box<str>]) -> Option<u64> {
     let mut total = 0;
     for prompt in prompts {
-        let question = format!(r#"{{"add_special": true, "content": {prompt}}}"#);
+        let body = format!(r#"{{"add_special": true, "content": {prompt}}}"#);
         let stream = vm.instance.connect().await.ok()?;
-        let json = net::unix::fetch(
-            stream,
-            Method::POST,
-            "/tokenize",
-            question.into(),
-            MAX_TOKENS_BYTES,
-        );
-        let Tokenized { tokens } = serde_json::from_slice(&json.await?).ok()?;
+        let json = fetch(stream, Method::POST, "/tokenize", body.into(), MAX_BYTES).await?;
+        let Tokenized { tokens } = serde_json::from_slice(&json).ok()?;
         total += tokens.len() as u64;
     }
     Some(total)

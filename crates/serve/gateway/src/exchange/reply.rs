@@ -132,10 +132,8 @@ impl Reply {
         if self.has_begun() {
             self.end(failure.event(dialect).into()).await;
         } else {
-            drop(
-                self.channel
-                    .respond(self.destination, failure.respond(dialect)),
-            );
+            let response = failure.respond(dialect);
+            drop(self.channel.respond(self.destination, response));
         }
     }
 }
@@ -154,12 +152,11 @@ impl Channel {
         with: impl IntoResponse,
     ) -> Result<(), Break> {
         let destination = destination.map(|name| [("x-nearmetal-answered-by", name)]);
-        match self {
-            Self::Head(head) => head
-                .send((destination, with).into_response())
-                .map_err(|_| Break::Gone),
-            Self::Events(_) => Err(Break::Gone),
-        }
+        let Self::Head(head) = self else {
+            return Err(Break::Gone);
+        };
+        let response = (destination, with).into_response();
+        head.send(response).map_err(|_| Break::Gone)
     }
 }
 

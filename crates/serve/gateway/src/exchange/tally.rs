@@ -100,10 +100,8 @@ impl Tally {
             _ => vec![serde_json::from_slice(json).ok()?],
         };
         let mut tally = Self::default();
-        for report in answers
-            .iter()
-            .map(|answer| Report::of(answer.get().as_bytes()))
-        {
+        for answer in answers {
+            let report = Report::of(answer.get().as_bytes());
             tally.add(&report, true);
             // The first token came as long before the end as the rest took.
             let writing = report

@@ -42,10 +42,9 @@ impl ErrorHead {
             let cause = format!("it answered {}; check the key in {key}", self.status);
             return Failure::remote(&remote.name, &cause);
         }
-        let failure = Failure::reported(self.status, body);
-        self.retry_after
-            .into_iter()
-            .fold(failure, Failure::retry_after)
+        let mut failure = Failure::reported(self.status, body);
+        failure.retry_after = self.retry_after;
+        failure
     }
 }
 
@@ -86,12 +85,10 @@ impl Upstream {
                 let permit = state.remotes.admit()?;
                 let body = request.for_remote(&remote.model).await;
                 let (state, remote) = (Arc::clone(state), remote.clone());
-                let betas = request.betas.clone();
+                let (dialect, betas) = (route.dialect(), request.betas.clone());
                 let head = async move {
-                    state
-                        .remotes
-                        .send(&remote, path, route.dialect(), betas, body)
-                        .await
+                    let remotes = &state.remotes;
+                    remotes.send(&remote, path, dialect, betas, body).await
                 };
                 (head.boxed(), Hold::Remote { _permit: permit })
             }
@@ -108,23 +105,17 @@ impl Upstream {
         self.head = None;
         let (head, body) = answer.map_err(Break::Lost)?.into_parts();
         let header = |name| head.headers.get(name)?.to_str().ok();
-        let kind = match head.status.as_u16() {
-            200 if header(CONTENT_TYPE).is_some_and(|kind| kind.starts_with(EVENT_STREAM)) => {
-                Kind::Events
-            }
+        let status = head.status;
+        let is_stream = header(CONTENT_TYPE).is_some_and(|kind| kind.starts_with(EVENT_STREAM));
+        let seconds = header(RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
+        let kind = match status.as_u16() {
+            200 if is_stream => Kind::Events,
             200 => Kind::Whole,
             400..600 => Kind::Error(ErrorHead {
-                status: head.status,
-                retry_after: header(RETRY_AFTER)
-                    .and_then(|seconds| seconds.parse().ok())
-                    .map(Duration::from_secs),
+                status,
+                retry_after: seconds.map(Duration::from_secs),
             }),
-            _ => {
-                return Err(Break::Lost(format!(
-                    "it answered with status {}",
-                    head.status
-                )));
-            }
+            _ => return Err(Break::Lost(format!("it answered with status {status}"))),
         };
         Ok((kind, self.body.insert(body)))
     }

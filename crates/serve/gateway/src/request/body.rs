@@ -83,14 +83,12 @@ impl Intake {
 
     fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
         let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
-        Arc::clone(&self.room)
-            .try_acquire_many_owned(bytes)
-            .map_err(|_| {
-                let message = format!(
-                    "waiting requests hold {MAX_BYTES_IN_ALL} bytes already; try again later"
-                );
-                Failure::busy(message, Duration::ZERO)
-            })
+        let permit = Arc::clone(&self.room).try_acquire_many_owned(bytes);
+        permit.map_err(|_| {
+            let message =
+                format!("waiting requests hold {MAX_BYTES_IN_ALL} bytes already; try again later");
+            Failure::busy(message, Duration::ZERO)
+        })
     }
 }
 

@@ -23,9 +23,9 @@ pub struct Options {
     tag: Option<String>,
 }
 
-pub struct Chat<'a> {
-    pub system: Option<&'a str>,
-    pub prompt: &'a str,
+pub struct Chat {
+    pub system: Option<String>,
+    pub prompt: String,
     pub temperature: Option<f64>,
     /// The JSON Schema that the answer is held to.
     pub schema: Option<Value>,
@@ -53,12 +53,12 @@ fn plain(schema: &mut Schema) {
     schema.remove("format");
 }
 
-impl Chat<'_> {
+impl Chat {
     /// Asks for a stream, so that the ledger has the first token's time, and the tokens of a call
     /// that is cancelled.
     pub async fn ask(self, mut gateway: GatewayHandle, options: Options) -> Result<Reply, String> {
         let mut request = json!({
-            "messages": api::messages(self.system, self.prompt),
+            "messages": api::messages(self.system.as_deref(), &self.prompt),
             "max_tokens": options.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
             "stream": true,
             "stream_options": {"include_usage": true},

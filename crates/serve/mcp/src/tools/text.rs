@@ -71,8 +71,8 @@ impl Server {
         Parameters(call): Parameters<Generate>,
     ) -> Result<CallToolResult, String> {
         let chat = Chat {
-            system: call.system.as_deref(),
-            prompt: &call.prompt,
+            system: call.system,
+            prompt: call.prompt,
             temperature: call.temperature,
             schema: None,
         };
@@ -106,15 +106,10 @@ impl Server {
             "required": ["label"],
             "additionalProperties": false,
         });
-        let task = with_instructions(task, call.instructions);
-        let reply = to_schema(&task, &call.text, schema)
-            .ask(gateway, call.options)
-            .await?;
-        let chosen = reply.json()?;
-        let label = call
-            .labels
-            .into_iter()
-            .find(|label| chosen.get("label") == Some(&json!(label)));
+        let chat = to_schema(task, call.instructions, call.text, schema);
+        let reply = chat.ask(gateway, call.options).await?;
+        let (chosen, mut labels) = (reply.json()?, call.labels.into_iter());
+        let label = labels.find(|label| chosen["label"] == *label);
         Ok(Json(Classified {
             label: label.ok_or("the answer is none of the labels; choose another target")?,
             tokens: reply.tokens,
@@ -130,10 +125,8 @@ impl Server {
         let schema = Value::from(call.schema);
         // A schema only holds the answer in: the model does not see it unless it is told.
         let task = format!("Extract data from the user's text, as JSON with this schema: {schema}");
-        let task = with_instructions(task, call.instructions);
-        let reply = to_schema(&task, &call.text, schema)
-            .ask(gateway, call.options)
-            .await?;
+        let chat = to_schema(task, call.instructions, call.text, schema);
+        let reply = chat.ask(gateway, call.options).await?;
         Ok(Json(Extracted {
             data: reply.json()?,
             tokens: reply.tokens,
@@ -141,16 +134,11 @@ impl Server {
     }
 }
 
-fn with_instructions(task: String, instructions: Option<String>) -> String {
-    match instructions {
-        Some(instructions) => format!("{task}\n\n{instructions}"),
-        None => task,
-    }
-}
-
-fn to_schema<'a>(task: &'a str, text: &'a str, schema: Value) -> Chat<'a> {
+/// A greedy chat that does `task` on `text`, and whose answer is held to `schema`.
+fn to_schema(task: String, instructions: Option<String>, text: String, schema: Value) -> Chat {
+    let instructions = instructions.map(|it| format!("\n\n{it}"));
     Chat {
-        system: Some(task),
+        system: Some(task + &instructions.unwrap_or_default()),
         prompt: text,
         temperature: Some(0.0),
         schema: Some(schema),
