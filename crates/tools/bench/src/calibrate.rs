@@ -1,10 +1,7 @@
 //! What a report teaches the planner, and what the planner then knows of this host.
 
 use home::{Home, Settings};
-use plan::{
-    Calibration, Calibrations, HostMemory, Machine, ModelProfile, Observation, Processor, Setup,
-    Source,
-};
+use plan::{Calibration, Calibrations, HostMemory, Machine, Observation, Processor, Setup, Source};
 use vmm::accel;
 use vmm::gpu::{Effort, Hardware};
 
@@ -28,7 +25,6 @@ pub fn store(report: &Report, sides: [Option<&Local>; 2]) -> Result<(), Error> {
         let Some((local, tok_s)) = local.zip(tok_s) else {
             continue;
         };
-        let header = local.model.header()?;
         let observation = Observation {
             hardware: card.map_or_else(cpu_name, |card| card.name.clone()),
             is_cpu: card.is_none(),
@@ -38,8 +34,7 @@ pub fn store(report: &Report, sides: [Option<&Local>; 2]) -> Result<(), Error> {
             tok_s,
             fixed_ms,
         };
-        let profile = ModelProfile::new(&local.model, &header);
-        let setup = local.settings.setup(Some(&header));
+        let (profile, setup) = local.plan_inputs()?;
         if let Some(calibration) = Calibration::new(&profile, &setup, observation) {
             Calibrations::add(&local.fleet.home().dir, calibration)?;
         }
@@ -54,32 +49,36 @@ pub fn this_machine(home: &Home, settings: &Settings, setup: &Setup) -> Result<M
         let hardware = Hardware::without_building(home, settings, effort);
         hardware.map(|hardware| hardware.gpu().map(|gpu| gpu.info.clone()))
     };
-    let (name, processor) = match probe_gpu(Effort::Look)? {
-        Some(gpu) => (
-            gpu.name,
-            Processor::Card {
-                memory_bytes: gpu.free_bytes,
-            },
-        ),
+    let gpu = probe_gpu(Effort::Look)?.map(|gpu| (gpu.name, gpu.free_bytes));
+    let is_emulated = accel::availability(settings.arch()).is_err();
+    let measure = || match probe_gpu(Effort::Measure)?.and_then(|gpu| gpu.bytes_per_s) {
+        Some(bytes_per_s) => Ok(bytes_per_s),
+        None => Ok(bandwidth::measure()?.bytes_per_s),
+    };
+    let mut machine = machine(&calibrations, gpu, setup, is_emulated, measure)?;
+    machine.memory = HostMemory::here();
+    Ok(machine)
+}
+
+/// The calibrated machine, or else one with the bandwidth from `measure`. `gpu` is a name and a size.
+pub fn machine(
+    calibrations: &Calibrations,
+    gpu: Option<(String, u64)>,
+    setup: &Setup,
+    is_emulated: bool,
+    measure: impl FnOnce() -> Result<f64, Error>,
+) -> Result<Machine, Error> {
+    let (name, processor) = match gpu {
+        Some((name, memory_bytes)) => (name, Processor::Card { memory_bytes }),
         None => (cpu_name(), Processor::Cpu),
     };
     let mut machine = match calibrations.machine(&name, processor, setup) {
         Some(calibrated) => calibrated,
-        None => {
-            let of_gpu = probe_gpu(Effort::Measure)?.and_then(|gpu| gpu.bytes_per_s);
-            let bandwidth =
-                of_gpu.map_or_else(|| bandwidth::measure().map(|probe| probe.bytes_per_s), Ok)?;
-            Machine::new(processor, Source::Measured.of(bandwidth))
-        }
+        None => Machine::new(processor, Source::Measured.of(measure()?)),
     };
     if machine.fixed_ms.source == Source::Assumed {
-        machine.fixed_ms = setup
-            .driver
-            .usual_fixed_ms(accel::availability(settings.arch()).is_err());
+        machine.fixed_ms = setup.driver.usual_fixed_ms(is_emulated);
     }
-    Ok(Machine {
-        name: Some(name),
-        memory: HostMemory::here(),
-        ..machine
-    })
+    machine.name = Some(name);
+    Ok(machine)
 }

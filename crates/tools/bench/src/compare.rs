@@ -33,13 +33,14 @@ fn compare_results(native: &Results, vm: &Results) -> Result<Speeds, Error> {
                 vm: vm.show(field),
                 field: quote(field),
             }),
-            None if native.speeds.len().min(vm.speeds.len()) < 2 => {
-                notes.push(format!(
-                    "one sample gives the {name} share no interval; raise llama-bench's -r"
-                ));
+            None => {
+                if native.speeds.len().min(vm.speeds.len()) < 2 {
+                    notes.push(format!(
+                        "one sample gives the {name} share no interval; raise llama-bench's -r"
+                    ));
+                }
                 Ok(Comparison::unpaired(&native.speeds, &vm.speeds))
             }
-            None => Ok(Comparison::unpaired(&native.speeds, &vm.speeds)),
         },
         (None, None) => Ok(None),
         _ => {
@@ -84,12 +85,7 @@ impl Results {
     fn parse(text: &str) -> Result<Self, String> {
         let mut results = Self::default();
         for fields in objects(text)? {
-            let count = |name| {
-                fields
-                    .get(name)
-                    .and_then(number)
-                    .filter(|&count| count >= 0.0)
-            };
+            let count = |name| number(fields.get(name)?).filter(|&count| count >= 0.0);
             let (prompt, generated) = count("n_prompt")
                 .zip(count("n_gen"))
                 .ok_or("has a test without counts in n_prompt and n_gen")?;
@@ -125,12 +121,9 @@ struct Test {
 impl Test {
     /// The first setting in which they differ.
     fn difference<'a>(&'a self, other: &'a Self) -> Option<&'a str> {
-        let names = self
-            .fields
-            .keys()
-            .chain(other.fields.keys())
-            .map(String::as_str);
+        let names = self.fields.keys().chain(other.fields.keys());
         names
+            .map(String::as_str)
             .filter(|name| !MAY_DIFFER.split(' ').any(|free| free == *name))
             .find(|name| !same(name, self.value(name), other.value(name)))
     }
@@ -179,19 +172,10 @@ fn number(value: &Value) -> Option<f64> {
 /// Tokens a second, from the best source that the test has.
 fn speeds(fields: &Map<String, Value>, tokens: f64) -> Option<Vec<f64>> {
     let field = |name| fields.get(name).filter(|value| !value.is_null());
-    let list = |value: &Value| {
-        value
-            .as_array()?
-            .iter()
-            .map(number)
-            .collect::<Option<Vec<_>>>()
-    };
+    let list = |value: &Value| Option::<Vec<_>>::from_iter(value.as_array()?.iter().map(number));
     let speeds = match (field("samples_ts"), field("samples_ns")) {
         (Some(speeds), _) => list(speeds)?,
-        (None, Some(times)) => list(times)?
-            .into_iter()
-            .map(|ns| tokens * 1e9 / ns)
-            .collect(),
+        (None, Some(times)) => list(times)?.iter().map(|ns| tokens * 1e9 / ns).collect(),
         (None, None) => vec![number(field("avg_ts")?)?],
     };
     let is_sound = |speed: &f64| speed.is_normal() && *speed > 0.0;
@@ -217,10 +201,7 @@ fn objects(text: &str) -> Result<Vec<Map<String, Value>>, String> {
     }
     // Leaving out a broken test in silence would pass a comparison that was never made.
     skipped.push_str(rest);
-    if ["\"build_commit\"", "\"n_gen\""]
-        .iter()
-        .any(|key| skipped.contains(key))
-    {
+    if skipped.contains("\"build_commit\"") || skipped.contains("\"n_gen\"") {
         return Err("has a test that is cut short, or is not valid JSON".into());
     }
     Ok(tests)

@@ -41,9 +41,8 @@ impl Stopwatch {
             self.text.push_str(&chunk.text);
         }
         if chunk.is_token(self.tokens.is_none()) {
-            self.tokens
-                .get_or_insert((chunk.received, chunk.received))
-                .1 = chunk.received;
+            let first = self.tokens.map_or(chunk.received, |(first, _)| first);
+            self.tokens = Some((first, chunk.received));
         }
         if chunk.usage.is_some() {
             (self.usage, self.fingerprint) = (chunk.usage, chunk.fingerprint.as_deref().map(quote));

@@ -21,18 +21,9 @@ impl Report {
         let results: String = self.results().iter().map(table).collect();
         let (subject, samples) = (self.subject(), &self.samples);
         let charts = [
-            (
-                "Decode, tok/s",
-                samples.decode.values(|sample| sample.tok_s),
-            ),
-            (
-                "Prompt, tok/s",
-                samples.prompt.values(|sample| sample.tok_s),
-            ),
-            (
-                "First token, ms",
-                samples.first_token.values(|sample| sample.ms),
-            ),
+            ("Decode, tok/s", samples.decode.values(|it| it.tok_s)),
+            ("Prompt, tok/s", samples.prompt.values(|it| it.tok_s)),
+            ("First token, ms", samples.first_token.values(|it| it.ms)),
         ];
         let charts: String = charts
             .iter()

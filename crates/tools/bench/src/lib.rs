@@ -34,4 +34,3 @@ pub use remote::Remote;
 pub use report::{Report, Speeds};
 pub use run::{Subject, run};
 pub use samples::Workload;
-pub use system::cpu_name;

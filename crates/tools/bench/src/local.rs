@@ -8,6 +8,7 @@ use fleet::{CloneOptions, Fleet, Status, VmClone};
 use gateway::Gateway;
 use home::{DriverKind, Settings, Target};
 use models::Model;
+use plan::{ModelProfile, Setup};
 use scheduler::Scheduler;
 use synthetic::Shape;
 use vmm::blocking;
@@ -72,6 +73,13 @@ impl Local {
         }
     }
 
+    /// The model and the settings, as the planner takes them.
+    pub(crate) fn plan_inputs(&self) -> Result<(ModelProfile, Setup), Error> {
+        let header = self.model.header()?;
+        let setup = self.settings.setup(Some(&header));
+        Ok((ModelProfile::new(&self.model, &header), setup))
+    }
+
     pub(crate) fn to_native(&self) -> Self {
         let mut native = self.clone();
         native.settings = native_settings(native.settings);
@@ -88,13 +96,11 @@ impl Local {
     /// Starts `count` servers that can work at once.
     pub(crate) async fn start(&self, count: u16, how: Start) -> Result<Running, Error> {
         let target = Target::new(self.model.clone(), self.settings.clone());
+        let reserved_cores = u16::from(how == Start::BesideReservedCore);
         let options = CloneOptions {
             is_cold: how == Start::Cold,
             // Each side has its own, so that it pays nothing for the other sides' being up.
-            scheduler: Some(Scheduler::new(
-                (how == Start::BesideReservedCore).into(),
-                None,
-            )),
+            scheduler: Some(Scheduler::new(reserved_cores, None)),
         };
         let mut clones = Vec::new();
         for index in 0..count {

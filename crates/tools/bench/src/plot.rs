@@ -20,19 +20,16 @@ const BATCH: f64 = 512.0;
 
 /// Speed against the tokens that one pass over the weights yields, both on logarithmic axes.
 pub fn roofline(report: &Report) -> String {
-    let (conditions, speeds) = (&report.conditions, &report.speeds);
+    let (conditions, speeds, bandwidth) = (&report.conditions, &report.speeds, &report.bandwidth);
     let work = &conditions.workload;
     let streams = f64::from(work.clients.min(conditions.parallel.unwrap_or(u16::MAX)));
     let per_pass = |part| match part {
         "decode" => streams,
         _ => f64::from(work.prompt_tokens).min(BATCH),
     };
-    let counted = report
-        .bandwidth
-        .bytes_per_token
-        .map(|bytes| bytes * streams);
+    let counted = bandwidth.bytes_per_token.map(|bytes| bytes * streams);
     let bytes = counted.or(conditions.model_bytes.map(|bytes| bytes as f64));
-    let passes_per_s = bytes.map(|bytes| report.bandwidth.probe.bytes_per_s / bytes);
+    let passes_per_s = bytes.map(|bytes| bandwidth.probe.bytes_per_s / bytes);
     let passes_per_s = passes_per_s.filter(|rate| rate.is_normal());
     let ceiling = speeds
         .prompt
@@ -58,15 +55,10 @@ pub fn roofline(report: &Report) -> String {
     if let Some(rate) = passes_per_s {
         let [from, to] = [left.max(low / rate), right.min(high / rate)].map(|x| (x, x * rate));
         chart.line(from, to, INK, "none");
-        let source = if counted.is_some() {
-            ""
-        } else {
-            ", by the model's size"
-        };
-        let label = format!(
-            "memory: {:.1} GB/s{source}",
-            report.bandwidth.probe.bytes_per_s / 1e9
-        );
+        let mut label = format!("memory: {:.1} GB/s", bandwidth.probe.bytes_per_s / 1e9);
+        if counted.is_none() {
+            label += ", by the model's size";
+        }
         let (x, y) = chart.at(to);
         chart.text((x + 6.0, y + 14.0), "start", &label);
     }
@@ -77,18 +69,13 @@ pub fn roofline(report: &Report) -> String {
         chart.text((x, y - 14.0), "end", "arithmetic: the faster prompt");
     }
     for (part, speed) in speeds.parts() {
-        let x = per_pass(part);
+        let (x, mut lowest) = (per_pass(part), speed.vm_tok_s);
         if let Some(native) = speed.native_tok_s {
-            chart.native(chart.at((x, native)), &format!("{native:.2}"));
+            chart.sample(x, native, Chart::native);
+            lowest = lowest.min(native);
         }
-        chart.vm(
-            chart.at((x, speed.vm_tok_s)),
-            &format!("{:.2}", speed.vm_tok_s),
-        );
-        let (x, y) = chart.at((
-            x,
-            speed.vm_tok_s.min(speed.native_tok_s.unwrap_or(f64::MAX)),
-        ));
+        chart.sample(x, speed.vm_tok_s, Chart::vm);
+        let (x, y) = chart.at((x, lowest));
         chart.text((x, y + 22.0), "middle", part);
     }
     chart.finish()
@@ -111,10 +98,10 @@ pub fn samples(label: &str, subject: &str, values: &Sides<Vec<f64>>) -> String {
     chart.grid(numbered, (0..=6).map(|index| f64::from(index) * step));
     chart.frame(label, "round", subject);
     for (round, &value) in (1..).zip(&values.native) {
-        chart.native(chart.at((round.into(), value)), &format!("{value:.2}"));
+        chart.sample(round.into(), value, Chart::native);
     }
     for (round, &value) in (1..).zip(&values.vm) {
-        chart.vm(chart.at((round.into(), value)), &format!("{value:.2}"));
+        chart.sample(round.into(), value, Chart::vm);
     }
     chart.finish()
 }
@@ -196,6 +183,11 @@ impl Chart {
     fn text(&mut self, (x, y): Point, anchor: &str, text: &str) {
         self.body +=
             &format!("<text x=\"{x:.1}\" y=\"{y:.1}\" text-anchor=\"{anchor}\">{text}</text>\n");
+    }
+
+    /// Draws a value with one side's `marker`, and with the value as its tooltip.
+    fn sample(&mut self, x: f64, value: f64, marker: fn(&mut Self, Point, &str)) {
+        marker(self, self.at((x, value)), &format!("{value:.2}"));
     }
 
     /// A ring, in which the other side's dot still shows when they are equal.

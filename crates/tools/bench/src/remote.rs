@@ -115,16 +115,8 @@ fn base(url: &str) -> Result<(String, bool), Error> {
             "may hold no password or query, as keys go by --key-env",
         ));
     }
-    let path = uri.path().trim_end_matches('/');
     let routes = ["/chat/completions", "/completions", "/models"];
-    let path = match routes
-        .into_iter()
-        .find_map(|route| path.strip_suffix(route))
-    {
-        Some(base) => base,
-        None if path.is_empty() => "/v1",
-        None => path,
-    };
+    let path = home::api_base_path(uri.path(), &routes);
     let host = authority.host().trim_matches(['[', ']']);
     let is_local = host.eq_ignore_ascii_case("localhost")
         || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());

@@ -39,11 +39,8 @@ impl Speeds {
                 "noise swamps the {part} share, which is not known to within 5 points; quiet the machine, or {remedy}"
             )
         };
-        speeds.warnings = speeds
-            .parts()
-            .filter(|(_, speed)| speed.is_noisy())
-            .map(noise)
-            .collect();
+        let noisy = speeds.parts().filter(|(_, speed)| speed.is_noisy());
+        speeds.warnings = noisy.map(noise).collect();
         speeds
     }
 
@@ -152,14 +149,10 @@ impl Report {
         probe: Probe,
         mut conditions: Conditions,
     ) -> Self {
-        conditions
-            .engine_commit
-            .clone_from(&side_infos.native.engine_commit);
-        conditions.accel.clone_from(&side_infos.vm.accel);
+        conditions.engine_commit = side_infos.native.engine_commit.clone();
+        conditions.accel = side_infos.vm.accel;
         conditions.kernels = side_infos.vm.kernels;
-        conditions
-            .instructions
-            .clone_from(&side_infos.vm.instructions);
+        conditions.instructions = side_infos.vm.instructions.clone();
         let paired = |speeds: Sides<Vec<f64>>| Comparison::paired(&speeds.native, &speeds.vm);
         let mut speeds = Speeds::new(
             paired(samples.decode.values(|sample| sample.tok_s)),
@@ -171,16 +164,11 @@ impl Report {
             .extend(doubts(&samples, &conditions.workload));
 
         let decode = &samples.decode;
-        let steps: Vec<_> = decode
-            .vm
-            .iter()
-            .filter_map(|sample| sample.breakdown)
-            .collect();
-        let bytes_per_token = median(decode.vm.iter().filter_map(|sample| sample.bytes_per_token));
-        let used = decode.map(|samples| {
-            let tok_s = median(samples.iter().map(|sample| sample.tok_s))?;
-            Some(tok_s * bytes_per_token? / probe.bytes_per_s)
-        });
+        let steps: Vec<_> = decode.vm.iter().filter_map(|it| it.breakdown).collect();
+        let bytes_per_token = decode.medians(|sample| sample.bytes_per_token).vm;
+        let tok_s = decode.medians(|sample| Some(sample.tok_s));
+        let used = tok_s.map(|&tok_s| Some(tok_s? * bytes_per_token? / probe.bytes_per_s));
+        let if_cached = |sample: &FirstToken| (!was_computed(sample)).then_some(sample.ms);
         let greedy = &samples.greedy;
         Self {
             speeds,
@@ -190,26 +178,13 @@ impl Report {
             }),
             several: None,
             greedy_equal: (greedy.vm.first()).map(|text| greedy.all().all(|other| other == text)),
-            first_token_ms: samples.first_token.map(|samples| {
-                median(
-                    samples
-                        .iter()
-                        .filter(|sample| !was_computed(sample))
-                        .map(|sample| sample.ms),
-                )
-            }),
+            first_token_ms: samples.first_token.medians(if_cached),
             cold_start_s: side_infos.map(|side| side.cold_start_s),
             host_memory_bytes: side_infos.map(|side| side.host_memory_bytes),
             guest_memory_bytes: side_infos.vm.guest_memory_bytes,
-            guesses_kept: median(decode.vm.iter().filter_map(|sample| sample.guesses_kept)),
+            guesses_kept: decode.medians(|sample| sample.guesses_kept).vm,
             breakdown: Breakdown::median(&steps),
-            gateway_ms_per_token: decode.map(|samples| {
-                median(
-                    samples
-                        .iter()
-                        .filter_map(|sample| sample.gateway_ms_per_token),
-                )
-            }),
+            gateway_ms_per_token: decode.medians(|sample| sample.gateway_ms_per_token),
             bandwidth: Bandwidth {
                 probe,
                 bytes_per_token,
@@ -228,12 +203,7 @@ fn was_computed(sample: &FirstToken) -> bool {
 
 /// The ways in which the servers did other work than they were asked for.
 fn doubts(samples: &Samples, workload: &Workload) -> impl Iterator<Item = String> {
-    let Samples {
-        decode,
-        first_token,
-        prompt,
-        ..
-    } = samples;
+    let (decode, first_token, prompt) = (&samples.decode, &samples.first_token, &samples.prompt);
     let streams = u64::from(workload.clients) * u64::from(workload.vms);
     let wanted = u64::from(workload.tokens.saturating_sub(1)) * streams;
     let recomputed = |sample: &Decode| missed_cache(sample.depth, sample.cached_tokens);

@@ -2,7 +2,7 @@
 
 use control::GpuInfo;
 use home::DriverKind;
-use plan::{Memory, ModelProfile};
+use plan::Memory;
 use synthetic::Shape;
 use vmm::gpu::{Effort, Hardware};
 
@@ -128,9 +128,7 @@ fn reach(mut remote: Remote, conditions: &mut Conditions) -> Result<Side, Error>
 fn check_gpu_holds(card: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
     let (mut servers, mut needed) = (0, 0_u64);
     for (local, count) in up {
-        let header = local.model.header()?;
-        let profile = ModelProfile::new(&local.model, &header);
-        let setup = local.to_native().settings.setup(Some(&header));
+        let (profile, setup) = local.to_native().plan_inputs()?;
         let memory = Memory::new(&profile, &setup, *count, Some(u64::MAX));
         servers += *count;
         needed = needed.saturating_add(memory.card_bytes.unwrap_or(0));
@@ -147,9 +145,7 @@ fn check_gpu_holds(card: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
 
 impl Local {
     fn describe(&self, conditions: &mut Conditions) -> Result<(), Error> {
-        let Self {
-            model, settings, ..
-        } = self;
+        let (model, settings) = (&self.model, &self.settings);
         let ctx = settings.ctx(model.header()?.context_length());
         conditions.workload.check_fits(ctx)?;
         conditions.model = Some(model.name.clone());
@@ -160,9 +156,9 @@ impl Local {
         conditions.model_bytes = Some(model.bytes);
         conditions.quantization = Some(model.quantization.clone());
         conditions.driver = Some(settings.driver);
-        conditions.qemu = (settings.driver == DriverKind::Qemu)
-            .then(|| system::qemu(settings))
-            .flatten();
+        if settings.driver == DriverKind::Qemu {
+            conditions.qemu = system::qemu(settings);
+        }
         conditions.threads = Some(settings.threads());
         conditions.ctx = Some(ctx);
         conditions.parallel = Some(settings.parallel());
@@ -173,13 +169,9 @@ impl Local {
 
     /// The GPU that both sides will compute on, if any, with its bandwidth.
     fn gpu_info(&self) -> Result<Option<GpuInfo>, Error> {
-        let engine = vmm::engine(self.fleet.home(), self.settings.engine.as_deref())?;
-        let hardware = Hardware::find(
-            self.fleet.home(),
-            &engine,
-            self.settings.device,
-            Effort::Measure,
-        )?;
+        let (home, settings) = (self.fleet.home(), &self.settings);
+        let engine = vmm::engine(home, settings.engine.as_deref())?;
+        let hardware = Hardware::find(home, &engine, settings.device, Effort::Measure)?;
         Ok(hardware.gpu().map(|card| card.info.clone()))
     }
 }

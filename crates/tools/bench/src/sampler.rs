@@ -117,11 +117,8 @@ impl<'a> Sampler<'a> {
             let start = move |(server, client): (usize, u16)| {
                 let tell = (server == 0).then(|| tell.clone());
                 let request = Request {
-                    tokens: self.workload.tokens,
-                    client,
-                    temperature: self.workload.temperature,
                     schema: self.workload.schema,
-                    ..Request::one_token(&self.context)
+                    ..Request::decode(&self.context, self.workload, client)
                 };
                 let tell = move || _ = tell.as_ref().map(|tell| tell.send(()));
                 let stream = move || self.servers[server].complete_and_tell(request, tell);
@@ -154,11 +151,8 @@ impl<'a> Sampler<'a> {
     pub fn prompt(&self, round: u32) -> Result<Prompt, Error> {
         // A remote cannot be told to forget, so it gets new text. Ours get the same each time, or
         // native would be charged for copying the last prompt's state to its cache in RAM.
-        let variant = if self.side.is_ours() {
-            0
-        } else {
-            self.salt + round
-        };
+        let is_ours = self.side.is_ours();
+        let variant = if is_ours { 0 } else { self.salt + round };
         let text = self.prompts.of(self.workload.prompt_tokens, variant);
         let answers = self.ask_all(Request {
             use_cache: false,
@@ -167,7 +161,7 @@ impl<'a> Sampler<'a> {
         // Even new text begins with the last one's marks and template.
         let usage = answers[0].usage;
         let (all, cached) = (usage.prompt_tokens, usage.cached_tokens.unwrap_or(0));
-        if cached > if self.side.is_ours() { 0 } else { all / 2 } {
+        if cached > if is_ours { 0 } else { all / 2 } {
             return Err(Error::Cached { cached });
         }
         let tokens = all - cached;

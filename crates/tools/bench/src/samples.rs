@@ -6,6 +6,7 @@ use vmm::Accel;
 
 use crate::Error;
 use crate::breakdown::Breakdown;
+use crate::stats::median;
 
 /// More than the shortest prompt takes.
 const LEAST_DEPTH: u32 = 16;
@@ -53,6 +54,11 @@ impl<T> Sides<T> {
 impl<T> Sides<Vec<T>> {
     pub(crate) fn values(&self, of: impl Fn(&T) -> f64) -> Sides<Vec<f64>> {
         self.map(|samples| samples.iter().map(&of).collect())
+    }
+
+    /// Each side's median, over the samples that have the figure.
+    pub(crate) fn medians(&self, figure: impl Fn(&T) -> Option<f64>) -> Sides<Option<f64>> {
+        self.map(|samples| median(samples.iter().filter_map(&figure)))
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &T> {

@@ -8,7 +8,7 @@ use fleet::Status;
 use serde_json::{Value, json};
 
 use crate::completion::{Completion, Stopwatch, quote};
-use crate::{Error, Remote, prompts};
+use crate::{Error, Remote, Workload, prompts};
 
 /// The longest that one request may take. A long prompt on a small CPU is silent for many minutes.
 const TIMEOUT: Duration = Duration::from_secs(3 * 3600);
@@ -47,6 +47,16 @@ impl<'a> Request<'a> {
             use_cache: true,
             schema: false,
             temperature: 0.0,
+        }
+    }
+
+    /// The request with which one client of `workload` decodes, without a schema.
+    pub fn decode(prompt: &'a str, workload: Workload, client: u16) -> Self {
+        Self {
+            tokens: workload.tokens,
+            client,
+            temperature: workload.temperature,
+            ..Self::one_token(prompt)
         }
     }
 }
@@ -136,11 +146,8 @@ impl Side {
         let Self::Ours { client, name } = self else {
             return Ok(Status::default());
         };
-        let rows = block_on(async { Ok(client.vms().await?) })?;
-        Ok(rows
-            .into_iter()
-            .rfind(|row| row.name == *name)
-            .unwrap_or_default())
+        let mut rows = block_on(async { Ok(client.vms().await?) })?.into_iter();
+        Ok(rows.rfind(|row| row.name == *name).unwrap_or_default())
     }
 }
 

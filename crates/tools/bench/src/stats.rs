@@ -3,6 +3,8 @@
 //! Intervals are Student's, on logarithms. A bootstrap or a normal quantile would cover far less
 //! than 95% with the handful of samples that anyone waits for.
 
+use std::iter::zip;
+
 use serde::Serialize;
 
 /// An interval that reaches further than this from its share cannot tell near-native from not.
@@ -23,11 +25,7 @@ pub struct Comparison {
 impl Comparison {
     /// Sample `i` of one side was taken next to sample `i` of the other, so drift cancels.
     pub(crate) fn paired(native: &[f64], vm: &[f64]) -> Option<Self> {
-        let ratios: Vec<_> = vm
-            .iter()
-            .zip(native)
-            .map(|(vm, native)| vm / native)
-            .collect();
+        let ratios: Vec<_> = zip(vm, native).map(|(vm, native)| vm / native).collect();
         let interval = LogMean::of(&ratios).map(LogMean::interval);
         Self::new(native, vm, interval)
     }

@@ -19,13 +19,10 @@ pub fn kernel() -> String {
 }
 
 pub fn qemu(settings: &Settings) -> Option<String> {
-    let line = Board::of(settings.arch())
-        .qemu
-        .lines(|qemu| qemu.arg("--version"))
-        .ok()?
-        .into_iter()
-        .next()?;
-    Some(line.trim_start_matches("QEMU emulator version ").into())
+    let qemu = Board::of(settings.arch()).qemu;
+    let lines = qemu.lines(|qemu| qemu.arg("--version")).ok()?;
+    let version = lines.first()?.trim_start_matches("QEMU emulator version ");
+    Some(version.into())
 }
 
 /// The proportional set size: a page that several of them map counts once.

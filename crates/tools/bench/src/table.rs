@@ -27,6 +27,15 @@ impl Table {
         self
     }
 
+    pub fn rows<L: AsRef<str>, const N: usize>(
+        self,
+        rows: impl IntoIterator<Item = (L, [Option<String>; N])>,
+    ) -> Self {
+        rows.into_iter().fold(self, |table, (label, cells)| {
+            table.row(label.as_ref(), cells)
+        })
+    }
+
     fn sides(self, label: &str, values: Sides<Option<f64>>, show: fn(f64) -> String) -> Self {
         self.row(label, [values.native.map(show), values.vm.map(show)])
     }
@@ -47,12 +56,8 @@ impl fmt::Display for Speeds {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let tables = self.results().into_iter().chain([self.conditions_table()]);
-        f.write_str(
-            &tables
-                .map(|table| table.to_string())
-                .collect::<Vec<_>>()
-                .join("\n"),
-        )
+        let tables: Vec<_> = tables.map(|table| table.to_string()).collect();
+        f.write_str(&tables.join("\n"))
     }
 }
 
@@ -67,19 +72,17 @@ impl Speeds {
             "TAX",
             "TAX PER TOKEN",
         ];
-        let exact = |share: f64| format!("{:.2}%", share * 100.0);
-        self.parts()
-            .fold(Table::new(&head), |table, (part, speed)| {
-                let cells = [
-                    speed.native_tok_s.map(tok_s),
-                    Some(tok_s(speed.vm_tok_s)),
-                    speed.share.map(exact),
-                    speed.share_ci95.map(interval),
-                    speed.tax.map(exact),
-                    speed.tax_ms_per_token.map(fine_ms),
-                ];
-                table.row(part, cells)
-            })
+        Table::new(&head).rows(self.parts().map(|(part, speed)| {
+            let cells = [
+                speed.native_tok_s.map(tok_s),
+                Some(tok_s(speed.vm_tok_s)),
+                speed.share.map(fine_percent),
+                speed.share_ci95.map(interval),
+                speed.tax.map(fine_percent),
+                speed.tax_ms_per_token.map(fine_ms),
+            ];
+            (part, cells)
+        }))
     }
 }
 
@@ -106,25 +109,22 @@ impl Report {
 
     fn servers(&self, subject: &str) -> Option<Table> {
         let Sides { native, vm } = &self.each_tok_s;
-        let add = |table: Table, (number, (&native, &vm)): (u16, _)| {
-            let speeds = [Some(native), Some(vm)].into();
-            table.sides(&format!("server {number}"), speeds, tok_s)
-        };
-        let head = Table::new(&["DECODE OF EACH", "NATIVE", subject]);
-        (vm.len() > 1).then(|| (1..).zip(native.iter().zip(vm)).fold(head, add))
+        let speeds = native
+            .iter()
+            .zip(vm)
+            .map(|(&native, &vm)| [native, vm].map(tok_s).map(Some));
+        let rows = (1..).map(|number| format!("server {number}")).zip(speeds);
+        (vm.len() > 1).then(|| Table::new(&["DECODE OF EACH", "NATIVE", subject]).rows(rows))
     }
 
     fn costs(&self, subject: &str) -> Table {
         let (memory, bandwidth) = (self.host_memory_bytes, &self.bandwidth);
         let used = [bandwidth.native_used, bandwidth.vm_used].into();
         let text = |equal| if equal { "the same" } else { "different" }.into();
+        let ms = |ms| format!("{ms:.1} ms");
         Table::new(&["COST", "NATIVE", subject])
-            .sides("first token, cached", self.first_token_ms, |ms| {
-                format!("{ms:.1} ms")
-            })
-            .sides("cold start", self.cold_start_s, |seconds| {
-                format!("{seconds:.2} s")
-            })
+            .sides("first token, cached", self.first_token_ms, ms)
+            .sides("cold start", self.cold_start_s, |s| format!("{s:.2} s"))
             .row("host memory", [memory.native.map(mib), memory.vm.map(mib)])
             .row("guest memory", [None, self.guest_memory_bytes.map(mib)])
             .sides("gateway CPU per token", self.gateway_ms_per_token, fine_ms)
@@ -144,20 +144,9 @@ impl Report {
             ("  guest", step.guest_ms),
             ("  transport", step.transport_ms),
         ];
-        let add = |table: Table, (part, ms)| {
-            table.row(
-                part,
-                [
-                    Some(fine_ms(ms)),
-                    Some(format!("{:.2}%", ms / whole * 100.0)),
-                ],
-            )
-        };
-        Some(
-            parts
-                .into_iter()
-                .fold(Table::new(&["DECODE STEP", "TIME", "SHARE"]), add),
-        )
+        let rows =
+            parts.map(|(part, ms)| (part, [fine_ms(ms), fine_percent(ms / whole)].map(Some)));
+        Some(Table::new(&["DECODE STEP", "TIME", "SHARE"]).rows(rows))
     }
 
     pub(crate) fn conditions_table(&self) -> Table {
@@ -192,21 +181,17 @@ impl Report {
             named("kernels", c.kernels.map(|kernels| kernels.to_string())),
             c.instructions.clone(),
         ];
-        let settings = c
-            .threads
-            .zip(c.ctx)
-            .zip(c.parallel)
-            .map(|((threads, ctx), parallel)| {
-                let flags = if c.flags.is_empty() {
-                    String::new()
-                } else {
-                    format!(" -- {}", c.flags.join(" "))
-                };
-                let limit = c.bandwidth_limit.map_or_else(String::new, |rate| {
-                    format!(" --bandwidth-limit {}GB/s", rate as f64 / 1e9)
-                });
-                format!("--threads {threads} --ctx {ctx} --parallel {parallel}{limit}{flags}")
-            });
+        let sizes = c.threads.zip(c.ctx).zip(c.parallel);
+        let settings = sizes.map(|((threads, ctx), parallel)| {
+            let mut text = format!("--threads {threads} --ctx {ctx} --parallel {parallel}");
+            if let Some(rate) = c.bandwidth_limit {
+                text += &format!(" --bandwidth-limit {}GB/s", rate as f64 / 1e9);
+            }
+            if !c.flags.is_empty() {
+                text += &format!(" -- {}", c.flags.join(" "));
+            }
+            text
+        });
         let workload = format!(
             "--rounds {} --tokens {} --prompt-tokens {} --depth {} --clients {} --vms {} --temperature {}{}",
             work.rounds,
@@ -260,6 +245,10 @@ pub fn interval(ends: [f64; 2]) -> String {
 
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
+}
+
+pub fn fine_percent(share: f64) -> String {
+    format!("{:.2}%", share * 100.0)
 }
 
 fn fine_ms(ms: f64) -> String {

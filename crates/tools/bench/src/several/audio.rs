@@ -159,12 +159,7 @@ fn while_busy<T>(
     let stop = &AtomicBool::new(false);
     let keep_all_busy = move || {
         platform::on_threads(clients, |(server, client, waiting)| {
-            let request = Request {
-                tokens: workload.tokens,
-                client,
-                temperature: workload.temperature,
-                ..Request::one_token(PROMPT)
-            };
+            let request = Request::decode(PROMPT, workload, client);
             keep_busy(server, request, waiting, stop)
         })
     };

@@ -14,7 +14,7 @@ use crate::local::Start;
 use crate::report::{Conditions, Report};
 use crate::rounds::Contenders;
 use crate::samples::Sides;
-use crate::stats::median;
+use crate::side::Servers;
 use crate::{Error, Local};
 use audio::Audio;
 use bandwidth::Probe;
@@ -57,8 +57,7 @@ pub async fn bench(
         one_vm: one_vm.servers.clone(),
         batched: batched
             .as_ref()
-            .map(|it| it.servers.clone())
-            .unwrap_or_default(),
+            .map_or(Servers::default(), |it| it.servers.clone()),
     };
     let samples = contenders.sample(workload).await?;
     drop((natives, one_vm, batched));
@@ -68,15 +67,11 @@ pub async fn bench(
     } else {
         None
     };
-    let seconds = median(samples.decode.vm.iter().map(|sample| sample.seconds));
-    let (busy, beside) = (
-        all.servers.clone(),
-        reserved.as_ref().map(|it| it.servers.clone()),
-    );
-    let audio = blocking(move || {
-        Audio::measure(&busy, beside.as_deref(), workload, seconds.unwrap_or(0.0))
-    })
-    .await?;
+    let seconds = samples.decode.medians(|sample| Some(sample.seconds)).vm;
+    let (busy, seconds) = (all.servers.clone(), seconds.unwrap_or(0.0));
+    let beside = reserved.as_ref().map(|it| it.servers.clone());
+    let audio =
+        blocking(move || Audio::measure(&busy, beside.as_deref(), workload, seconds)).await?;
 
     let mut report = Report::new(samples, &side_infos, probe, conditions);
     report.several = Some(Several::new(&report, &side_infos, planned, choice, audio));

@@ -1,11 +1,11 @@
 //! What `plan --vms N` says of the run. It has learnt nothing from the run itself.
 
-use plan::{Batched, Calibrations, Forecast, Load, Machine, ModelProfile, Processor, Source};
+use plan::{Batched, Calibrations, Forecast, Load};
 use serde::Serialize;
 
 use crate::report::Conditions;
 use crate::samples::SideInfo;
-use crate::{Error, Local, system};
+use crate::{Error, Local, calibrate};
 use bandwidth::Probe;
 
 /// The speeds are `None` unless each VM has one slot and one client, which is what plans are for.
@@ -30,25 +30,14 @@ impl Planned {
         probe: &Probe,
         conditions: &Conditions,
     ) -> Result<Self, Error> {
-        let header = vm.model.header()?;
-        let profile = ModelProfile::new(&vm.model, &header);
-        let setup = vm.settings.setup(Some(&header));
-        let (name, processor) = match &conditions.card {
-            Some(card) => {
-                let memory_bytes = card.memory_bytes;
-                (card.name.clone(), Processor::Card { memory_bytes })
-            }
-            None => (system::cpu_name(), Processor::Cpu),
-        };
+        let (profile, setup) = vm.plan_inputs()?;
+        let gpu = conditions.card.as_ref();
+        let gpu = gpu.map(|gpu| (gpu.name.clone(), gpu.memory_bytes));
         // One that cannot be read is as good as none, and `calibrated_with` shows that.
         let calibrations = Calibrations::load(&vm.fleet.home().dir).unwrap_or_default();
-        let mut machine = calibrations
-            .machine(&name, processor, &setup)
-            .unwrap_or_else(|| Machine::new(processor, Source::Measured.of(probe.bytes_per_s)));
-        if machine.fixed_ms.source == Source::Assumed {
-            let is_emulated = side_info.accel == Some(vmm::Accel::Emulated);
-            machine.fixed_ms = setup.driver.usual_fixed_ms(is_emulated);
-        }
+        let is_emulated = side_info.accel == Some(vmm::Accel::Emulated);
+        let measure = || Ok(probe.bytes_per_s);
+        let machine = calibrate::machine(&calibrations, gpu, &setup, is_emulated, measure)?;
 
         let work = &conditions.workload;
         let load = Load {

@@ -6,8 +6,7 @@ use super::audio::Audio;
 use super::planned::Planned;
 use super::trial::Choice;
 use crate::report::Report;
-use crate::samples::Decode;
-use crate::samples::{SideInfo, Sides};
+use crate::samples::{Decode, SideInfo, Sides};
 use crate::stats::Comparison;
 
 #[derive(Debug, Serialize)]
@@ -51,10 +50,8 @@ impl Several {
             native,
             one_server_bytes: side_infos.map(|side| side.one_server_bytes),
             further_server_bytes: side_infos.map(|side| {
-                let added = side
-                    .host_memory_bytes?
-                    .saturating_sub(side.one_server_bytes?);
-                added.checked_div(u64::from(vms - 1))
+                let (all, one) = (side.host_memory_bytes?, side.one_server_bytes?);
+                all.saturating_sub(one).checked_div(u64::from(vms - 1))
             }),
             planned,
             audio,

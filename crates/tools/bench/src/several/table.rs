@@ -4,7 +4,7 @@ use super::Several;
 use super::audio::Misses;
 use super::report::Rival;
 use crate::report::Report;
-use crate::table::{Table, interval, mib, percent, tok_s};
+use crate::table::{Table, fine_percent, interval, mib, percent, tok_s};
 
 impl Several {
     pub(crate) fn tables(&self, report: &Report) -> [Table; 3] {
@@ -32,59 +32,48 @@ impl Several {
                 rival.and_then(|it| it.share_ci95).map(interval),
             ]
         };
+        let all_vms = [
+            decode.map(|it| tok_s(it.vm_tok_s)),
+            planned.total_tok_s.map(tok_s),
+            self.spread.vm.map(percent),
+            None,
+            None,
+        ];
+        let all_native = [
+            decode.and_then(|it| it.native_tok_s).map(tok_s),
+            None,
+            self.spread.native.map(percent),
+            decode.and_then(|it| it.share).map(percent),
+            decode.and_then(|it| it.share_ci95).map(interval),
+        ];
+        let one_vm = rival(self.one_vm.as_ref(), planned.one_vm_tok_s);
+        let batched = rival(self.batched.as_ref(), planned.batched_tok_s);
+        let threads = self.native.threads;
         Table::new(&head)
-            .row(
-                &format!("{vms} VMs"),
-                [
-                    decode.map(|it| tok_s(it.vm_tok_s)),
-                    planned.total_tok_s.map(tok_s),
-                    self.spread.vm.map(percent),
-                    None,
-                    None,
-                ],
-            )
-            .row(
-                &format!("{vms} native, --threads {}", self.native.threads),
-                [
-                    decode.and_then(|it| it.native_tok_s).map(tok_s),
-                    None,
-                    self.spread.native.map(percent),
-                    decode.and_then(|it| it.share).map(percent),
-                    decode.and_then(|it| it.share_ci95).map(interval),
-                ],
-            )
-            .row(
-                "1 VM alone",
-                rival(self.one_vm.as_ref(), planned.one_vm_tok_s),
-            )
-            .row(
-                &format!("1 VM, --parallel {slots}"),
-                rival(self.batched.as_ref(), planned.batched_tok_s),
-            )
+            .row(&format!("{vms} VMs"), all_vms)
+            .row(&format!("{vms} native, --threads {threads}"), all_native)
+            .row("1 VM alone", one_vm)
+            .row(&format!("1 VM, --parallel {slots}"), batched)
     }
 
     fn memory(&self, report: &Report) -> Table {
         let (vms, planned) = (report.conditions.workload.vms, &self.planned);
         let (one, further) = (self.one_server_bytes, self.further_server_bytes);
         let all = report.host_memory_bytes;
-        let cells = |bytes: [Option<u64>; 3]| bytes.map(|bytes| bytes.map(mib));
-        Table::new(&["HOST MEMORY", "NATIVE", "VM", "PLANNED, WHEN FULL"])
-            .row(
+        let rows = [
+            (
                 "one server",
-                cells([one.native, one.vm, Some(planned.one_vm_bytes)]),
-            )
-            .row(
+                [one.native, one.vm, Some(planned.one_vm_bytes)],
+            ),
+            (
                 &format!("all {vms}"),
-                cells([all.native, all.vm, Some(planned.host_bytes)]),
-            )
-            .row(
-                "each further one",
-                cells([further.native, further.vm, None]),
-            )
-            .row(
-                "KV cache of one",
-                cells([None, None, Some(planned.kv_bytes)]),
-            )
+                [all.native, all.vm, Some(planned.host_bytes)],
+            ),
+            ("each further one", [further.native, further.vm, None]),
+            ("KV cache of one", [None, None, Some(planned.kv_bytes)]),
+        ];
+        let rows = rows.map(|(label, bytes)| (label, bytes.map(|bytes| bytes.map(mib))));
+        Table::new(&["HOST MEMORY", "NATIVE", "VM", "PLANNED, WHEN FULL"]).rows(rows)
     }
 
     fn deadlines(&self) -> Table {
@@ -95,7 +84,7 @@ impl Several {
             let steps = misses.and_then(|it| it.steps_per_s);
             [
                 misses.map(|it| format!("{} of {}", it.missed, it.periods)),
-                misses.map(|it| format!("{:.2}%", it.missed_share * 100.0)),
+                misses.map(|it| fine_percent(it.missed_share)),
                 over.map(|points| format!("{points:+.2} points")),
                 misses.map(|it| format!("{:.1} ms", it.worst_ms)),
                 steps.map(|steps| format!("{steps:.1}/s")),
@@ -109,13 +98,11 @@ impl Several {
             "WORST",
             "DECODE STEPS",
         ];
-        let idle = audio.idle.as_ref();
+        let [idle, busy, reserved] =
+            [&audio.idle, &audio.busy, &audio.reserved].map(Option::as_ref);
         Table::new(&head)
             .row("idle host", cells(idle, None))
-            .row("VMs busy", cells(audio.busy.as_ref(), idle))
-            .row(
-                "VMs busy, a core reserved",
-                cells(audio.reserved.as_ref(), idle),
-            )
+            .row("VMs busy", cells(busy, idle))
+            .row("VMs busy, a core reserved", cells(reserved, idle))
     }
 }
