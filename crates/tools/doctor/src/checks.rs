@@ -65,6 +65,7 @@ impl Check {
 }
 
 pub fn check_host(home: &Home) -> Vec<Check> {
+    let cache = home.cache.path("");
     let mut checks = vec![
         engine(home),
         qemu(),
@@ -72,11 +73,7 @@ pub fn check_host(home: &Home) -> Vec<Check> {
         gpu(home),
         memory(),
         disk("disk for models", &home.dir, "NEARMETAL_HOME"),
-        disk(
-            "disk for the cache",
-            &home.cache.path(""),
-            "NEARMETAL_CACHE",
-        ),
+        disk("disk for the cache", &cache, "NEARMETAL_CACHE"),
     ];
     let protections = jail::Protections::probe().report().into_iter();
     checks.extend(protections.map(|protection| Check {
@@ -118,46 +115,34 @@ fn engine(home: &Home) -> Check {
 fn qemu() -> Check {
     let tool = Board::of(Arch::HOST).qemu;
     let fix = tool.install_command();
-    match tool
-        .find()
-        .map(|_| tool.lines(|qemu| qemu.arg("--version")))
-    {
-        Ok(Ok(lines)) => Check::found("qemu", lines.into_iter().next().unwrap_or_default()),
-        Ok(Err(broken)) => Check::gap("qemu", broken, Some(&format!("{fix} --reinstall"))),
-        Err(_) => {
-            let detail = "it is not installed, so the default driver will not work";
-            Check::gap("qemu", detail, Some(&fix))
-        }
+    if tool.find().is_err() {
+        let detail = "it is not installed, so the default driver will not work";
+        return Check::gap("qemu", detail, Some(&fix));
+    }
+    match tool.lines(|qemu| qemu.arg("--version")) {
+        Ok(lines) => Check::found("qemu", lines.into_iter().next().unwrap_or_default()),
+        Err(broken) => Check::gap("qemu", broken, Some(&format!("{fix} --reinstall"))),
     }
 }
 
 fn accelerator() -> Check {
     let Err(reason) = accel::availability(Arch::HOST) else {
-        let detail = format!(
-            "{} is there, and each start tries it first",
-            accel::HYPERVISOR.1
-        );
+        let (_, name) = accel::HYPERVISOR;
+        let detail = format!("{name} is there, and each start tries it first");
         return Check::found("accelerator", detail);
     };
     let fix = kvm_fix(&engine::cpu_flags(), Path::new("/dev/kvm").exists());
-    Check::gap(
-        "accelerator",
-        format!("guests are emulated, because {reason}"),
-        fix,
-    )
+    let detail = format!("guests are emulated, because {reason}");
+    Check::gap("accelerator", detail, fix)
 }
 
 /// No command gives a CPU a flag that it lacks.
 fn kvm_fix(cpu_flags: &str, has_device: bool) -> Option<&'static str> {
-    let load = cpu_flags.split_whitespace().find_map(|flag| match flag {
+    cpu_flags.split_whitespace().find_map(|flag| match flag {
+        "vmx" | "svm" if has_device => Some(r#"sudo usermod -aG kvm "$USER" && newgrp kvm"#),
         "vmx" => Some("sudo modprobe kvm_intel"),
         "svm" => Some("sudo modprobe kvm_amd"),
         _ => None,
-    })?;
-    Some(if has_device {
-        r#"sudo usermod -aG kvm "$USER" && newgrp kvm"#
-    } else {
-        load
     })
 }
 
@@ -188,10 +173,8 @@ fn gpu(home: &Home) -> Check {
         Ok(Hardware::Gpu(gpu)) => {
             let (free, total) = (show(gpu.info.free_bytes), show(gpu.info.total_bytes));
             let (name, api) = (gpu.info.name, gpu.api);
-            return Check::found(
-                "gpu",
-                format!("{name} through {api}, with {free} of {total} free"),
-            );
+            let detail = format!("{name} through {api}, with {free} of {total} free");
+            return Check::found("gpu", detail);
         }
         Ok(Hardware::Cpu(reason)) => reason.unwrap_or("the engine is not built yet".into()),
         Err(error) => error.to_string(),
@@ -225,11 +208,8 @@ fn has_nvidia_gpu() -> bool {
 
 fn memory() -> Check {
     let Some(room) = HostMemory::here() else {
-        return Check::gap(
-            "memory",
-            "/proc/meminfo cannot be read",
-            Some("sudo mount -t proc proc /proc"),
-        );
+        let fix = "sudo mount -t proc proc /proc";
+        return Check::gap("memory", "/proc/meminfo cannot be read", Some(fix));
     };
     let whose = if room.is_cgroup {
         "this cgroup's"
@@ -242,11 +222,8 @@ fn memory() -> Check {
         return Check::found("memory", detail);
     }
     let detail = format!("{detail}; end what takes most, or raise the limit");
-    Check::gap(
-        "memory",
-        detail,
-        Some("ps -eo rss,pid,comm --sort=-rss | head"),
-    )
+    let fix = "ps -eo rss,pid,comm --sort=-rss | head";
+    Check::gap("memory", detail, Some(fix))
 }
 
 /// The bytes that we may write in `dir`, which need not exist yet. It is an error if we may not.
@@ -259,24 +236,16 @@ fn free_disk(dir: &Path) -> std::io::Result<u64> {
 
 fn disk(name: &'static str, dir: &Path, variable: &str) -> Check {
     let place = dir.display();
-    match free_disk(dir) {
-        Ok(free) if free >= LEAST_DISK => {
-            Check::found(name, format!("{} free in {place}", show(free)))
-        }
-        Ok(free) => {
-            let detail = format!(
-                "only {} free in {place}; free some, or move {variable}",
-                show(free)
-            );
+    match free_disk(dir).map(|free| (free >= LEAST_DISK, show(free))) {
+        Ok((true, free)) => Check::found(name, format!("{free} free in {place}")),
+        Ok((false, free)) => {
+            let detail = format!("only {free} free in {place}; free some, or move {variable}");
             Check::gap(name, detail, Some("nearmetal prune"))
         }
         Err(cause) => {
             let fix = format!(r#"export {variable}="$HOME/{}""#, variable.to_lowercase());
-            Check::gap(
-                name,
-                format!("cannot write in {place}: {cause}"),
-                Some(&fix),
-            )
+            let detail = format!("cannot write in {place}: {cause}");
+            Check::gap(name, detail, Some(&fix))
         }
     }
 }

@@ -23,11 +23,10 @@ pub fn markdown(report: &Report) -> String {
         let lines = text.split(['\n', '\r']).map(|line| format!("    {line}\n"));
         format!("\n## {title}\n\n{}", lines.collect::<String>())
     };
-    let table = |rows: Vec<[String; 3]>| {
-        let lines = rows
-            .iter()
-            .map(|[name, verdict, detail]| format!("{name:20} {verdict:7} {detail}"));
-        lines.collect::<Vec<_>>().join("\n")
+    let table = |title, rows: Vec<[String; 3]>| {
+        let line = |[name, verdict, detail]: [String; 3]| format!("{name:20} {verdict:7} {detail}");
+        let lines: Vec<_> = rows.into_iter().map(line).collect();
+        section(title, &lines.join("\n"))
     };
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
     let mut text = format!(
@@ -36,19 +35,11 @@ pub fn markdown(report: &Report) -> String {
         engine::COMMIT,
         platform::cpu_name().unwrap_or(arch.into())
     );
-    text += &section(
-        "Drivers",
-        &table(report.drivers.iter().map(Attempt::row).collect()),
-    );
-    text += &section(
-        "The host",
-        &table(report.checks.iter().map(Check::row).collect()),
-    );
+    text += &table("Drivers", report.drivers.iter().map(Attempt::row).collect());
+    text += &table("The host", report.checks.iter().map(Check::row).collect());
     for attempt in report.drivers.iter().filter(|it| !it.log.is_empty()) {
-        text += &section(
-            &format!("The log of {}", attempt.driver),
-            attempt.log.trim_end(),
-        );
+        let title = format!("The log of {}", attempt.driver);
+        text += &section(&title, attempt.log.trim_end());
     }
     text
 }

@@ -1,8 +1,8 @@
 //! Starts each driver on this host, and asks it for one short answer.
 
-use std::error::Error;
 use std::time::Instant;
 
+use anyhow::{Context, Result};
 use control::Kernels;
 use fleet::CloneOptions;
 use gateway::Gateway;
@@ -14,8 +14,6 @@ use vmm::drivers::lume::Installed;
 
 const PROMPT: &str = "The history of the printing press begins";
 const TOKENS: u32 = 64;
-
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 #[derive(Debug, Serialize)]
 struct Trial {
@@ -107,15 +105,10 @@ pub async fn self_test(home: &Home, model: &str) -> Result<Vec<Attempt>> {
 }
 
 async fn prepare(home: &Home, model: &str, settings: Settings) -> Result<Target> {
-    let (home, words) = (home.clone(), [model.into()]);
-    let prepared = vmm::blocking(move || {
-        Ok::<_, vmm::Error>((vmm::prepare(&home, &words, &settings)?, settings))
-    });
-    let (mut found, settings) = prepared.await?;
-    let target = found
-        .remove(0)
-        .target()
-        .ok_or("a remote has no driver to test")?;
+    let (home, words, wanted) = (home.clone(), [model.into()], settings.clone());
+    let mut found = vmm::blocking(move || vmm::prepare(&home, &words, &wanted)).await?;
+    let target = found.remove(0).target();
+    let target = target.context("a remote has no driver to test")?;
     Ok(Target::new(target.model, settings))
 }
 
@@ -126,10 +119,8 @@ async fn try_driver(
     settings: Settings,
     log: &mut String,
 ) -> Result<Trial> {
-    let (target, start) = (
-        prepare(gateway.fleet().home(), model, settings).await?,
-        Instant::now(),
-    );
+    let target = prepare(gateway.fleet().home(), model, settings).await?;
+    let start = Instant::now();
     let options = CloneOptions {
         is_cold: true,
         scheduler: None,
@@ -137,8 +128,8 @@ async fn try_driver(
     let clone = gateway.fleet().add_clone(&target, options);
     let answer = async {
         clone.ready().await?;
-        let (start_s, mut text, mut times) =
-            (start.elapsed().as_secs_f64(), String::new(), Vec::new());
+        let start_s = start.elapsed().as_secs_f64();
+        let (mut text, mut times) = (String::new(), Vec::new());
         let request = json!({
             "model": clone.id(), "prompt": PROMPT, "max_tokens": TOKENS, "ignore_eos": true, "temperature": 0, "stream": true,
         });
@@ -147,20 +138,15 @@ async fn try_driver(
             text += &chunk.text;
             times.extend(chunk.is_token(times.is_empty()).then_some(chunk.received));
         }
-        let (first, last) = times
-            .first()
-            .zip(times.last())
-            .ok_or("no token was streamed")?;
-        let decode_tok_s = f64::from(TOKENS - 1) / (*last - *first).as_secs_f64();
-        let fleet::Status {
-            accel, warnings, ..
-        } = clone.vm.status();
+        let first = times.first().context("no token was streamed")?;
+        let seconds = (times[times.len() - 1] - *first).as_secs_f64();
+        let status = clone.vm.status();
         Ok(Trial {
-            accel,
+            accel: status.accel,
             start_s,
-            decode_tok_s,
+            decode_tok_s: f64::from(TOKENS - 1) / seconds,
             text,
-            warnings,
+            warnings: status.warnings,
         })
     };
     let outcome = answer.await;
@@ -194,15 +180,10 @@ impl Attempt {
                 let (start, speed) = (tried.start_s, tried.decode_tok_s);
                 let mut facts = vec![format!("started in {start:.1} s, about {speed:.0} tok/s")];
                 facts.extend((tried.accel != Accel::None).then(|| tried.accel.into_str().into()));
-                if self.driver != DriverKind::Native {
-                    let text = |same| {
-                        if same {
-                            "native's text"
-                        } else {
-                            "NOT native's text"
-                        }
-                    };
-                    facts.extend(same_as_native.map(text).map(String::from));
+                match same_as_native.filter(|_| self.driver != DriverKind::Native) {
+                    Some(true) => facts.push("native's text".into()),
+                    Some(false) => facts.push("NOT native's text".into()),
+                    None => {}
                 }
                 facts.extend(tried.warnings.iter().cloned());
                 ("works", facts.join("; "))

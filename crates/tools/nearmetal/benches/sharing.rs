@@ -166,23 +166,16 @@ fn crowd(home: &Home, server: &Server) -> Result<()> {
         let start = Instant::now();
         let answers = ask_all(server, &vms, round)?;
         let seconds = start.elapsed().as_secs_f64();
-        let count = |it: &Answer| anyhow::Ok(f64::from(it.usage.completion_tokens));
-        let counts: Vec<f64> = answers.iter().map(count).collect::<Result<_>>()?;
-        let whole = counts
-            .iter()
-            .filter(|&&count| count >= f64::from(ANSWER_TOKENS));
-        answered.push(whole.count() as f64);
-        speeds.push(counts.iter().sum::<f64>() / seconds);
+        let counts = || answers.iter().map(|it| it.usage.completion_tokens);
+        answered.push(counts().filter(|&count| count >= ANSWER_TOKENS).count() as f64);
+        speeds.push(counts().map(f64::from).sum::<f64>() / seconds);
         waits.extend(answers.iter().map(|it| it.seconds_to_first_token(it.sent)));
     }
     // One that had made way for another would have answered too.
     let listed = home.rows("ps")?;
     let running = listed.iter().filter(|vm| vm["state"] == "running").count();
-    row(
-        &format!("whole answers from {CROWD} small VMs"),
-        0,
-        answered,
-    );
+    let label = format!("whole answers from {CROWD} small VMs");
+    row(&label, 0, answered);
     row("those still running afterwards", 0, [running as f64]);
     row("their first tokens, s", 2, waits);
     row("their total, prompts included, tok/s", 1, speeds);
@@ -207,13 +200,8 @@ fn start_many(home: &Home, model: &str, count: usize) -> Result<Vec<String>> {
 /// A short answer from each, all at once.
 fn ask_all(server: &Server, vms: &[String], variant: usize) -> Result<Vec<Answer>> {
     let text = &prompt(SHORT_PROMPT_TOKENS, variant);
-    thread::scope(|scope| {
-        let mut clients = Vec::new();
-        for vm in vms {
-            clients.push(scope.spawn(move || server.ask(vm, text, ANSWER_TOKENS)));
-        }
-        clients.into_iter().map(join).collect()
-    })
+    let answers = platform::on_threads(vms, |vm| server.ask(vm, text, ANSWER_TOKENS))?;
+    answers.into_iter().collect()
 }
 
 /// Does `work` once all of `vms` stream, and returns once they are quiet again. Beside its result
@@ -236,7 +224,7 @@ fn while_streaming<T>(
         _ = all_stream.recv();
         let done = work();
         stop.store(true, Ordering::Relaxed);
-        let tokens: Result<Vec<_>> = clients.into_iter().map(join).collect();
+        let tokens: Result<Vec<_>> = clients.into_iter().map(platform::join).collect();
         Ok((tokens?, done?))
     })
 }
@@ -260,10 +248,4 @@ fn stream(
     // A server goes on for a while after a hang-up. It has stopped once it answers again.
     server.ask(vm, &text, 1)?;
     Ok(tokens)
-}
-
-fn join<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
-    thread
-        .join()
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -49,10 +49,8 @@ fn main() -> Result<()> {
     home.run(&format!("vm create {VM} --model {MODEL} --idle 1s"))?;
     home.run(&format!("vm start {VM}"))?;
     let fresh_bytes = snapshot(&home, FRESH)?;
-    let (short, long) = (
-        prompt(SHORT_PROMPT_TOKENS, 0),
-        prompt(LONG_PROMPT_TOKENS, 0),
-    );
+    let short = prompt(SHORT_PROMPT_TOKENS, 0);
+    let long = prompt(LONG_PROMPT_TOKENS, 0);
     let mut sources = vec![(FRESH, short.as_str())];
     if needs_prompt {
         let tokens = f64::from(server.ask(VM, &long, 1)?.usage.prompt_tokens);
@@ -126,13 +124,9 @@ fn resumes(home: &Home, server: &Server, forgetful: &Home, text: &str) -> Result
 }
 
 fn computed_tokens(answer: &Answer) -> Result<f64> {
-    let cached = f64::from(
-        answer
-            .usage
-            .cached_tokens
-            .context("no count of cached tokens")?,
-    );
-    Ok(f64::from(answer.usage.prompt_tokens) - cached)
+    let usage = answer.usage;
+    let cached = usage.cached_tokens.context("no count of cached tokens")?;
+    Ok(f64::from(usage.prompt_tokens) - f64::from(cached))
 }
 
 fn clones(home: &Home, server: &Server, tag: &str, text: &str) -> Result<()> {
@@ -155,14 +149,11 @@ fn sizes(home: &Home, fresh: f64, cached: f64, tokens: f64) -> Result<()> {
     // Any bandwidth will do. Given one, the planner does not measure this host's.
     let plan = home.json(&format!("plan {MODEL} --ctx {cells} --bandwidth 1GB/s"))?;
     let kv = number(&plan, "/kv_bytes")? * tokens / cells;
-    row("snapshot, fresh, MB", 0, [fresh / 1e6]);
-    row("snapshot with the long prompt, MB", 0, [cached / 1e6]);
-    row("the KV cache of its tokens, MB", 0, [kv / 1e6]);
-    row(
-        "that snapshot less that cache, MB",
-        0,
-        [(cached - kv) / 1e6],
-    );
+    let megabytes = |label, bytes: f64| row(&format!("{label}, MB"), 0, [bytes / 1e6]);
+    megabytes("snapshot, fresh", fresh);
+    megabytes("snapshot with the long prompt", cached);
+    megabytes("the KV cache of its tokens", kv);
+    megabytes("that snapshot less that cache", cached - kv);
     Ok(())
 }
 

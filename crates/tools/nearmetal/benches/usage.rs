@@ -2,6 +2,8 @@
 //!
 //!     cargo bench --bench usage
 
+mod common;
+
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -9,6 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use ledger::{Ledger, Outcome, Record};
 use serde_json::Value;
+
+use common::home::{BINARY, printed};
 
 const REQUESTS: u32 = 1_000_000;
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
@@ -26,10 +30,8 @@ fn main() -> Result<()> {
 
     let subset = |bits: usize| {
         let names = (0..).zip(GROUPINGS).filter(|(bit, _)| bits >> bit & 1 == 1);
-        format!(
-            "--by {}",
-            Vec::from_iter(names.map(|(_, name)| name)).join(",")
-        )
+        let names: Vec<_> = names.map(|(_, name)| name).collect();
+        format!("--by {}", names.join(","))
     };
     let mut cases: Vec<_> = (1..1 << GROUPINGS.len()).map(subset).collect();
     let finest = cases[cases.len() - 1].clone();
@@ -47,7 +49,7 @@ fn main() -> Result<()> {
         slowest = slowest.max(seconds);
     }
     println!("\nThe slowest took {slowest:.2} s");
-    anyhow::ensure!(slowest < 1.0, "that is over the target of 1 s");
+    ensure!(slowest < 1.0, "that is over the target of 1 s");
     Ok(())
 }
 
@@ -91,24 +93,16 @@ fn time(home: &Path, args: &str) -> Result<(usize, f64)> {
     let (mut lines, mut times) = (0, Vec::new());
     for _ in 0..RUNS {
         let started = Instant::now();
-        let printed = usage(home, args)?;
+        let output = usage(home, args)?;
         times.push(started.elapsed());
-        lines = printed.iter().filter(|&&byte| byte == b'\n').count();
+        lines = output.iter().filter(|&&byte| byte == b'\n').count();
     }
     times.sort();
     Ok((lines, times[RUNS / 2].as_secs_f64()))
 }
 
 fn usage(home: &Path, args: &str) -> Result<Vec<u8>> {
-    let output = Command::new(env!("CARGO_BIN_EXE_nearmetal"))
-        .env("NEARMETAL_HOME", home)
-        .arg("usage")
-        .args(args.split(' '))
-        .output()?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(output.stdout)
+    let mut command = Command::new(BINARY);
+    command.env("NEARMETAL_HOME", home).arg("usage");
+    printed(command.args(args.split(' ')))
 }

@@ -7,7 +7,7 @@ mod commands;
 mod output;
 mod settings;
 
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -24,6 +24,10 @@ use commands::{internal, serving};
 #[error("{0}")]
 pub struct WrongCall(String);
 
+fn wrong_call(cause: impl ToString) -> WrongCall {
+    WrongCall(cause.to_string())
+}
+
 fn main() -> ExitCode {
     terminal::init_log();
     let outcome = match Cli::parse().command {
@@ -35,14 +39,11 @@ fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         // Whoever reads our output, `head` say, has had enough.
-        if error
-            .downcast_ref()
-            .is_some_and(|error: &std::io::Error| error.kind() == ErrorKind::BrokenPipe)
-        {
+        if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
         // Whatever `RUST_LOG` says. A closed stderr changes nothing.
-        drop(writeln!(std::io::stderr(), "error: {error}"));
+        drop(writeln!(io::stderr(), "error: {error}"));
         let is_wrong_call = error.is::<WrongCall>() || error.is::<service::BadArgument>();
         ExitCode::from(if is_wrong_call { 2 } else { 1 })
     })
@@ -61,10 +62,8 @@ fn run(command: Command) -> Result<ExitCode> {
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(async {
-        let (mut interrupt, mut terminate) = (
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-        );
+        let mut interrupt = signal(SignalKind::interrupt())?;
+let mut terminate = signal(SignalKind::terminate())?;
         // A signal is how `serve` is meant to end. Anything else has been cut short.
         let is_server = matches!(&command, Command::Serving(command) if matches!(**command, serving::Command::Serve(_)));
         let signalled = |number: u8| Ok(ExitCode::from(if is_server { 0 } else { 128 + number }));

@@ -10,7 +10,7 @@ use engine::Arch;
 use home::{DeviceKind, DriverKind, Idle, Settings, Span};
 use strum::VariantArray;
 
-use crate::WrongCall;
+use crate::{WrongCall, wrong_call};
 
 const MAX_CTX: u32 = 1 << 24;
 const MIN_GUEST_MEMORY: ByteSize = ByteSize::mib(192);
@@ -63,8 +63,8 @@ pub struct SettingsArgs {
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=10_000))]
     shares: Option<u16>,
     /// The most that its device reads from memory, such as 10GB/s, or `none`
-    #[arg(long, value_name = "RATE", value_parser = rate)]
-    bandwidth_limit: Option<Limit>,
+    #[arg(long, value_name = "RATE", value_parser = |text: &str| or_none(text, rate))]
+    bandwidth_limit: Option<OrNone<u64>>,
     /// Suspend the VM after this long without a request, such as 5m, or `never`
     #[arg(long, value_name = "TIME", value_parser = idle)]
     idle: Option<Idle>,
@@ -76,25 +76,23 @@ pub struct SettingsArgs {
     flags: Vec<String>,
 }
 
-/// Bytes a second, or no limit.
+/// The value of a flag that also takes `none`, for no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Limit(Option<u64>);
+pub struct OrNone<T>(pub Option<T>);
+
+pub fn or_none<T, E>(text: &str, parse: fn(&str) -> Result<T, E>) -> Result<OrNone<T>, E> {
+    let limit = (!text.eq_ignore_ascii_case("none")).then(|| parse(text));
+    limit.transpose().map(OrNone)
+}
 
 impl SettingsArgs {
     pub fn names_engine(&self) -> bool {
         self.engine.is_some()
     }
 
-    /// Refuses them for a named VM, which has its own.
-    pub fn check_absent(&self, vm: &str) -> Result<(), WrongCall> {
-        let cause = || {
-            format!(
-                "{vm} is a named VM, and has its own settings; change them with `nearmetal vm set {vm}`"
-            )
-        };
-        (*self == Self::default())
-            .then_some(())
-            .ok_or_else(|| WrongCall(cause()))
+    /// Whether no VM setting was given.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
     }
 
     /// What is not given stays as it is in `old`. Paths are made absolute, as they may be stored.
@@ -126,7 +124,7 @@ impl SettingsArgs {
                 self.flags
             },
         };
-        vmm::check(&settings).map_err(|error| WrongCall(error.to_string()))?;
+        vmm::check(&settings).map_err(wrong_call)?;
         Ok(settings)
     }
 }
@@ -162,11 +160,8 @@ pub fn length(text: &str) -> Result<u32, String> {
     let (digits, unit) = text
         .strip_suffix(['k', 'K'])
         .map_or((text, 1), |digits| (digits, 1024));
-    let count = digits
-        .trim()
-        .parse()
-        .ok()
-        .and_then(|count: u32| count.checked_mul(unit));
+    let count = digits.trim().parse::<u32>().ok();
+    let count = count.and_then(|count| count.checked_mul(unit));
     count.filter(|&count| count <= MAX_CTX).ok_or(format!(
         "it must be a number of tokens up to {MAX_CTX}, such as 512 or 8k"
     ))
@@ -186,22 +181,18 @@ fn size(text: &str, least: ByteSize) -> Result<u64, String> {
     ))
 }
 
-fn rate(text: &str) -> Result<Limit, &'static str> {
-    if text.eq_ignore_ascii_case("none") {
-        return Ok(Limit(None));
-    }
+fn rate(text: &str) -> Result<u64, &'static str> {
     match plan::units::rate(text)? {
-        rate @ MIN_RATE.. => Ok(Limit(Some(rate))),
+        rate @ MIN_RATE.. => Ok(rate),
         _ => Err("it must be at least 1MB/s"),
     }
 }
 
 fn time(text: &str) -> Result<Span, &'static str> {
-    let time = humantime::parse_duration(text)
-        .ok()
-        .filter(|time| time.as_secs() > 0);
-    time.map(Span)
-        .ok_or("it must be a second or more, with its unit, such as 90s or 10m")
+    match humantime::parse_duration(text) {
+        Ok(time) if time.as_secs() > 0 => Ok(Span(time)),
+        _ => Err("it must be a second or more, with its unit, such as 90s or 10m"),
+    }
 }
 
 fn idle(text: &str) -> Result<Idle, String> {

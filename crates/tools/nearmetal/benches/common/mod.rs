@@ -16,11 +16,8 @@ use anyhow::{Result, ensure};
 pub const LONG_PROMPT_TOKENS: usize = 2000;
 pub const SHORT_PROMPT_TOKENS: usize = 12;
 
-/// Each is one token in the common vocabularies.
-const WORDS: [&str; 16] = [
-    "the", "of", "and", "to", "in", "is", "that", "it", "for", "on", "with", "as", "at", "by",
-    "from", "or",
-];
+/// Words that are one token each in the common vocabularies.
+const WORDS: &[&str] = synthetic::WORDS.split_at(16).0;
 const ENDING: &str = ". Once upon a time";
 const ENDING_TOKENS: usize = 5;
 
@@ -31,7 +28,7 @@ const POLL: Duration = Duration::from_millis(200);
 /// About `tokens` tokens. Neighbouring variants differ from their first word on, so that none is
 /// answered from the cache of another.
 pub fn prompt(tokens: usize, variant: usize) -> String {
-    let words = WORDS.into_iter().cycle().skip(variant);
+    let words = WORDS.iter().copied().cycle().skip(variant);
     Vec::from_iter(words.take(tokens - ENDING_TOKENS)).join(" ") + ENDING
 }
 

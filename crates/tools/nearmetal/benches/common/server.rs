@@ -89,11 +89,8 @@ impl Server {
         let stream = async {
             let response = net::Client::new(false).send(request).await;
             let response = response.map_err(anyhow::Error::msg)?;
-            ensure!(
-                response.status() == 200,
-                "{target} answered {}",
-                response.status()
-            );
+            let status = response.status();
+            ensure!(status == 200, "{target} answered {status}");
             let mut chunks = api::Chunks::new(response.into_body());
             while let Some(chunk) = chunks.next().await? {
                 answer.usage = chunk.usage.unwrap_or(answer.usage);

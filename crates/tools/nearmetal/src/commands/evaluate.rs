@@ -1,6 +1,5 @@
 //! `eval`.
 
-use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
@@ -65,11 +64,11 @@ pub async fn run(home: Home, args: Eval) -> Result<()> {
     explain_timings(&reports);
     // A reader that has left, `head` say, must not turn a failure into a success.
     eval::verdict(&reports, args.min_pass).map_err(anyhow::Error::msg)?;
-    Ok(printed?)
+    printed
 }
 
 /// Prints the failures and then the table. That comes last, where a terminal leaves it in sight.
-fn print(reports: &[Report]) -> io::Result<()> {
+fn print(reports: &[Report]) -> Result<()> {
     // A target that answered nothing has one cause, which the verdict gives.
     for report in reports.iter().filter(|report| report.error.is_none()) {
         for result in &report.results {
@@ -116,7 +115,7 @@ fn explain_timings(reports: &[Report]) {
 
 fn row(report: &Report) -> [String; 6] {
     let figure = |value: Option<f64>, digits: usize, unit: &str| {
-        value.map_or("-".into(), |value| format!("{value:.digits$}{unit}"))
+        output::or_dash(value.map(|value| format!("{value:.digits$}{unit}")))
     };
     // Rounded down, so that a failure never shows as 100%.
     let tenths = report.passed * 1000 / report.cases;

@@ -53,17 +53,15 @@ pub struct Choice {
 pub fn run(home: &Home, command: Command, cli: &clap::Command) -> Result<()> {
     match command {
         Command::Service(Service::Install(args)) => {
-            let (manager, unit) = (
-                args.choice.manager,
-                service::describe(home, &args.targets, args.listen)?,
-            );
+            let manager = args.choice.manager;
+            let unit = service::describe(home, &args.targets, args.listen)?;
             match args.print {
-                true => Ok(output::write(manager.render(&unit).as_bytes())?),
+                true => output::write(manager.render(&unit)),
                 false => service::install(home, manager, &unit),
             }
         }
         Command::Service(Service::Remove(choice)) => service::remove(choice.manager),
-        Command::Completions { shell } => Ok(output::write(&completions(cli, shell))?),
+        Command::Completions { shell } => output::write(completions(cli, shell)),
     }
 }
 

@@ -9,7 +9,8 @@ use clap::Subcommand;
 use engine::{Arch, Bundle, Engine, Image, Kernel, Programs};
 use files::At;
 use home::{DeviceKind, Home, Settings};
-use vmm::drivers::{lume, process};
+use vmm::drivers::lume::metal::GpuLevel;
+use vmm::drivers::process;
 
 use crate::{output, settings};
 
@@ -94,9 +95,7 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
         }
         Command::Metal { log } => {
             let text = std::fs::read(&log).at("read", &log)?;
-            output::line(lume::metal::GpuLevel::from_log(&String::from_utf8_lossy(
-                &text,
-            )))?;
+            output::line(GpuLevel::from_log(&String::from_utf8_lossy(&text)))?;
         }
         Command::Attach {
             device,
@@ -122,11 +121,9 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
             };
             let (status, log) = process::attach(home, &engine, &settings, command)?;
             tracing::info!("{}", log.trim_end());
-            return Ok(if status.success() {
-                ExitCode::SUCCESS
-            } else {
-                ExitCode::FAILURE
-            });
+            if !status.success() {
+                return Ok(ExitCode::FAILURE);
+            }
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -6,8 +6,8 @@ use home::{Config, Home, Settings};
 use keys::{Key, KeyStore, Name, Permissions, RateLimit};
 use serde::Serialize;
 
-use crate::output;
-use crate::output::Format;
+use crate::output::{self, Format, or_dash};
+use crate::settings::{OrNone, or_none};
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -41,34 +41,25 @@ pub struct KeyArgs {
     all_targets: bool,
     /// Requests in any such period, such as 60/min, or `none`
     #[arg(long, value_name = "N/PERIOD", value_parser = limit)]
-    rate: Option<Cap>,
+    rate: Option<OrNone<RateLimit>>,
     /// Input and output tokens in any such period, such as 1M/day, or `none`
     #[arg(long, value_name = "N/PERIOD", value_parser = limit)]
-    tokens: Option<Cap>,
+    tokens: Option<OrNone<RateLimit>>,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Cap(Option<RateLimit>);
-
-fn limit(text: &str) -> Result<Cap, &'static str> {
-    if text.eq_ignore_ascii_case("none") {
-        return Ok(Cap(None));
-    }
-    text.parse().map(Some).map(Cap)
+fn limit(text: &str) -> Result<OrNone<RateLimit>, &'static str> {
+    or_none(text, str::parse)
 }
 
 impl KeyArgs {
     fn apply(&self, home: &Home, grant: &mut Permissions) {
         grant.admin = self.admin.unwrap_or(grant.admin);
         grant.monitor = self.monitor.unwrap_or(grant.monitor);
-        grant.rate = self.rate.map_or(grant.rate, |Cap(limit)| limit);
-        grant.tokens = self.tokens.map_or(grant.tokens, |Cap(limit)| limit);
+        grant.rate = self.rate.map_or(grant.rate, |OrNone(limit)| limit);
+        grant.tokens = self.tokens.map_or(grant.tokens, |OrNone(limit)| limit);
         if self.all_targets || !self.targets.is_empty() {
-            grant.targets = self
-                .targets
-                .iter()
-                .map(|target| full_name(home, target))
-                .collect();
+            let names = self.targets.iter().map(|target| full_name(home, target));
+            grant.targets = names.collect();
         }
     }
 }
@@ -89,8 +80,8 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
     match command {
         Command::Add(args) => add(home, &store, args),
         Command::Set(args) => Ok(store.set(&args.name, |grant| args.apply(home, grant))?),
-        Command::Rotate { name } => Ok(output::line(store.rotate(&name)?)?),
-        Command::Ls(format) => ls(&store.list()?, format.json),
+        Command::Rotate { name } => output::line(store.rotate(&name)?),
+        Command::Ls(format) => ls(&store.list()?, &format),
         Command::Rm { name } => rm(&store, &name),
     }
 }
@@ -128,24 +119,21 @@ struct Row<'a> {
     grant: &'a Permissions,
 }
 
-fn ls(keys: &[Key], json: bool) -> Result<()> {
+fn ls(keys: &[Key], format: &Format) -> Result<()> {
     let rows = keys.iter().map(|key| Row {
         name: &key.name,
         hint: &key.hint,
         created: humantime::format_rfc3339_seconds(key.created()).to_string(),
         grant: &key.grant,
     });
-    if json {
-        return Ok(output::json(&rows.collect::<Vec<_>>())?);
-    }
     let header = [
         "NAME", "KEY", "ROLE", "RATE", "TOKENS", "TARGETS", "CREATED",
     ];
-    Ok(output::table(header, rows.map(cells))?)
+    format.list(header, rows.collect(), cells)
 }
 
 fn cells(row: Row) -> [String; 7] {
-    let limit = |limit: Option<RateLimit>| limit.map_or("-".into(), String::from);
+    let limit = |limit: Option<RateLimit>| or_dash(limit.map(String::from));
     let role = match row.grant {
         Permissions { admin: true, .. } => "admin",
         Permissions { monitor: true, .. } => "monitor",

@@ -156,9 +156,7 @@ fn as_text((by, name): &(By, Arc<str>)) -> Cow<'_, str> {
     let is_formula = bare.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
     let is_value = bare.contains(|c: char| c.is_ascii_digit())
         && !bare.contains(|c: char| c.is_alphabetic() && !c.eq_ignore_ascii_case(&'e'));
-    let is_truth = ["true", "false"]
-        .iter()
-        .any(|word| word.eq_ignore_ascii_case(bare));
+    let is_truth = bare.eq_ignore_ascii_case("true") || bare.eq_ignore_ascii_case("false");
     if *by != By::Day && (is_formula || is_value || is_truth) {
         return format!("'{name}").into();
     }

@@ -23,10 +23,8 @@ pub async fn serve(home: Home, verbose: bool) -> Result<()> {
         // Set but empty is a key that went missing, and must not make its client the owner.
         secret: std::env::var_os("NEARMETAL_KEY").map(|key| key.to_string_lossy().into()),
         pull: Pull::new(move |model| {
-            let stored = vmm::pull(&home, model, None, None);
-            stored
-                .map(|model| model.name)
-                .map_err(|error| error.to_string())
+            let stored = vmm::pull(&home, model, None, None).map_err(|error| error.to_string())?;
+            Ok(stored.name)
         }),
         verbose,
     };

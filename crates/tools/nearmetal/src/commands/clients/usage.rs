@@ -8,8 +8,8 @@ use home::Home;
 use ledger::{By, Money, Price, Prices, Query, Reader, parse_time};
 
 use super::report::Report;
-use crate::output::Format;
-use crate::{WrongCall, output};
+use crate::output::{self, Format};
+use crate::{WrongCall, wrong_call};
 
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("price").multiple(true))]
@@ -59,27 +59,22 @@ pub fn run(home: &Home, args: Usage) -> Result<()> {
     let usage = Reader::open(&home.dir)?.usage(&query)?;
     let report = Report::new(&query, &usage, prices);
     if args.format.json {
-        return Ok(output::json(&report.rows)?);
+        return output::json(&report.rows);
     }
     if args.csv {
-        return Ok(output::write(&report.csv()?)?);
+        return output::write(report.csv()?);
     }
     if usage.groups.is_empty() {
         tracing::info!("The ledger has no such requests");
     }
-    Ok(output::write(report.table().as_bytes())?)
+    output::write(report.table())
 }
 
 impl Usage {
     fn query(&self) -> Result<Query, WrongCall> {
-        if self
-            .since
-            .zip(self.until)
-            .is_some_and(|(since, until)| since >= until)
-        {
-            return Err(WrongCall(
-                "--until must be after --since; it is exclusive, so for one day give the next"
-                    .into(),
+        if matches!((self.since, self.until), (Some(since), Some(until)) if since >= until) {
+            return Err(wrong_call(
+                "--until must be after --since; it is exclusive, so for one day give the next",
             ));
         }
         Ok(Query {

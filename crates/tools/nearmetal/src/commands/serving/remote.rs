@@ -4,8 +4,8 @@ use anyhow::Result;
 use clap::Subcommand;
 use home::{Home, Remote, Remotes};
 
-use crate::output::Format;
-use crate::{WrongCall, output};
+use crate::output::{Format, or_dash};
+use crate::wrong_call;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -29,7 +29,6 @@ pub enum Command {
 }
 
 pub fn run(home: &Home, command: Command) -> Result<()> {
-    let remotes = Remotes::new(home);
     match command {
         Command::Add {
             name,
@@ -37,8 +36,8 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
             model,
             key_env,
         } => {
-            let remote = Remote::new(&name, &url, &model, key_env.as_deref())
-                .map_err(|error| WrongCall(error.to_string()))?;
+            let remote =
+                Remote::new(&name, &url, &model, key_env.as_deref()).map_err(wrong_call)?;
             home.add_remote(remote.clone())?;
             tracing::info!("Requests for the model {name} now go to {}", remote.url);
             if let Some(variable) = key_env.filter(|name| std::env::var_os(name).is_none()) {
@@ -47,14 +46,10 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
                 );
             }
         }
-        Command::Ls(Format { json: true }) => output::json(&remotes.list()?)?,
-        Command::Ls(_) => {
-            let row = |remote: Remote| {
-                let key = remote.key_env.unwrap_or_else(|| "-".into());
-                [remote.name, remote.url, remote.model, key]
-            };
-            let rows = remotes.list()?.into_iter().map(row);
-            output::table(["NAME", "URL", "MODEL", "KEY FROM"], rows)?;
+        Command::Ls(format) => {
+            let row = |it: Remote| [it.name, it.url, it.model, or_dash(it.key_env)];
+            let remotes = Remotes::new(home).list()?;
+            format.list(["NAME", "URL", "MODEL", "KEY FROM"], remotes, row)?;
         }
         Command::Rm { name } => home.remove_remote(&name)?,
     }

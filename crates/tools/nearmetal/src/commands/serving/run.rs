@@ -13,7 +13,7 @@ use terminal::printable;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, stdin};
 
 use crate::settings::SettingsArgs;
-use crate::{WrongCall, output};
+use crate::{output, wrong_call};
 
 /// Far more than any context holds.
 const MAX_TEXT_BYTES: u64 = 8 << 20;
@@ -30,33 +30,32 @@ pub struct Run {
 
 pub async fn run(home: Home, args: Run) -> Result<()> {
     // A running gateway has settings of its own, and might not even use a VM.
-    let may_share = args.settings == SettingsArgs::default();
+    let may_share = args.settings.is_empty();
     if let Some(word) = &args.target
         && let Some(vm) = home.named_vm(word)?
+        && !may_share
     {
-        args.settings.check_absent(vm.name())?;
+        let vm = vm.name();
+        bail!(wrong_call(format!(
+            "{vm} is a named VM, and has its own settings; change them with `nearmetal vm set {vm}`"
+        )));
     }
     let settings: Settings = args.settings.try_into()?;
     let prompt = match args.prompt {
         None if !std::io::stdin().is_terminal() => Some(piped_prompt().await?),
         prompt => prompt,
     };
-    if prompt
-        .as_ref()
-        .is_some_and(|prompt| prompt.trim().is_empty())
-    {
-        bail!(WrongCall(
+    if prompt.as_deref().map(str::trim) == Some("") {
+        bail!(wrong_call(
             "the prompt is empty; call `nearmetal run TARGET \"PROMPT\"`, or pipe the prompt in"
-                .into()
         ));
     }
     let (client, target, _private) = connect(home, args.target, settings, may_share).await?;
     match prompt {
-        Some(prompt) => answer(&client, &target, &[message("user", &prompt)])
-            .await
-            .map(drop),
-        None => chat(&client, &target).await,
+        Some(prompt) => _ = answer(&client, &target, &[message("user", &prompt)]).await?,
+        None => chat(&client, &target).await?,
     }
+    Ok(())
 }
 
 /// This process's own gateway, and its one VM unless the target is a remote.
@@ -83,10 +82,8 @@ async fn connect(
         return Ok((client, name, None));
     }
     let gateway = Gateway::private(&home, true)?;
-    let (name, clone) = match vmm::blocking(move || vmm::prepare(&home, &[word], &settings))
-        .await?
-        .remove(0)
-    {
+    let mut prepared = vmm::blocking(move || vmm::prepare(&home, &[word], &settings)).await?;
+    let (name, clone) = match prepared.remove(0) {
         Destination::Remote(remote) => (remote.name, None),
         Destination::Vm(target) => {
             let clone = gateway.fleet().add_clone(&target, CloneOptions::default());
@@ -144,7 +141,7 @@ async fn answer(client: &Client, target: &str, messages: &[Value]) -> Result<Str
     while let Some(chunk) = chunks.next().await? {
         is_cut_short |= chunk.is_cut_short();
         // The model is untrusted, and even a pipe may end at a terminal.
-        output::write(printable(&chunk.text).as_bytes())?;
+        output::write(printable(&chunk.text))?;
         whole.push_str(&chunk.text);
         if whole.len() as u64 > MAX_TEXT_BYTES {
             bail!("the answer is over the limit of {MAX_TEXT_BYTES} bytes");

@@ -59,11 +59,8 @@ fn prepare(
     settings: &Settings,
     config: Config,
 ) -> Result<Arc<Fleet>> {
-    for problem in Registry::new(&home)
-        .list()
-        .into_iter()
-        .filter_map(Result::err)
-    {
+    let records = Registry::new(&home).list();
+    for problem in records.into_iter().filter_map(Result::err) {
         tracing::warn!("{problem}");
     }
     let given = vmm::prepare(&home, words, settings)?;

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use fleet::Status;
 use home::Home;
 
-use crate::output;
+use crate::output::{self, or_dash};
 
 pub async fn ps(home: &Home, json: bool) -> Result<()> {
     let client = Client::find(home).await?;
@@ -15,33 +15,25 @@ pub async fn ps(home: &Home, json: bool) -> Result<()> {
         tracing::warn!("{sign}");
     }
     if json {
-        return Ok(output::json(&vms)?);
+        return output::json(&vms);
     }
-    output::table(
-        [
-            "NAME",
-            "STATE",
-            "DRIVER",
-            "ACCEL",
-            "ACTIVE",
-            "QUEUED",
-            "GUEST MEMORY",
-            "DEVICE TIME",
-        ],
-        vms.iter().map(row),
-    )?;
-    for Status {
-        name,
-        error,
-        warnings,
-        ..
-    } in &vms
-    {
-        if let Some(error) = error {
-            tracing::info!("{name} failed: {error}");
+    let header = [
+        "NAME",
+        "STATE",
+        "DRIVER",
+        "ACCEL",
+        "ACTIVE",
+        "QUEUED",
+        "GUEST MEMORY",
+        "DEVICE TIME",
+    ];
+    output::table(header, vms.iter().map(row))?;
+    for vm in &vms {
+        if let Some(error) = &vm.error {
+            tracing::info!("{} failed: {error}", vm.name);
         }
-        for warning in warnings {
-            tracing::warn!("{name}: {warning}");
+        for warning in &vm.warnings {
+            tracing::warn!("{}: {warning}", vm.name);
         }
     }
     Ok(())
@@ -55,23 +47,18 @@ fn row(vm: &Status) -> [String; 8] {
         vm.accel.into_str().into(),
         vm.active.to_string(),
         vm.queued.to_string(),
-        (vm.guest_memory_bytes).map_or("-".into(), |bytes| ByteSize(bytes).to_string()),
-        (vm.device_seconds).map_or("-".into(), |seconds| format!("{seconds:.1} s")),
+        or_dash(vm.guest_memory_bytes.map(ByteSize)),
+        or_dash(vm.device_seconds.map(|seconds| format!("{seconds:.1} s"))),
     ]
 }
 
 pub async fn stop(home: &Home, target: &str) -> Result<()> {
-    Ok(Client::find(home)
-        .await?
-        .stop(&home.absolute_name(target))
-        .await?)
+    let client = Client::find(home).await?;
+    Ok(client.stop(&home.absolute_name(target)).await?)
 }
 
 pub async fn logs(home: &Home, target: &str, follow: bool) -> Result<()> {
     let client = Client::find(home).await?;
-    client
-        .log(&home.absolute_name(target), follow, |text| {
-            Ok(output::write(text)?)
-        })
-        .await
+    let name = home.absolute_name(target);
+    client.log(&name, follow, |text| output::write(text)).await
 }

@@ -13,9 +13,9 @@ use serde::Serialize;
 use synthetic::Shape;
 use vmm::blocking;
 
-use crate::output::Format;
+use crate::output::{self, Format};
 use crate::settings::{SettingsArgs, length};
-use crate::{WrongCall, output};
+use crate::{WrongCall, wrong_call};
 
 #[derive(Debug, Args)]
 #[command(
@@ -134,19 +134,17 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
         let speeds = bench::compare(&native, &vm)?;
         return conclude(&speeds, &speeds, &verdict);
     }
-    let named = args
-        .target
-        .as_ref()
-        .map_or(Ok(None), |word| home.named_vm(word))?;
+    let named = args.target.as_ref().map(|word| home.named_vm(word));
+    let named = named.transpose()?.flatten();
     let mut settings: Settings = match &named {
         None => args.settings.try_into()?,
-        Some(vm) if args.settings == SettingsArgs::default() => vm.settings.clone(),
-        Some(_) => bail!(WrongCall(
-            "a named VM is measured with its own settings; leave the VM settings out, change them with `nearmetal vm set`, or name its model instead".into()
+        Some(vm) if args.settings.is_empty() => vm.settings.clone(),
+        Some(_) => bail!(wrong_call(
+            "a named VM is measured with its own settings; leave the VM settings out, change them with `nearmetal vm set`, or name its model instead"
         )),
     };
     if settings.driver == DriverKind::Lume && args.vms > 1 {
-        bail!(wrong(
+        bail!(wrong_call(
             "--vms runs two more VMs than it names, and macOS runs only two macOS guests; use --driver qemu"
         ));
     }
@@ -160,15 +158,15 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
         schema: args.schema,
         temperature: args.temperature,
     };
-    args.html
-        .as_deref()
-        .map_or(Ok(()), |file| output::check_destination(file, "--html"))?;
+    if let Some(file) = &args.html {
+        output::check_destination(file, "--html")?;
+    }
     let target = match args.synthetic {
         Some(shape) => Some(generate(home.clone(), shape).await?),
         None => args.target,
     };
     if args.generate_only {
-        return Ok(output::line(target.unwrap_or_default())?);
+        return output::line(target.unwrap_or_default());
     }
     let (remote, gateway) = (remote(args.endpoint)?, Gateway::private(&home, false)?);
     let subject = match (remote, target) {
@@ -182,19 +180,19 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
                 settings = bench::native_settings(settings);
             }
             if ![DriverKind::default(), DriverKind::Native].contains(&settings.driver) {
-                bail!(WrongCall(
-                    "--url is compared with the native driver; leave --driver out".into()
+                bail!(wrong_call(
+                    "--url is compared with the native driver; leave --driver out"
                 ));
             }
             settings.driver = DriverKind::Native;
-            vmm::check(&settings).map_err(wrong)?;
+            vmm::check(&settings).map_err(wrong_call)?;
             let target = prepare(home, word, named, settings).await?;
             let native = Some(Local::new(&gateway, target, None));
             Subject::Remote { remote, native }
         }
         (Some(_), None) if settings != Settings::default() || args.verdict.min_share.is_some() => {
-            bail!(WrongCall(
-                "--min-share and VM settings need a native side; name a TARGET beside --url".into()
+            bail!(wrong_call(
+                "--min-share and VM settings need a native side; name a TARGET beside --url"
             ))
         }
         (Some(remote), None) => Subject::Remote {
@@ -217,15 +215,15 @@ fn conclude(report: &(impl Display + Serialize), speeds: &Speeds, verdict: &Verd
     let printed = if verdict.format.json {
         output::json(report)
     } else {
-        output::write(report.to_string().as_bytes())
+        output::write(report.to_string())
     };
     for warning in &speeds.warnings {
         tracing::warn!("{warning}");
     }
-    verdict
-        .min_share
-        .map_or(Ok(()), |least| speeds.require(least))?;
-    Ok(printed?)
+    if let Some(least) = verdict.min_share {
+        speeds.require(least)?;
+    }
+    printed
 }
 
 async fn generate(home: Home, shape: Shape) -> Result<String> {
@@ -262,17 +260,12 @@ fn remote(endpoint: Endpoint) -> Result<Option<Remote>, WrongCall> {
         let is_key =
             |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         key.ok().filter(is_key).ok_or_else(|| {
-            wrong(
+            wrong_call(
                 "the variable that --key-env names holds no key; export it with just the key as its value",
             )
         })
     };
     let key = endpoint.key_env.map(read).transpose()?;
-    Remote::new(&url, endpoint.model, key)
-        .map(Some)
-        .map_err(wrong)
-}
-
-fn wrong(cause: impl ToString) -> WrongCall {
-    WrongCall(cause.to_string())
+    let remote = Remote::new(&url, endpoint.model, key);
+    remote.map(Some).map_err(wrong_call)
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use doctor::{Attempt, Check, Report};
 use home::Home;
 
@@ -33,9 +33,7 @@ pub async fn doctor(home: Home, args: Args) -> Result<()> {
     if args.self_test {
         output::check_destination(&args.report, "--report")?;
         let model = args.model.as_deref().unwrap_or(models::DEFAULT_MODEL);
-        drivers = doctor::self_test(&home, model)
-            .await
-            .map_err(|error| anyhow!(error))?;
+        drivers = doctor::self_test(&home, model).await?;
     }
     let checks = vmm::blocking(move || doctor::check_host(&home)).await;
     vmm::warn_of_missing_protections();

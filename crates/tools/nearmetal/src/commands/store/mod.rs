@@ -11,8 +11,8 @@ use clap::{Args, Subcommand};
 use home::Home;
 use models::Model;
 
-use crate::output::Format;
-use crate::{output, settings};
+use crate::output::{self, Format};
+use crate::settings;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -48,7 +48,7 @@ pub struct Pull {
 pub fn run(home: &Home, command: Command) -> Result<()> {
     match command {
         Command::Pull(args) => pull(home, args),
-        Command::Ls(format) => ls(home, format.json),
+        Command::Ls(format) => ls(home, &format),
         Command::Show(args) => show::run(home, &args),
         Command::Rm(args) => remove::rm(home, &args),
         Command::Prune(format) => remove::prune(home, format.json),
@@ -59,29 +59,21 @@ fn pull(home: &Home, args: Pull) -> Result<()> {
     vmm::warn_of_missing_protections();
     let projector = args.projector.as_deref().map(models::Projector::at);
     let projector = projector.transpose()?;
-    let mut model = vmm::pull(
-        home,
-        &args.model,
-        args.name.as_deref(),
-        settings::prebuilt(args.engine).as_deref(),
-    )?;
+    let engine = settings::prebuilt(args.engine);
+    let mut model = vmm::pull(home, &args.model, args.name.as_deref(), engine.as_deref())?;
     if let Some(projector) = projector {
         model = home.store.set_projector(&model.name, &projector)?;
     }
-    Ok(if args.format.json {
-        output::json(&model)
-    } else {
-        output::line(model.name)
-    }?)
+    if args.format.json {
+        return output::json(&model);
+    }
+    output::line(model.name)
 }
 
-fn ls(home: &Home, json: bool) -> Result<()> {
+fn ls(home: &Home, format: &Format) -> Result<()> {
     let models = home.store.list();
     for problem in home.store.problems() {
         tracing::warn!("{problem}");
-    }
-    if json {
-        return Ok(output::json(&models)?);
     }
     let row = |model: Model| {
         [
@@ -92,10 +84,8 @@ fn ls(home: &Home, json: bool) -> Result<()> {
             model.task.to_string(),
         ]
     };
-    Ok(output::table(
-        ["NAME", "SIZE", "ARCHITECTURE", "QUANTIZATION", "TASK"],
-        models.into_iter().map(row),
-    )?)
+    let header = ["NAME", "SIZE", "ARCHITECTURE", "QUANTIZATION", "TASK"];
+    format.list(header, models, row)
 }
 
 fn size(bytes: u64) -> String {

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use api::Client;
 use clap::Args;
+use files::Freed;
 use home::Home;
 use serde_json::json;
 
 use super::size;
-use crate::output;
-use crate::output::Format;
+use crate::output::{self, Format};
 
 #[derive(Debug, Args)]
 pub struct Rm {
@@ -50,20 +50,16 @@ pub fn rm(home: &Home, args: &Rm) -> Result<()> {
 pub fn prune(home: &Home, json: bool) -> Result<()> {
     let freed = fleet::prune(home)?;
     let total: u64 = freed.iter().map(|it| it.bytes).sum();
-    let rows = freed
-        .iter()
-        .map(|it| (it.kind, it.bytes, it.path.display().to_string()));
+    let row = |it: &Freed| (it.kind, it.bytes, it.path.display().to_string());
+    let rows = freed.iter().map(row);
     if json {
-        let rows =
-            rows.map(|(kind, bytes, path)| json!({"kind": kind, "bytes": bytes, "path": path}));
-        let removed: Vec<_> = rows.collect();
-        return Ok(output::json(
-            &json!({"freed_bytes": total, "removed": removed}),
-        )?);
+        let object = |(kind, bytes, path)| json!({"kind": kind, "bytes": bytes, "path": path});
+        let removed: Vec<_> = rows.map(object).collect();
+        return output::json(&json!({"freed_bytes": total, "removed": removed}));
     }
     if !freed.is_empty() {
         let rows = rows.map(|(kind, bytes, path)| [kind.into(), size(bytes), path]);
         output::table(["KIND", "SIZE", "PATH"], rows)?;
     }
-    Ok(output::line(format_args!("Freed {}", size(total)))?)
+    output::line(format_args!("Freed {}", size(total)))
 }

@@ -11,8 +11,7 @@ use serde::Serialize;
 use terminal::printable;
 
 use super::size;
-use crate::output;
-use crate::output::Format;
+use crate::output::{self, Format};
 
 #[derive(Debug, Args)]
 pub struct Show {
@@ -44,7 +43,7 @@ struct Description<'a> {
 pub fn run(home: &Home, args: &Show) -> Result<()> {
     let name = &args.model;
     if args.header && Path::new(name).is_file() && home.store.get(name)?.is_none() {
-        return Ok(output::json(&Header::read(name)?)?);
+        return output::json(&Header::read(name)?);
     }
     let model = home.store.find(name)?;
     let model =
@@ -86,7 +85,7 @@ impl<'a> Description<'a> {
         let number = |number: Option<u64>| number.map(|number| number.to_string());
         let path = |path: &PathBuf| path.display().to_string();
         let origin = model.origin.as_ref();
-        let facts = [
+        let mut facts = vec![
             ("architecture", Some(model.architecture.clone())),
             ("task", Some(model.task.to_string())),
             ("parameters", Some(rounded(self.parameters))),
@@ -101,16 +100,10 @@ impl<'a> Description<'a> {
             ("repository", origin.map(|it| it.repository.clone())),
             ("revision", origin.map(|it| it.revision.clone())),
         ];
-        facts
-            .into_iter()
-            .chain(
-                model
-                    .shards
-                    .iter()
-                    .map(move |it| ("weights", Some(path(it)))),
-            )
-            .chain([("projector", model.projector.as_ref().map(path))])
-            .filter_map(|(label, value)| Some([label.to_owned(), value?]))
+        facts.extend(model.shards.iter().map(|it| ("weights", Some(path(it)))));
+        facts.push(("projector", model.projector.as_ref().map(path)));
+        let row = |(label, value): (&str, Option<String>)| Some([label.into(), value?]);
+        facts.into_iter().filter_map(row)
     }
 }
 

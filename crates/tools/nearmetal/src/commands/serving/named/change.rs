@@ -7,8 +7,8 @@ use fleet::{Edit, VmCommand};
 use home::{Home, Record, Registry};
 
 use super::word;
-use crate::WrongCall;
 use crate::settings::SettingsArgs;
+use crate::wrong_call;
 
 #[derive(Debug, Args)]
 pub struct Change {
@@ -50,33 +50,23 @@ pub async fn create(home: Home, change: Change) -> Result<String> {
 
 pub async fn set(home: Home, change: Change) -> Result<String> {
     let old = Registry::new(&home).require(&change.name)?;
-    let (name, record) = (
-        old.name.clone(),
-        change.apply(&home, Some(old.clone())).await?,
-    );
+    let name = old.name.clone();
+    let record = change.apply(&home, Some(old.clone())).await?;
     if *record == old {
         return Ok(format!("{name} is like that already"));
     }
-    Ok(
-        match execute(home, &name, VmCommand::Set { record })
-            .await?
-            .running
-        {
-            true => {
-                format!("Changed {name}; it is serving, without the prompts that it had cached")
-            }
-            false => format!("Changed {name}"),
-        },
-    )
+    let outcome = execute(home, &name, VmCommand::Set { record }).await?;
+    Ok(match outcome.running {
+        true => format!("Changed {name}; it is serving, without the prompts that it had cached"),
+        false => format!("Changed {name}"),
+    })
 }
 
 impl Change {
     /// What is not given stays as it is in `old`.
     async fn apply(self, home: &Home, old: Option<Record>) -> Result<Box<Record>> {
-        let kept = old
-            .as_ref()
-            .filter(|_| !self.reset)
-            .map(|old| old.settings.clone());
+        let kept = old.as_ref().filter(|_| !self.reset);
+        let kept = kept.map(|old| old.settings.clone());
         let edit = Edit {
             name: self.name,
             model: self.model,
@@ -88,7 +78,7 @@ impl Change {
         };
         let home = home.clone();
         match vmm::blocking(move || edit.apply(&home, old)).await {
-            Err(error @ fleet::Error::IdleAutostart) => bail!(WrongCall(error.to_string())),
+            Err(error @ fleet::Error::IdleAutostart) => bail!(wrong_call(error)),
             record => Ok(record?.into()),
         }
     }

@@ -80,11 +80,9 @@ pub struct Reference {
 
 impl Reference {
     fn parse(text: &str) -> Result<Self, home::Error> {
-        let (name, tag) = text
-            .split_once('@')
-            .map_or((text, None), |(name, tag)| (name, Some(tag)));
+        let (name, tag) = text.split_once('@').unzip();
         Ok(Self {
-            name: word(name)?,
+            name: word(name.unwrap_or(text))?,
             tag: tag.map(word).transpose()?,
         })
     }
@@ -96,9 +94,9 @@ fn word(text: &str) -> Result<String, home::Error> {
 
 pub async fn run(home: Home, command: Command) -> Result<()> {
     let news = match command {
-        Command::Ls(format) => return show::list(&home, format.json).await,
+        Command::Ls(format) => return show::list(&home, &format).await,
         Command::Show { name, format } => return show::one(&home, &name, format.json).await,
-        Command::Snapshots { name, format } => return show::snapshots(&home, &name, format.json),
+        Command::Snapshots { name, format } => return show::snapshots(&home, &name, &format),
         Command::Create(change) => change::create(home, change).await?,
         Command::Set(change) => change::set(home, change).await?,
         Command::Start { name } => {
@@ -109,11 +107,9 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
         Command::Rm {
             reference: Reference { name, tag },
         } => {
-            let what = tag
-                .as_ref()
-                .map_or(name.clone(), |tag| format!("{name}@{tag}"));
+            let suffix = tag.as_ref().map_or(String::new(), |tag| format!("@{tag}"));
             execute(home, &name, VmCommand::Remove { tag }).await?;
-            format!("Removed {what}")
+            format!("Removed {name}{suffix}")
         }
         Command::Snapshot { name, tag } => {
             let saved = format!("Saved {name}@{tag}");
@@ -128,22 +124,16 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
                 _ => format!("{saved} as the record alone, since the VM is stopped"),
             }
         }
-        Command::Restore {
-            name,
-            tag,
-            state: State { cold },
-        } => {
+        Command::Restore { name, tag, state } => {
             let restored = format!("Restored {name} to {tag}");
+            let cold = state.cold;
             restored + &describe(&execute(home, &name, VmCommand::Restore { tag, cold }).await?)
         }
-        Command::Clone {
-            from: Reference { name, tag },
-            new,
-            state: State { cold },
-        } => {
-            let cloned = format!("Cloned {name} as {new}");
-            cloned
-                + &describe(&execute(home, &name, VmCommand::Clone { tag, to: new, cold }).await?)
+        Command::Clone { from, new, state } => {
+            let cloned = format!("Cloned {} as {new}", from.name);
+            let (tag, cold) = (from.tag, state.cold);
+            let command = VmCommand::Clone { tag, to: new, cold };
+            cloned + &describe(&execute(home, &from.name, command).await?)
         }
     };
     tracing::info!("{news}");
@@ -158,12 +148,8 @@ fn describe(outcome: &Outcome) -> String {
     } else {
         "from the record alone"
     };
-    format!(
-        ", {what}{}",
-        if outcome.running {
-            "; it is serving"
-        } else {
-            ""
-        }
-    )
+    match outcome.running {
+        true => format!(", {what}; it is serving"),
+        false => format!(", {what}"),
+    }
 }

@@ -11,7 +11,7 @@ use plan::units::show;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::output;
+use crate::output::{self, Format, or_dash, yes_no};
 
 #[derive(Serialize)]
 struct Row {
@@ -58,41 +58,29 @@ async fn rows(home: &Home, records: Vec<Record>) -> Result<Vec<Row>> {
     records.into_iter().map(row).collect()
 }
 
-pub async fn list(home: &Home, json: bool) -> Result<()> {
+pub async fn list(home: &Home, format: &Format) -> Result<()> {
     let warn = |problem| tracing::warn!("{problem}");
     let records = Registry::new(home).list().into_iter();
-    let rows = rows(
-        home,
-        records.filter_map(|it| it.map_err(warn).ok()).collect(),
-    )
-    .await?;
-    if json {
-        return Ok(output::json(&rows)?);
-    }
+    let records = records.filter_map(|it| it.map_err(warn).ok()).collect();
     let cells = |row: Row| {
-        let (driver, count) = (
-            row.settings.driver.to_string(),
-            row.snapshots.len().to_string(),
-        );
         [
             row.name,
             row.state.into_str().into(),
             row.model,
-            driver,
-            yes(row.autostart),
-            count,
+            row.settings.driver.to_string(),
+            yes_no(row.autostart),
+            row.snapshots.len().to_string(),
         ]
     };
     let header = ["NAME", "STATE", "MODEL", "DRIVER", "AUTOSTART", "SNAPSHOTS"];
-    Ok(output::table(header, rows.into_iter().map(cells))?)
+    format.list(header, rows(home, records).await?, cells)
 }
 
 pub async fn one(home: &Home, name: &str, json: bool) -> Result<()> {
-    let row = rows(home, vec![Registry::new(home).require(name)?])
-        .await?
-        .remove(0);
+    let record = Registry::new(home).require(name)?;
+    let row = rows(home, vec![record]).await?.remove(0);
     if json {
-        return Ok(output::json(&row)?);
+        return output::json(&row);
     }
     let lines = [
         ("state", row.state.into_str().into()),
@@ -101,17 +89,13 @@ pub async fn one(home: &Home, name: &str, json: bool) -> Result<()> {
         ("sha256", row.files_sha256.join(" ")),
         ("engine", format!("llama.cpp {}", row.engine)),
         ("settings", flags(&row.settings)?),
-        ("autostart", yes(row.autostart)),
+        ("autostart", yes_no(row.autostart)),
         ("fallback", row.fallback.unwrap_or_default()),
         ("snapshots", row.snapshots.join(", ")),
     ];
-    let cells = |(key, value): (&str, String)| {
-        [
-            key.into(),
-            if value.is_empty() { "-".into() } else { value },
-        ]
-    };
-    Ok(output::table(["name", &row.name], lines.map(cells))?)
+    let cell = |value: String| if value.is_empty() { "-".into() } else { value };
+    let lines = lines.map(|(key, value)| [key.into(), cell(value)]);
+    output::table(["name", &row.name], lines)
 }
 
 /// The settings that are set, as they would be typed.
@@ -119,32 +103,21 @@ fn flags(settings: &Settings) -> Result<String> {
     let all = serde_json::to_value(settings)?;
     let flag = |(key, value): (&String, &Value)| {
         let flag = format!("--{}", key.replace('_', "-"));
-        match value {
-            Value::Bool(true) => Some(flag),
-            Value::String(text) => Some(format!("{flag} {text}")),
-            Value::Number(_) if key.ends_with("memory") => {
-                Some(format!("{flag} {}", show(value.as_u64()?)))
-            }
-            Value::Number(_) if key.ends_with("limit") => {
-                Some(format!("{flag} {}/s", show(value.as_u64()?)))
-            }
-            Value::Number(number) => Some(format!("{flag} {number}")),
-            Value::Array(rest) if !rest.is_empty() => {
-                Some(format!("-- {}", settings.flags.join(" ")))
-            }
-            _ => None,
-        }
+        Some(match value {
+            Value::Bool(true) => flag,
+            Value::String(text) => format!("{flag} {text}"),
+            Value::Number(n) if key.ends_with("memory") => format!("{flag} {}", show(n.as_u64()?)),
+            Value::Number(n) if key.ends_with("limit") => format!("{flag} {}/s", show(n.as_u64()?)),
+            Value::Number(n) => format!("{flag} {n}"),
+            Value::Array(rest) if !rest.is_empty() => format!("-- {}", settings.flags.join(" ")),
+            _ => return None,
+        })
     };
-    Ok(all
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter_map(flag)
-        .collect::<Vec<_>>()
-        .join(" "))
+    let fields = all.as_object().into_iter().flatten();
+    Ok(Vec::from_iter(fields.filter_map(flag)).join(" "))
 }
 
-pub fn snapshots(home: &Home, name: &str, json: bool) -> Result<()> {
+pub fn snapshots(home: &Home, name: &str, format: &Format) -> Result<()> {
     if !Registry::new(home).exists(name) {
         bail!(home::Error::UnknownVm(name.into()));
     }
@@ -152,25 +125,14 @@ pub fn snapshots(home: &Home, name: &str, json: bool) -> Result<()> {
     for error in rows.iter().filter_map(|row| row.error.as_ref()) {
         tracing::warn!("{error}");
     }
-    if json {
-        return Ok(output::json(&rows)?);
-    }
     let cells = |row: Tag| {
         let holds = match (&row.error, row.state) {
             (Some(_), _) => "unreadable",
             (_, true) => "memory and record",
             (_, false) => "record alone",
         };
-        let [created, model] =
-            [row.created, row.model].map(|cell| cell.unwrap_or_else(|| "-".into()));
+        let [created, model] = [row.created, row.model].map(or_dash);
         [row.tag, created, holds.into(), show(row.bytes), model]
     };
-    Ok(output::table(
-        ["TAG", "CREATED", "HOLDS", "SIZE", "MODEL"],
-        rows.into_iter().map(cells),
-    )?)
-}
-
-fn yes(flag: bool) -> String {
-    if flag { "yes" } else { "no" }.into()
+    format.list(["TAG", "CREATED", "HOLDS", "SIZE", "MODEL"], rows, cells)
 }

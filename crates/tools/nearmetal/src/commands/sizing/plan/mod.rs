@@ -14,7 +14,7 @@ use serde::Serialize;
 
 pub use args::Args;
 
-use crate::{WrongCall, output};
+use crate::{output, wrong_call};
 
 /// What is planned for when nothing is named: a 7B model at Q4_K_M.
 const USUAL_MODEL_BYTES: u64 = 4_200_000_000;
@@ -42,11 +42,8 @@ struct Report {
 
 pub fn plan(home: &Home, args: Args) -> Result<()> {
     // For a named VM, the flags ask what a change would do.
-    let (model, settings) = match args
-        .model
-        .as_ref()
-        .map_or(Ok(None), |name| home.named_vm(name))?
-    {
+    let named = args.model.as_ref().map(|name| home.named_vm(name));
+    let (model, settings) = match named.transpose()?.flatten() {
         Some(vm) => (Some(vm.model), vm.settings),
         None => (
             args.model.map(|name| find(home, &name)).transpose()?,
@@ -63,12 +60,11 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     let (vms, depth, ctx) = (args.vms, args.depth, setup.ctx);
     if depth > ctx {
         let cause = format!("--depth {depth} is past the context of {ctx} tokens; raise --ctx");
-        return Err(WrongCall(cause).into());
+        return Err(wrong_call(cause).into());
     }
     let machine = machine(home, &args.machine, &settings, &setup)?;
     // Metal reads the weights as the file has them.
-    setup.repacks &=
-        args.machine.hardware.is_none() || machine.processor != plan::Processor::Unified;
+    setup.repacks &= args.machine.hardware.is_none() || machine.processor != Processor::Unified;
 
     let load = Load { vms, depth };
     let plan = Forecast::new(&profile, &setup, &machine, load);
@@ -98,11 +94,10 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
             claim.limit_tok_s
         );
     }
-    Ok(if args.format.json {
-        output::json(&report)
-    } else {
-        text::write(&report)
-    }?)
+    if args.format.json {
+        return output::json(&report);
+    }
+    text::write(&report)
 }
 
 /// Never downloads: the point of asking may be to spare that.
@@ -128,11 +123,9 @@ fn machine(
         (None, Some(rate)) => Machine::new(Processor::Unified, given(rate as f64)),
         (None, None) => ::bench::this_machine(home, settings, setup)?,
     };
+    let bandwidth = args.bandwidth.map(|rate| rate as f64);
     for (figure, value) in [
-        (
-            &mut machine.bandwidth,
-            args.bandwidth.map(|rate| rate as f64),
-        ),
+        (&mut machine.bandwidth, bandwidth),
         (&mut machine.efficiency, args.efficiency),
         (&mut machine.tax, args.tax),
         (&mut machine.fixed_ms, args.fixed_cost),

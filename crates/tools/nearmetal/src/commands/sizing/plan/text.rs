@@ -1,16 +1,15 @@
 //! A plan for people to read: the answer, then the tables that it comes from.
 
-use std::io;
-
+use anyhow::Result;
 use plan::units::show;
 use plan::{Bottleneck, Figure, Source};
 use terminal::printable;
 
 use super::Report;
-use crate::output;
+use crate::output::{self, or_dash, yes_no};
 
-pub fn write(report: &Report) -> io::Result<()> {
-    output::line(printable(answer(report).as_bytes()))?;
+pub fn write(report: &Report) -> Result<()> {
+    output::line(printable(answer(report)))?;
     section(["MEMORY", "", ""], memory(report))?;
     section(["DECODE", "EACH", "IN ALL", "HOST MEMORY"], speeds(report))?;
     let head = [
@@ -25,7 +24,7 @@ pub fn write(report: &Report) -> io::Result<()> {
     section(["INPUT", "", "SOURCE"], inputs(report))
 }
 
-fn section<const N: usize>(head: [&str; N], rows: Vec<[String; N]>) -> io::Result<()> {
+fn section<const N: usize>(head: [&str; N], rows: Vec<[String; N]>) -> Result<()> {
     if rows.is_empty() {
         return Ok(());
     }
@@ -67,9 +66,9 @@ fn answer(report: &Report) -> String {
     let mut text = format!("{model} {fit}.\nIt would decode {speed}{each}. The limit is {limit}.");
     if let Some(claim) = &report.measured {
         text += &format!(
-            "\n{} reads {}/s, which is {} of the bandwidth{}.",
+            "\n{} reads {}, which is {} of the bandwidth{}.",
             tok_s(claim.tok_s),
-            gigabytes(claim.bytes_per_s),
+            gb_per_s(claim.bytes_per_s),
             percent(claim.bandwidth_used),
             if claim.possible {
                 ""
@@ -87,28 +86,22 @@ fn answer(report: &Report) -> String {
 fn memory(report: &Report) -> Vec<[String; 3]> {
     let (memory, vms) = (&report.plan.memory, report.load.vms);
     let cache = format!("--ctx {} --parallel {}", report.ctx, report.parallel);
-    let all = if vms > 1 {
-        format!("{vms} VMs, ")
-    } else {
-        String::new()
+    let all = match vms {
+        1 => String::new(),
+        _ => format!("{vms} VMs, "),
     };
-    let home = format!(
-        "{all}{} before the first request",
-        show(memory.host_idle_bytes)
-    );
-    let card = memory.card_share.map(percent).unwrap_or_default();
+    let idle = show(memory.host_idle_bytes);
+    let host_note = format!("{all}{idle} before the first request");
+    let gpu_share = memory.card_share.map(percent).unwrap_or_default();
+    let gpu_note = format!("{all}{gpu_share} of the model");
     let rows = [
         ("weights", memory.weights_bytes, String::new()),
         ("repacked copies", memory.repacked_bytes, String::new()),
         ("KV cache", memory.kv_bytes, cache),
         ("compute buffers", memory.compute_bytes, String::new()),
         ("guest and programs", memory.guest_bytes, String::new()),
-        ("on the host", memory.host_bytes, home),
-        (
-            "on the card",
-            memory.card_bytes.unwrap_or(0),
-            format!("{all}{card} of the model"),
-        ),
+        ("on the host", memory.host_bytes, host_note),
+        ("on the card", memory.card_bytes.unwrap_or(0), gpu_note),
     ];
     let rows = rows.into_iter().filter(|&(_, bytes, _)| bytes > 0);
     rows.map(|(part, bytes, note)| [part.into(), show(bytes), note])
@@ -133,15 +126,10 @@ fn speeds(report: &Report) -> Vec<[String; 4]> {
     if report.full_context_tok_s < plan.decode_tok_s {
         rows.push(at(report.ctx, report.full_context_tok_s));
     }
-    rows.extend(report.batched.as_ref().map(|batched| {
-        let label = format!("one VM, --parallel {}", batched.parallel);
-        row(
-            label,
-            batched.each_tok_s,
-            batched.parallel,
-            batched.host_bytes,
-        )
-    }));
+    if let Some(it) = &report.batched {
+        let label = format!("one VM, --parallel {}", it.parallel);
+        rows.push(row(label, it.each_tok_s, it.parallel, it.host_bytes));
+    }
     rows
 }
 
@@ -156,9 +144,7 @@ fn quantizations(report: &Report) -> Vec<[String; 6]> {
             it.quantization.into(),
             show(it.weights_bytes),
             show(it.host_bytes),
-            it.fits
-                .map_or("-", |fits| if fits { "yes" } else { "no" })
-                .into(),
+            or_dash(it.fits.map(yes_no)),
             tok_s(it.decode_tok_s),
             Vec::from_iter(notes.into_iter().flatten()).join(", "),
         ]
@@ -178,50 +164,33 @@ fn inputs(report: &Report) -> Vec<[String; 3]> {
         };
         [name.into(), value, source]
     };
-    let Figure {
-        value: bandwidth, ..
-    } = machine.bandwidth;
     let read = match (&report.model, report.is_size_assumed) {
         (Some(_), _) => "the model's header",
         (None, true) => "assumed",
         (None, false) => "given",
     };
-    let name = machine
-        .name
-        .iter()
-        .map(|name| ["machine".into(), name.clone(), String::new()]);
-    name.chain([
-        [
-            "a token reads".into(),
-            show(report.plan.bytes_per_token),
-            read.into(),
-        ],
-        row(
-            "bandwidth",
-            machine.bandwidth,
-            format!("{}/s", gigabytes(bandwidth)),
-        ),
-        row(
-            "efficiency",
-            machine.efficiency,
-            percent(report.plan.efficiency),
-        ),
+    let mut rows = Vec::new();
+    if let Some(name) = &machine.name {
+        rows.push(["machine".into(), name.clone(), String::new()]);
+    }
+    let (plan, bandwidth, fixed) = (&report.plan, machine.bandwidth, machine.fixed_ms);
+    let bytes = show(plan.bytes_per_token);
+    rows.extend([
+        ["a token reads".into(), bytes, read.into()],
+        row("bandwidth", bandwidth, gb_per_s(bandwidth.value)),
+        row("efficiency", machine.efficiency, percent(plan.efficiency)),
         row("tax", machine.tax, percent(machine.tax.value)),
-        row(
-            "fixed cost",
-            machine.fixed_ms,
-            format!("{:.1} ms", machine.fixed_ms.value),
-        ),
-    ])
-    .collect()
+        row("fixed cost", fixed, format!("{:.1} ms", fixed.value)),
+    ]);
+    rows
 }
 
 fn tok_s(speed: f64) -> String {
     format!("{speed:.*} tok/s", if speed < 1.0 { 2 } else { 1 })
 }
 
-fn gigabytes(bytes: f64) -> String {
-    format!("{:.1} GB", bytes / 1e9)
+fn gb_per_s(bytes_per_s: f64) -> String {
+    format!("{:.1} GB/s", bytes_per_s / 1e9)
 }
 
 fn percent(share: f64) -> String {
