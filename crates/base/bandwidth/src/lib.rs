@@ -9,7 +9,7 @@ use serde::Serialize;
 const PASSES: usize = 7;
 const HUGE_PAGE: usize = 2 << 20;
 const LEAST_BYTES: u64 = 1 << 30;
-/// A thread's share is large enough that starting it takes no time to speak of.
+/// The smallest buffer for a thread. Starting the thread takes no time to speak of beside reading it.
 const LEAST_BYTES_PER_THREAD: u64 = 128 << 20;
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -21,15 +21,15 @@ pub struct Probe {
     pub buffer_bytes: Option<usize>,
 }
 
-/// What one turn of a kernel's loop reads: enough for several loads to be in flight.
+/// The data that one iteration of a kernel's loop reads: enough for several loads to be in flight.
 #[derive(Clone, Copy)]
 #[repr(C, align(256))]
 struct Block([u64; 32]);
 
-/// Returns the exclusive or of all words, so that no load can be left out.
+/// A read kernel. It returns the exclusive or of all words, so that no load can be left out.
 type Kernel = fn(&[Block]) -> u64;
 
-/// The best of several passes, with a thread on each CPU that we may use.
+/// Measures the read bandwidth: the best of several passes, with a thread on each CPU that we may use.
 pub fn measure() -> io::Result<Probe> {
     let threads = num_cpus::get();
     let wanted = LEAST_BYTES
@@ -61,7 +61,7 @@ fn measure_with(threads: usize, bytes: usize) -> io::Result<Probe> {
     })
 }
 
-/// Pages that were never written are all one page, and equal ones may be merged: these differ.
+/// A buffer whose pages all differ. Unwritten pages are all one page, and equal pages may be merged.
 fn filled(blocks: usize) -> io::Result<Vec<Block>> {
     let mut buffer = Vec::<Block>::new();
     buffer.try_reserve_exact(blocks)?;

@@ -45,7 +45,7 @@ pub fn create_parent(path: &Path) -> Result<&Path, Error> {
     Ok(folder)
 }
 
-/// Makes a folder and its parents. Only the owner can enter those that are new.
+/// Makes a folder and its parents. Only the owner can enter the new folders.
 pub fn create_private(folder: &Path) -> Result<(), Error> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     made.at("create", folder)

@@ -1,4 +1,4 @@
-//! What can go wrong, in words that are complete without a chain of sources.
+//! The crate's errors. Each message is complete without a chain of sources.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -45,7 +45,7 @@ fn next_step(cause: &io::Error) -> &'static str {
     }
 }
 
-/// Says what an I/O error was about: `fs::read(&path).at("read", &path)?`.
+/// Adds the action and the path to an I/O error: `fs::read(&path).at("read", &path)?`.
 pub trait At<T> {
     /// `action` completes the words "cannot … PATH".
     fn at(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, Error>;

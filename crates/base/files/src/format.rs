@@ -1,4 +1,4 @@
-//! Stored formats, each of which has a version. A file from a later release is refused untouched.
+//! Versioned file formats. A file from a later release is refused untouched.
 
 use std::io::ErrorKind;
 use std::path::Path;

@@ -67,7 +67,7 @@ impl Lock {
         }
     }
 
-    /// Whether `path` still names what we locked.
+    /// Whether `path` still names the file that we locked.
     fn is_current(&self, path: &Path) -> Result<bool, Error> {
         let identity = |status: fs::Metadata| (status.dev(), status.ino());
         let named = unless_absent(fs::metadata(path)).at("lock", path)?;

@@ -1,4 +1,4 @@
-//! Disk space: what is taken, what is free, and getting it back.
+//! Disk space: sizes, free space and removal.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use crate::lock::unless_absent;
 use crate::{At, Error};
 
-/// Something that nothing needed, and that has been deleted.
+/// An unused file or folder that has been deleted.
 #[derive(Debug)]
 pub struct Freed {
-    /// What it was, in a word.
+    /// The kind of file, in a word.
     pub kind: &'static str,
     pub path: PathBuf,
     pub bytes: u64,
@@ -22,7 +22,7 @@ impl Freed {
     }
 }
 
-/// What a folder holds, sorted. One that is absent holds nothing.
+/// A folder's entries, sorted. An absent folder has none.
 pub fn children(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let entries = unless_absent(fs::read_dir(folder)).at("list", folder)?;
     let mut paths = entries
@@ -55,7 +55,7 @@ pub fn remove(path: &Path) -> Result<u64, Error> {
     Ok(bytes)
 }
 
-/// Fails if the disk of `folder`, which need not exist yet, has no room for `needed` more bytes.
+/// Fails if the disk of `folder`, which need not exist yet, has fewer than `needed` bytes free.
 pub fn check_space(folder: &Path, needed: u64) -> Result<(), Error> {
     let mut disks = folder.ancestors().map(rustix::fs::statvfs);
     // Some network file systems report a size of zero.

@@ -1,4 +1,4 @@
-//! What reaches a terminal: the log, progress bars, and untrusted text made safe.
+//! Terminal output: the log, progress bars, and untrusted text made safe.
 
 #![forbid(unsafe_code)]
 

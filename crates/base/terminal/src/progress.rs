@@ -10,7 +10,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 pub static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// One piece of work of a known size. Its bar goes when it is dropped.
+/// The progress of a task of known size. Dropping it removes its bar.
 #[derive(Debug)]
 pub struct Progress {
     bar: ProgressBar,

@@ -30,22 +30,22 @@ pub struct Config {
     #[serde(deserialize_with = "origins")]
     pub allowed_origins: Vec<String>,
     pub allow_anonymous_loopback: bool,
-    /// The requests that may wait for one VM, beside those that it is answering.
+    /// The length of each VM's queue. Active requests do not count.
     pub max_queue: u16,
     /// The most memory that a fleet's VMs may need together.
     #[serde(deserialize_with = "size")]
     pub memory_limit: Option<u64>,
     pub reserve_cores: u16,
-    /// Bytes a second.
+    /// The memory bandwidth that is kept for the host's own work, in bytes a second.
     #[serde(deserialize_with = "rate")]
     pub reserve_bandwidth: Option<u64>,
-    /// The disk that automatic snapshots may take. With 0, none is taken or used.
+    /// The disk space that automatic snapshots may take. With 0, none is taken or used.
     #[serde(deserialize_with = "budget")]
     pub snapshot_budget: u64,
-    /// The pressure stall information to go by, in place of the host's.
+    /// A file of pressure stall information, to read in place of the host's.
     #[serde(deserialize_with = "existing")]
     pub pressure_file: Option<PathBuf>,
-    /// For a target, the remote that answers when it cannot.
+    /// The remote that answers when a target cannot, by the target's name.
     pub fallback: BTreeMap<String, Spanned<String>>,
 }
 
@@ -69,7 +69,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The defaults, if the home has no such file.
+    /// Reads the home's `config.toml`, or returns the defaults if there is none.
     pub fn load(home: &Home) -> Result<Self, Error> {
         let path = home.dir.join(FILE);
         let bytes = match std::fs::read(&path) {
@@ -95,7 +95,7 @@ impl Config {
         Ok(config)
     }
 
-    /// An error comes with its offset in the text.
+    /// Parses the file's text. An error comes with its offset in the text.
     fn parse(path: &Path, text: &str) -> Result<Self, (usize, String)> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -119,7 +119,7 @@ impl Config {
     }
 }
 
-/// An address and a port, or a port of loopback.
+/// Parses an address and a port, or a port of loopback.
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
     let text = match text.trim_start_matches(':').parse::<u16>() {
         Ok(port) => format!("127.0.0.1:{port}"),
@@ -182,7 +182,7 @@ fn origins<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> 
     })
 }
 
-/// Refuses those that could never match.
+/// Parses a list of host or origin patterns, and refuses any that could never match.
 fn rules<'de, D: Deserializer<'de>>(
     from: D,
     what: &str,

@@ -17,7 +17,7 @@ pub struct Home {
 }
 
 impl Home {
-    /// Both paths are absolute.
+    /// A home in `dir`, with its cache in `cache`. Both paths are absolute.
     pub fn new(dir: PathBuf, cache: PathBuf) -> Self {
         Self {
             store: Store::new(&dir),

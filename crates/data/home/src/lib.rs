@@ -1,4 +1,4 @@
-//! What a user has stored: `config.toml`, named VMs and remotes. [`Home::resolve`] says what a name
+//! A user's stored state: `config.toml`, named VMs and remotes. [`Home::resolve`] says what a name
 //! stands for, for every command and every request. Nothing here starts a process.
 
 #![forbid(unsafe_code)]

@@ -1,4 +1,4 @@
-//! The hashes that say whether a model and an engine are still what they were.
+//! The hashes that pin a model and an engine, and so show when either has changed.
 
 use std::path::Path;
 

@@ -28,7 +28,7 @@ pub struct Record {
     pub autostart: bool,
     /// The remote that answers when the VM cannot.
     pub fallback: Option<String>,
-    /// Lume's VM that a macOS guest is cloned from, in place of its image.
+    /// The VM in Lume's store that a macOS guest is cloned from, in place of its image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk: Option<String>,
 }
@@ -84,7 +84,7 @@ impl Record {
         Ok(drift)
     }
 
-    /// Follows a home that has been moved. If the model there is another, that shows as drift.
+    /// Follows a home that has been moved. A different model at the new path shows as drift.
     pub fn relocate(mut self, home: &Home) -> Self {
         if !self.model.path.exists()
             && let Ok(Some(model)) = home.store.get(&self.model.name)

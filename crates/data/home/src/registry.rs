@@ -1,4 +1,4 @@
-//! Where named VMs are kept. Readers take no lock, as each file is replaced whole.
+//! The registry of named VMs. Readers take no lock, as each file is replaced whole.
 //!
 //! ```text
 //! vms/NAME/vm.json                  the record; a folder without one is no VM
@@ -67,7 +67,7 @@ impl<'a> Registry<'a> {
         self.get(name)?.ok_or_else(|| Error::UnknownVm(name.into()))
     }
 
-    /// The folders' names, also those of VMs that were never finished.
+    /// The names of the VMs' folders, including VMs whose creation never finished.
     pub fn names(self) -> Vec<String> {
         let folders = files::children(&self.root()).unwrap_or_default();
         let name = |folder: &PathBuf| Some(folder.file_name()?.to_str()?.into());

@@ -17,7 +17,7 @@ const MAX_TEXT_BYTES: usize = 1000;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Remote {
     pub name: String,
-    /// What comes before `/chat/completions`.
+    /// The base URL, which comes before `/chat/completions`.
     pub url: String,
     pub model: String,
     /// The gateway's environment variable that holds the key. The key itself is never stored.
@@ -51,7 +51,7 @@ impl Remote {
     }
 }
 
-/// People paste a host, a base URL, or the whole address of the chat route.
+/// The base URL in `text`. People paste a host, a base URL, or the whole address of the chat route.
 fn base_url(text: &str) -> Option<String> {
     let uri: Uri = text.parse().ok()?;
     let (scheme, authority) = (uri.scheme_str()?, uri.authority()?);
@@ -114,7 +114,7 @@ impl Remotes {
         })
     }
 
-    /// `edit` is told where in the list `name` is.
+    /// Edits the list under its lock. `edit` is given the index of `name`, if that is in the list.
     fn change(
         &self,
         name: &str,

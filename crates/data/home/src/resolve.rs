@@ -59,7 +59,8 @@ impl Home {
         Ok(target.filter(|target| target.record.is_some()))
     }
 
-    /// A user's word as a gateway knows it. A file's path is made absolute, as commands run anywhere.
+    /// The name by which a gateway knows a user's argument. A file's path is made absolute, as commands
+    /// run anywhere.
     pub fn absolute_name(&self, word: &str) -> String {
         let is_free = matches!(self.resolve(word, &Settings::default()), Ok(None));
         match std::fs::canonicalize(word) {

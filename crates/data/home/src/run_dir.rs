@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use files::{At, Error, Lock};
 use tempfile::TempDir;
 
-/// A folder that lasts as long as this value, or at worst until the next one is made.
+/// A folder that lasts as long as this value, or at worst until the next `RunDir` is made.
 #[derive(Debug)]
 pub struct RunDir {
     dir: TempDir,
@@ -14,7 +14,7 @@ pub struct RunDir {
 }
 
 impl RunDir {
-    /// Where a home's sockets and locks are. Only its owner can enter it.
+    /// The folder of a home's sockets and locks. Only its owner can enter it.
     pub fn root(home: &Path) -> Result<PathBuf, Error> {
         let root = home.join("run");
         files::create_private(&root)?;

@@ -1,4 +1,4 @@
-//! What a user may choose about a VM.
+//! The settings that a user may choose for a VM.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -61,7 +61,7 @@ impl TryFrom<String> for Span {
     }
 }
 
-/// A VM's settings. What is `None` follows from the model and the host.
+/// A VM's settings. A setting that is `None` follows from the model and the host.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
@@ -74,7 +74,7 @@ pub struct Settings {
     pub kernel: Option<PathBuf>,
     /// A Linux guest's instruction set.
     pub arch: Option<Arch>,
-    /// What a macOS guest is cloned from.
+    /// The image that a macOS guest is cloned from.
     pub image: Option<String>,
     /// Tokens of context for each request.
     pub ctx: Option<u32>,
@@ -85,10 +85,10 @@ pub struct Settings {
     pub graph_timeout: Option<Span>,
     /// The VM's weight in fair queueing for the hardware.
     pub shares: Option<u16>,
-    /// Bytes a second that its device may read.
+    /// The most that the VM's device may read, in bytes a second.
     pub bandwidth_limit: Option<u64>,
     pub idle: Option<Idle>,
-    /// Start it even if the plan says that it does not fit.
+    /// Whether to start the VM even if the plan says that it does not fit.
     pub force: bool,
     /// Extra flags for llama-server.
     pub flags: Vec<String>,
@@ -100,7 +100,7 @@ const DEFAULT_CTX: u32 = 4096;
 const DEFAULT_GRAPH_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Settings {
-    /// The settings as the planner takes them. Without a header they are those for any model.
+    /// The settings as the planner takes them. Without a header, they are for a generic model.
     pub fn setup(&self, header: Option<&Header>) -> Setup {
         let ctx = self.ctx(header.and_then(Header::context_length));
         let mut setup = Setup::new(self.driver, ctx);

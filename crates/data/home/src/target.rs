@@ -1,4 +1,4 @@
-//! What a VM is started from.
+//! The description that a VM is started from.
 
 use std::sync::Arc;
 
@@ -54,7 +54,7 @@ impl Target {
         self.record.as_ref().is_some_and(|record| record.autostart)
     }
 
-    /// Whether its VM is exempt from idling and eviction.
+    /// Whether the target's VM is exempt from idling and eviction.
     pub fn stays_up(&self) -> bool {
         self.autostarts() || self.clone.is_some()
     }

@@ -24,13 +24,13 @@ pub use vocabulary::WORDS;
 use shape::Tensor;
 use weights::Random;
 
-/// Changes whenever the bytes that a shape and a seed give do.
+/// The generator's version. It changes whenever a shape and a seed come to give other bytes.
 const VERSION: u32 = 2;
 const SEED: u64 = 1;
-/// About what a thread generates and writes at once.
+/// The rough size of the chunk that a thread generates and writes at once.
 const PIECE_BYTES: u64 = 4 << 20;
 
-/// Names a generated file's contents, as a hash would.
+/// The identity of a generated file's contents, which serves in place of a hash.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Identity {
     pub shape: &'static str,
@@ -95,7 +95,7 @@ impl Shape {
         let written = platform::on_threads(0..num_cpus::get(), |_| {
             let mut bytes = Vec::new();
             while let Some((tensor, rows, offset)) = next(bytes.len()) {
-                // Seeded by its place, so that the file is the same on any number of cores.
+                // Seeded by its offset, so that the file is the same on any number of cores.
                 let random = &mut Random::new(SEED, offset);
                 weights::generate(tensor, rows, random, &mut bytes);
                 file.write_all_at(&bytes, offset).at("write", path)?;

@@ -7,13 +7,15 @@ use super::weights::Encoding;
 
 /// `LLAMA_FTYPE_MOSTLY_Q4_K_M`.
 const FILE_TYPE: u32 = 15;
-/// About a trained model's, so that sampling has a real choice.
+/// The spread of the logits. It is about a trained model's, so that sampling has a real choice.
 const LOGIT_SPREAD: f32 = 2.0;
-/// Sharpens attention. An even one would add the same average at every step, until text repeats.
+/// The gain of the queries, which sharpens attention. Uniform attention would add the same average at
+/// every step, until text repeats.
 const QUERY_GAIN: f32 = 2.0;
-/// Lets the context sway the next token without drowning the last one.
+/// The gain of attention's output. It lets the context sway the next token without drowning the last one.
 const ATTENTION_GAIN: f32 = 0.3;
-/// Small beside what the layers add. Tied embeddings would otherwise have two tokens name each other.
+/// The spread of the embeddings, which is small beside what the layers add. Tied embeddings would
+/// otherwise have two tokens predict each other.
 const EMBEDDING_SPREAD: f32 = 0.2;
 
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +28,7 @@ pub struct Shape {
     kv_heads: u16,
     vocabulary: u32,
     context: u32,
-    /// The embeddings are the output matrix too.
+    /// Whether the embeddings are the output matrix too.
     tied: bool,
 }
 
@@ -38,12 +40,12 @@ pub struct Tensor {
     pub encoding: Encoding,
     /// The root mean square of its values.
     pub spread: f32,
-    /// The first rows are zero.
+    /// The number of leading rows that are zero.
     pub silent_rows: u64,
 }
 
 impl Shape {
-    /// One for tests, then Llama 3.2 1B and 3B, Llama 2 7B and Llama 3.1 70B.
+    /// A shape for tests, then Llama 3.2 1B and 3B, Llama 2 7B and Llama 3.1 70B.
     #[rustfmt::skip]
     pub const ALL: [Self; 5] = [
         Self { name: "tiny", layers: 4, width: 256, feed_forward: 768, heads: 4, kv_heads: 2, vocabulary: 20_480, context: 32_768, tied: true },
@@ -72,7 +74,8 @@ impl Shape {
         all.map(|(key, value)| (key.into(), value)).collect()
     }
 
-    /// Most matrices keep the size of their input, so activations neither vanish nor overflow.
+    /// The model's tensors. Most matrices keep the size of their input, so activations neither vanish
+    /// nor overflow.
     pub(super) fn tensors(&self) -> Vec<Tensor> {
         let (width, hidden) = (self.width, self.feed_forward);
         let kv = width / self.heads * self.kv_heads;
@@ -114,7 +117,7 @@ impl Shape {
         tensors
     }
 
-    /// Those of a layer's `attn_v` and `ffn_down`.
+    /// The encodings of a layer's `attn_v` and `ffn_down`.
     fn mixed_encodings(&self, layer: u16) -> (Encoding, Encoding) {
         if plan::gets_more_bits(layer.into(), self.layers.into()) {
             (Encoding::Q6K, Encoding::Q6K)

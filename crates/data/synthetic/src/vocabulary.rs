@@ -11,8 +11,9 @@ pub const WORDS: [&str; 32] = [
     "way", "old", "work", "water",
 ];
 
-/// The first tokens: three marks, and the bytes that any text can be spelt in. A server holds such
-/// tokens back or stops at them, so their logits are zero, far from those that are sampled.
+/// The number of unprintable tokens, which come first: three special tokens, and the bytes that any
+/// text can be spelt in. A server holds such tokens back or stops at them, so their logits are zero,
+/// far from the logits of sampled tokens.
 pub const UNPRINTABLE: u64 = 3 + 256;
 
 /// SentencePiece's sign for a space.
@@ -29,7 +30,7 @@ pub fn keys(size: u32) -> [(&'static str, Value); 4] {
     let marks = marks.map(|(text, kind)| (text.to_owned(), kind));
     let bytes = (0..=u8::MAX).map(|byte| (format!("<0x{byte:02X}>"), BYTE));
     let characters = ('!'..='~').chain([SPACE]).map(String::from);
-    // A word is merged letter by letter, so each of its beginnings must be a token.
+    // A word is merged letter by letter, so each of its prefixes must be a token.
     let beginnings = |word: &'static str| (1..=word.len()).map(|end| word[..end].to_owned());
     let words = WORDS
         .into_iter()
@@ -51,7 +52,7 @@ pub fn keys(size: u32) -> [(&'static str, Value); 4] {
     ]
 }
 
-/// 1 is `a`, 26 is `z`, and 27 is `aa`.
+/// The made-up word of a number: 1 is `a`, 26 is `z`, and 27 is `aa`.
 fn spell(mut number: usize) -> String {
     let mut word = String::new();
     while number > 0 {

@@ -44,7 +44,7 @@ impl Random {
     }
 }
 
-/// Replaces `bytes` with those of some rows.
+/// Replaces `bytes` with the bytes of some rows.
 pub fn generate(tensor: &Tensor, rows: Range<u64>, random: &mut Random, bytes: &mut Vec<u8>) {
     let length = |end: u64| {
         let bytes = end.saturating_sub(rows.start) * tensor.row_bytes();
@@ -64,15 +64,17 @@ pub fn generate(tensor: &Tensor, rows: Range<u64>, random: &mut Random, bytes: &
     bytes[..length(tensor.silent_rows.min(rows.end))].fill(0);
 }
 
-/// A norm's weights. Were they all positive, tied embeddings would make each token predict itself.
+/// Makes a norm's weights, with random signs. Were they all positive, tied embeddings would make each
+/// token predict itself.
 fn flags(bytes: &mut [u8], size: f32) {
     for value in bytes.as_chunks_mut().0 {
         *value = size.copysign(f32::from_le_bytes(*value)).to_le_bytes();
     }
 }
 
-/// In Q4_K and Q5_K a weight is `d × scale × q − dmin × min`, with `q` one of `levels`. A block
-/// begins with `d`, `dmin`, and eight scales and mins of six bits. Each min is set to its scale.
+/// Sets the scales of Q4_K or Q5_K blocks. There a weight is `d × scale × q − dmin × min`, with `q` one
+/// of `levels`. A block begins with `d`, `dmin`, and eight scales and mins of six bits. Each min is set
+/// to its scale.
 fn centre<const BLOCK_BYTES: usize>(bytes: &mut [u8], levels: f32, spread: f32) {
     let scale_spread = deviation(64.0).hypot(31.5);
     let d = f16::from_f32(spread / scale_spread / deviation(levels));
@@ -89,7 +91,8 @@ fn centre<const BLOCK_BYTES: usize>(bytes: &mut [u8], levels: f32, spread: f32) 
     }
 }
 
-/// In Q6_K a weight is `d × scale × q`, with a signed scale and `q`. A block ends with `d`.
+/// Sets the scales of Q6_K blocks. There a weight is `d × scale × q`, with a signed scale and `q`. A
+/// block ends with `d`.
 fn scale_q6(bytes: &mut [u8], spread: f32) {
     let d = f16::from_f32(spread / deviation(256.0) / deviation(64.0)).to_le_bytes();
     for [.., low, high] in bytes.as_chunks_mut::<210>().0 {

@@ -1,4 +1,4 @@
-//! What the gateway adds: time to a request and to each token, and memory for many streams.
+//! Measures the gateway's overhead: the time added to a request and to each token, and memory for many streams.
 //!
 //! It runs the real `nearmetal serve`, with a key and the ledger, in front of a remote that does no
 //! work. The same client also asks that remote directly, in turn. It fails if a target is missed.
@@ -30,14 +30,14 @@ const STREAMS: usize = 500;
 const MAX_ADDED_MS: f64 = 1.0;
 const MAX_MEGABYTES: f64 = 100.0;
 
-/// The remote and the client are in this one process, and so share a clock.
+/// The clock's origin. The remote and the client are in this one process, and so share a clock.
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 fn now_ms() -> f64 {
     START.elapsed().as_secs_f64() * 1e3
 }
 
-/// Each token has the time at which it was sent, and is about as long as llama-server's.
+/// The mock remote. Each token has the time at which it was sent, and is about as long as llama-server's.
 async fn remote(Json(request): Json<Value>) -> Response {
     let tokens = request["max_tokens"].as_u64().unwrap_or_default();
     let usage = json!({"prompt_tokens": 1000, "completion_tokens": tokens});
@@ -96,7 +96,7 @@ impl Gateway {
         })
     }
 
-    /// The most that has ever been resident.
+    /// The gateway's peak resident memory.
     fn peak_megabytes(&self) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
@@ -136,7 +136,7 @@ impl Client {
         }
     }
 
-    /// With no tokens, the answer is not streamed.
+    /// Sends one request. With no tokens, the answer is not streamed.
     async fn ask(&self, tokens: usize, gap_ms: u64) -> Result<Times> {
         let messages = [json!({"role": "user", "content": "word ".repeat(1000)})];
         let body = json!({

@@ -1,4 +1,4 @@
-//! Where a request's `model` leads, and whether its caller may go there.
+//! Resolves a request's `model`, and checks that the caller may use the result.
 
 use std::sync::Arc;
 
@@ -18,7 +18,8 @@ pub fn default(state: &GatewayState) -> Option<String> {
     given.first().filter(|_| given.len() == 1).cloned()
 }
 
-/// Finds what `name` stands for. It comes from the network, so it never opens a path or starts a download.
+/// Finds what `name` stands for. The name comes from the network, so this never opens a path or starts
+/// a download.
 pub async fn find(
     state: &Arc<GatewayState>,
     caller: &Caller,
@@ -52,7 +53,7 @@ pub async fn find(
     .await
 }
 
-/// All that `caller` may use. It blocks.
+/// The destinations that `caller` may use. This blocks.
 pub fn list(state: &GatewayState, caller: &Caller) -> Vec<Destination> {
     let mut all = state.fleet.catalog.list();
     all.retain(|found| may_use(&state.fleet.catalog, caller, found));

@@ -54,7 +54,7 @@ async fn default(State(state): State<Arc<GatewayState>>) -> Json<Option<String>>
     Json(access::default(&state))
 }
 
-/// The models that `serve` was given, each as its VM's name and its own.
+/// The models that `serve` was given, each as a pair of the VM's name and the model's name.
 async fn named(State(state): State<Arc<GatewayState>>) -> Json<Vec<(String, String)>> {
     let models = state.fleet.catalog.given_models().into_iter();
     Json(models.map(|name| (name.clone(), name)).collect())

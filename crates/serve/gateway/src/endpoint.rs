@@ -1,4 +1,4 @@
-//! The routes that reach a model. llama-server's others are not exposed.
+//! The routes that reach a model. llama-server's other routes are not exposed.
 
 use crate::failure::Dialect;
 
@@ -30,7 +30,7 @@ impl Endpoint {
         self.into()
     }
 
-    /// What follows a remote's URL, unless only llama-server has this route.
+    /// The path after a remote's base URL. `None` if only llama-server has this route.
     pub fn remote_path(self) -> Option<&'static str> {
         self.path().strip_prefix("/v1")
     }

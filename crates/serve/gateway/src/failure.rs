@@ -10,7 +10,7 @@ use fleet::Refusal;
 use serde_json::{Value, json};
 use terminal::printable;
 
-/// A longer error from a VM or a remote is not parsed, but quoted in part.
+/// The longest error from a VM or a remote that is parsed. A longer error is not parsed, but quoted in part.
 const MAX_REPORT_BYTES: usize = 64 << 10;
 const MAX_SILENT_WAIT_S: u64 = 120;
 const MAX_QUOTE_CHARS: usize = 2000;
@@ -18,7 +18,7 @@ const MAX_QUOTE_CHARS: usize = 2000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
     OpenAi,
-    /// OpenAI's, but for its events.
+    /// OpenAI's shape, but with events of its own.
     Responses,
     Anthropic,
 }
@@ -83,7 +83,7 @@ impl Failure {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "starting", message)
     }
 
-    /// The VM is at fault, not the caller.
+    /// A failure for which the VM is at fault, not the caller.
     pub fn vm(name: &str, cause: &str) -> Self {
         let message = format!("{name} failed: {cause}");
         Self::new(StatusCode::BAD_GATEWAY, "vm_failed", message)
@@ -110,7 +110,7 @@ impl Failure {
         }
     }
 
-    /// What a VM or a remote has said, in whichever shape.
+    /// The error that a VM or a remote has reported, in any API's shape.
     pub fn reported(status: StatusCode, body: &[u8]) -> Self {
         let body = &body[..body.len().min(MAX_REPORT_BYTES)];
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
@@ -162,11 +162,11 @@ impl Failure {
             Dialect::OpenAi => format!("data: {body}\n\n"),
             Dialect::Anthropic => format!("event: error\ndata: {body}\n\n"),
             Dialect::Responses => {
-                // The API has the fields at the top; its clients raise only for those in `error`.
+                // The API has the fields at the top; its clients raise only for the fields in `error`.
                 let mut event = body["error"].clone();
                 event["type"] = "error".into();
                 event["error"] = body["error"].clone();
-                // Codex reads a cause only from this one.
+                // Codex reads a cause only from this event.
                 let response = json!({"status": "failed", "error": body["error"]});
                 let failed = json!({"type": "response.failed", "response": response});
                 format!("event: error\ndata: {event}\n\nevent: response.failed\ndata: {failed}\n\n")
@@ -194,7 +194,7 @@ impl Failure {
     }
 }
 
-/// In OpenAI's shape. It carries the failure along, so that the gate can put it in another.
+/// A response in OpenAI's shape. It carries the failure, so that the gate can render another API's shape.
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let mut response = self.respond(Dialect::OpenAi);

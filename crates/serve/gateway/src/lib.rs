@@ -1,7 +1,7 @@
 //! The HTTP API in front of the VMs and remotes, and the owner's control socket. It trusts no VM.
 //!
 //! A request passes the `gate`, is read as a `request`, is given a destination by `access`, and becomes
-//! an `exchange`, which relays the answer and keeps its account.
+//! an `exchange`, which relays the answer and records its usage.
 
 #![forbid(unsafe_code)]
 

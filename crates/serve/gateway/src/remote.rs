@@ -29,7 +29,7 @@ impl Default for RemoteClient {
 }
 
 impl RemoteClient {
-    /// A permit for one request to a remote.
+    /// Takes a permit for one request to a remote.
     pub fn admit(&self) -> Result<OwnedSemaphorePermit, Failure> {
         Arc::clone(&self.permits).try_acquire_owned().map_err(|_| {
             let message =

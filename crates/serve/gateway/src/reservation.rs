@@ -1,4 +1,4 @@
-//! What a public gateway reserves before anything slow is done.
+//! The resources that a public gateway reserves before anything slow is done.
 
 use std::io;
 use std::net::SocketAddr;

@@ -27,7 +27,7 @@ use crate::gate::{self, Peer};
 use crate::state::GatewayState;
 use crate::{Error, Reservation, control, routes};
 
-/// How long a connection may go without a request. Clients give theirs up sooner, so none sends
+/// How long a connection may go without a request. Clients close idle connections sooner, so none sends
 /// a request just as we close.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 

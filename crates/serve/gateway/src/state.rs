@@ -1,4 +1,4 @@
-//! What a gateway's routes share.
+//! The state that a gateway's routes share.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -43,7 +43,7 @@ impl GatewayState {
 }
 
 impl Drop for GatewayState {
-    /// By now the requests that the gateway's end cut short have been recorded too.
+    /// Flushes the ledger. By now the requests that the gateway's end cut short have been recorded too.
     fn drop(&mut self) {
         self.ledger.iter().for_each(Ledger::flush);
     }

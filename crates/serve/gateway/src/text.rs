@@ -9,8 +9,8 @@ pub fn shown(word: &str) -> String {
     format!("{:?}", format!("{word:.MAX_SHOWN_CHARS$}"))
 }
 
-/// Makes an answer safe for the terminal that `curl` prints it on, and leaves honest JSON the same
-/// value. That never holds ASCII's controls raw, and holds the later ones only in strings.
+/// Makes an answer safe for the terminal that `curl` prints it on, and keeps the value of valid JSON.
+/// Valid JSON never holds ASCII's controls raw, and holds the later controls only in strings.
 pub fn escape_controls(answer: Bytes) -> Bytes {
     // With no early exit, the compiler checks many bytes at once.
     let is_plain = answer.iter().fold(true, |plain, byte| {

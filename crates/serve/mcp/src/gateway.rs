@@ -1,4 +1,4 @@
-//! One call's way into the gateway.
+//! The connection of one tool call to the gateway.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ pub const TAG: &str = "x-nearmetal-tag";
 
 type Answer = BoxFuture<'static, Result<Response<Bytes>, String>>;
 
-/// Sends a request to the gateway. Dropping the future cancels the request.
+/// A function that sends a request to the gateway. Dropping the future cancels the request.
 #[derive(Clone)]
 pub struct Transport(Arc<dyn Fn(Request<Bytes>) -> Answer + Send + Sync>);
 
@@ -42,7 +42,7 @@ impl fmt::Debug for Transport {
 pub struct GatewayHandle {
     pub transport: Transport,
     pub caller: Caller,
-    /// A caller does not cross a socket, so there the gateway is shown the key itself.
+    /// The caller's key. A `Caller` cannot cross a socket, so there the gateway is sent the key itself.
     pub secret: Option<Arc<str>>,
     pub tag: String,
 }
@@ -54,7 +54,7 @@ impl GatewayHandle {
             .map_err(|cause| format!("the gateway's answer makes no sense: {cause}"))
     }
 
-    /// `path` is already percent-encoded.
+    /// Sends a request, and returns the body of a successful answer. `path` is already percent-encoded.
     pub async fn send(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, String> {
         let mut request = Request::builder()
             .method(method)

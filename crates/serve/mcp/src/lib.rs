@@ -37,8 +37,8 @@ pub enum Error {
     Keys(#[from] keys::Error),
 }
 
-/// `/mcp`, for requests that have a [`keys::Caller`] among their extensions. Tools call `gateway`,
-/// and pass that on in the same way.
+/// The route `/mcp`, for requests that have a [`keys::Caller`] among their extensions. Tools call
+/// `gateway`, and pass the caller on in the same way.
 pub fn http(home: &Path, gateway: Router) -> Router {
     let transport = Transport::new(move |request: Request<Bytes>| {
         let answer = gateway.clone().oneshot(request.map(Body::from));
@@ -69,17 +69,17 @@ pub fn http(home: &Path, gateway: Router) -> Router {
 #[derive(Debug)]
 pub struct Stdio {
     pub home: PathBuf,
-    /// Leads to the gateway's own socket.
+    /// The transport to the gateway's own socket.
     pub transport: Transport,
-    /// The key to act as, and not as the home's owner.
+    /// The key to act as, in place of the home's owner.
     pub secret: Option<String>,
     pub pull: Pull,
-    /// Log each call on stderr.
+    /// Whether to log each call on stderr.
     pub verbose: bool,
 }
 
 impl Stdio {
-    /// Ends when stdin does.
+    /// Serves until stdin ends.
     pub async fn serve(self) -> Result<(), Error> {
         let entry = match self.secret {
             Some(secret) => Entry::Key {

@@ -1,4 +1,4 @@
-//! What all calls share: who is calling, what they are offered, cancelling, and signs of life.
+//! The handling that all calls share: authentication, the list of tools, cancellation and progress reports.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -22,13 +22,13 @@ use crate::{Pull, Transport};
 const INSTRUCTIONS: &str = "Runs language models on the user's own machine. Hand it bulk or private \
     work: generate text, classify it, or extract JSON from it. list_targets names the models.";
 
-/// Many clients give up on a call unless they hear of progress.
+/// The time between progress reports. Many clients give up on a call unless they hear of progress.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
-/// How a caller is known.
+/// The way in which a caller is identified.
 #[derive(Clone)]
 pub enum Entry {
-    /// The gateway has identified it.
+    /// The gateway has identified the caller.
     Http,
     Owner(Pull),
     Key {

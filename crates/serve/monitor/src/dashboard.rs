@@ -14,12 +14,12 @@ use serde_json::{Map, Value, json};
 
 use crate::{Monitor, may_see};
 
-/// A page shows only the groups with the most tokens.
+/// The most groups on a page, which shows the groups with the most tokens.
 const MAX_GROUPS: usize = 50;
 
 type Refusal = (StatusCode, Json<Value>);
 
-/// Counters, from whose change the page works out speeds.
+/// The live state. It has counters, from whose change the page works out speeds.
 pub async fn state(
     State(monitor): State<Monitor>,
     Extension(caller): Extension<Caller>,

@@ -36,9 +36,9 @@ struct Inner {
 
 #[derive(Default)]
 struct Live {
-    /// Oldest first.
+    /// The latest requests, oldest first.
     recent: VecDeque<Record>,
-    /// Output tokens by VM or remote, those of unfinished requests included.
+    /// Output tokens by VM or remote, including the tokens of unfinished requests.
     produced: BTreeMap<String, u64>,
 }
 
@@ -72,7 +72,7 @@ impl Monitor {
         }
     }
 
-    /// For requests that have a [`Caller`] among their extensions.
+    /// The monitor's routes, for requests that have a [`Caller`] among their extensions.
     pub fn routes(&self) -> Router {
         Router::new()
             .route("/metrics", get(metrics::serve))

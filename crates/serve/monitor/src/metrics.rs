@@ -1,4 +1,4 @@
-//! `/metrics`. Tags are no label, as callers choose them freely and each would be a new series.
+//! `/metrics`. Tags are not a label, as callers choose them freely and each would be a new series.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ const SECONDS: [f64; 14] = [
     0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0,
 ];
 
-/// What has been counted since the gateway started.
+/// The metrics of the requests since the gateway started.
 pub struct Requests {
     set: Set,
     ended: CounterVec,
@@ -129,7 +129,7 @@ pub async fn serve(
         .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, cause.to_string()))
 }
 
-/// Makes metrics, and remembers them.
+/// A registry, with constructors that register each metric.
 #[derive(Default)]
 struct Set(Registry);
 

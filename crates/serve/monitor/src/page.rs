@@ -36,7 +36,7 @@ const FILES: &[(&str, &str, &str)] = &[
     asset!("usage.js", "text/javascript"),
 ];
 
-/// `/` and what it loads. They hold no data, and so need no key: the page asks for one.
+/// The routes of `/` and the files that it loads. They hold no data, and so need no key: the page asks for one.
 pub fn page() -> Router {
     FILES
         .iter()

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::stats::median;
 
-/// What a device did between two readings of its meter.
+/// Two readings of a device's meter, and so its work between them.
 #[derive(Clone, Copy)]
 pub struct Interval(pub Meter, pub Meter);
 
@@ -37,20 +37,20 @@ impl Interval {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Breakdown {
     pub device_ms: f64,
-    /// A part of the device's time.
+    /// The time for checking, which is a part of the device's time.
     pub checking_ms: f64,
-    /// For the device's turn. That is neither inside nor outside it.
+    /// The wait for the device's turn, which counts as neither inside nor outside the device.
     pub waiting_ms: f64,
     pub guest_ms: f64,
     pub transport_ms: f64,
-    /// Guest and transport.
+    /// The sum of the guest's time and the transport's.
     pub outside_device_ms: f64,
-    /// Checking, over the time inside and outside the device.
+    /// The time for checking, over the time inside and outside the device.
     pub checking_share: f64,
 }
 
 impl Breakdown {
-    /// `None` if no graph ran.
+    /// The breakdown of an interval. `None` if no graph ran.
     pub(crate) fn of(interval: Interval) -> Option<Self> {
         let delta = |counter| interval.count(counter);
         let (graphs, requests) = (interval.steps(), delta(|m| m.requests));
@@ -105,7 +105,7 @@ impl Breakdown {
 mod tests {
     use super::*;
 
-    /// Each graph takes 7 ms, after a gap of 3.
+    /// A meter on which each graph takes 7 ms, after a gap of 3.
     fn meter(requests: u64, replies: u64) -> Meter {
         Meter {
             requests,

@@ -1,4 +1,4 @@
-//! What a report teaches the planner, and what the planner then knows of this host.
+//! Calibrates the planner from a report, and describes this host to the planner.
 
 use home::{Home, Settings};
 use plan::{Calibration, Calibrations, HostMemory, Machine, Observation, Processor, Setup, Source};
@@ -8,7 +8,8 @@ use vmm::gpu::{Effort, Hardware};
 use crate::system::cpu_name;
 use crate::{Error, Local, Report};
 
-/// Stores what each local side showed, unless its run was of a kind that plans do not start from.
+/// Stores a calibration for each local side, unless the run's workload or settings are not those that
+/// plans assume.
 pub fn store(report: &Report, sides: [Option<&Local>; 2]) -> Result<(), Error> {
     let work = &report.conditions.workload;
     let is_plain = work.clients == 1 && work.vms == 1 && !work.schema;

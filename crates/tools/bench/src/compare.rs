@@ -15,7 +15,7 @@ use crate::stats::Comparison;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// Fields that say where and when a test ran, or what came of it. All others must be equal, so a
+/// Fields that say where and when a test ran, or its results. All other fields must be equal, so a
 /// setting that llama-bench gains later is compared too.
 const MAY_DIFFER: &str = "build_number cpu_info gpu_info model_filename test_time \
     avg_ns stddev_ns avg_ts stddev_ts samples_ns samples_ts";
@@ -58,7 +58,7 @@ fn compare_results(native: &Results, vm: &Results) -> Result<Speeds, Error> {
     Ok(speeds)
 }
 
-/// One file's tests. Those of `-pg`, which time a prompt and its answer together, are neither.
+/// One file's tests. The tests of `-pg`, which time a prompt and its answer together, are left out.
 #[derive(Debug, Default)]
 struct Results {
     decode: Option<Test>,
@@ -119,7 +119,7 @@ struct Test {
 }
 
 impl Test {
-    /// The first setting in which they differ.
+    /// The first setting in which the two tests differ.
     fn difference<'a>(&'a self, other: &'a Self) -> Option<&'a str> {
         let names = self.fields.keys().chain(other.fields.keys());
         names
@@ -162,7 +162,7 @@ fn same(name: &str, a: &Value, b: &Value) -> bool {
     }
 }
 
-/// Tools that rewrite JSON may quote its numbers.
+/// A number, quoted or not. Tools that rewrite JSON may quote its numbers.
 fn number(value: &Value) -> Option<f64> {
     value
         .as_f64()
@@ -207,7 +207,8 @@ fn objects(text: &str) -> Result<Vec<Map<String, Value>>, String> {
     Ok(tests)
 }
 
-/// PowerShell saves UTF-16. All that matters is ASCII, so a path in another encoding does no harm.
+/// Decodes a file. PowerShell saves UTF-16. All that matters is ASCII, so a path in another encoding
+/// does no harm.
 fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }

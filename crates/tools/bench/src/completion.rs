@@ -25,10 +25,10 @@ impl Completion {
     }
 }
 
-/// Times an answer's tokens.
+/// A timer of an answer's tokens.
 #[derive(Debug, Default)]
 pub struct Stopwatch {
-    /// When the first token and the latest came.
+    /// The arrival times of the first token and the latest.
     pub tokens: Option<(Instant, Instant)>,
     usage: Option<Usage>,
     text: String,
@@ -67,7 +67,7 @@ impl Stopwatch {
     }
 }
 
-/// Someone else's text, as one short line that is safe to show.
+/// Untrusted text, as one short line that is safe to show.
 pub fn quote(text: &str) -> String {
     format!("{:.300}", terminal::one_line(text))
 }

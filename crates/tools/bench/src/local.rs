@@ -1,4 +1,4 @@
-//! Starts a side's servers on this host, and learns what starting them shows.
+//! Starts a side's servers on this host, and measures their start time and memory.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -24,17 +24,17 @@ pub struct Local {
     client: Client,
     pub(crate) model: Model,
     pub(crate) settings: Settings,
-    /// What the model was generated from, if it was.
+    /// The shape that the model was generated from, if it is synthetic.
     pub(crate) synthetic: Option<Shape>,
 }
 
 /// How a side's servers start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
-    /// They neither resume from a snapshot nor leave one.
+    /// The servers neither resume from a snapshot nor save one.
     Cold,
     Warm,
-    /// They start warm, and stay off one core.
+    /// The servers start warm, and stay off one core.
     BesideReservedCore,
 }
 
@@ -45,7 +45,7 @@ pub struct Running {
     _clones: Vec<VmClone>,
 }
 
-/// The same engine and settings on the hardware, without those that only a VM or our device has.
+/// The same engine and settings on the hardware, without the settings that only a VM or our device has.
 pub fn native_settings(settings: Settings) -> Settings {
     Settings {
         driver: DriverKind::Native,
@@ -99,7 +99,7 @@ impl Local {
         let reserved_cores = u16::from(how == Start::BesideReservedCore);
         let options = CloneOptions {
             is_cold: how == Start::Cold,
-            // Each side has its own, so that it pays nothing for the other sides' being up.
+            // Each side has its own scheduler, so that it pays nothing for the other sides' being up.
             scheduler: Some(Scheduler::new(reserved_cores, None)),
         };
         let mut clones = Vec::new();
@@ -134,7 +134,7 @@ impl Local {
         Ok(running)
     }
 
-    /// Makes starts that are not timed, and fill every cache for the one that is. Memory is read now:
+    /// Makes starts that are not timed, and fill every cache for the timed start. Memory is read now:
     /// with both sides up, each would be charged half of the pages that they share.
     pub(crate) async fn warm_up(&self, vms: u16) -> Result<SideInfo, Error> {
         tracing::info!("Starting the {} side", self.settings.driver);

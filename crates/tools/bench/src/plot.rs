@@ -7,7 +7,7 @@ const WIDTH: f64 = 720.0;
 const LEFT: f64 = 64.0;
 const RIGHT: f64 = WIDTH - 24.0;
 const TOP: f64 = 36.0;
-/// Under the axis: its numbers and its name.
+/// The height under the axis, for its numbers and its name.
 const FOOT: f64 = 44.0;
 
 const NATIVE: &str = "#0969da";
@@ -15,10 +15,10 @@ const VM: &str = "#d1570d";
 const INK: &str = "#57606a";
 const GRID: &str = "#e4e8ec";
 
-/// llama-server computes a prompt in batches of this many tokens, unless it is told otherwise.
+/// llama-server's default batch size for a prompt, in tokens.
 const BATCH: f64 = 512.0;
 
-/// Speed against the tokens that one pass over the weights yields, both on logarithmic axes.
+/// A chart of speed against the tokens that one pass over the weights yields, both on logarithmic axes.
 pub fn roofline(report: &Report) -> String {
     let (conditions, speeds, bandwidth) = (&report.conditions, &report.speeds, &report.bandwidth);
     let work = &conditions.workload;
@@ -81,7 +81,7 @@ pub fn roofline(report: &Report) -> String {
     chart.finish()
 }
 
-/// Each round's samples, on an axis from zero, so that noise looks no larger than it is.
+/// A chart of each round's samples, on an axis from zero, so that noise looks no larger than it is.
 pub fn samples(label: &str, subject: &str, values: &Sides<Vec<f64>>) -> String {
     let (_, high) = extent(values.native.iter().chain(&values.vm).copied());
     let rounds = values.vm.len();
@@ -133,7 +133,7 @@ impl Chart {
         }
     }
 
-    /// From values to pixels.
+    /// Converts a point from values to pixels.
     fn at(&self, (x, y): Point) -> Point {
         let along = |value, ends: [f64; 2]| {
             let [low, high] = ends.map(self.scale);
@@ -161,7 +161,7 @@ impl Chart {
         }
     }
 
-    /// The title, the name of the horizontal axis, and the legend.
+    /// Draws the title, the name of the horizontal axis, and the legend.
     fn frame(&mut self, title: &str, axis: &str, subject: &str) {
         self.body += &format!("<title>{title}</title>\n");
         self.text((LEFT, 20.0), "start", title);
@@ -172,7 +172,7 @@ impl Chart {
         self.text((RIGHT - 60.0, 20.0), "start", subject);
     }
 
-    /// Between values. All else is placed in pixels.
+    /// Draws a line between values. All else is placed in pixels.
     fn line(&mut self, from: Point, to: Point, colour: &str, dashes: &str) {
         let ((x1, y1), (x2, y2)) = (self.at(from), self.at(to));
         self.body += &format!(
@@ -190,7 +190,7 @@ impl Chart {
         marker(self, self.at((x, value)), &format!("{value:.2}"));
     }
 
-    /// A ring, in which the other side's dot still shows when they are equal.
+    /// Draws a ring, in which the other side's dot still shows when the two values are equal.
     fn native(&mut self, at: Point, tip: &str) {
         let look = format!("r=\"7\" fill=\"#fff\" stroke=\"{NATIVE}\" stroke-width=\"2\"");
         self.circle(at, &look, tip);

@@ -6,7 +6,7 @@ use synthetic::WORDS;
 
 use crate::Error;
 
-/// Every prompt ends with one of these, so that the model has much to say.
+/// The endings of prompts, chosen so that the model has much to say.
 const STORY: &str = ". Tell a very long story. Once upon a time";
 const LIST: &str = ". A long list of people, in JSON:";
 
@@ -20,7 +20,7 @@ pub struct Prompts {
 }
 
 impl Prompts {
-    /// `count` says how many tokens the server makes of a text.
+    /// Measures the server's tokenizer. `count` says how many tokens the server makes of a text.
     pub fn calibrate(
         for_schema: bool,
         mut count: impl FnMut(&str) -> Result<u32, Error>,
@@ -35,15 +35,15 @@ impl Prompts {
         })
     }
 
-    /// Exact if each word is one token, and `tokens` leaves room for the ending. Neighbouring
-    /// variants differ from their first word on.
+    /// A prompt of `tokens` tokens. The length is exact if each word is one token and the ending fits.
+    /// Neighbouring variants differ from their first word on.
     pub fn of(&self, tokens: u32, variant: u32) -> String {
         let more = tokens.saturating_sub(self.shortest) as usize * WORDS.len();
         text(1 + more / self.cycle as usize, variant, self.ending)
     }
 }
 
-/// The first words spell `variant`. The rest go through all the words in turn.
+/// A text of `words` words. The first words spell `variant`. The rest go through all the words in turn.
 fn text(words: usize, variant: u32, ending: &str) -> String {
     let mut digits = variant as usize;
     let word = |place| {

@@ -1,4 +1,4 @@
-//! What the samples come to. These types are the JSON that `bench` prints.
+//! The report that is computed from the samples. These types are the JSON that `bench` prints.
 
 use control::Kernels;
 use home::DriverKind;
@@ -14,7 +14,7 @@ use crate::{Error, Workload, system};
 use bandwidth::Probe;
 use synthetic::Identity;
 
-/// All of `bench compare`, and the head of `bench`.
+/// The speeds: the whole report of `bench compare`, and the first part of the report of `bench`.
 #[derive(Debug, Serialize)]
 pub struct Speeds {
     pub decode: Option<Comparison>,
@@ -23,7 +23,7 @@ pub struct Speeds {
 }
 
 impl Speeds {
-    /// `remedy` says how to get more samples.
+    /// The speeds, with a warning for each noisy part. `remedy` says how to get more samples.
     pub(crate) fn new(
         decode: Option<Comparison>,
         prompt: Option<Comparison>,
@@ -66,7 +66,7 @@ pub struct Report {
     pub speeds: Speeds,
     /// The median decode speed of each server.
     pub each_tok_s: Sides<Vec<f64>>,
-    /// `None` with one VM.
+    /// The results of `--vms N`. `None` with one VM.
     pub several: Option<Several>,
     /// Whether all servers of both sides wrote the same greedy text.
     pub greedy_equal: Option<bool>,
@@ -75,7 +75,7 @@ pub struct Report {
     pub host_memory_bytes: Sides<Option<u64>>,
     pub guest_memory_bytes: Option<u64>,
     pub breakdown: Option<Breakdown>,
-    /// The share of the graphs that the device ran ahead, and was then asked for.
+    /// The share of speculative graphs that were accepted.
     pub guesses_kept: Option<f64>,
     pub gateway_ms_per_token: Sides<Option<f64>>,
     pub bandwidth: Bandwidth,
@@ -87,7 +87,8 @@ pub struct Report {
 pub struct Bandwidth {
     #[serde(flatten)]
     pub probe: Probe,
-    /// As the device counted them. Native runs the same graphs, so it reads the same.
+    /// The bytes read for each token, as the device counted them. Native runs the same graphs, so it
+    /// reads the same.
     pub bytes_per_token: Option<f64>,
     pub native_used: Option<f64>,
     pub vm_used: Option<f64>,
@@ -201,7 +202,7 @@ fn was_computed(sample: &FirstToken) -> bool {
     missed_cache(sample.prompt_tokens, sample.cached_tokens)
 }
 
-/// The ways in which the servers did other work than they were asked for.
+/// Warnings of the ways in which the servers did other work than they were asked for.
 fn doubts(samples: &Samples, workload: &Workload) -> impl Iterator<Item = String> {
     let (decode, first_token, prompt) = (&samples.decode, &samples.first_token, &samples.prompt);
     let streams = u64::from(workload.clients) * u64::from(workload.vms);

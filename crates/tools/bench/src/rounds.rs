@@ -1,6 +1,6 @@
 //! Takes the samples: each part in rounds, and in each round every side.
 //!
-//! The parts do not mix, as a new prompt would push the cached one out of its slot.
+//! The parts do not mix, as a new prompt would push the cached prompt out of its slot.
 
 use std::thread;
 use std::time::Duration;
@@ -12,29 +12,31 @@ use crate::system::GatewayThreads;
 use crate::{Error, Workload};
 use vmm::blocking;
 
-/// ggml's threads spin for a while after their work, on the cores that the other side needs.
+/// The pause before a sample. ggml's threads spin for a while after their work, on the cores that the
+/// other side needs.
 const PAUSE: Duration = Duration::from_millis(200);
 
-/// A server computes the end of a cached prompt again, to have logits to sample from.
+/// The most tokens that a cache hit recomputes. A server computes the end of a cached prompt again, to
+/// have logits to sample from.
 const MAX_RECOMPUTED: u32 = 8;
 
-/// Who is sampled. One without servers takes no part.
+/// The sides that are sampled. A side without servers takes no part.
 #[derive(Debug, Default)]
 pub struct Contenders {
     pub native: Servers,
     pub vm: Servers,
-    /// These two only decode, beside several VMs. The second has the clients of them all.
+    /// The two baselines for several VMs, which only decode. `batched` has the clients of all the VMs.
     pub one_vm: Servers,
     pub batched: Servers,
 }
 
-/// Whether the server says that it computed a prompt that it should have had.
+/// Whether the server says that it computed a prompt that it should have had in its cache.
 pub fn missed_cache(prompt_tokens: u32, cached_tokens: Option<u32>) -> bool {
     cached_tokens.is_some_and(|cached| prompt_tokens.saturating_sub(cached) > MAX_RECOMPUTED)
 }
 
 impl Contenders {
-    /// Called on the gateways' runtime.
+    /// Takes all samples. It must be called on the gateway's runtime.
     pub async fn sample(self, workload: Workload) -> Result<Samples, Error> {
         let gateway = GatewayThreads::find();
         blocking(move || self.take(workload, &gateway)).await
@@ -45,7 +47,7 @@ impl Contenders {
             clients: workload.clients * workload.vms,
             ..workload
         };
-        // In this order, the VMs are next to both that they are chiefly compared with.
+        // In this order, the VMs are next to both sides that they are chiefly compared with.
         let samplers = [
             Sampler::new(&self.native, workload, gateway)?,
             Sampler::new(&self.vm, workload, gateway)?,
@@ -74,8 +76,8 @@ impl Contenders {
     }
 }
 
-/// Round 0 warms up, and is dropped. The order is reversed each round, so that a trend favours no
-/// side.
+/// Samples each side in each round. Round 0 warms up, and is dropped. The order is reversed each round,
+/// so that a trend favours no side.
 pub fn alternate<S: ?Sized, T, const N: usize>(
     label: &str,
     sides: [Option<&S>; N],

@@ -15,7 +15,7 @@ use crate::{Error, Local, Remote, Workload, calibrate, several, side, system};
 use bandwidth::Probe;
 use vmm::blocking;
 
-/// What takes the VM's side.
+/// The server that is compared with native.
 #[derive(Debug)]
 pub enum Subject {
     Local(Local),
@@ -123,8 +123,8 @@ fn reach(mut remote: Remote, conditions: &mut Conditions) -> Result<Side, Error>
     Ok(side)
 }
 
-/// Fails unless the GPU holds all servers. The last would otherwise get part of it, and the sides would not be alike. `up`
-/// has each kind of server, and how many of it.
+/// Fails unless the GPU holds all servers. The last server would otherwise get part of the GPU, and the
+/// sides would not be alike. `up` has each kind of server, with its count.
 fn check_gpu_holds(card: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
     let (mut servers, mut needed) = (0, 0_u64);
     for (local, count) in up {

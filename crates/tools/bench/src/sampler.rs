@@ -14,19 +14,19 @@ use crate::{Error, Workload};
 
 pub struct Sampler<'a> {
     servers: &'a [Side],
-    /// The first server. What is not a total is read from it.
+    /// The first server. Figures that are not totals are read from it.
     side: &'a Side,
     workload: Workload,
     gateway: &'a GatewayThreads,
     prompts: Prompts,
-    /// What is decoded from. The warm-up leaves it in the cache.
+    /// The prompt that decoding starts from. The warm-up leaves it in the cache.
     context: String,
-    /// Sets our prompts apart from those that an earlier run left in a remote's cache.
+    /// A salt that sets our prompts apart from any that an earlier run left in a remote's cache.
     salt: u32,
 }
 
 impl<'a> Sampler<'a> {
-    /// `None` if there are no servers.
+    /// A sampler of one side. `None` if there are no servers.
     pub fn new(
         servers: &'a [Side],
         workload: Workload,
@@ -48,7 +48,7 @@ impl<'a> Sampler<'a> {
         }))
     }
 
-    /// What each server writes when it always takes the likeliest token. Empty for a remote.
+    /// The text that each server writes when it always takes the likeliest token. Empty for a remote.
     pub fn greedy(&self) -> Result<Vec<String>, Error> {
         if !self.side.is_ours() {
             return Ok(Vec::new());
@@ -107,7 +107,8 @@ impl<'a> Sampler<'a> {
     }
 
     /// Runs all clients of all servers at once, and returns their answers server by server.
-    /// `at_first_token` follows the first server's, on this thread, so it delays no client's clock.
+    /// `at_first_token` is called after the first server's first token, on this thread, so it delays no
+    /// client's clock.
     fn stream_all<T>(
         &self,
         at_first_token: impl FnOnce() -> Result<T, Error>,
@@ -149,8 +150,8 @@ impl<'a> Sampler<'a> {
     }
 
     pub fn prompt(&self, round: u32) -> Result<Prompt, Error> {
-        // A remote cannot be told to forget, so it gets new text. Ours get the same each time, or
-        // native would be charged for copying the last prompt's state to its cache in RAM.
+        // A remote cannot be told to forget, so it gets new text. Our servers get the same text each
+        // time, or native would be charged for copying the last prompt's state to its cache in RAM.
         let is_ours = self.side.is_ours();
         let variant = if is_ours { 0 } else { self.salt + round };
         let text = self.prompts.of(self.workload.prompt_tokens, variant);
@@ -158,7 +159,7 @@ impl<'a> Sampler<'a> {
             use_cache: false,
             ..Request::one_token(&text)
         })?;
-        // Even new text begins with the last one's marks and template.
+        // Even new text begins with the last prompt's special tokens and template.
         let usage = answers[0].usage;
         let (all, cached) = (usage.prompt_tokens, usage.cached_tokens.unwrap_or(0));
         if cached > if is_ours { 0 } else { all / 2 } {

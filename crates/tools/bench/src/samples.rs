@@ -1,4 +1,4 @@
-//! What is asked of the sides, and what is measured of them.
+//! The workload, and the samples that are taken of it.
 
 use control::Kernels;
 use serde::Serialize;
@@ -8,19 +8,19 @@ use crate::Error;
 use crate::breakdown::Breakdown;
 use crate::stats::median;
 
-/// More than the shortest prompt takes.
+/// The least depth that is assumed, which is more than the shortest prompt takes.
 const LEAST_DEPTH: u32 = 16;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Workload {
     pub rounds: u32,
-    /// Decoded by each client in each round.
+    /// The tokens that each client decodes in each round.
     pub tokens: u32,
-    /// 0 skips that part.
+    /// The length of the timed prompt. 0 skips that part.
     pub prompt_tokens: u32,
     /// Tokens in the context before decoding.
     pub depth: u32,
-    /// On each server.
+    /// The clients of each server.
     pub clients: u16,
     /// Servers on each side, all working at once.
     pub vms: u16,
@@ -72,7 +72,7 @@ impl<T> From<[T; 2]> for Sides<T> {
     }
 }
 
-/// Sample `i` of each side is from round `i`.
+/// All samples of a run. Sample `i` of each side is from round `i`.
 #[derive(Debug, Serialize)]
 pub struct Samples {
     pub decode: Sides<Vec<Decode>>,
@@ -87,9 +87,9 @@ pub struct Samples {
 #[derive(Debug, Serialize)]
 pub struct Decode {
     pub tok_s: f64,
-    /// For each server, from its own first token to its last.
+    /// The speed of each server, from its own first token to its last.
     pub each_tok_s: Vec<f64>,
-    /// Those of all clients, without the first of each.
+    /// The tokens of all clients, without each client's first.
     pub tokens: u64,
     pub seconds: f64,
     /// The tokens in each context beforehand, and the fewest of them that were cached.
@@ -111,16 +111,16 @@ pub struct FirstToken {
 #[derive(Debug, Serialize)]
 pub struct Prompt {
     pub tok_s: f64,
-    /// Those that each server computed.
+    /// The tokens that each server computed.
     pub tokens: u32,
     pub seconds: f64,
 }
 
-/// What is learnt of one of our own sides by starting it.
+/// The measurements and details from starting a local side.
 #[derive(Debug, Default)]
 pub struct SideInfo {
     pub cold_start_s: Option<f64>,
-    /// Of all its servers, and of one alone if it has several.
+    /// The host memory of all the side's servers, and of one server if there are several.
     pub host_memory_bytes: Option<u64>,
     pub one_server_bytes: Option<u64>,
     pub guest_memory_bytes: Option<u64>,

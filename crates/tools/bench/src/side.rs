@@ -1,4 +1,4 @@
-//! One side of a comparison: what it is asked, and how its answers are timed.
+//! The servers of one side of a comparison: their requests, and the timing of their answers.
 
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
@@ -31,7 +31,7 @@ pub enum Side {
 pub struct Request<'a> {
     pub prompt: &'a str,
     pub tokens: u32,
-    /// Each of several clients keeps to a slot of its own, where its prompt stays cached.
+    /// The client's number. Each of several clients keeps to a slot of its own, where its prompt stays cached.
     pub client: u16,
     pub use_cache: bool,
     pub schema: bool,
@@ -70,7 +70,7 @@ impl Side {
         self.complete_and_tell(request, || {})
     }
 
-    /// Calls `on_first_token` when that has been timed.
+    /// Runs a request, and calls `on_first_token` once the first token has been timed.
     pub fn complete_and_tell(
         &self,
         request: Request<'_>,
@@ -87,7 +87,8 @@ impl Side {
         watch.finish(sent)
     }
 
-    /// Hands `goes_on` each chunk, and hangs up when it says no. Returns when the request was sent.
+    /// Hands `goes_on` each chunk, and hangs up when it returns false. Returns the time at which the
+    /// request was sent.
     pub fn stream_while(
         &self,
         request: Request<'_>,
@@ -103,7 +104,7 @@ impl Side {
             loop {
                 match chunks.next().await {
                     Ok(Some(chunk)) if goes_on(&chunk) => {}
-                    // What an answer that is no stream lacks, the stopwatch says.
+                    // If the answer is not a stream, the stopwatch says what is missing.
                     Ok(_) | Err(StreamError::Events(sse::Error::Truncated)) => return Ok(sent),
                     Err(error) => return Err(Error::Interrupted(quote(&error.to_string()))),
                 }
@@ -123,7 +124,7 @@ impl Side {
         match self {
             Self::Ours { name, .. } => {
                 body["model"] = name.as_str().into();
-                // The server refuses it under a grammar, which has to rule the end out by itself.
+                // The server refuses `ignore_eos` under a grammar, which has to rule the end out by itself.
                 body["ignore_eos"] = (!request.schema).into();
                 body["id_slot"] = request.client.into();
                 body["cache_prompt"] = request.use_cache.into();

@@ -7,10 +7,10 @@ use std::iter::zip;
 
 use serde::Serialize;
 
-/// An interval that reaches further than this from its share cannot tell near-native from not.
+/// The widest useful margin. An interval that reaches further from its share cannot tell near-native from not.
 const NOISY: f64 = 0.05;
 
-/// One speed on both sides. Without a native side, all that compares is `None`.
+/// One speed on both sides. Without a native side, the fields that compare are `None`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Comparison {
     pub native_tok_s: Option<f64>,
@@ -23,14 +23,15 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    /// Sample `i` of one side was taken next to sample `i` of the other, so drift cancels.
+    /// Compares paired samples. Sample `i` of one side was taken next to sample `i` of the other, so
+    /// drift cancels.
     pub(crate) fn paired(native: &[f64], vm: &[f64]) -> Option<Self> {
         let ratios: Vec<_> = zip(vm, native).map(|(vm, native)| vm / native).collect();
         let interval = LogMean::of(&ratios).map(LogMean::interval);
         Self::new(native, vm, interval)
     }
 
-    /// The sides were measured apart. This is Welch's interval.
+    /// Compares sides that were measured apart, with Welch's interval.
     pub(crate) fn unpaired(native: &[f64], vm: &[f64]) -> Option<Self> {
         let means = LogMean::of(vm).zip(LogMean::of(native));
         let interval = means.map(|(vm, native)| vm.minus(native).interval());
@@ -105,7 +106,7 @@ impl LogMean {
     }
 }
 
-/// The 97.5% quantile of Student's t. Between rows it is the wider one.
+/// The 97.5% quantile of Student's t. Between two rows, the larger quantile is used.
 fn student_975(freedom: f64) -> f64 {
     #[rustfmt::skip]
     const ROWS: [(f64, f64); 20] = [

@@ -1,4 +1,4 @@
-//! What the system says about this machine and its processes. What it will not say is `None`.
+//! Facts about this machine and its processes. A fact that the system does not give is `None`.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub fn qemu(settings: &Settings) -> Option<String> {
     Some(version.into())
 }
 
-/// The proportional set size: a page that several of them map counts once.
+/// The proportional set size: a page that several of the processes map counts once.
 pub fn resident(pids: &[u32]) -> Option<u64> {
     pids.iter()
         .map(|&pid| platform::proportional_memory(pid))
@@ -38,7 +38,7 @@ pub fn resident(pids: &[u32]) -> Option<u64> {
 pub struct GatewayThreads(Vec<Thread>);
 
 impl GatewayThreads {
-    /// Called on the gateway's runtime, once the VMs are up.
+    /// Finds the threads. It must be called on the gateway's runtime, once the VMs are up.
     pub fn find() -> Self {
         let mut threads = Thread::named("http link");
         threads.push(Thread::current());

@@ -9,7 +9,7 @@ use crate::samples::Sides;
 const ABSENT: &str = "-";
 const MIB: f64 = (1 << 20) as f64;
 
-/// The first row is the head.
+/// A table, whose first row is the head.
 pub struct Table(pub Vec<Vec<String>>);
 
 impl Table {
@@ -17,7 +17,7 @@ impl Table {
         Self(vec![head.iter().map(|&cell| cell.into()).collect()])
     }
 
-    /// A row with no value in it is left out.
+    /// Adds a row, unless it has no value.
     pub fn row<const N: usize>(mut self, label: &str, cells: [Option<String>; N]) -> Self {
         if cells.iter().any(Option::is_some) {
             let cells = cells.map(|cell| quote(cell.as_deref().unwrap_or(ABSENT)));
@@ -87,7 +87,7 @@ impl Speeds {
 }
 
 impl Report {
-    /// What is on the VM's side.
+    /// The label of the side that is compared with native.
     pub(crate) fn subject(&self) -> &'static str {
         if self.conditions.url.is_some() {
             "Endpoint"

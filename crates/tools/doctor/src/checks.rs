@@ -1,4 +1,4 @@
-//! What this host has, and the command that mends each gap.
+//! Checks of this host, each with the command that fixes a failure.
 
 use std::fs;
 use std::path::Path;
@@ -14,9 +14,9 @@ use vmm::drivers::lume::{Installed, metal};
 use vmm::drivers::qemu::Board;
 use vmm::gpu::{Effort, Hardware};
 
-/// Enough to run the default model.
+/// The memory that is enough to run the default model.
 const LEAST_MEMORY: u64 = 1_000_000_000;
-/// Enough to build the engine, or to pull and convert a small model.
+/// The disk space that is enough to build the engine, or to pull and convert a small model.
 const LEAST_DISK: u64 = 2_000_000_000;
 
 const NVCC: Tool = Tool {
@@ -24,7 +24,7 @@ const NVCC: Tool = Tool {
     package: "nvidia-cuda-toolkit",
     purpose: "build the CUDA back end",
 };
-/// As PCI numbers them.
+/// PCI's vendor id of NVIDIA, and its class of display controllers.
 const NVIDIA: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
 
@@ -34,7 +34,7 @@ pub struct Check {
     ok: bool,
     /// What was found, or what is missing.
     detail: String,
-    /// The command that mends the gap, unless none can.
+    /// The command that fixes the problem, if there is one.
     pub fix: Option<String>,
 }
 
@@ -136,7 +136,7 @@ fn accelerator() -> Check {
     Check::gap("accelerator", detail, fix)
 }
 
-/// No command gives a CPU a flag that it lacks.
+/// The command that makes KVM available, if any. No command gives a CPU a flag that it lacks.
 fn kvm_fix(cpu_flags: &str, has_device: bool) -> Option<&'static str> {
     cpu_flags.split_whitespace().find_map(|flag| match flag {
         "vmx" | "svm" if has_device => Some(r#"sudo usermod -aG kvm "$USER" && newgrp kvm"#),
@@ -197,7 +197,7 @@ fn gpu(home: &Home) -> Check {
     Check::gap("gpu", reason, Some(&fix))
 }
 
-/// The bus knows of a GPU that has no driver.
+/// Whether the PCI bus has an NVIDIA GPU. The bus lists a GPU even without a driver.
 fn has_nvidia_gpu() -> bool {
     let devices = fs::read_dir("/sys/bus/pci/devices").into_iter().flatten();
     devices.flatten().any(|device| {

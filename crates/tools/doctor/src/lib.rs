@@ -1,4 +1,4 @@
-//! What this host can do, how to mend each gap, and a test of each driver.
+//! Checks of what this host can do, a fix for each problem, and a test of each driver.
 
 #![forbid(unsafe_code)]
 
@@ -17,7 +17,7 @@ pub struct Report {
     pub drivers: Vec<Attempt>,
 }
 
-/// The report for someone who was not there. A guest wrote some of it, so all is set as code.
+/// The report in Markdown, to send to someone else. A guest wrote some of it, so all is set as code.
 pub fn markdown(report: &Report) -> String {
     let section = |title: &str, text: &str| {
         let lines = text.split(['\n', '\r']).map(|line| format!("    {line}\n"));

@@ -41,13 +41,13 @@ enum Outcome {
     Works {
         #[serde(flatten)]
         tried: Trial,
-        /// `None` if the native driver failed.
+        /// Whether the text is the native driver's. `None` if the native driver failed.
         same_as_native: Option<bool>,
     },
     Failed {
         error: String,
     },
-    /// This host is not meant to run it.
+    /// This host is not meant to run the driver.
     Absent {
         reason: String,
     },
@@ -112,7 +112,7 @@ async fn prepare(home: &Home, model: &str, settings: Settings) -> Result<Target>
     Ok(Target::new(target.model, settings))
 }
 
-/// `log` gets the VM's log, whatever the outcome.
+/// Starts one driver, and asks it for an answer. `log` gets the VM's log, whatever the outcome.
 async fn try_driver(
     gateway: &Gateway,
     model: &str,

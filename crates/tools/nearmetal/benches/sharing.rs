@@ -25,9 +25,10 @@ const CROWD: usize = 16;
 
 const ROUNDS: usize = 3;
 const ANSWER_TOKENS: u32 = 16;
-/// Nearly all of a context, so that a stream seldom has to begin again.
+/// A stream's length. It is nearly all of a context, so that a stream seldom has to begin again.
 const STREAM_TOKENS: u32 = 4000;
-/// Counts move by whole tokens, so a stretch must hold a few dozen of the slowest VM's.
+/// The window in which shares are measured. Counts move by whole tokens, so it must hold a few dozen of
+/// the slowest VM's.
 const SHARES_STRETCH: Duration = Duration::from_secs(8);
 const STRETCH: Duration = Duration::from_secs(5);
 
@@ -131,7 +132,8 @@ fn bandwidth(home: &Home, server: &Server) -> Result<()> {
     Ok(())
 }
 
-/// One round, which holds hundreds of pauses and takes minutes on a small CPU.
+/// Measures a stream's pauses beside a long prompt. There is one round, which holds hundreds of pauses
+/// and takes minutes on a small CPU.
 fn pause(home: &Home, server: &Server) -> Result<()> {
     start(home, "stream", MODEL, "")?;
     start(home, "reader", MODEL, "")?;
@@ -171,7 +173,7 @@ fn crowd(home: &Home, server: &Server) -> Result<()> {
         speeds.push(counts().map(f64::from).sum::<f64>() / seconds);
         waits.extend(answers.iter().map(|it| it.seconds_to_first_token(it.sent)));
     }
-    // One that had made way for another would have answered too.
+    // A VM that had made way for another would have answered too.
     let listed = home.rows("ps")?;
     let running = listed.iter().filter(|vm| vm["state"] == "running").count();
     let label = format!("whole answers from {CROWD} small VMs");
@@ -197,7 +199,7 @@ fn start_many(home: &Home, model: &str, count: usize) -> Result<Vec<String>> {
     Ok(vms)
 }
 
-/// A short answer from each, all at once.
+/// Asks each VM for a short answer, all at once.
 fn ask_all(server: &Server, vms: &[String], variant: usize) -> Result<Vec<Answer>> {
     let text = &prompt(SHORT_PROMPT_TOKENS, variant);
     let answers = platform::on_threads(vms, |vm| server.ask(vm, text, ANSWER_TOKENS))?;
@@ -229,7 +231,7 @@ fn while_streaming<T>(
     })
 }
 
-/// Drops `waiting` at its first token.
+/// Streams from `vm` until `stop` is set. Drops `waiting` at the first token.
 fn stream(
     server: &Server,
     vm: &str,

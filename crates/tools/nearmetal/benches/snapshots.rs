@@ -1,4 +1,4 @@
-//! Times starts, resumes and clones beside native servers, and weighs snapshots.
+//! Times starts, resumes and clones beside native servers, and measures snapshots' sizes.
 //!
 //!     cargo bench --bench snapshots -- MODEL [start] [resume] [clone] [size]
 
@@ -17,7 +17,7 @@ use common::{LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, interleave, prompt, wait_u
 const USAGE: &str = "cargo bench --bench snapshots -- MODEL";
 const PARTS: [&str; 4] = ["start", "resume", "clone", "size"];
 const ROUNDS: usize = 3;
-/// A native server computes the whole long prompt in each.
+/// The rounds of `resume`, in each of which a native server computes the whole long prompt.
 const RESUME_ROUNDS: usize = 2;
 const NATIVE: &str = "--driver native";
 /// The planner rounds a context up to a multiple of this.
@@ -33,7 +33,7 @@ fn main() -> Result<()> {
     let model = locate(&call.models[0])?;
     let home = Home::new(&model, "")?;
     let forgetful = Home::new(&model, "snapshot_budget = 0\n")?;
-    // These fill the caches, and leave the ready snapshot.
+    // These fill the caches, and leave the boot snapshot.
     first_start(&home, "", 0)?;
     first_start(&forgetful, NATIVE, 0)?;
     figures::head();
@@ -73,7 +73,8 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Starts a gateway for the model, and asks it for one token. Returns when it was spawned too.
+/// Starts a gateway for the model, and asks it for one token. Also returns the time at which the
+/// gateway was spawned.
 fn serve_once(home: &Home, settings: &str, text: &str) -> Result<(Instant, Answer)> {
     let server = Server::start(home, &format!("{MODEL} {settings}"))?;
     Ok((server.spawned, server.ask(MODEL, text, 1)?))
@@ -99,7 +100,8 @@ fn starts(home: &Home, forgetful: &Home) -> Result<()> {
     Ok(())
 }
 
-/// Both clocks start at the request, so the native server's own restart is not held against it.
+/// Times a resumed VM against a restarted native server. Both clocks start at the request, so the
+/// native server's own restart is not held against it.
 fn resumes(home: &Home, server: &Server, forgetful: &Home, text: &str) -> Result<()> {
     let [vm, native] = interleave(RESUME_ROUNDS, [true, false], |is_vm, _| {
         // Before native's sample too, which a suspension would slow.
@@ -157,7 +159,7 @@ fn sizes(home: &Home, fresh: f64, cached: f64, tokens: f64) -> Result<()> {
     Ok(())
 }
 
-/// Takes one, and returns its bytes.
+/// Takes a snapshot, and returns its size in bytes.
 fn snapshot(home: &Home, tag: &str) -> Result<f64> {
     home.run(&format!("vm snapshot {VM} {tag}"))?;
     let listed = home.rows(&format!("vm snapshots {VM}"))?;

@@ -53,7 +53,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Twelve clients with four tags each use three VMs, all of them every day.
+/// Fills the ledger. Twelve clients with four tags each use three VMs, all of them every day.
 fn fill(home: &Path) -> Result<()> {
     let ledger = Ledger::open(home)?;
     let start = ledger::parse_time("2026-01-01").map_err(anyhow::Error::msg)?;
@@ -81,7 +81,7 @@ fn fill(home: &Path) -> Result<()> {
             },
             ..Record::new(start + YEAR / REQUESTS * number)
         });
-        // The ledger lets only so many wait.
+        // The ledger lets only so many records wait.
         if (number + 1) % 10_000 == 0 {
             ledger.flush();
         }

@@ -39,7 +39,7 @@ pub enum Command {
     Internal(internal::Command),
 }
 
-/// Slow work goes to another thread, where it does not keep us from hearing Ctrl-C.
+/// Runs a command. Slow work goes to another thread, so that Ctrl-C is still handled.
 pub async fn run(home: Home, command: Command) -> Result<ExitCode> {
     match command {
         Command::Serving(command) => serving::run(home, *command).await?,

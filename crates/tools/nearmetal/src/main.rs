@@ -19,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use cli::{Cli, Command};
 use commands::{internal, serving};
 
-/// The call was wrong in a way that the parser could not see.
+/// An error in the arguments that the parser could not see.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct WrongCall(String);

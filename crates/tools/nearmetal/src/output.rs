@@ -58,7 +58,7 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string_pretty(value)?)
 }
 
-/// Cells may come from a model file, so they are cleaned.
+/// Prints a table. Cells may come from a model file, so they are cleaned.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

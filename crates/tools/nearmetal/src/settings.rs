@@ -44,7 +44,7 @@ pub struct SettingsArgs {
     /// Tokens of context for each request, such as 8192 or 8k [default: 4096, or the model's if less]
     #[arg(long, value_name = "N", value_parser = tokens)]
     ctx: Option<u32>,
-    /// Requests answered at once; more wait their turn [default: 1]
+    /// Requests answered at once; more are queued [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
     parallel: Option<u16>,
     /// Threads that compute [default: one for each core, or fewer while other VMs are busy]
@@ -95,7 +95,7 @@ impl SettingsArgs {
         *self == Self::default()
     }
 
-    /// What is not given stays as it is in `old`. Paths are made absolute, as they may be stored.
+    /// Applies the flags over `old`, whose other settings stay. Paths are made absolute, as they may be stored.
     pub fn over(self, old: Settings) -> Result<Settings, WrongCall> {
         let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
         let settings = Settings {
@@ -155,7 +155,7 @@ where
     PossibleValuesParser::new(all().map(Into::<&str>::into)).try_map(find)
 }
 
-/// A number of tokens that may be 0.
+/// Parses a number of tokens, which may be 0.
 pub fn length(text: &str) -> Result<u32, String> {
     let (digits, unit) = text
         .strip_suffix(['k', 'K'])

@@ -70,7 +70,7 @@ pub fn describe(home: &Home, targets: &[String], listen: Option<SocketAddr>) -> 
         environment: vec![
             ("NEARMETAL_HOME", text(&home.dir)?),
             ("NEARMETAL_CACHE", text(home.cache.path(""))?),
-            // A manager's own may lack QEMU.
+            // The service manager's own `PATH` may lack QEMU.
             ("PATH", text(std::env::var_os("PATH").unwrap_or_default())?),
         ],
         log: text(home.dir.join("service.log"))?,
@@ -124,7 +124,7 @@ impl Manager {
                 tracing::info!("Started. Its log: {LOG}");
             }
             Self::Launchd => {
-                // It fails if there was none.
+                // This fails if no service was running.
                 drop(self.stop());
                 call(&["launchctl", "bootstrap", &domain(), &text(self.file()?)?])?;
                 tracing::info!("Started. Its log is {}", unit.log);

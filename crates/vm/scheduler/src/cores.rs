@@ -7,12 +7,12 @@ pub struct Cores {
     pub reserved: u16,
     /// How many threads may compute at once.
     pub count: u16,
-    /// By the system's numbers. Empty if nothing is reserved, or the system pins no process.
+    /// The usable CPUs, by the system's numbers. Empty if nothing is reserved, or the system pins no process.
     pub cpus: Vec<usize>,
 }
 
 impl Cores {
-    /// The last cores are the reserved ones, with all their hardware threads. One is always left.
+    /// Reserves the last cores, with all their hardware threads. One core is always left.
     pub fn without(reserved: u16) -> Self {
         let count = Settings::default()
             .threads()
@@ -27,14 +27,14 @@ impl Cores {
         }
     }
 
-    /// Whether there is no hardware thread to spare while all of them compute.
+    /// Whether there is no hardware thread to spare while all the cores compute.
     pub fn no_spare_cpu(&self) -> bool {
         let usable = Some(self.cpus.len()).filter(|&count| count > 0);
         usable.unwrap_or_else(num_cpus::get) <= self.count.into()
     }
 }
 
-/// Each CPU comes with a name for its core.
+/// The CPUs of the unreserved cores. Each of `cpus` comes with a name for its core.
 fn unreserved(cpus: &[(usize, String)], reserved: usize) -> Vec<usize> {
     let mut cores = Vec::new();
     for (_, core) in cpus {

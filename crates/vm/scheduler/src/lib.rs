@@ -26,7 +26,7 @@ use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 use cores::Cores;
 use policy::{Policy, SchedParams};
 
-/// Where the devices of other commands reach the gateway's scheduler.
+/// The socket on which the devices of other commands reach the gateway's scheduler.
 const SOCKET: &str = "scheduler.sock";
 
 /// A handle to a scheduler, which has threads only while it has devices.
@@ -49,13 +49,13 @@ struct State {
     policy: Policy,
     links: HashMap<u64, Arc<UnixStream>>,
     last_id: u64,
-    /// When the timer next has the policy decide.
+    /// The time at which the timer next runs the policy.
     deadline: Option<Instant>,
     has_timer: bool,
 }
 
 impl Scheduler {
-    /// `bytes_per_s` is the most that all devices on the CPU may read.
+    /// A new scheduler. `bytes_per_s` is the most that all devices on the CPU may read.
     pub fn new(reserved_cores: u16, bytes_per_s: Option<u64>) -> Self {
         let cores = Cores::without(reserved_cores);
         let now = Instant::now();
@@ -171,7 +171,7 @@ impl Shared {
         Ok(())
     }
 
-    /// Returns when the device has gone, or has said something that makes no sense.
+    /// Reads a device's reports, until the device has gone or has sent a malformed one.
     fn read_notices(&self, id: u64, mut link: &UnixStream) -> io::Result<()> {
         let params = SchedParams::read_from_io(link)?;
         self.state.lock().policy.join(id, params, Instant::now());

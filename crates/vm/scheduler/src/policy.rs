@@ -1,8 +1,8 @@
-//! Whose turn it is. This does no I/O and reads no clock.
+//! The fair queueing policy, which decides whose turn it is. It does no I/O and reads no clock.
 //!
-//! Each device has a virtual time: the core time that it has had, over its shares. The one that is
-//! furthest behind goes next. One that has been idle comes back level with the others, so it can
-//! neither save up nor hold them back.
+//! Each device has a virtual time: the core time that it has had, over its shares. The device with the
+//! least goes next. A device that has been idle comes back level with the others, so it can neither
+//! save up time nor hold them back.
 //!
 //! Devices do far more side by side on a few cores each than one after another on all of them. So
 //! while several are busy, each is granted fewer threads.
@@ -15,23 +15,23 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::limiter::RateLimiter;
 
-/// After a turn a device may keep its cores for this long, as its guest is most likely just
-/// choosing a token. That is if it is well behind, since devices would otherwise alternate whatever
-/// their shares; or if the guest has no other CPU, since it would stall all the next one's threads.
+/// How long a device may keep its cores after a turn, as its guest is most likely just choosing a
+/// token. This applies if the device is well behind, since devices would otherwise alternate whatever
+/// their shares; or if the guest has no other CPU, since it would stall all the next device's threads.
 const ANTICIPATION: Duration = Duration::from_millis(10);
-/// A turn that lasts longer no longer keeps others waiting. Its device may have hung.
+/// The time after which a turn no longer keeps other devices waiting. Its device may have hung.
 const OVERDUE: Duration = Duration::from_secs(1);
-/// A device counts as a rival for this long after its last turn.
+/// How long a device still counts as competing after its last turn.
 const RECENT: Duration = Duration::from_secs(1);
 
-/// What the host says of a device, before the device says anything.
+/// A device's scheduling parameters. The host sends them, before the device's first report.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct SchedParams {
     pub shares: u32,
     pub threads: u16,
     pub fewest_threads: u16,
-    /// 0 for no limit.
+    /// The bandwidth limit, or 0 for none.
     pub bytes_per_s: u64,
 }
 
@@ -41,7 +41,7 @@ enum Phase {
     Idle {
         since: Instant,
     },
-    /// With what it is about to run.
+    /// Waiting for a turn, with the work that the device is about to run.
     Waiting(Work),
     Running {
         since: Instant,
@@ -53,9 +53,9 @@ struct Device {
     params: SchedParams,
     phase: Phase,
     resource: Resource,
-    /// Those of its latest turn.
+    /// The thread count of the latest turn.
     threads: u16,
-    /// In seconds, for each resource.
+    /// The virtual time on each resource, in seconds.
     vruntime: [f64; 2],
     limiter: Option<RateLimiter>,
     standing: Standing,
@@ -65,16 +65,16 @@ struct Device {
 enum Standing {
     None,
     Granted,
-    /// It may have begun one more turn before it heard.
+    /// The grant was recalled. The device may have begun one more turn before the recall arrived.
     Recalled,
 }
 
 #[derive(Debug)]
 pub struct Policy {
     cores: u16,
-    /// Guests have no hardware thread but those that devices compute on.
+    /// Whether guests have only the hardware threads that devices compute on.
     no_spare_cpu: bool,
-    /// For all that the CPU reads.
+    /// The limiter of all devices' reads on the CPU.
     limiter: Option<RateLimiter>,
     devices: BTreeMap<u64, Device>,
     /// For each resource, the latest virtual time at which a turn has begun.
@@ -84,7 +84,7 @@ pub struct Policy {
 #[derive(Debug, Default)]
 pub struct Decision {
     pub grants: Vec<(u64, Grant)>,
-    /// When to decide again, if no notice comes first.
+    /// The time at which to decide again, if no report comes first.
     pub deadline: Option<Instant>,
 }
 
@@ -95,7 +95,7 @@ impl Decision {
 }
 
 impl Device {
-    /// How much of its resource it takes.
+    /// The units of its resource that the device takes: threads on the CPU, or the whole GPU.
     fn width(&self) -> u32 {
         self.width_with(self.threads)
     }
@@ -191,7 +191,7 @@ impl Policy {
                 device.standing = Standing::None;
                 Phase::Waiting(notice.work)
             }
-            // Or a device that has been broken into could keep the others waiting for good.
+            // A compromised device could otherwise keep the others waiting for good.
             Next::Take if device.standing == Standing::None => Phase::New,
             Next::Take => {
                 if device.standing == Standing::Recalled {
@@ -280,7 +280,8 @@ impl Policy {
                 false => params.threads,
             };
             used += device.width();
-            // A narrow one may not pass it, or a wide one would never get all its cores at once.
+            // A device with few threads may not overtake, or one with many would never get all its
+            // cores at once.
             if used > capacity {
                 break;
             }
@@ -307,9 +308,10 @@ impl Policy {
     }
 }
 
-/// Cuts the cores into equal parts, as many as still let the largest share have its due on one.
+/// The cores for each busy device: `cores / (sum of shares / largest share)`, in whole numbers. That is
+/// the most equal parts that still give the largest share its due on one part.
 fn cores_each(cores: u16, busy: impl Iterator<Item = SchedParams>) -> u16 {
-    // One that needs them all runs beside no other.
+    // A device that needs all the cores runs beside no other.
     let shares = busy.filter(|it| it.fewest_threads < cores);
     let (sum, most) = shares.fold((0, 1), |(sum, most), it| {
         (sum + u64::from(it.shares), it.shares.max(most))

@@ -9,25 +9,26 @@ use super::policy::{Policy, SchedParams};
 const STEP: Duration = Duration::from_micros(500);
 const BYTES_A_STEP: u64 = 5_000_000;
 
-/// Decodes tokens of `token` steps, in pieces of `piece`, and thinks for `think` between them.
+/// A simulated device. A token takes `token` steps, in segments of `segment`, and its guest takes
+/// `think` between tokens.
 #[derive(Clone, Default)]
 struct Device {
     shares: u32,
     threads: u16,
-    /// It may be given fewer threads.
+    /// Whether it may be given fewer threads.
     yields: bool,
     limit: u64,
     token: u32,
     piece: u32,
     think: u32,
     hangs: bool,
-    /// It never asks.
+    /// Whether it takes turns without asking.
     grabs: bool,
 
     left: u32,
     thinking: u32,
     is_waiting: bool,
-    /// The steps that it has run in its turn, and what that allows.
+    /// The steps that it has run in its turn, and the turn's grant.
     turn: Option<(u32, Grant)>,
     has_standing: bool,
     steps: u32,
@@ -91,7 +92,7 @@ impl Device {
     }
 }
 
-/// Ten seconds on two cores. Returns the part of that time for which each device ran.
+/// Simulates ten seconds on two cores. Returns the part of that time for which each device ran.
 fn run<const N: usize>(devices: &mut [Device; N], host_limit: Option<u64>) -> [f64; N] {
     run_on(false, devices, host_limit)
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Log};
 
-/// What runs the guest's CPU.
+/// The accelerator that runs the guest's CPU.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr,
 )]
@@ -38,7 +38,7 @@ pub const HYPERVISOR: (Accel, &str) = if cfg!(target_os = "macos") {
     (Accel::Kvm, "KVM")
 };
 
-/// A guest under a hypervisor reaches init in about a second.
+/// The deadline for a boot. A guest under a hypervisor reaches init in about a second.
 const DEADLINE: Duration = Duration::from_secs(10);
 const EMULATED_DEADLINE: Duration = Duration::from_secs(120);
 
@@ -63,7 +63,8 @@ fn diagnose(cpu: Result<(), &str>, open: impl FnOnce() -> io::Result<()>) -> Res
     })
 }
 
-/// `boot` starts a guest and waits for its init, no longer than the deadline that it is given.
+/// Boots on the hypervisor, or else emulated. `boot` starts a guest and waits for its init, no longer
+/// than the deadline that it is given.
 pub(crate) fn boot_with_best<T>(
     availability: Result<(), String>,
     log: &Log,

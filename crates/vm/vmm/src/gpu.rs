@@ -18,11 +18,11 @@ pub struct Gpu {
     pub(crate) backend: GpuBackend,
 }
 
-/// What computes.
+/// The hardware that computes.
 #[derive(Clone, Debug)]
 pub enum Hardware {
     Gpu(Gpu),
-    /// With the reason, unless the CPU was asked for.
+    /// The CPU, with the reason unless the CPU was asked for.
     Cpu(Option<String>),
 }
 
@@ -33,7 +33,7 @@ pub enum Effort {
     Look,
     /// Builds the back end if need be.
     Prepare,
-    /// Builds it, and measures the GPU's bandwidth.
+    /// Builds the back end, and measures the GPU's bandwidth.
     Measure,
 }
 
@@ -56,8 +56,8 @@ impl Hardware {
         }
     }
 
-    /// What would compute, as far as that can be told without building anything. A GPU whose back end
-    /// is built is asked with `effort`.
+    /// The hardware that would compute, as far as that can be told without building anything. A GPU
+    /// whose back end is built is asked with `effort`.
     pub fn without_building(
         home: &Home,
         settings: &Settings,

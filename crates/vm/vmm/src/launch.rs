@@ -1,4 +1,4 @@
-//! What a driver is given, and what it gives back.
+//! A driver's inputs and its result.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -20,13 +20,13 @@ use crate::process::ProcessGroup;
 use crate::server::Server;
 use crate::{Accel, Error};
 
-/// What a start needs besides its target.
+/// The options that a start needs besides its target.
 #[derive(Debug)]
 pub struct StartOptions {
     pub scheduler: Scheduler,
-    /// The snapshots to resume from, the best first. Those that do not exist are passed over.
+    /// The snapshots to resume from, the best first. A snapshot that does not exist is skipped.
     pub snapshots: Vec<Source>,
-    /// The folder of cached snapshots of guests that have only booted. They are tried last.
+    /// The folder of boot snapshots, which are of guests that have only booted. They are tried last.
     pub boot_snapshots: Option<PathBuf>,
 }
 
@@ -37,14 +37,14 @@ pub struct Source {
     pub on_failure: OnFailure,
 }
 
-/// What is done when a snapshot cannot be resumed.
+/// The action when a snapshot cannot be resumed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnFailure {
     /// The start fails.
     Fail,
     /// The next snapshot is tried.
     Skip,
-    /// The next is tried, and this one is deleted if it is damaged or does not fit.
+    /// The next snapshot is tried, and this one is deleted if it is damaged or does not fit.
     Discard,
 }
 
@@ -111,7 +111,8 @@ impl Launch<'_> {
         }
     }
 
-    /// Says what computes: in the VM's log, and to the user unless that is no news.
+    /// Reports the hardware: in the VM's log, and to the user unless it is the same as last time or the
+    /// CPU was asked for.
     pub fn report(&self, choice: &impl Display) {
         static LAST: Mutex<String> = Mutex::new(String::new());
         let (text, mut last) = (format!("Computing {choice}"), LAST.lock());

@@ -1,4 +1,4 @@
-//! What a VM's processes print. It is kept in memory, bounded, and safe to show.
+//! The log of a VM's processes. It is kept in memory, bounded, and safe to show.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -16,7 +16,7 @@ pub const DEVICE: &str = "device";
 const OURS: &str = "nearmetal";
 
 const MAX_LINES: usize = 2000;
-/// A longer line is cut.
+/// The length at which a line is cut.
 const MAX_LINE_BYTES: u64 = 1024;
 
 /// The rate past which a process has to wait, so that flooding the log costs the host next to nothing.
@@ -145,8 +145,8 @@ impl Log {
             .is_ok_and(|lines| has_it(&lines))
     }
 
-    /// The best account of why `source` has just ended: the first complaints of the last moments,
-    /// the device's before a guest's, or else its own last line.
+    /// The likeliest reason why `source` has just ended: the first error lines of the last moments, the
+    /// device's before a guest's, or else its own last line.
     pub(crate) fn exit_reason(&self, source: &str) -> String {
         const MARKS: [&str; 5] = [
             "error",

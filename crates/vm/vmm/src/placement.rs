@@ -59,8 +59,8 @@ impl Placement {
         ));
     }
 
-    /// llama-server's flags. Unless it is named, llama.cpp may leave a device unused; and it always
-    /// keeps the input layer on its own CPU, unless that is overridden.
+    /// llama-server's flags. llama.cpp may leave a device unused unless it is named, and always keeps
+    /// the input layer on its own CPU, unless that is overridden.
     pub fn arguments(&self) -> String {
         let (first, second) = (format!("{DEVICE_PREFIX}0"), format!("{DEVICE_PREFIX}1"));
         let devices = match (self.gpu(), self.split.on_cpu) {

@@ -37,7 +37,7 @@ pub enum Stop {
 pub struct ProcessGroup {
     members: Mutex<Members>,
     changed: Condvar,
-    /// Where its processes may run, if not everywhere.
+    /// The CPUs that the processes may run on. Empty for all.
     pub cpus: OnceLock<Vec<usize>>,
     pub log: Log,
 }
@@ -194,8 +194,8 @@ impl Members {
         }
     }
 
-    /// Kills the members, and returns those that had ended by themselves. A child's id is ours until we have waited for
-    /// it, so the signal cannot reach a stranger.
+    /// Kills the members, and returns the members that had ended by themselves. A child's id is ours
+    /// until we have waited for it, so the signal cannot reach a stranger.
     fn kill(&mut self) -> Vec<(&'static str, ExitStatus)> {
         self.list
             .iter_mut()

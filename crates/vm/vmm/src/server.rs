@@ -60,7 +60,7 @@ impl Server {
         slots.is_some_and(|slots: Vec<Slot>| !slots.iter().any(|slot| slot.is_processing))
     }
 
-    /// Blocks, but a guest cannot draw that out.
+    /// Sends a GET request. It blocks, but only until a timeout, whatever the guest does.
     fn get(&self, path: &str) -> Option<net::Bytes> {
         let answer = async {
             let stream = self.connect().await.ok()?;

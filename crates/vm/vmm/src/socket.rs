@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-/// For reads and writes. A time of zero is an error.
+/// Sets the timeouts of reads and writes. A time of zero is an error.
 pub fn set_timeouts(socket: &UnixStream, time: Duration) -> io::Result<()> {
     let set = (socket.set_read_timeout(Some(time))).and(socket.set_write_timeout(Some(time)));
     match set {

@@ -11,7 +11,7 @@ use models::Model;
 use crate::process::ProcessGroup;
 use crate::{Error, worker};
 
-/// Left to itself, the quantiser takes a whole tensor at once, which can be gigabytes.
+/// The quantiser's buffer size. Left to itself, it takes a whole tensor at once, which can be gigabytes.
 const QUANTIZER_BUFFER_MIB: &str = "32";
 
 /// The engine in `prebuilt` if its ABI is ours, or else the pinned one, built if need be.

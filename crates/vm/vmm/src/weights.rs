@@ -33,7 +33,7 @@ pub(crate) fn attachments(
     Ok(attachments)
 }
 
-/// Where the packs of whatever has been at `shard` are.
+/// The folder of the packs of every file that has been at `shard`.
 pub fn versions(cache: &Cache, engine: &Engine, shard: &Path) -> PathBuf {
     let place = CacheKey::default()
         .bytes(shard.as_os_str().as_encoded_bytes())
@@ -41,7 +41,8 @@ pub fn versions(cache: &Cache, engine: &Engine, shard: &Path) -> PathBuf {
     cache.path(PACKS).join(place.name())
 }
 
-/// The entries for what is at `shard` now, one for each kind of kernels. None if it cannot be read.
+/// The cache entries of the file that is at `shard` now, one for each kind of kernels. Empty if the
+/// file cannot be read.
 pub fn packs(cache: &Cache, engine: &Engine, shard: &Path) -> Vec<PathBuf> {
     let entry = |&kernels| pack(cache, engine, shard, kernels).ok();
     Kernels::VARIANTS.iter().filter_map(entry).collect()

@@ -5,7 +5,7 @@ use engine::Engine;
 
 use crate::Error;
 
-/// A command for the job that `describe` returns, after granting the command what that needs.
+/// A command for the job that `describe` returns, after granting the command what the job needs.
 pub fn command(
     engine: &Engine,
     describe: impl FnOnce(&mut jail::Command) -> Job,

@@ -1,4 +1,4 @@
-//! A request's line in the ledger, and its part of its caller's limits.
+//! Accounting for a request: its record in the ledger, and its charge against the caller's limits.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -17,7 +17,7 @@ use home::Destination;
 /// nginx's status for a client that has left.
 const CLIENT_LEFT: u16 = 499;
 
-/// It is recorded once: when it is closed, or else as cancelled when it is dropped.
+/// One request's usage. It is recorded once: when it is closed, or else as cancelled when it is dropped.
 pub struct Account {
     state: Arc<GatewayState>,
     caller: Caller,
@@ -103,7 +103,7 @@ impl Account {
         self.close(failure.status, outcome).await;
     }
 
-    /// Returns when the record would survive the gateway being killed.
+    /// Records the request, and returns when the record would survive the gateway being killed.
     pub async fn close(mut self, status: StatusCode, outcome: Outcome) {
         if let Some(receipt) = self.settle(status.as_u16(), outcome) {
             receipt.written().await;

@@ -1,7 +1,7 @@
-//! One request to a model, from its body to its line in the ledger.
+//! One request to a model, from its body to its record in the ledger.
 //!
-//! Each has a task of its own, which outlives a client that leaves for long enough to count what
-//! was done for it. Whoever answers chooses the answer's bytes, but none of its headers, and not
+//! Each request has a task of its own, which outlives a client that leaves for long enough to count the
+//! work that was done. The VM or remote chooses the answer's bytes, but none of its headers, and not
 //! how much of it we hold.
 
 mod account;
@@ -38,7 +38,8 @@ use home::Destination;
 
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
-/// As long as the official clients wait. Our comments in a stream keep them from timing out.
+/// The longest that a remote may send nothing, which is as long as the official clients wait. Our
+/// comments in a stream keep them from timing out.
 const REMOTE_SILENCE: Duration = Duration::from_secs(600);
 
 /// Why an exchange ends early.
@@ -46,7 +47,7 @@ const REMOTE_SILENCE: Duration = Duration::from_secs(600);
 enum Break {
     /// The client has left, or has stopped reading.
     Gone,
-    /// The connection to whoever answers is of no more use. Their death may explain it better.
+    /// The connection to the VM or remote is broken. A VM's exit reason may explain that better.
     Lost(String),
     Failed(Failure),
 }
@@ -66,7 +67,7 @@ enum Last {
 struct Exchange {
     state: Arc<GatewayState>,
     route: Endpoint,
-    /// Until someone has begun to answer it.
+    /// The request, which is kept until a VM or remote has begun to answer.
     request: Option<Request>,
     account: Account,
     reply: Reply,
@@ -119,7 +120,7 @@ async fn accept(
     Ok((request, destination))
 }
 
-/// A VM that falls silent is ended by its supervisor, but a remote has none.
+/// Waits for `next`, with a timeout for a remote. A VM needs none, as its supervisor ends it if it hangs.
 async fn unless_silent<T>(
     destination: &Destination,
     next: impl Future<Output = T>,

@@ -1,4 +1,4 @@
-//! Counts the tokens in a list of prompts. llama-server reports only those of one.
+//! Counts the tokens in a list of prompts. llama-server reports the tokens of only one prompt.
 
 use axum::http::Method;
 use fleet::Vm;
@@ -13,7 +13,7 @@ struct Tokenized {
     tokens: Vec<IgnoredAny>,
 }
 
-/// Each prompt is JSON.
+/// The total of the prompts' tokens. Each prompt is JSON.
 pub async fn count(vm: &Vm, prompts: &[Box<str>]) -> Option<u64> {
     let mut total = 0;
     for prompt in prompts {

@@ -18,11 +18,11 @@ use crate::failure::{Dialect, Failure};
 
 pub const EVENT_STREAM: &str = "text/event-stream";
 
-/// Proxies and clients give up on a silent connection, nginx after 60 s. So a stream gets a comment
-/// after this long, and if it has to begin for that, any later error is an event.
+/// The silence after which a stream gets a comment. Proxies and clients give up on a silent connection,
+/// nginx after 60 s. If the response has to begin for the comment, any later error is an event.
 const MAX_SILENCE: Duration = Duration::from_secs(20);
 const COMMENT: &[u8] = b": waiting\n\n";
-/// A client that takes nothing for this long is dropped, as it holds a slot that others may want.
+/// The time after which a client that reads nothing is dropped, as it holds a slot that others may want.
 const MAX_STALL: Duration = Duration::from_secs(60);
 
 enum Piece {
@@ -40,13 +40,14 @@ pub struct Reply {
     dialect: Dialect,
     streams: bool,
     destination: Option<HeaderValue>,
-    /// It is set again only when it goes off, so that a token costs no work on the timer.
+    /// The keep-alive timer. It is reset only when it fires, so that a token costs no work on the timer.
     alarm: Pin<Box<Sleep>>,
     last_sent: Instant,
 }
 
 impl Reply {
-    /// The client is taken to have left when the receiver is dropped, or later the response.
+    /// A reply, and the receiver of its response. The client is taken to have left when the receiver is
+    /// dropped, or later the response.
     pub fn new(dialect: Dialect, streams: bool) -> (Self, oneshot::Receiver<Response>) {
         let (head, response) = oneshot::channel();
         let reply = Self {
@@ -60,7 +61,7 @@ impl Reply {
         (reply, response)
     }
 
-    /// Says who has answered.
+    /// Names the VM or remote that has answered.
     pub fn name(&mut self, destination: &str) {
         let name = utf8_percent_encode(destination, CONTROLS).to_string();
         self.destination = name.try_into().ok();
@@ -160,7 +161,8 @@ impl Channel {
     }
 }
 
-/// Without its last piece it breaks the connection, so that it cannot be taken for a whole answer.
+/// A stream's body. Without its last chunk it breaks the connection, so that the stream cannot be taken
+/// for a whole answer.
 fn body(mut pieces: mpsc::Receiver<Piece>) -> Body {
     let mut is_whole = false;
     Body::from_stream(futures_util::stream::poll_fn(move |context| {

@@ -5,22 +5,22 @@ use serde_json::value::RawValue;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
-    /// The cached ones too.
+    /// The input tokens, including the cached ones.
     pub input: u64,
     pub cached: u64,
     pub output: u64,
 }
 
-/// An answer or an event. Its parts are parsed one by one, so that an odd one spoils no other.
+/// An answer or an event. Its parts are parsed one by one, so that a malformed part spoils no other.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Report<'a> {
     #[serde(borrow)]
     usage: Option<&'a RawValue>,
-    /// Anthropic's first event and Responses' last have theirs inside these two.
+    /// Anthropic's first event and Responses' last have their usage inside these two fields.
     message: Option<&'a RawValue>,
     response: Option<&'a RawValue>,
-    /// llama-server's own.
+    /// A field of llama-server's own.
     timings: Option<&'a RawValue>,
     choices: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
@@ -32,7 +32,7 @@ struct Usage {
     input_tokens: Option<u32>,
     completion_tokens: Option<u32>,
     output_tokens: Option<u32>,
-    /// All that some rerankers give.
+    /// The only count that some rerankers give.
     total_tokens: Option<u32>,
     prompt_tokens_details: Option<Details>,
     input_tokens_details: Option<Details>,
@@ -91,7 +91,7 @@ impl<'a> Report<'a> {
         })
     }
 
-    /// From the first token to the last.
+    /// The time from the first token to the last.
     pub fn writing_ms(&self) -> Option<f64> {
         parse::<Timings>(self.timings)?.predicted_ms
     }

@@ -12,8 +12,9 @@ use tokio::time::{sleep, timeout};
 
 use super::tally::Counts;
 
-/// The server answers between graphs, and forgets the counts once it has noticed the cancellation.
-/// If it takes longer than this, it has our question ahead of that.
+/// The time for which the slots are asked for before the connection is closed. The server answers
+/// between graphs, and forgets the counts once it has noticed the cancellation. If it takes longer than
+/// this, our query is queued before the cancellation.
 const HEAD_START: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(25);
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -34,7 +35,7 @@ struct NextToken {
     n_decoded: u32,
 }
 
-/// Closes `connection`, and waits until the server has stopped working for it.
+/// Closes `connection`, and waits until the server has stopped working on the request.
 pub async fn wind_down(active: &ActiveRequest, connection: impl Send) -> Option<Counts> {
     let (vm, rank) = (active.vm(), active.rank()?);
     let mut question = pin!(busy_slots(vm));
@@ -62,7 +63,7 @@ pub async fn wind_down(active: &ActiveRequest, connection: impl Send) -> Option<
     })
 }
 
-/// The one with the oldest task first.
+/// The busy slots, with the oldest task first.
 async fn busy_slots(vm: &Vm) -> Option<Vec<Slot>> {
     let stream = vm.instance.connect().await.ok()?;
     let json = net::unix::fetch(stream, Method::GET, "/slots", Bytes::new(), MAX_LIST_BYTES);

@@ -13,20 +13,21 @@ pub use super::report::Counts;
 use super::report::Report;
 use crate::failure::Failure;
 
-/// Only a batch of prompts gets a list of answers, and each is a few kilobytes.
+/// The longest list of answers that is split. Only a batch of prompts gets a list, and each answer is a
+/// few kilobytes.
 const MAX_LIST_BYTES: usize = 4 << 20;
-/// No real count comes near it, and the ledger can sum billions of these.
+/// The cap on a token count. No real count comes near it, and the ledger can sum billions of these.
 const MAX_COUNT: u64 = u32::MAX as u64;
 
 #[derive(Debug, Default)]
 pub struct Tally {
-    /// What the server has reported.
+    /// The counts that the server has reported.
     counts: Counts,
-    /// The events with a token in them since then.
+    /// The number of events with a token since that report.
     tokens: u64,
     pub first_token: Option<Instant>,
     is_finished: bool,
-    /// We asked for the counts and the client did not, so it does not get their event.
+    /// Whether to drop the usage event, because we asked for the counts and the client did not.
     hides_usage: bool,
 }
 
@@ -38,19 +39,19 @@ pub enum Flow {
     Error(Failure),
 }
 
-/// What a scan finds in an event.
+/// The flags that a scan finds in an event.
 #[derive(Default)]
 struct EventFlags {
     token: bool,
     counts: bool,
     error: bool,
-    /// A choice is complete.
+    /// Whether a choice is complete.
     finish: bool,
     end: Option<Outcome>,
 }
 
 impl EventFlags {
-    /// Quotes inside a string are escaped, so a model's text cannot pass for a field's name.
+    /// Scans an event. Quotes inside a string are escaped, so a model's text cannot pass for a field's name.
     fn of(data: &[u8]) -> Self {
         let mut flags = Self::default();
         if data == b"[DONE]" {
@@ -93,7 +94,7 @@ impl Tally {
         }
     }
 
-    /// Of an answer that was not streamed. `None` if it is not JSON.
+    /// Counts an answer that was not streamed. `None` if it is not JSON.
     pub fn of_whole(json: &[u8]) -> Option<Self> {
         let answers: Vec<&RawValue> = match json.trim_ascii_start() {
             [b'[', ..] if json.len() <= MAX_LIST_BYTES => serde_json::from_slice(json).ok()?,
@@ -112,7 +113,7 @@ impl Tally {
         Some(tally)
     }
 
-    /// Takes whole events, and returns those that the client should get.
+    /// Counts whole events, and returns the events that the client should get.
     pub fn events(&mut self, piece: Bytes) -> (Bytes, Flow) {
         let (mut end, mut hidden, mut flow) = (piece.len(), 0..0, Flow::On);
         for (event, data) in api::sse::split(&piece) {

@@ -1,4 +1,4 @@
-//! The far side of an exchange: an active request in a VM, or a request to a remote.
+//! The upstream side of an exchange: an active request in a VM, or a request to a remote.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::request::Request;
 use crate::state::GatewayState;
 use home::Destination;
 
-/// What an answer's head says of its body.
+/// The kind of an answer's body, as its head gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Whole,
@@ -54,14 +54,15 @@ enum Hold {
 }
 
 pub struct Upstream {
-    /// One of these two keeps the connection open.
+    /// The pending head, and later the body. One of the two keeps the connection open.
     head: Option<BoxFuture<'static, Result<Response<Incoming>, String>>>,
     body: Option<Incoming>,
     hold: Hold,
 }
 
 impl Upstream {
-    /// Waits for the request's turn. It is sent when the [head](Self::head) is asked for.
+    /// Waits in the VM's queue, or takes a permit for a remote. The request is sent when the
+    /// [head](Self::head) is asked for.
     pub async fn open(
         state: &Arc<GatewayState>,
         destination: &Destination,
@@ -129,7 +130,7 @@ impl Upstream {
         Failure::vm(destination.name(), &cause.unwrap_or(symptom))
     }
 
-    /// Stops the work, and counts what of it was done.
+    /// Stops the work, and counts the tokens that were processed.
     pub async fn cancel(&mut self, tally: &mut Tally) {
         let connection = (self.head.take(), self.body.take());
         if let Hold::Vm(active) = &self.hold
@@ -139,7 +140,7 @@ impl Upstream {
         }
     }
 
-    /// Corrects the input of an answer to several prompts.
+    /// Corrects the input token count of an answer to several prompts.
     pub async fn count(&mut self, list: Option<Arc<[Box<str>]>>, tally: &mut Tally) {
         if let (Hold::Vm(active), Some(list)) = (&self.hold, list)
             && let Some(input) = prompts::count(active.vm(), &list).await
@@ -151,7 +152,7 @@ impl Upstream {
         }
     }
 
-    /// Returns the device's time, if there is a device.
+    /// Ends the request. Returns the device's time, if there is a device.
     pub fn close(self, is_answered: bool) -> Option<Duration> {
         match (self.hold, self.body) {
             (Hold::Vm(active), _) => return active.finish(),

@@ -19,7 +19,7 @@ use home::Config;
 
 const EXPOSED: &str = "retry-after, x-should-retry, x-nearmetal-answered-by, mcp-session-id";
 
-/// Returns the request's origin, if it has one. `local` is the address that it came to.
+/// Checks `Host` and `Origin`, and returns the origin, if any. `local` is the address that the request came to.
 pub fn check(
     config: &Config,
     headers: &HeaderMap,
@@ -85,7 +85,7 @@ pub fn allow(headers: &mut HeaderMap, origin: Option<HeaderValue>) {
     }
 }
 
-/// Without the port. Empty if it is no host.
+/// The host in `authority`, without the port. Empty if there is no valid host.
 fn name(authority: &str) -> String {
     let authority = authority.parse::<Authority>();
     authority.map_or_else(|_| String::new(), |authority| authority.host().into())
@@ -99,7 +99,7 @@ fn is_loopback(name: &str) -> bool {
     name.eq_ignore_ascii_case("localhost") || address(name).is_some_and(|ip| ip.is_loopback())
 }
 
-/// A rule may have one `*`, which stands for anything. It is in lower case.
+/// Whether `text` matches a rule. The rule is in lower case, and may have one `*`, which matches anything.
 fn matches(rule: &str, text: &str) -> bool {
     let text = text.to_ascii_lowercase();
     match rule.split_once('*') {

@@ -1,4 +1,4 @@
-//! What every request passes first: where it comes from, and who sent it.
+//! The checks that every request passes first: where it comes from, and who sent it.
 
 pub mod browser;
 
@@ -16,13 +16,13 @@ use keys::{Anonymous, Caller, Denied};
 use crate::failure::{Dialect, Failure};
 use crate::state::GatewayState;
 
-/// A reverse proxy adds one of these.
+/// The headers of which a reverse proxy adds one.
 const FORWARDED: [&str; 3] = ["forwarded", "x-forwarded-for", "x-real-ip"];
 
 /// The other end of a connection.
 #[derive(Clone, Copy, Debug)]
 pub enum Peer {
-    /// On the control socket, which no one else can reach.
+    /// The owner, on the control socket, which no one else can reach.
     Owner,
     Network {
         from: IpAddr,
@@ -96,8 +96,8 @@ fn caller(state: &GatewayState, peer: Peer, headers: &HeaderMap) -> Result<Calle
     keyring.identify(secret, anonymous)
 }
 
-/// OpenAI's clients send it as a bearer token and Anthropic's as `x-api-key`. Some send both, with
-/// a placeholder in one.
+/// The caller's secret. OpenAI's clients send it as a bearer token and Anthropic's as `x-api-key`. Some
+/// send both, with a placeholder in one.
 fn secret(headers: &HeaderMap) -> Option<&str> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let bearer = text(AUTHORIZATION.as_str())

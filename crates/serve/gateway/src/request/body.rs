@@ -1,4 +1,4 @@
-//! Reads a request's body, within a limit for each and one for all.
+//! Reads a request's body, within a size limit for each body and a memory budget for all.
 
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -18,17 +18,17 @@ use crate::failure::Failure;
 use crate::text::shown;
 use vmm::blocking;
 
-/// Both as it is sent and once it is decompressed. A VM has a limit of its own.
+/// The limit on a body, both as it is sent and once it is decompressed. A VM has a limit of its own.
 const MAX_BYTES: usize = 32 << 20;
 const MAX_BYTES_IN_ALL: usize = 16 * MAX_BYTES;
-/// Most clients read no answer until they have sent everything, so we let them, up to this.
+/// The most of an oversized body that is read. Most clients read no answer until they have sent everything.
 const MAX_DISCARDED_BYTES: usize = 4 * MAX_BYTES;
 const MAX_SILENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Intake {
     room: Arc<Semaphore>,
-    /// A small body may grow to the limit, so only a few do so at once.
+    /// Permits to decompress. A small body may grow to the limit, so only a few are decompressed at once.
     decoders: Arc<Semaphore>,
 }
 
@@ -42,7 +42,7 @@ impl Default for Intake {
 }
 
 impl Intake {
-    /// Also returns the body's part of the limit for all.
+    /// Reads a body. Also returns the permit for its part of the memory budget.
     pub async fn read(&self, request: Request) -> Result<(Bytes, OwnedSemaphorePermit), Failure> {
         let (head, body) = request.into_parts();
         let most = if head.headers.contains_key(EXPECT) {

@@ -1,6 +1,6 @@
 //! Finds a request's images, sound and video, wherever llama-server would look for them.
 //!
-//! It builds no tree, and keeps out of tools and their arguments, where a URL is only text.
+//! The search builds no tree, and keeps out of tools and their arguments, where a URL is only text.
 
 use std::fmt;
 
@@ -10,9 +10,9 @@ use serde_json::value::RawValue;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Media {
-    /// Of those that are inline.
+    /// The size of the inline media.
     pub bytes: usize,
-    /// llama-server would try to fetch or open one.
+    /// Whether llama-server would try to fetch a URL or open a file.
     pub has_link: bool,
 }
 
@@ -24,7 +24,7 @@ impl Media {
             {
                 let walk = Walk(&mut media, Place::Content);
                 if walk.deserialize(*value).is_err() {
-                    // It is nested too deeply, or has half a character. Be safe about the rest.
+                    // The value is nested too deeply, or has half a character. Be safe about the rest.
                     media.has_link |= value.get().contains("http") || value.get().contains("file:");
                 }
             }
@@ -43,7 +43,7 @@ enum Place {
 }
 
 impl Place {
-    /// Where the field `name` leads.
+    /// The context inside the field `name`.
     fn inside(self, name: &str) -> Option<Self> {
         match (self, name) {
             (Self::Content, "content" | "output") => Some(Self::Content),

@@ -1,5 +1,5 @@
-//! What the gateway reads of a request: a few fields at its top, and where its images are. The rest
-//! is parsed only by whoever answers it.
+//! The parts of a request that the gateway reads: a few fields at its top, and where its images are.
+//! The rest is parsed only by the VM or remote that answers.
 
 mod body;
 mod media;
@@ -24,9 +24,9 @@ use crate::endpoint::Endpoint;
 use crate::failure::Failure;
 use crate::sized;
 
-/// No API has a tenth as many.
+/// The most top-level fields. No API has a tenth as many.
 const MAX_FIELDS: usize = 1000;
-/// For a field that is parsed into a tree, which takes many times its size.
+/// The limit on a field that is parsed into a tree, which takes many times its size.
 const MAX_OPTIONS_BYTES: usize = 4 << 10;
 const MAX_PROMPTS_BYTES: usize = 4 << 20;
 
@@ -36,9 +36,9 @@ pub const BETA: &str = "anthropic-beta";
 pub struct Request {
     pub body: Bytes,
     pub summary: Summary,
-    /// Its `anthropic-beta` headers, without which a remote refuses the fields that they enable.
+    /// The `anthropic-beta` headers, without which a remote refuses the fields that they enable.
     pub betas: Vec<HeaderValue>,
-    /// The body's part of the gateway's memory.
+    /// The permit for the body's part of the memory budget.
     _room: OwnedSemaphorePermit,
 }
 
@@ -47,11 +47,11 @@ pub struct Summary {
     route: Endpoint,
     pub model: Option<String>,
     pub streams: bool,
-    /// Set if a stream would come without its token counts, unless it is asked for them.
+    /// The `stream_options`, if the stream has token counts only on request and the client did not ask.
     pub unasked_usage: Option<Map<String, Value>>,
-    /// Each one's JSON, if there are several.
+    /// The JSON of each prompt, if there are several.
     pub prompts: Option<Arc<[Box<str>]>>,
-    /// It picks the fields of `/completion`'s answer, and leaves the counts out.
+    /// Whether the request picks the fields of `/completion`'s answer, and leaves the counts out.
     hides_counts: bool,
     media: Media,
 }
@@ -76,7 +76,7 @@ impl Request {
         })
     }
 
-    /// What it takes in the target's VM, if it may go there.
+    /// The request's size in the target's VM. Fails if that VM cannot take the request.
     pub fn size(&self, target: &Target) -> Result<RequestSize, Failure> {
         let Summary { route, media, .. } = self.summary;
         if media.has_link {
@@ -142,7 +142,8 @@ impl Summary {
     }
 }
 
-/// A list with a number in it is the tokens of a single prompt.
+/// The prompts in `json`, if it is a list of several. A list with a number in it is the tokens of a
+/// single prompt.
 fn several_prompts(json: &str) -> Option<Arc<[Box<str>]>> {
     let inside = json.strip_prefix('[')?.trim_start();
     if inside.starts_with(|first: char| first.is_ascii_digit()) || json.len() > MAX_PROMPTS_BYTES {
@@ -154,7 +155,7 @@ fn several_prompts(json: &str) -> Option<Arc<[Box<str>]>> {
         .then(|| items.iter().map(|item| item.get().into()).collect())
 }
 
-/// Every other field keeps its bytes.
+/// Replaces some fields of a body. Every other field keeps its bytes.
 fn rewrite(body: &[u8], changes: &[(&str, Value)]) -> Bytes {
     let Fields(fields) = serde_json::from_slice(body).expect("it was parsed when it was read");
     let mut json = String::with_capacity(body.len() + 128);
@@ -177,7 +178,7 @@ fn rewrite(body: &[u8], changes: &[(&str, Value)]) -> Bytes {
 struct Fields<'a>(Vec<(String, &'a RawValue)>);
 
 impl Fields<'_> {
-    /// Of two with one name the last counts, as it does in llama-server.
+    /// A field's JSON. Of two fields with one name the last counts, as it does in llama-server.
     fn get(&self, name: &str) -> Option<&str> {
         let field = self.0.iter().rfind(|(other, _)| other == name);
         field.map(|(_, value)| value.get())

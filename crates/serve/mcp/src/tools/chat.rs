@@ -48,14 +48,14 @@ pub struct Tokens {
     output_tokens: u64,
 }
 
-/// JSON Schema has no format `uint64`, and clients' validators complain of it.
+/// Removes an integer's format. JSON Schema has no format `uint64`, and clients' validators complain of it.
 fn plain(schema: &mut Schema) {
     schema.remove("format");
 }
 
 impl Chat {
-    /// Asks for a stream, so that the ledger has the first token's time, and the tokens of a call
-    /// that is cancelled.
+    /// Sends the chat. It asks for a stream, so that the ledger has the first token's time, and the
+    /// tokens of a call that is cancelled.
     pub async fn ask(self, mut gateway: GatewayHandle, options: Options) -> Result<Reply, String> {
         let mut request = json!({
             "messages": api::messages(self.system.as_deref(), &self.prompt),

@@ -1,4 +1,4 @@
-//! Tools that say what there is, and what was used.
+//! Tools that list the targets and report usage.
 
 use ledger::{By, Query, Reader};
 use rmcp::handler::server::common::Extension;
@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::gateway::GatewayHandle;
 use crate::server::Server;
 
-/// More would swamp the context of the agent that asked.
+/// The most groups in a report. More would swamp the context of the agent that asked.
 const MAX_GROUPS: usize = 500;
 
 #[derive(Deserialize)]

@@ -12,7 +12,7 @@ use crate::server::{Entry, Server};
 
 type Fetch = dyn Fn(&str) -> Result<String, String> + Send + Sync;
 
-/// Stores a model, and returns its name. It may block.
+/// A function that stores a model, and returns its name. It may block.
 #[derive(Clone)]
 pub struct Pull(Arc<Fetch>);
 

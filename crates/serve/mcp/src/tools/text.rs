@@ -123,7 +123,7 @@ impl Server {
         Parameters(call): Parameters<Extract>,
     ) -> Result<Json<Extracted>, String> {
         let schema = Value::from(call.schema);
-        // A schema only holds the answer in: the model does not see it unless it is told.
+        // A schema only constrains the answer: the model does not see it unless it is told.
         let task = format!("Extract data from the user's text, as JSON with this schema: {schema}");
         let chat = to_schema(task, call.instructions, call.text, schema);
         let reply = chat.ask(gateway, call.options).await?;

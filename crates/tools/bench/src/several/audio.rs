@@ -18,7 +18,8 @@ use control::Meter;
 
 const PERIOD: Duration = Duration::from_millis(5);
 const READ_BYTES: usize = 1 << 20;
-/// Each period reads the next part of this much, so that it reads memory and not a core's cache.
+/// The buffer's size. Each period reads the next part of the buffer, and so reads memory and not a
+/// core's cache.
 const BUFFER_BYTES: usize = 64 << 20;
 const LEAST_SECONDS: f64 = 0.5;
 const MOST_SECONDS: f64 = 3.0;
@@ -27,15 +28,15 @@ const PROMPT: &str = "Once upon a time";
 #[derive(Debug, Serialize)]
 pub struct Audio {
     pub period_ms: f64,
-    /// In each period.
+    /// The bytes read in each period.
     pub read_bytes: usize,
     pub idle: Option<Misses>,
     pub busy: Option<Misses>,
-    /// With the VMs busy and one core reserved.
+    /// The misses with the VMs busy and one core reserved.
     pub reserved: Option<Misses>,
 }
 
-/// All the stretches of one kind.
+/// The missed deadlines of all samples under one load.
 #[derive(Debug, Serialize)]
 pub struct Misses {
     pub periods: u32,
@@ -50,7 +51,7 @@ pub struct Misses {
 pub struct Stretch {
     pub periods: u32,
     pub missed: u32,
-    /// The longest from a period's start to the end of its work.
+    /// The longest time from a period's start to the end of its work.
     pub worst_ms: f64,
     /// The decode steps of all the VMs meanwhile. It shows that they were busy, and what a
     /// reservation costs them.
@@ -58,7 +59,8 @@ pub struct Stretch {
 }
 
 impl Audio {
-    /// `reserved` are like `busy`, but keep off one core. A stretch lasts about `seconds`.
+    /// Measures the missed deadlines. `reserved` are like `busy`, but keep off one core. A sample lasts
+    /// about `seconds`.
     pub fn measure(
         busy: &[Side],
         reserved: Option<&[Side]>,
@@ -73,7 +75,7 @@ impl Audio {
             let part = black_box(parts.next().unwrap_or_default());
             black_box(part.iter().fold(0, |all: u64, word| all ^ word));
         };
-        // The idle host is in the middle, next to both that are compared with it.
+        // The idle host is in the middle, next to both loads that are compared with it.
         let kinds = [Some(busy), Some(&busy[..0]), reserved];
         let sample = |servers: &[Side], _| {
             while_busy(servers, workload, || {
@@ -101,7 +103,7 @@ impl Audio {
 }
 
 impl Misses {
-    /// `None` without a stretch.
+    /// The totals of some samples. `None` if there are none.
     fn new(stretches: Vec<Stretch>) -> Option<Self> {
         let worst_ms = stretches.iter().map(|it| it.worst_ms).reduce(f64::max)?;
         let periods: u32 = stretches.iter().map(|it| it.periods).sum();
@@ -117,8 +119,8 @@ impl Misses {
     }
 }
 
-/// Does `work` once in each period. The periods are fixed beforehand, as a sound card's are, so
-/// one that passes during a stall is missed too.
+/// Does `work` once in each period. The periods are fixed beforehand, as a sound card's are, so a
+/// period that passes during a stall is missed too.
 fn keep_time(length: Duration, mut work: impl FnMut()) -> Stretch {
     let (start, mut stretch) = (Instant::now(), Stretch::default());
     while PERIOD * stretch.periods < length {
@@ -135,7 +137,7 @@ fn keep_time(length: Duration, mut work: impl FnMut()) -> Stretch {
     stretch
 }
 
-/// Of those that have a device.
+/// The meters of the servers that have a device.
 fn meters(servers: &[Side]) -> Result<Vec<Meter>, Error> {
     let mut meters = Vec::new();
     for server in servers {
@@ -176,7 +178,7 @@ fn while_busy<T>(
     })
 }
 
-/// Drops `waiting` when its first stream has begun.
+/// Streams from `server` until `stop` is set. Drops `waiting` when the first stream has begun.
 fn keep_busy(
     server: &Side,
     request: Request<'_>,

@@ -1,4 +1,4 @@
-//! A run with `--vms N`: N VMs at once, beside all else that could do their work.
+//! A run with `--vms N`: N VMs at once, compared with the other ways to do their work.
 
 mod audio;
 mod planned;
@@ -38,7 +38,7 @@ pub async fn bench(
     native.start_cold(&mut side_infos.native).await?;
 
     let one_vm = vm.start_cold(&mut side_infos.vm).await?;
-    // It may need more memory, or more slots, than there are, which is no reason to lose the rest.
+    // The batched VM may need more memory, or more slots, than there are, which is no reason to lose the rest.
     let batched = vm.batched(vms).start(1, Start::Cold).await;
     let warning = batched.as_ref().err().map(|cause| {
         format!("one VM with the slots of all {vms} is left out of the comparison: {cause}")
@@ -49,7 +49,7 @@ pub async fn bench(
         conditions.threads = Some(choice.threads);
     }
     let all = vm.start(vms, Start::Warm).await?;
-    // Last, as they alone take their whole KV caches at once.
+    // Last, as native servers alone take their whole KV caches at once.
     let natives = native.start(vms, Start::Warm).await?;
     let contenders = Contenders {
         native: natives.servers.clone(),

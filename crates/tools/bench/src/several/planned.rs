@@ -1,4 +1,4 @@
-//! What `plan --vms N` says of the run. It has learnt nothing from the run itself.
+//! The forecast of `plan --vms N` for the run. It uses no calibration from the run itself.
 
 use plan::{Batched, Calibrations, Forecast, Load};
 use serde::Serialize;
@@ -8,13 +8,14 @@ use crate::samples::SideInfo;
 use crate::{Error, Local, calibrate};
 use bandwidth::Probe;
 
-/// The speeds are `None` unless each VM has one slot and one client, which is what plans are for.
+/// The planner's figures. The speeds are `None` unless each VM has one slot and one client, which is
+/// what plans are for.
 #[derive(Debug, Serialize)]
 pub struct Planned {
     pub total_tok_s: Option<f64>,
     pub one_vm_tok_s: Option<f64>,
     pub batched_tok_s: Option<f64>,
-    /// Of one VM.
+    /// The KV cache of one VM.
     pub kv_bytes: u64,
     /// The host memory of one VM and of all, once their contexts are full.
     pub one_vm_bytes: u64,
@@ -33,7 +34,7 @@ impl Planned {
         let (profile, setup) = vm.plan_inputs()?;
         let gpu = conditions.card.as_ref();
         let gpu = gpu.map(|gpu| (gpu.name.clone(), gpu.memory_bytes));
-        // One that cannot be read is as good as none, and `calibrated_with` shows that.
+        // A calibration file that cannot be read is as good as none, and `calibrated_with` shows that.
         let calibrations = Calibrations::load(&vm.fleet.home().dir).unwrap_or_default();
         let is_emulated = side_info.accel == Some(vmm::Accel::Emulated);
         let measure = || Ok(probe.bytes_per_s);

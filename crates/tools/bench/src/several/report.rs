@@ -1,4 +1,4 @@
-//! What a run with several VMs adds to the report.
+//! The results that a run with several VMs adds to the report.
 
 use serde::Serialize;
 
@@ -18,18 +18,18 @@ pub struct Several {
     /// How much faster the fastest server decodes than the slowest.
     pub spread: Sides<Option<f64>>,
     pub native: Choice,
-    /// The host memory of one server, and what each further one adds.
+    /// The host memory of one server, and what each further server adds.
     pub one_server_bytes: Sides<Option<u64>>,
     pub further_server_bytes: Sides<Option<u64>>,
     pub planned: Planned,
     pub audio: Audio,
 }
 
-/// Something else that decoded in the same rounds.
+/// Another configuration that decoded in the same rounds.
 #[derive(Debug, Serialize)]
 pub struct Rival {
     pub tok_s: f64,
-    /// The total of the several VMs, over that.
+    /// The total of the several VMs, over `tok_s`.
     pub share: f64,
     pub share_ci95: Option<[f64; 2]>,
 }
@@ -60,7 +60,7 @@ impl Several {
 }
 
 impl Rival {
-    /// `None` if it took no part.
+    /// A baseline's figures. `None` if it took no part.
     fn new(own: &[Decode], several: &[Decode]) -> Option<Self> {
         let speeds = |samples: &[Decode]| Vec::from_iter(samples.iter().map(|it| it.tok_s));
         let compared = Comparison::paired(&speeds(own), &speeds(several))?;

@@ -1,7 +1,7 @@
-//! Finds how many threads suit N native servers, so that the VMs are held against their best.
+//! Finds how many threads suit N native servers, so that the VMs are compared with native at its best.
 //!
-//! Nothing schedules them. With a part of the cores each they may leave some unused, and with all
-//! the cores each they may crawl, as ggml's threads spin while they wait.
+//! Nothing schedules native servers. With a part of the cores each they may leave some unused, and with
+//! all the cores each they may crawl, as ggml's threads spin while they wait.
 
 use std::time::{Duration, Instant};
 
@@ -15,21 +15,22 @@ use crate::{Error, Local, Workload};
 use vmm::blocking;
 
 const MOST_TOKENS: u32 = 32;
-/// Keeps a hiccup from ending the second trial of a model so small that the first took no time.
+/// Extra time for the second trial, so that a hiccup does not end it when a small model's first trial
+/// took no time.
 const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Serialize)]
 pub struct Choice {
-    /// For each server.
+    /// The thread count of each server.
     pub threads: u16,
-    /// Empty if there was nothing to choose between.
+    /// The thread counts that were tried. Empty if there was nothing to choose between.
     pub trials: Vec<Trial>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Trial {
     pub threads: u16,
-    /// Of all the servers together. `None` if it was given up as too slow.
+    /// The speed of all the servers together. `None` if the trial was given up as too slow.
     pub tok_s: Option<f64>,
 }
 

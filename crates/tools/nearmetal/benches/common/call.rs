@@ -9,16 +9,16 @@ use serde_json::Value;
 use super::home::{BINARY, printed};
 
 pub struct Call {
-    /// At least one.
+    /// The models, of which there is at least one.
     pub models: Vec<String>,
-    /// Empty for all.
+    /// The parts to run. Empty for all.
     parts: Vec<String>,
 }
 
 impl Call {
-    /// A word is one of `parts`, or else a model, of which there may be `most`.
+    /// Reads the arguments. Each is one of `parts`, or else a model, of which there may be `most`.
     pub fn read(usage: &str, most: usize, parts: &[&str]) -> Result<Self> {
-        // Cargo adds that one.
+        // Cargo adds that flag.
         let words = std::env::args().skip(1).filter(|word| word != "--bench");
         let (chosen, models): (Vec<String>, Vec<String>) =
             words.partition(|word| parts.contains(&word.as_str()));

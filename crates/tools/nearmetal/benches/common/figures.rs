@@ -4,7 +4,7 @@ pub fn head() {
     println!("| figure | median | range | samples |\n| --- | --: | --: | --: |");
 }
 
-/// `label` names the unit. A figure without a sample is left out.
+/// Prints one figure's row. `label` names the unit. A figure without a sample is left out.
 pub fn row(label: &str, decimals: usize, values: impl IntoIterator<Item = f64>) {
     let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
@@ -18,7 +18,7 @@ pub fn row(label: &str, decimals: usize, values: impl IntoIterator<Item = f64>) 
     );
 }
 
-/// Round by round, so that slow drift cancels.
+/// The ratios of two sides' samples, round by round, so that slow drift cancels.
 pub fn ratios(above: &[f64], below: &[f64]) -> Vec<f64> {
     let pairs = above.iter().zip(below);
     pairs.map(|(above, below)| above / below).collect()

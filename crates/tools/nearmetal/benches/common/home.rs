@@ -8,13 +8,13 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_nearmetal");
-/// What every home calls the model that is measured.
+/// The name that every home gives the model that is measured.
 pub const MODEL: &str = "model";
 
 pub struct Home(TempDir);
 
 impl Home {
-    /// `config` is its `config.toml`.
+    /// A home that has `model`. `config` is its `config.toml`.
     pub fn new(model: &Path, config: &str) -> Result<Self> {
         // The system's folder may be in memory, which would flatter snapshots.
         let home = Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?);
@@ -23,12 +23,12 @@ impl Home {
         Ok(home)
     }
 
-    /// The file is used where it is.
+    /// Adds a model, whose file is used where it is.
     pub fn add(&self, model: &Path, name: &str) -> Result<()> {
         printed(self.command("pull --as").arg(name).arg(model)).map(drop)
     }
 
-    /// `words` have spaces between them, and none within.
+    /// A command in this home. `words` have spaces between them, and none within.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(BINARY);
         command
@@ -74,7 +74,7 @@ pub fn printed(command: &mut Command) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
-/// `place` is a JSON pointer. A figure that is missing must not pass for 0.
+/// The number at the JSON pointer `pointer`. A figure that is missing must not pass for 0.
 pub fn number(row: &Value, place: &str) -> Result<f64> {
     let number = row.pointer(place).and_then(Value::as_f64);
     number.with_context(|| format!("there is no number at {place} in {row}"))

@@ -1,4 +1,4 @@
-//! What the benchmarks that drive the release binary share.
+//! Helpers for the benchmarks that drive the release binary.
 
 // Each program compiles its own copy, and none uses all of it.
 #![allow(dead_code)]
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-/// An agent's prompt.
+/// The length of an agent's prompt.
 pub const LONG_PROMPT_TOKENS: usize = 2000;
 pub const SHORT_PROMPT_TOKENS: usize = 12;
 
@@ -22,11 +22,11 @@ const ENDING: &str = ". Once upon a time";
 const ENDING_TOKENS: usize = 5;
 
 const PATIENCE: Duration = Duration::from_secs(120);
-/// Each look starts a process, on the cores that are being measured.
+/// The polling interval. Each poll starts a process, on the cores that are being measured.
 const POLL: Duration = Duration::from_millis(200);
 
-/// About `tokens` tokens. Neighbouring variants differ from their first word on, so that none is
-/// answered from the cache of another.
+/// A prompt of about `tokens` tokens. Neighbouring variants differ from their first word on, so that
+/// none is answered from the cache of another.
 pub fn prompt(tokens: usize, variant: usize) -> String {
     let words = WORDS.iter().copied().cycle().skip(variant);
     Vec::from_iter(words.take(tokens - ENDING_TOKENS)).join(" ") + ENDING

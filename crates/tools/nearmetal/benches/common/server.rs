@@ -10,10 +10,10 @@ use serde_json::json;
 
 use super::home::Home;
 
-/// A long prompt on a small CPU is silent for minutes.
+/// The longest that a request may take. A long prompt on a small CPU is silent for minutes.
 const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
-/// Dropping it stops the gateway and its VMs.
+/// A running gateway. Dropping it stops the gateway and its VMs.
 pub struct Server {
     process: Child,
     address: String,
@@ -22,7 +22,7 @@ pub struct Server {
 
 pub struct Answer {
     pub sent: Instant,
-    /// When each token came. There is at least one.
+    /// The arrival time of each token. There is at least one.
     pub tokens: Vec<Instant>,
     /// The server's counts, which are zero after a hang-up.
     pub usage: api::Usage,
@@ -35,7 +35,7 @@ impl Answer {
 }
 
 impl Server {
-    /// Returns once the targets among `words` serve.
+    /// Starts a gateway, and returns once the targets among `words` serve.
     pub fn start(home: &Home, words: &str) -> Result<Self> {
         let mut command = home.command(&format!("serve --listen 127.0.0.1:0 {words}"));
         let spawned = Instant::now();
@@ -53,7 +53,7 @@ impl Server {
                 break address.to_owned();
             }
         };
-        // A full pipe would stop it.
+        // A full pipe would block the gateway.
         thread::spawn(move || io::copy(&mut log, &mut io::sink()));
         Ok(server)
     }
@@ -62,7 +62,7 @@ impl Server {
         self.ask_while(target, prompt, tokens, || true)
     }
 
-    /// Hangs up when `goes_on` says no, which is asked after each token.
+    /// Streams an answer. Calls `goes_on` after each token, and hangs up when it returns false.
     pub fn ask_while(
         &self,
         target: &str,

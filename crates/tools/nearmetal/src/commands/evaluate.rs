@@ -67,7 +67,7 @@ pub async fn run(home: Home, args: Eval) -> Result<()> {
     printed
 }
 
-/// Prints the failures and then the table. That comes last, where a terminal leaves it in sight.
+/// Prints the failures and then the table. The table comes last, where a terminal leaves it in sight.
 fn print(reports: &[Report]) -> Result<()> {
     // A target that answered nothing has one cause, which the verdict gives.
     for report in reports.iter().filter(|report| report.error.is_none()) {

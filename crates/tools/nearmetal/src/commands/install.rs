@@ -49,7 +49,7 @@ pub struct Choice {
     manager: Manager,
 }
 
-/// `cli` describes the whole command line.
+/// Runs a command. `cli` describes the whole command line.
 pub fn run(home: &Home, command: Command, cli: &clap::Command) -> Result<()> {
     match command {
         Command::Service(Service::Install(args)) => {
@@ -66,7 +66,7 @@ pub fn run(home: &Home, command: Command, cli: &clap::Command) -> Result<()> {
 }
 
 fn completions(all: &clap::Command, shell: Shell) -> Vec<u8> {
-    // The generator would offer the hidden ones too.
+    // The generator would offer the hidden commands too.
     let shown = all.get_subcommands().filter(|it| !it.is_hide_set());
     let mut command = clap::Command::new("nearmetal")
         .version(env!("CARGO_PKG_VERSION"))

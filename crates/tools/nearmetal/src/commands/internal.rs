@@ -50,7 +50,7 @@ pub enum Command {
         /// A prebuilt engine that holds the suite
         #[arg(long)]
         engine: Option<PathBuf>,
-        /// The device's
+        /// The device's thread count
         #[arg(long, default_value_t = 1)]
         threads: u16,
         /// A file that the program may read

@@ -31,7 +31,7 @@ pub struct Device<'a> {
     pub kernels: Kernels,
     pub gpu: Option<&'a Gpu>,
     pub files: Vec<Attachment>,
-    /// The socket for saved state, whether state comes on it first, and the link to the scheduler.
+    /// The socket for saved state, whether the device first loads state from it, and the link to the scheduler.
     pub control: Option<UnixStream>,
     pub resumes: bool,
     pub scheduler: Option<UnixStream>,

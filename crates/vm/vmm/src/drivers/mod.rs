@@ -43,7 +43,7 @@ pub(crate) trait Guest: Debug + Send {
     fn save(&mut self, options: SaveOptions) -> Result<Saved, Error>;
 }
 
-/// Where a VM keeps its guest. Stopping the VM waits for this lock.
+/// The slot that holds a VM's guest. Stopping the VM waits for this lock.
 pub(crate) type GuestSlot = Mutex<Option<Box<dyn Guest>>>;
 
 #[derive(Debug)]

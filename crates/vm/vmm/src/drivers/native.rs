@@ -15,7 +15,7 @@ impl Driver for Native {
         match hardware.gpu() {
             Some(gpu) => {
                 gpu.backend.grant(&mut command);
-                // Unless it is named, a card that fails to load is passed over in silence.
+                // Unless it is named, a GPU that fails to load is passed over in silence.
                 command
                     .env("GGML_BACKEND_PATH", &gpu.backend.library)
                     .args(["--device", &gpu.info.device])

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-/// Apple's licence allows no more on one host, and its framework enforces that.
+/// The most macOS guests on one host. Apple's licence allows no more, and its framework enforces that.
 pub const MOST_GUESTS: usize = 2;
 
 #[derive(Debug, thiserror::Error)]

@@ -47,7 +47,7 @@ pub enum Error {
     Gpu { api: engine::GpuApi, cause: String },
     #[error("the {0} back end is not built yet; the first `run` or `serve` builds it")]
     GpuUnbuilt(engine::GpuApi),
-    /// A jailed process has ended, and this is its own account.
+    /// A jailed process has ended, and this is the reason that it gave.
     #[error("{0}")]
     Ended(String),
     #[error("{what} within {} s", .deadline.as_secs())]

@@ -1,4 +1,4 @@
-//! What must be the same for a saved state to mean what it did.
+//! The conditions that must be unchanged for a saved state to be resumed.
 
 use std::collections::BTreeMap;
 
@@ -55,7 +55,7 @@ impl Conditions {
         self
     }
 
-    /// Unless it is emulated, a guest relies on the very features that this CPU has.
+    /// Adds the CPU's features. Unless it is emulated, a guest relies on the very features that this CPU has.
     pub(crate) fn with_cpu(mut self, accel: Accel) -> Self {
         if accel != Accel::Emulated {
             let features = CacheKey::default().bytes(engine::cpu_flags());

@@ -23,7 +23,8 @@ pub struct Draft {
     limit: u64,
     sum: crc32fast::Hasher,
     parts: BTreeMap<Part, Extent>,
-    /// The first write error. A full disk must not end the VM, so it waits until the VM runs again.
+    /// The first write error. A full disk must not end the VM, so the error is held back until the VM
+    /// runs again.
     error: Option<io::Error>,
 }
 

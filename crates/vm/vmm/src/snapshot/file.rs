@@ -34,7 +34,7 @@ pub(super) struct Header {
     pub magic: [u8; 8],
     pub version: U32,
     pub index_crc32: U32,
-    /// The index goes on to the end of the file.
+    /// The index's offset. The index goes on to the end of the file.
     pub index_offset: U64,
 }
 
@@ -63,7 +63,7 @@ pub(super) struct Extent {
     pub crc32: u32,
 }
 
-/// What a snapshot is of.
+/// The description of a snapshot's VM.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     /// The time, in UTC by RFC 3339.
@@ -82,7 +82,7 @@ pub struct SavedState {
     pub guest: VirtualHardware,
 }
 
-/// The virtual hardware. A saved guest runs only on the same.
+/// The virtual hardware. A saved guest runs only on the same hardware.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct VirtualHardware {
     pub accel: Accel,
@@ -90,7 +90,7 @@ pub struct VirtualHardware {
     pub private_bytes: u64,
     /// Whether its device has the repacked weights.
     pub is_packed: bool,
-    /// A guest resumes on the kernels that computed its KV cache.
+    /// The kernels that computed the KV cache. The guest resumes on the same kernels.
     #[serde(default = "Kernels::stored_default")]
     pub kernels: Kernels,
 }
@@ -108,7 +108,7 @@ impl Manifest {
     }
 }
 
-/// An open file whose index has passed. Each part is checked as it is read.
+/// An open file whose index has passed its checksum. Each part is checked as it is read.
 #[derive(Debug)]
 pub struct Snapshot {
     pub path: PathBuf,
@@ -200,7 +200,7 @@ fn damaged(path: &Path, cause: impl ToString) -> Error {
     FORMAT.damaged(path, cause).into()
 }
 
-/// What `take` returned, or `None` if the checksum fails.
+/// Reads an extent with `take`. Returns the result of `take`, or `None` if the checksum fails.
 fn read<T>(
     file: &File,
     extent: Extent,
@@ -218,7 +218,7 @@ fn read<T>(
     Ok((is_whole && summed.sum.finalize() == extent.crc32).then_some(taken))
 }
 
-/// A reader that sums what it reads. Several may read one file at once.
+/// A reader that computes a checksum. Several readers may read one file at once.
 struct Summed<'a> {
     file: &'a File,
     offset: u64,

@@ -1,5 +1,4 @@
-//! A guest's memory, without its empty pages: for each run of others, an offset, a length and
-//! the bytes.
+//! A guest's memory, without its empty pages: for each run of other pages, an offset, a length and the bytes.
 
 use std::fs::File;
 use std::io::{self, BufRead, Write};
@@ -8,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use wire::sparse;
 use zerocopy::IntoBytes;
 
-/// Small enough to stay in the CPU's cache between its copies.
+/// The chunk size, which is small enough to stay in the CPU's cache between its copies.
 const CHUNK: usize = 256 << 10;
 
 pub fn save(memory: &File, out: &mut dyn Write) -> io::Result<()> {
@@ -24,7 +23,7 @@ pub fn save(memory: &File, out: &mut dyn Write) -> io::Result<()> {
     Ok(())
 }
 
-/// `memory` is zero, and keeps its size.
+/// Loads pages into `memory`, which starts as zeros, and keeps its size.
 pub fn load(from: &mut dyn BufRead, memory: &File) -> io::Result<()> {
     let size = memory.metadata()?.len();
     while !from.fill_buf()?.is_empty() {

@@ -64,7 +64,7 @@ impl KeyArgs {
     }
 }
 
-/// The name that the gateway lists. A target that is not there yet may come later.
+/// The name under which the gateway lists `target`. A target that does not exist yet may come later.
 fn full_name(home: &Home, target: &str) -> String {
     let found = home.resolve(target, &Settings::default()).ok().flatten();
     found.map(|found| found.name().into()).unwrap_or_else(|| {

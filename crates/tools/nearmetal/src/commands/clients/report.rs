@@ -56,7 +56,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    /// Has the fields of the JSON.
+    /// The report as CSV, with the same fields as the JSON.
     pub fn csv(&self) -> Result<Vec<u8>> {
         let mut csv = WriterBuilder::new()
             .has_headers(false)
@@ -148,8 +148,8 @@ fn summary((prices, whole): &(Prices, Saving)) -> String {
     text
 }
 
-/// An apostrophe keeps a spreadsheet from running a name as a formula, or reading it as a number,
-/// a date or a truth value.
+/// A name as a CSV cell. An apostrophe keeps a spreadsheet from running a name as a formula, or reading
+/// it as a number, a date or a truth value.
 fn as_text((by, name): &(By, Arc<str>)) -> Cow<'_, str> {
     let name = one_line(name);
     let bare = name.trim();

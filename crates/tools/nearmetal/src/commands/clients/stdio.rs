@@ -12,7 +12,7 @@ pub async fn serve(home: Home, verbose: bool) -> Result<()> {
         tracing::info!("Waiting for an MCP client on stdin; Ctrl-D ends it");
     }
     let its_home = home.clone();
-    // Found for each call, as an agent's session outlasts a gateway.
+    // The gateway is found for each call, as an agent's session outlasts a gateway.
     let transport = Transport::new(move |request| {
         let home = its_home.clone();
         async move { Client::find(&home).await?.request(request).await }

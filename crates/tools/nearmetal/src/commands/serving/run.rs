@@ -15,7 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, stdin};
 use crate::settings::SettingsArgs;
 use crate::{output, wrong_call};
 
-/// Far more than any context holds.
+/// The limit on a prompt or an answer, which is far more than any context holds.
 const MAX_TEXT_BYTES: u64 = 8 << 20;
 
 #[derive(Debug, Args)]
@@ -61,8 +61,8 @@ pub async fn run(home: Home, args: Run) -> Result<()> {
 /// This process's own gateway, and its one VM unless the target is a remote.
 type Private = (Gateway, Option<VmClone>);
 
-/// The running gateway if it can serve this call, and otherwise one of our own. Also returns what that
-/// calls the target.
+/// The running gateway if it can serve this call, and otherwise one of our own. Also returns that
+/// gateway's name for the target.
 async fn connect(
     home: Home,
     target: Option<String>,

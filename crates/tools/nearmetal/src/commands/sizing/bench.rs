@@ -210,7 +210,7 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
     saved.and(concluded)
 }
 
-/// A share that is too low fails the call even if no one reads the report to its end.
+/// Prints a report. A share that is too low fails the call even if no one reads the report to its end.
 fn conclude(report: &(impl Display + Serialize), speeds: &Speeds, verdict: &Verdict) -> Result<()> {
     let printed = if verdict.format.json {
         output::json(report)

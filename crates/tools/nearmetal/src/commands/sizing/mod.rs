@@ -16,7 +16,7 @@ pub enum Command {
     Bench(Box<bench::Bench>),
     /// Say whether a model fits, how fast it will be, and what limits it
     Plan(Box<plan::Args>),
-    /// Say what this host can do, and how to mend each gap
+    /// Say what this host can do, and how to fix each problem
     Doctor(doctor::Args),
 }
 

@@ -107,7 +107,7 @@ impl<'a> Description<'a> {
     }
 }
 
-/// As models' names have it: `135M`, `7.2B`.
+/// A parameter count as models' names have it: `135M`, `7.2B`.
 fn rounded(parameters: u64) -> String {
     match parameters as f64 {
         count @ 999.5e6.. => format!("{:.1}B", count / 1e9),

@@ -22,10 +22,10 @@ const LUME: Tool = Tool {
     purpose: "run a macOS guest",
 };
 
-/// Where it cannot clone a disk, it copies it.
+/// The deadline for a call. Where Lume cannot clone a disk, it copies the disk.
 const DEADLINE: Duration = Duration::from_secs(15 * 60);
 const POLL: Duration = Duration::from_millis(10);
-/// Some of its output is the guest's.
+/// The limit on a call's output, some of which is the guest's.
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 
 /// One of Lume's VMs.
@@ -40,12 +40,13 @@ pub struct Details {
 }
 
 impl Details {
-    /// An installation runs a guest too.
+    /// Whether the VM counts as a running macOS guest. An installation runs a guest too.
     pub fn is_macos_guest(&self) -> bool {
         self.os.eq_ignore_ascii_case("macos") && matches!(&*self.status, "running" | "provisioning")
     }
 
-    /// It is "running" long before it has booted, and may have an address from an earlier run.
+    /// The guest's address, once SSH is up. A guest is "running" long before it has booted, and may
+    /// have an address from an earlier run.
     pub fn address(&self) -> Option<IpAddr> {
         let address = self.ip_address.as_ref()?.parse().ok();
         address.filter(|_| self.ssh_available == Some(true))
@@ -66,7 +67,7 @@ impl Drop for Owned {
 #[derive(Clone, Debug)]
 pub struct Cli {
     program: PathBuf,
-    /// A call is cut short when this is stopped.
+    /// The process group whose stop cuts a call short.
     group: Arc<ProcessGroup>,
 }
 
@@ -97,7 +98,7 @@ impl Cli {
         command
     }
 
-    /// Returns its stdout, where log lines may come first.
+    /// Runs Lume, and returns its stdout, where log lines may come first.
     pub fn call(&self, arguments: &[&str]) -> Result<String, Error> {
         let (out, errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
         let mut command = self.command(arguments);
@@ -111,7 +112,7 @@ impl Cli {
         Err(failure(arguments, &[&errors, &out]))
     }
 
-    /// For a command that first looks whether the guest is up. A slow look reads as a no.
+    /// Runs a command that first checks whether the guest is up. It retries, as a slow check counts as a no.
     pub fn call_guest(&self, arguments: &[&str]) -> Result<String, Error> {
         const MISSES: [&str; 3] = [
             "is not running",
@@ -131,7 +132,7 @@ impl Cli {
         self.call(arguments)
     }
 
-    /// For what takes as long as it takes. The user sees its progress.
+    /// Runs a command with no deadline. The user sees its progress.
     pub fn call_aloud(&self, arguments: &[&str]) -> Result<(), Error> {
         let errors = tempfile::tempfile()?;
         let mut command = self.command(arguments);
@@ -145,7 +146,7 @@ impl Cli {
         Err(failure(arguments, &[&text(errors)?]))
     }
 
-    /// Whether it succeeded.
+    /// Runs a command to its end, and returns whether it succeeded.
     fn finish(&self, command: Command, deadline: Duration) -> Result<bool, Error> {
         let mut child = Owned(jail::spawn_with_death_signal(command)?);
         let start = Instant::now();
@@ -166,7 +167,8 @@ impl Cli {
         Ok(last_line(&self.call(&["--version"])?).unwrap_or_default())
     }
 
-    /// Releases up to 0.5.3 cannot, and have the same version number as some that can.
+    /// Whether Lume can turn VNC off. Releases up to 0.5.3 cannot, and have the same version number as
+    /// some that can.
     pub fn can_disable_vnc(&self) -> Result<bool, Error> {
         let help = self.call(&["run", "--help"])?;
         Ok(help.split_whitespace().any(|word| word == "--vnc"))
@@ -198,7 +200,7 @@ fn text(mut file: File) -> std::io::Result<String> {
     Ok(printable(&bytes))
 }
 
-/// It names only the subcommand, as a password may follow.
+/// The error of a failed call. It names only the subcommand, as a password may follow.
 fn failure(arguments: &[&str], outputs: &[&str]) -> Error {
     // After a wrong call, the usage follows the error.
     let lines = outputs.iter().flat_map(|output| output.lines());
@@ -216,7 +218,7 @@ fn last_line(text: &str) -> Option<String> {
     lines.rfind(|line| !line.is_empty()).map(Into::into)
 }
 
-/// Log lines start with a bracket too.
+/// Finds the JSON list in Lume's output. Log lines start with a bracket too.
 fn parse(output: &str) -> Option<Vec<Details>> {
     let starts = output.match_indices('[').map(|(at, _)| at);
     starts

@@ -29,7 +29,7 @@ pub struct Disks {
     pub password: String,
 }
 
-/// A VM that is not swept while this lasts.
+/// A lock on one of Lume's VMs, which keeps it from being swept.
 #[derive(Debug)]
 pub struct Claim {
     pub name: String,
@@ -69,7 +69,7 @@ impl Disks {
         home.dir.join("lume").is_dir()
     }
 
-    /// A name for a guest, unless there is no room for another.
+    /// Locks a new name for a guest, unless the limit on guests has been reached.
     pub fn admit(&self, lume: &Cli) -> Result<Claim, Error> {
         let path = self.folder.join("lock");
         // Quietly, since clones that start together all pass here.
@@ -84,12 +84,12 @@ impl Disks {
         claim
     }
 
-    /// A name for a snapshot's disk.
+    /// Locks a new name for a snapshot's disk.
     pub fn keep(&self) -> Result<Claim, Error> {
         self.fresh(KEPT)
     }
 
-    /// The macOS guests that Lume runs for anyone, and ours that it is about to.
+    /// The macOS guests that Lume runs for anyone, and our guests that are about to start.
     pub fn guests(&self, lume: &Cli) -> Result<Vec<String>, Error> {
         let running = lume.list()?.into_iter().filter(Details::is_macos_guest);
         let mut names: Vec<_> = running.map(|vm| vm.name).collect();
@@ -114,7 +114,7 @@ impl Disks {
             let Some(_claim) = self.claim(&name)? else {
                 continue;
             };
-            // Asked after the claim, which a snapshot holds until its record is written.
+            // Asked after taking the lock, which a snapshot holds until its record is written.
             if (kind == RUN || !is_named(&name)) && lume.has(&name)? {
                 lume.delete(&name)?;
                 freed.push(Freed {
@@ -142,7 +142,7 @@ impl Disks {
         }
     }
 
-    /// Claims a name. `None` if another process has it.
+    /// Locks a name. `None` if another process has it.
     fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
         let path = self.folder.join("claims").join(name);
         Ok(Lock::try_acquire(&path)?.map(|lock| Claim {

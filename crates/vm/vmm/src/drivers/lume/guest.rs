@@ -19,7 +19,8 @@ use crate::{Error, SaveOptions, Saved};
 
 const BOOT_DEADLINE: Duration = Duration::from_secs(5 * 60);
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(2 * 60);
-/// SSH listens a little before it lets anyone in, and the shared folder is mounted later still.
+/// How long a step is retried. SSH listens a little before it lets anyone in, and the shared folder is
+/// mounted later still.
 const RETRY_DEADLINE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
 
@@ -92,7 +93,7 @@ impl MacGuest {
     }
 
     /// Clones the disk. Lume clones only a guest that is off, so this shuts it down and boots it again.
-    /// The outer error is the guest's end, and the inner one only the clone's.
+    /// The outer error is the guest's end, and the inner error is only the clone's failure.
     fn copy(&mut self) -> Result<Result<Claim, Error>, Error> {
         let group = &Arc::clone(&self.group);
         let (lume, name) = (self.lume.within(group), self.disk.name.clone());
@@ -154,7 +155,7 @@ fn wait<T>(
     }
 }
 
-/// Tries again what a guest that has only just booted may fail at.
+/// Retries a step that a guest that has only just booted may fail at.
 fn retry<T>(
     group: &ProcessGroup,
     mut attempt: impl FnMut() -> Result<T, Error>,

@@ -8,13 +8,13 @@ use super::cli::Cli;
 use crate::Error;
 use crate::LumeError as Lume;
 
-/// The one that Lume documents as having SSH and the user `lume`.
+/// The default image, which Lume documents as having SSH and the user `lume`.
 const DEFAULT: &str = "macos-tahoe-cua:26.5.2";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Image<'a> {
     Pulled(&'a str),
-    /// By one of Lume's unattended presets, from a restore image.
+    /// Installed by one of Lume's unattended presets, from a restore image.
     Installed {
         preset: &'a str,
         ipsw: &'a str,

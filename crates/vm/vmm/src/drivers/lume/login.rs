@@ -6,7 +6,7 @@ use super::cli::Cli;
 use crate::Error;
 use crate::LumeError as Lume;
 
-/// Every image has this user, and this is its password too.
+/// The user that every image has. The name is its default password too.
 const USER: &str = "lume";
 
 #[derive(Clone, Copy)]
@@ -17,12 +17,13 @@ pub struct Login<'a> {
 }
 
 impl Login<'_> {
-    /// Lume hands `line` to the guest's shell as it is, so it must hold no user's words.
+    /// Runs a command in the guest. Lume hands `line` to the guest's shell as it is, so it must hold no
+    /// user's words.
     pub fn run(self, line: &str) -> Result<String, Error> {
         (self.lume).call_guest(&["ssh", self.name, "--password", self.password, line])
     }
 
-    /// The same for one that lasts.
+    /// Like `run`, for a command with no timeout.
     pub fn command(self, line: &str) -> Command {
         let Self { name, password, .. } = self;
         (self.lume).command(&["ssh", name, "--password", password, "--timeout", "0", line])
@@ -37,7 +38,7 @@ impl Login<'_> {
         default.run("true").map_err(explain(Lume::Login))?;
         let password = shlex::try_quote(self.password).or(Err(Lume::Nul))?;
         let change = format!("dscl . -passwd /Users/{USER} {USER} {password}");
-        // What counts is whether the new one works.
+        // What counts is whether the new password works.
         (default.run(&change).and_then(|_| self.run("true")))
             .map(drop)
             .map_err(explain(Lume::Password))

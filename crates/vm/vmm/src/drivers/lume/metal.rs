@@ -30,13 +30,14 @@ pub fn unrestrict() -> String {
 pub enum GpuLevel {
     Capped,
     Unlocked,
-    /// It is the hardware's own, and no guest's.
+    /// The hardware's own GPU, and not a guest's.
     Native,
     Unknown,
 }
 
 impl GpuLevel {
-    /// The family that is logged is only a name. The matrix kernels are what decides the speed.
+    /// Reads the level from a log. The family that is logged is only a name. The matrix kernels are
+    /// what decides the speed.
     pub fn from_log(log: &str) -> Self {
         let after = |label| log.lines().find_map(|line| Some(line.split_once(label)?.1));
         let has_kernels = after("simdgroup matrix mul.");

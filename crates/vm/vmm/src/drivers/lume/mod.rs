@@ -29,7 +29,7 @@ use guest::MacGuest;
 pub(crate) use image::Image;
 use share::Share;
 
-/// macOS does not boot on fewer.
+/// The fewest CPUs that macOS boots on.
 const LEAST_CPUS: u16 = 2;
 
 pub(crate) struct Lume;

@@ -11,13 +11,14 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, UnixListener, UnixStream};
 use tokio::sync::oneshot;
 
-/// Dropping it closes every connection, which a guest that has lost its power never does.
+/// A relay to a guest's server. Dropping it closes every connection, which a guest that has lost its
+/// power never does.
 #[derive(Debug)]
 pub struct Relay(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
 
 impl Relay {
     pub fn start(socket: &Path, server: SocketAddr, key: &str) -> io::Result<Self> {
-        // An earlier boot's.
+        // An earlier boot may have left its socket.
         drop(std::fs::remove_file(socket));
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -64,7 +65,7 @@ async fn accept(listener: UnixListener, server: SocketAddr, header: Arc<str>) {
     }
 }
 
-/// The client is this program, which sends one request on a connection.
+/// Relays one connection. The client is this program, which sends one request on a connection.
 async fn carry(mut client: UnixStream, server: SocketAddr, header: Arc<str>) -> io::Result<()> {
     let (request, mut to_client) = client.split();
     let (mut request, mut head) = (BufReader::new(request), String::new());

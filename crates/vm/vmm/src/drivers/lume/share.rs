@@ -13,23 +13,23 @@ use crate::gpu::Gpu;
 use crate::launch::Launch;
 use crate::{Error, LumeError as Lume, arguments};
 
-/// Where the guest mounts it, quoted for its shell.
+/// The folder's path in the guest, quoted for its shell.
 pub const IN_GUEST: &str = "'/Volumes/My Shared Files/nearmetal'";
-/// Takes the guest's address.
+/// The start script, which takes the guest's address.
 pub const SCRIPT: &str = "serve.sh";
-/// In the guest, for its shell.
+/// The log's path in the guest, quoted for its shell.
 pub const LOG: &str = "\"$HOME/nearmetal.log\"";
 pub const PORT: u16 = 18080;
 
 #[derive(Debug)]
 pub struct Share {
-    /// For `lume run`.
+    /// The folder's argument for `lume run`.
     pub argument: OsString,
     pub key: String,
 }
 
 impl Share {
-    /// Where it will be, if Lume can share that.
+    /// The folder's path under `dir`. Fails if Lume cannot share that path.
     pub fn place(dir: &Path) -> Result<PathBuf, Lume> {
         if dir.as_os_str().as_bytes().contains(&b':') {
             return Err(Lume::Colon(dir.into()));
@@ -41,8 +41,8 @@ impl Share {
         let dir = Self::place(launch.dir)?;
         let engine = dir.join("engine");
         fs::create_dir_all(&engine).at("create", &engine)?;
-        // On one APFS volume a copy takes no time and no space. A symbolic link would lead nowhere
-        // in the guest, and a hard one would change the stamp by which the file is known.
+        // On one APFS volume a copy takes no time and no space. A symbolic link would lead nowhere in
+        // the guest, and a hard link would change the stamp by which the file is known.
         for (name, path) in arguments::files(launch) {
             fs::copy(path, dir.join(name)).at("copy", path)?;
         }
@@ -71,7 +71,8 @@ impl Share {
     }
 }
 
-/// Users' words are only ever in this file, quoted, and never on a command line that Lume joins.
+/// The start script. Users' arguments are only ever in this file, quoted, and never on a command line
+/// that Lume joins.
 ///
 /// macOS drops `DYLD_` variables on the way into its own programs, so they are set last. Lume keeps
 /// all that a command prints until it ends, so the log goes to a file and only its end is printed.

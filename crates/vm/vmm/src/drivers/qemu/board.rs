@@ -6,7 +6,7 @@ use engine::tool::Tool;
 #[derive(Debug)]
 pub struct Board {
     pub qemu: Tool,
-    /// QEMU takes it for the newest version that it has.
+    /// The machine type. QEMU takes the plain name for the newest version that it has.
     pub(super) name: &'static str,
     pub(super) options: &'static str,
     pub(super) emulated_cpu: &'static str,
@@ -34,7 +34,7 @@ const VIRT: Board = Board {
     },
     name: "virt",
     options: "gic-version=3",
-    // Later ones sign their pointers, which is slow to emulate.
+    // Later CPUs sign their pointers, which is slow to emulate.
     emulated_cpu: "cortex-a72",
 };
 

@@ -17,7 +17,8 @@ use crate::accel::KVM_DEVICE;
 use crate::drivers::device::Socket;
 use crate::{Accel, Error};
 
-/// The guest runs one program for one user, so it needs no defences or accounting inside itself.
+/// The guest kernel's command line. The guest runs one program for one user, so it needs no defences or
+/// accounting inside itself.
 const KERNEL_ARGUMENTS: &str = "console=hvc0 quiet loglevel=4 panic=-1 mitigations=off no_timer_check tsc=reliable \
     init_on_alloc=0 numa_balancing=disable transparent_hugepage=never cryptomgr.notests audit=0 \
     lsm=capability hardened_usercopy=off randomize_kstack_offset=off psi=0 noautogroup preempt=none \
@@ -110,7 +111,7 @@ impl Machine<'_> {
     }
 }
 
-/// Init knows a disk by its serial number.
+/// Adds a read-only disk. Init knows a disk by its serial number.
 fn add_disk(command: &mut jail::Command, number: usize, path: &Path) {
     // Named as a plain file, so that QEMU never looks in it for a disk image's header.
     let drive = format!("driver=file,node-name=disk{number},read-only=on,locking=off,filename=");
@@ -141,7 +142,7 @@ fn own_files(program: &Path, arch: Arch) -> Result<Vec<PathBuf>, Error> {
     Ok(dirs)
 }
 
-/// In an option's value, QEMU reads two commas as one.
+/// An option that ends with `path`. In an option's value, QEMU reads two commas as one.
 fn option(start: &str, path: &Path) -> OsString {
     let bytes = path.as_os_str().as_bytes();
     let parts: Vec<_> = bytes.split(|&byte| byte == b',').collect();

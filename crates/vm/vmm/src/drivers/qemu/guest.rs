@@ -1,4 +1,4 @@
-//! A running guest, as something that can be saved and brought back.
+//! Saves and resumes a running guest.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -19,10 +19,10 @@ use crate::snapshot::{
 };
 use crate::{Error, SaveOptions, Saved, SnapshotError};
 
-/// A cancelled request keeps the server busy to the end of its batch.
+/// The longest wait for an idle server. A cancelled request keeps the server busy to the end of its batch.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const IDLE_POLL: Duration = Duration::from_millis(25);
-/// Enough to write tens of gigabytes to a slow disk.
+/// The deadline for the device's state, which is enough to write tens of gigabytes to a slow disk.
 const DEVICE_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Debug)]
@@ -67,8 +67,9 @@ impl Guest for QemuGuest {
 }
 
 impl QemuGuest {
-    /// Leaves the guest paused. `None` if it was in the middle of an exchange with its device. The
-    /// draft keeps its own errors, so after an error from here the guest cannot go on.
+    /// Writes the state, and leaves the guest paused. `None` if the guest was in the middle of an
+    /// exchange with its device. The draft keeps its own errors, so after an error from here the guest
+    /// cannot go on.
     fn write_state(&mut self, draft: &mut Draft) -> Result<Option<SavedState>, Error> {
         self.monitor.pause()?;
         let frames = draft.part(Part::Device, |out| {
@@ -112,7 +113,7 @@ impl QemuGuest {
     }
 }
 
-/// Returns when the device has taken its state.
+/// Sends the device its saved state, and returns when the device has loaded it.
 pub fn load_device(snapshot: &Snapshot, mut device: &UnixStream) -> Result<(), SnapshotError> {
     snapshot.part(Part::Device, |part| {
         io::copy(part, &mut device)?;

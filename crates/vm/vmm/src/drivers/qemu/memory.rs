@@ -8,11 +8,11 @@ use crate::{MEDIA_BYTES, text_budget};
 
 const MIB: u64 = 1 << 20;
 
-/// The part that the device can map. The mailbox is half of it, since the firmware and the kernel
-/// take some of every NUMA node.
+/// The size of the memory that the device can map. The mailbox is half of it, since the firmware and
+/// the kernel take some of every NUMA node.
 pub const SHARED: u64 = 32 * MIB;
 
-/// A guest may be this large on any host.
+/// The guest size that is allowed on any host.
 const ALWAYS_ALLOWED: u64 = 416 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

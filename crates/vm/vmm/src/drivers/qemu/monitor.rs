@@ -16,7 +16,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(2);
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
-/// The state of the CPU and the chips, and the firmware. It is under a megabyte.
+/// The limit on QEMU's state: the CPU, the chips and the firmware. The real state is under a megabyte.
 pub const MAX_STATE_BYTES: u64 = 32 << 20;
 
 #[derive(Debug)]
@@ -32,7 +32,7 @@ impl Monitor {
         Ok(monitor)
     }
 
-    /// With its version, which later releases of QEMU keep.
+    /// The machine type, with its version, which later releases of QEMU keep.
     pub fn board(&mut self) -> Result<String, Error> {
         let kind = self.call("qom-get", json!({"path": "/machine", "property": "type"}))?;
         let name = kind.as_str().and_then(|kind| kind.strip_suffix("-machine"));
@@ -48,7 +48,7 @@ impl Monitor {
         self.call("cont", json!({})).map(drop)
     }
 
-    /// All of a paused machine but its memory.
+    /// Saves all of a paused machine but its memory.
     pub fn save(&mut self) -> Result<Vec<u8>, Error> {
         let mut state = Vec::new();
         let mut stream = self.migrate("migrate")?.take(MAX_STATE_BYTES);
@@ -57,7 +57,7 @@ impl Monitor {
         Ok(state)
     }
 
-    /// Leaves the machine paused.
+    /// Loads a state, and leaves the machine paused.
     pub fn load(&mut self, state: &[u8]) -> Result<(), Error> {
         self.migrate("migrate-incoming")?
             .write_all(state)
@@ -97,7 +97,7 @@ impl Monitor {
         self.answer()
     }
 
-    /// Passes over the greeting and events.
+    /// Reads a command's answer, skipping the greeting and events.
     fn answer(&mut self) -> Result<Value, Error> {
         let start = Instant::now();
         while start.elapsed() < TIMEOUT {
@@ -115,7 +115,7 @@ impl Monitor {
     }
 }
 
-/// Gives up on a far side that has frozen.
+/// Sets a socket's timeouts, so that a frozen peer cannot block us.
 pub fn with_timeout(socket: UnixStream) -> Result<UnixStream, Error> {
     crate::socket::set_timeouts(&socket, TIMEOUT)?;
     Ok(socket)

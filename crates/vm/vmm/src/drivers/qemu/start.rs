@@ -107,7 +107,7 @@ impl<'a> Starter<'a> {
             return Err(snapshot.damaged("it holds no state").into());
         };
         snapshot.check(&self.conditions.clone().with_cpu(saved.guest.accel))?;
-        // It goes on QEMU's command line.
+        // The board's name goes on QEMU's command line.
         let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.');
         if !saved.guest.board.chars().all(is_plain) {
             return Err(snapshot.damaged("it names no board of QEMU's").into());

@@ -63,7 +63,7 @@ pub async fn set(home: Home, change: Change) -> Result<String> {
 }
 
 impl Change {
-    /// What is not given stays as it is in `old`.
+    /// The new record. A setting that is not given stays as it is in `old`.
     async fn apply(self, home: &Home, old: Option<Record>) -> Result<Box<Record>> {
         let kept = old.as_ref().filter(|_| !self.reset);
         let kept = kept.map(|old| old.settings.clone());

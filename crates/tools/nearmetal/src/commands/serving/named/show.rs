@@ -19,7 +19,7 @@ struct Row {
     state: Phase,
     model: String,
     model_path: PathBuf,
-    /// Of the first of its files, and of all of them.
+    /// The hash of the model's first file, and the hashes of all its files.
     model_sha256: Option<String>,
     files_sha256: Vec<String>,
     engine: String,

@@ -33,7 +33,7 @@ pub struct Args {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "The machine [default: this one]")]
 pub struct MachineArgs {
-    /// A Mac or a card, such as m4-max or rtx-4090
+    /// A Mac or a GPU, such as m4-max or rtx-4090
     #[arg(long, value_name = "NAME", value_parser = hardware)]
     pub hardware: Option<KnownMachine>,
     /// Its memory bandwidth, such as 400GB/s

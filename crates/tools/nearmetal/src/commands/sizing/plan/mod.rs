@@ -16,7 +16,7 @@ pub use args::Args;
 
 use crate::{output, wrong_call};
 
-/// What is planned for when nothing is named: a 7B model at Q4_K_M.
+/// The model size when none is named: a 7B model at Q4_K_M.
 const USUAL_MODEL_BYTES: u64 = 4_200_000_000;
 
 #[derive(Serialize)]
@@ -30,7 +30,7 @@ struct Report {
     measured: Option<SpeedCheck>,
     model: Option<String>,
     quantization: Option<String>,
-    /// The model's size is neither a file's nor given.
+    /// Whether the model's size is neither a file's nor given.
     is_size_assumed: bool,
     driver: DriverKind,
     ctx: u32,
@@ -100,7 +100,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     text::write(&report)
 }
 
-/// Never downloads: the point of asking may be to spare that.
+/// Finds a model. It never downloads, as the point of a plan may be to avoid a download.
 fn find(home: &Home, name: &str) -> Result<Model> {
     home.store.find(name)?.with_context(|| {
         format!("{name} has not been pulled; run `nearmetal pull {name}`, or plan for its size alone with --model-size")
