@@ -8,9 +8,9 @@ use serde::Serialize;
 
 const PASSES: usize = 7;
 const HUGE_PAGE: usize = 2 << 20;
-const LEAST_BYTES: u64 = 1 << 30;
+const MIN_BYTES: u64 = 1 << 30;
 /// The smallest buffer for a thread. Starting the thread takes no time to speak of beside reading it.
-const LEAST_BYTES_PER_THREAD: u64 = 128 << 20;
+const MIN_BYTES_PER_THREAD: u64 = 128 << 20;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Probe {
@@ -32,9 +32,9 @@ type Kernel = fn(&[Block]) -> u64;
 /// Measures the read bandwidth: the best of several passes, with a thread on each CPU that we may use.
 pub fn measure() -> io::Result<Probe> {
     let threads = num_cpus::get();
-    let wanted = LEAST_BYTES
+    let wanted = MIN_BYTES
         .max(8 * platform::cpu_cache().unwrap_or(0))
-        .max(LEAST_BYTES_PER_THREAD * threads as u64);
+        .max(MIN_BYTES_PER_THREAD * threads as u64);
     let bytes = wanted.min(platform::available_memory().map_or(wanted, |free| free / 3));
     measure_with(threads, usize::try_from(bytes).map_err(io::Error::other)?)
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 
-const MAKE_ROOM: &str = "; free some disk space, as `nearmetal prune` may, and try again";
+const FREE_SPACE_HINT: &str = "; free some disk space, as `nearmetal prune` may, and try again";
 
 /// A failed file operation.
 #[derive(Debug, thiserror::Error)]
@@ -17,12 +17,12 @@ pub enum Error {
         cause: io::Error,
     },
     #[error(
-        "no space in {}: {} more is needed and {} is free{MAKE_ROOM}",
+        "no space in {}: {} more is needed and {} is free{FREE_SPACE_HINT}",
         folder.display(),
         ByteSize(*needed).display().si(),
         ByteSize(*free).display().si()
     )]
-    NoRoom {
+    NoSpace {
         folder: PathBuf,
         needed: u64,
         free: u64,
@@ -39,7 +39,7 @@ pub enum Error {
 
 fn next_step(cause: &io::Error) -> &'static str {
     match cause.kind() {
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => MAKE_ROOM,
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FREE_SPACE_HINT,
         io::ErrorKind::PermissionDenied => "; check its owner and permissions",
         _ => "",
     }

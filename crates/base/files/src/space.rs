@@ -61,7 +61,7 @@ pub fn check_space(folder: &Path, needed: u64) -> Result<(), Error> {
     // Some network file systems report a size of zero.
     let disk = disks.find_map(Result::ok).filter(|disk| disk.f_blocks > 0);
     match disk.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
-        Some(free) if free < needed => Err(Error::NoRoom {
+        Some(free) if free < needed => Err(Error::NoSpace {
             folder: folder.to_owned(),
             needed,
             free,

@@ -24,8 +24,8 @@ pub fn init_log() {
     let is_ours =
         |event: &Metadata<'_>| event.file().is_some_and(|file| file.starts_with("crates/"));
     let lines = tracing_subscriber::fmt::layer()
-        .event_format(Line)
-        .with_writer(|| AboveBars);
+        .event_format(LineFormat)
+        .with_writer(|| LogWriter);
     let lines = lines.with_filter(levels).with_filter(filter_fn(is_ours));
     Registry::default().with(lines).init();
     if let Some(fault) = fault {
@@ -34,9 +34,9 @@ pub fn init_log() {
 }
 
 /// Formats an event for a person. Only debugging lines name their module.
-struct Line;
+struct LineFormat;
 
-impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for Line {
+impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for LineFormat {
     fn format_event(
         &self,
         context: &FmtContext<'_, Registry, N>,
@@ -54,9 +54,9 @@ impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for Line {
     }
 }
 
-struct AboveBars;
+struct LogWriter;
 
-impl Write for AboveBars {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         // A closed stderr is no reason to stop working.
         SCREEN.suspend(|| drop(io::stderr().write_all(line)));

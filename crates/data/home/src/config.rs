@@ -130,7 +130,7 @@ pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 /// A string, or a number that was left unquoted.
-fn word<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+fn string_or_number<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
     Ok(match Value::deserialize(from)? {
         Value::String(text) => text.trim().into(),
         Value::Integer(number) => number.to_string(),
@@ -139,63 +139,64 @@ fn word<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
 }
 
 fn listen<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
-    address(&word(from)?).map_err(D::Error::custom)
+    address(&string_or_number(from)?).map_err(D::Error::custom)
 }
 
 fn size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    units::size(&word(from)?)
+    units::size(&string_or_number(from)?)
         .map(Some)
         .map_err(D::Error::custom)
 }
 
 fn budget<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
-    match word(from)?.as_str() {
+    match string_or_number(from)?.as_str() {
         "0" => Ok(0),
         size => units::size(size).map_err(D::Error::custom),
     }
 }
 
 fn existing<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
-    let path = Some(PathBuf::from(word(from)?)).filter(|path| path.is_absolute() && path.exists());
+    let path = Some(PathBuf::from(string_or_number(from)?))
+        .filter(|path| path.is_absolute() && path.exists());
     path.map(Some)
         .ok_or_else(|| D::Error::custom("it must be the full path of a file that exists"))
 }
 
 fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    match word(from)?.as_str() {
+    match string_or_number(from)?.as_str() {
         "0" => Ok(None),
         rate => units::rate(rate).map(Some).map_err(D::Error::custom),
     }
 }
 
 fn hosts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    rules(from, "a host, such as \"llm.example.com\"", |host| {
+    patterns(from, "a host, such as \"llm.example.com\"", |host| {
         !host.is_empty() && !host.contains('/')
     })
 }
 
 fn origins<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     let what = "an origin, such as \"https://app.example.com\"";
-    rules(from, what, |origin| {
+    patterns(from, what, |origin| {
         let site = origin.split_once("://").map(|(_, site)| site);
         matches!(origin, "*" | "null") || site.is_some_and(|site| !site.contains('/'))
     })
 }
 
 /// Parses a list of host or origin patterns, and refuses any that could never match.
-fn rules<'de, D: Deserializer<'de>>(
+fn patterns<'de, D: Deserializer<'de>>(
     from: D,
     what: &str,
     is_valid: fn(&str) -> bool,
 ) -> Result<Vec<String>, D::Error> {
-    let rule = |text: String| {
-        let rule = text.trim().trim_end_matches('/').to_ascii_lowercase();
-        if is_valid(&rule) && rule.matches('*').count() <= 1 {
-            return Ok(rule);
+    let pattern = |text: String| {
+        let pattern = text.trim().trim_end_matches('/').to_ascii_lowercase();
+        if is_valid(&pattern) && pattern.matches('*').count() <= 1 {
+            return Ok(pattern);
         }
         Err(D::Error::custom(format!("{text:?} is not {what}")))
     };
-    Vec::deserialize(from)?.into_iter().map(rule).collect()
+    Vec::deserialize(from)?.into_iter().map(pattern).collect()
 }
 
 #[cfg(test)]

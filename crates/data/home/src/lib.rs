@@ -15,14 +15,15 @@ mod run_dir;
 mod settings;
 mod target;
 
+pub use plan::DriverKind;
+
 pub use config::Config;
 pub use error::{Error, check_name};
 pub use folders::Home;
-pub use plan::DriverKind;
 pub use record::Record;
 pub use registry::Registry;
 pub use remote::{Remote, Remotes, api_base_path};
 pub use resolve::Destination;
 pub use run_dir::{RunDir, SocketPath};
-pub use settings::{DeviceKind, Idle, Settings, Span, host_memory};
+pub use settings::{DeviceKind, HumanDuration, Idle, Settings, host_memory};
 pub use target::Target;

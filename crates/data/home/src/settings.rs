@@ -39,21 +39,21 @@ pub enum DeviceKind {
 pub enum Idle {
     Never,
     #[serde(untagged)]
-    After(Span),
+    After(HumanDuration),
 }
 
 /// A length of time that is stored as people write it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Span(pub Duration);
+pub struct HumanDuration(pub Duration);
 
-impl From<Span> for String {
-    fn from(span: Span) -> Self {
+impl From<HumanDuration> for String {
+    fn from(span: HumanDuration) -> Self {
         humantime::format_duration(span.0).to_string()
     }
 }
 
-impl TryFrom<String> for Span {
+impl TryFrom<String> for HumanDuration {
     type Error = humantime::DurationError;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -82,7 +82,7 @@ pub struct Settings {
     pub threads: Option<u16>,
     pub guest_memory: Option<u64>,
     pub device_memory: Option<u64>,
-    pub graph_timeout: Option<Span>,
+    pub graph_timeout: Option<HumanDuration>,
     /// The VM's weight in fair queueing for the hardware.
     pub shares: Option<u16>,
     /// The most that the VM's device may read, in bytes a second.

@@ -61,7 +61,7 @@ impl Target {
 
     /// Whether the two targets' VMs map the same files in the same way.
     pub fn shares_weights(&self, other: &Self) -> bool {
-        let way = |it: &Settings| {
+        let mapping = |it: &Settings| {
             (
                 it.driver.has_device(),
                 it.repacks(),
@@ -72,7 +72,7 @@ impl Target {
         // A macOS guest reads the weights into its own memory.
         ![self.settings.driver, other.settings.driver].contains(&DriverKind::Lume)
             && self.model.path == other.model.path
-            && way(&self.settings) == way(&other.settings)
+            && mapping(&self.settings) == mapping(&other.settings)
     }
 
     pub fn revision(&self) -> Option<u64> {

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 pub use prune::prune;
-pub use shape::Shape;
+pub use shape::ModelShape;
 pub use vocabulary::WORDS;
 
 use shape::Tensor;
@@ -28,7 +28,7 @@ use weights::Random;
 const VERSION: u32 = 2;
 const SEED: u64 = 1;
 /// The rough size of the chunk that a thread generates and writes at once.
-const PIECE_BYTES: u64 = 4 << 20;
+const CHUNK_BYTES: u64 = 4 << 20;
 
 /// The identity of a generated file's contents, which serves in place of a hash.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -38,7 +38,7 @@ pub struct Identity {
     pub version: u32,
 }
 
-impl Shape {
+impl ModelShape {
     pub fn identity(&self) -> Identity {
         Identity {
             shape: self.name,
@@ -75,22 +75,22 @@ impl Shape {
 
         // Each tensor's size is a multiple of the alignment, so they lie end to end.
         let start = file.metadata().at("read", path)?.len();
-        let (mut pieces, mut offset) = (Vec::new(), start);
+        let (mut chunks, mut offset) = (Vec::new(), start);
         for tensor in &tensors {
-            let step = (PIECE_BYTES / tensor.row_bytes()).max(1);
-            for first in (0..tensor.rows.div_ceil(step)).map(|piece| piece * step) {
+            let step = (CHUNK_BYTES / tensor.row_bytes()).max(1);
+            for first in (0..tensor.rows.div_ceil(step)).map(|chunk| chunk * step) {
                 let rows = first..tensor.rows.min(first + step);
-                pieces.push((tensor, rows, offset + first * tensor.row_bytes()));
+                chunks.push((tensor, rows, offset + first * tensor.row_bytes()));
             }
             offset += tensor.bytes();
         }
         let label = format!("Generating a {} model", self.name);
         let task = terminal::Progress::bytes(label, offset - start);
-        let work = Mutex::new((pieces.into_iter(), task));
+        let work = Mutex::new((chunks.into_iter(), task));
         let next = |done: usize| {
-            let (pieces, task) = &mut *work.lock();
+            let (chunks, task) = &mut *work.lock();
             task.advance(done as u64);
-            pieces.next()
+            chunks.next()
         };
         let written = platform::on_threads(0..num_cpus::get(), |_| {
             let mut bytes = Vec::new();

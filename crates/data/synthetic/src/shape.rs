@@ -19,7 +19,7 @@ const ATTENTION_GAIN: f32 = 0.3;
 const EMBEDDING_SPREAD: f32 = 0.2;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct ModelShape {
     pub name: &'static str,
     layers: u16,
     width: u16,
@@ -41,10 +41,10 @@ pub struct Tensor {
     /// The root mean square of its values.
     pub spread: f32,
     /// The number of leading rows that are zero.
-    pub silent_rows: u64,
+    pub zero_rows: u64,
 }
 
-impl Shape {
+impl ModelShape {
     /// A shape for tests, then Llama 3.2 1B and 3B, Llama 2 7B and Llama 3.1 70B.
     #[rustfmt::skip]
     pub const ALL: [Self; 5] = [
@@ -80,7 +80,7 @@ impl Shape {
         let (width, hidden) = (self.width, self.feed_forward);
         let kv = width / self.heads * self.kv_heads;
         let table = |name, encoding| Tensor {
-            silent_rows: vocabulary::UNPRINTABLE,
+            zero_rows: vocabulary::UNPRINTABLE,
             ..Tensor::new(name, width, self.vocabulary, encoding, EMBEDDING_SPREAD)
         };
         let norm = |name: &str, spread| Tensor::new(name, width, 1, Encoding::F32, spread);
@@ -138,7 +138,7 @@ impl Tensor {
             rows: rows.into(),
             encoding,
             spread,
-            silent_rows: 0,
+            zero_rows: 0,
         }
     }
 
@@ -168,7 +168,7 @@ mod tests {
     #[test]
     fn shapes_are_as_large_as_the_real_models() {
         let real = [(1.236, 0.80), (3.213, 2.01), (6.738, 4.08), (70.55, 42.51)];
-        for (shape, (parameters, bytes)) in Shape::ALL[1..].iter().zip(real) {
+        for (shape, (parameters, bytes)) in ModelShape::ALL[1..].iter().zip(real) {
             let is = |billions: f64, of: fn(&Tensor) -> u64| {
                 let sum: u64 = shape.tensors().iter().map(of).sum();
                 (sum as f64 / 1e9 / billions - 1.0).abs() < 0.002
@@ -180,7 +180,7 @@ mod tests {
 
     #[test]
     fn no_tensor_needs_padding() {
-        let mut tensors = Shape::ALL.iter().flat_map(Shape::tensors);
+        let mut tensors = ModelShape::ALL.iter().flat_map(ModelShape::tensors);
         assert!(tensors.all(|tensor| tensor.bytes().is_multiple_of(32)));
     }
 }

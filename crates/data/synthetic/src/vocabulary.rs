@@ -26,20 +26,17 @@ const CONTROL: i32 = 3;
 const BYTE: i32 = 6;
 
 pub fn keys(size: u32) -> [(&'static str, Value); 4] {
-    let marks = [("<unk>", UNKNOWN), ("<s>", CONTROL), ("</s>", CONTROL)];
-    let marks = marks.map(|(text, kind)| (text.to_owned(), kind));
+    let special = [("<unk>", UNKNOWN), ("<s>", CONTROL), ("</s>", CONTROL)];
+    let special = special.map(|(text, kind)| (text.to_owned(), kind));
     let bytes = (0..=u8::MAX).map(|byte| (format!("<0x{byte:02X}>"), BYTE));
     let characters = ('!'..='~').chain([SPACE]).map(String::from);
     // A word is merged letter by letter, so each of its prefixes must be a token.
-    let beginnings = |word: &'static str| (1..=word.len()).map(|end| word[..end].to_owned());
-    let words = WORDS
-        .into_iter()
-        .flat_map(beginnings)
-        .chain((1..).map(spell));
+    let prefixes = |word: &'static str| (1..=word.len()).map(|end| word[..end].to_owned());
+    let words = WORDS.into_iter().flat_map(prefixes).chain((1..).map(spell));
     let printable = characters.chain(words.map(|word| format!("{SPACE}{word}")));
 
     let mut seen = HashSet::new();
-    let (tokens, kinds): (Vec<_>, Vec<_>) = (marks.into_iter().chain(bytes))
+    let (tokens, kinds): (Vec<_>, Vec<_>) = (special.into_iter().chain(bytes))
         .chain(printable.map(|text| (text, NORMAL)))
         .filter(|(text, _)| seen.insert(text.clone()))
         .take(size as usize)

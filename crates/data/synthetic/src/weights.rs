@@ -48,7 +48,7 @@ impl Random {
 pub fn generate(tensor: &Tensor, rows: Range<u64>, random: &mut Random, bytes: &mut Vec<u8>) {
     let length = |end: u64| {
         let bytes = end.saturating_sub(rows.start) * tensor.row_bytes();
-        usize::try_from(bytes).expect("a piece is small")
+        usize::try_from(bytes).expect("a chunk is small")
     };
     bytes.resize(length(rows.end).next_multiple_of(8), 0);
     for word in bytes.as_chunks_mut().0 {
@@ -56,17 +56,17 @@ pub fn generate(tensor: &Tensor, rows: Range<u64>, random: &mut Random, bytes: &
     }
     bytes.truncate(length(rows.end));
     match tensor.encoding {
-        Encoding::F32 => flags(bytes, tensor.spread),
+        Encoding::F32 => random_signs(bytes, tensor.spread),
         Encoding::Q4K => centre::<144>(bytes, 16.0, tensor.spread),
         Encoding::Q5K => centre::<176>(bytes, 32.0, tensor.spread),
         Encoding::Q6K => scale_q6(bytes, tensor.spread),
     }
-    bytes[..length(tensor.silent_rows.min(rows.end))].fill(0);
+    bytes[..length(tensor.zero_rows.min(rows.end))].fill(0);
 }
 
 /// Makes a norm's weights, with random signs. Were they all positive, tied embeddings would make each
 /// token predict itself.
-fn flags(bytes: &mut [u8], size: f32) {
+fn random_signs(bytes: &mut [u8], size: f32) {
     for value in bytes.as_chunks_mut().0 {
         *value = size.copysign(f32::from_le_bytes(*value)).to_le_bytes();
     }
@@ -83,7 +83,7 @@ fn centre<const BLOCK_BYTES: usize>(bytes: &mut [u8], levels: f32, spread: f32) 
     for block in bytes.as_chunks_mut::<BLOCK_BYTES>().0 {
         let [s0, s1, s2, s3] = [block[4], block[5], block[6], block[7]];
         // The last four bytes hold the low bits of four scales and of their mins, a nibble each.
-        let [t0, t1, t2, t3] = [12, 13, 14, 15].map(|place| (block[place] & 0xf) * 0x11);
+        let [t0, t1, t2, t3] = [12, 13, 14, 15].map(|index| (block[index] & 0xf) * 0x11);
         let head = [
             d0, d1, m0, m1, s0, s1, s2, s3, s0, s1, s2, s3, t0, t1, t2, t3,
         ];

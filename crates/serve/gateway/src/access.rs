@@ -10,7 +10,7 @@ use vmm::blocking;
 
 use crate::failure::Failure;
 use crate::state::GatewayState;
-use crate::text::shown;
+use crate::text::quoted;
 
 /// The name of the only target that `serve` was given.
 pub fn default(state: &GatewayState) -> Option<String> {
@@ -32,7 +32,7 @@ pub async fn find(
     let (state, caller, name) = (Arc::clone(state), caller.clone(), name.to_owned());
     blocking(move || {
         let not_found = |message| Failure::new(StatusCode::NOT_FOUND, "model_not_found", message);
-        let (catalog, word) = (&state.fleet.catalog, shown(&name));
+        let (catalog, word) = (&state.fleet.catalog, quoted(&name));
         match catalog.resolve(&name) {
             Ok(Some(found)) if may_use(catalog, &caller, &found) => Ok(found),
             Ok(Some(_)) => Err(Failure::forbidden(format!(
@@ -75,7 +75,7 @@ pub async fn fallback(
         let catalog = &state.fleet.catalog;
         let remote = own.or_else(|| {
             let mut pairs = state.config.fallback.iter();
-            let (_, remote) = pairs.find(|(word, _)| means(catalog, word, &name))?;
+            let (_, remote) = pairs.find(|(word, _)| resolves_to(catalog, word, &name))?;
             Some(remote.get_ref().clone())
         })?;
         let remote = Remotes::new(&catalog.home).get(&remote).ok()??;
@@ -85,11 +85,11 @@ pub async fn fallback(
 }
 
 /// Whether `word` resolves to `name`. A model has several names: `org/repo` and `org/repo:Q4_K_M`, for one.
-fn means(catalog: &Catalog, word: &str, name: &str) -> bool {
+fn resolves_to(catalog: &Catalog, word: &str, name: &str) -> bool {
     matches!(catalog.resolve(word), Ok(Some(found)) if found.name() == name)
 }
 
 fn may_use(catalog: &Catalog, caller: &Caller, destination: &Destination) -> bool {
     let name = destination.name();
-    caller.may_use(name) || (caller.targets().iter()).any(|word| means(catalog, word, name))
+    caller.may_use(name) || (caller.targets().iter()).any(|word| resolves_to(catalog, word, name))
 }

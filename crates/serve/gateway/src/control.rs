@@ -14,16 +14,16 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use fleet::{Error, Outcome, Status, Vm, VmCommand};
 use futures_util::stream;
+use home::Destination;
 use keys::Caller;
 use serde::Deserialize;
+use vmm::blocking;
 
 use crate::access;
 use crate::failure::Failure;
 use crate::gate::Peer;
 use crate::state::GatewayState;
-use crate::text::shown;
-use home::Destination;
-use vmm::blocking;
+use crate::text::quoted;
 
 pub fn routes() -> Router<Arc<GatewayState>> {
     Router::new()
@@ -142,7 +142,7 @@ async fn log(
 }
 
 fn no_vm(name: &str) -> Failure {
-    let name = shown(name);
+    let name = quoted(name);
     let message = format!("no VM called {name} is running; `nearmetal ps` lists them");
     Failure::new(StatusCode::NOT_FOUND, "vm_not_found", message)
 }

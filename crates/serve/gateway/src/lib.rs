@@ -54,7 +54,10 @@ pub enum Error {
 }
 
 /// Does `work` on `bytes` of input: on this thread, if that is quicker than waking another thread.
-async fn sized<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+async fn blocking_if_large<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
     if bytes <= 128 << 10 {
         work()
     } else {

@@ -62,18 +62,18 @@ impl Reservation {
     }
 
     /// Answers 503 while `work` is done, so that no caller is left hanging by a long set-up.
-    pub async fn stand_by<T>(&self, work: impl Future<Output = T>) -> T {
+    pub async fn refuse_during<T>(&self, work: impl Future<Output = T>) -> T {
         let refuse = || async { ([(CONNECTION, "close")], Failure::starting()) };
         let copy = self
             .listener
             .as_fd()
             .try_clone_to_owned()
             .and_then(|fd| TcpListener::from_std(fd.into()));
-        let standing = copy.map(|copy| {
+        let refusing = copy.map(|copy| {
             tokio::spawn(axum::serve(copy, Router::new().fallback(refuse)).into_future())
         });
         let done = work.await;
-        standing.iter().for_each(JoinHandle::abort);
+        refusing.iter().for_each(JoinHandle::abort);
         done
     }
 

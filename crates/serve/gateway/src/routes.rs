@@ -9,18 +9,18 @@ use axum::extract::{Path, Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
+use home::Destination;
 use keys::Caller;
 use serde_json::{Value, json};
 use strum::VariantArray;
+use vmm::blocking;
 
 use crate::access;
 use crate::endpoint::Endpoint;
 use crate::exchange;
 use crate::failure::{Dialect, Failure};
 use crate::state::GatewayState;
-use crate::text::shown;
-use home::Destination;
-use vmm::blocking;
+use crate::text::quoted;
 
 const MODELS: &str = "/v1/models";
 
@@ -55,7 +55,7 @@ pub fn with_fallbacks(router: Router) -> Router {
             // These come of a base URL with no /v1, or with one too many.
             let meant = [format!("/v1{path}"), path.replacen("/v1", "", 1)];
             let known = Endpoint::VARIANTS.iter().map(|route| route.path());
-            let mut message = format!("there is no route {}", shown(path));
+            let mut message = format!("there is no route {}", quoted(path));
             if let Some(known) = known.chain([MODELS]).find(|&it| meant.contains(&it.into())) {
                 message += &format!("; check the client's base URL, as there is {known}");
             }

@@ -156,5 +156,5 @@ fn router(state: &Arc<GatewayState>) -> Router {
     }
     let keyed = keyed.route_layer(from_fn_with_state(Arc::clone(state), gate::identify));
     routes::with_fallbacks(keyed.merge(open))
-        .layer(from_fn_with_state(Arc::clone(state), gate::screen))
+        .layer(from_fn_with_state(Arc::clone(state), gate::check_origin))
 }

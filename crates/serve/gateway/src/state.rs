@@ -10,7 +10,7 @@ use ledger::Ledger;
 use monitor::Monitor;
 
 use crate::remote::RemoteClient;
-use crate::request::Intake;
+use crate::request::BodyReader;
 
 #[derive(Debug)]
 pub struct GatewayState {
@@ -18,7 +18,7 @@ pub struct GatewayState {
     /// The gateway's own settings. A private gateway has the defaults, and so no fallback of a model.
     pub config: Config,
     pub remotes: RemoteClient,
-    pub intake: Intake,
+    pub body_reader: BodyReader,
     /// A private gateway has none of these three, or only the ledger.
     pub keyring: Option<Keyring>,
     pub ledger: Option<Ledger>,
@@ -33,7 +33,7 @@ impl GatewayState {
             fleet,
             config: Config::default(),
             remotes: RemoteClient::default(),
-            intake: Intake::default(),
+            body_reader: BodyReader::default(),
             keyring: None,
             ledger,
             monitor: None,

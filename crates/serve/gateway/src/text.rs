@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 
-const MAX_SHOWN_CHARS: usize = 200;
+const MAX_QUOTED_CHARS: usize = 200;
 
 /// A caller's word, quoted for a message.
-pub fn shown(word: &str) -> String {
-    format!("{:?}", format!("{word:.MAX_SHOWN_CHARS$}"))
+pub fn quoted(word: &str) -> String {
+    format!("{:?}", format!("{word:.MAX_QUOTED_CHARS$}"))
 }
 
 /// Makes an answer safe for the terminal that `curl` prints it on, and keeps the value of valid JSON.

@@ -24,7 +24,7 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use tower::ServiceExt as _;
 
 pub use gateway::Transport;
-use server::{Entry, Server};
+use server::{Auth, Server};
 pub use tools::Pull;
 
 const MAX_ANSWER_BYTES: usize = 64 << 20;
@@ -51,7 +51,7 @@ pub fn http(home: &Path, gateway: Router) -> Router {
     });
     let server = Server {
         home: home.into(),
-        entry: Entry::Http,
+        auth: Auth::Http,
         transport,
         verbose: false,
     };
@@ -81,16 +81,16 @@ pub struct Stdio {
 impl Stdio {
     /// Serves until stdin ends.
     pub async fn serve(self) -> Result<(), Error> {
-        let entry = match self.secret {
-            Some(secret) => Entry::Key {
+        let auth = match self.secret {
+            Some(secret) => Auth::Key {
                 keyring: Keyring::open(&self.home)?.into(),
                 secret: secret.trim().into(),
             },
-            None => Entry::Owner(self.pull),
+            None => Auth::Owner(self.pull),
         };
         let server = Server {
             home: self.home,
-            entry,
+            auth,
             transport: self.transport,
             verbose: self.verbose,
         };

@@ -27,7 +27,7 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 
 /// The way in which a caller is identified.
 #[derive(Clone)]
-pub enum Entry {
+pub enum Auth {
     /// The gateway has identified the caller.
     Http,
     Owner(Pull),
@@ -40,7 +40,7 @@ pub enum Entry {
 #[derive(Clone)]
 pub struct Server {
     pub home: PathBuf,
-    pub entry: Entry,
+    pub auth: Auth,
     pub transport: Transport,
     pub verbose: bool,
 }
@@ -49,12 +49,12 @@ type Context = RequestContext<RoleServer>;
 
 impl Server {
     fn caller(&self, context: &Context) -> Result<Caller, String> {
-        match &self.entry {
-            Entry::Http => http(context)
+        match &self.auth {
+            Auth::Http => http(context)
                 .and_then(|request| request.extensions.get().cloned())
                 .ok_or("the gateway did not say who is calling".into()),
-            Entry::Owner(_) => Ok(Caller::Owner),
-            Entry::Key { keyring, secret } => keyring
+            Auth::Owner(_) => Ok(Caller::Owner),
+            Auth::Key { keyring, secret } => keyring
                 .identify(Some(secret), Anonymous::Never)
                 .map_err(|denied| format!("NEARMETAL_KEY is refused: {denied}")),
         }
@@ -65,7 +65,7 @@ impl Server {
         if is_admin {
             tools += Self::vm_tools();
         }
-        if matches!(self.entry, Entry::Owner(_)) {
+        if matches!(self.auth, Auth::Owner(_)) {
             tools += Self::store_tools();
         }
         tools
@@ -82,8 +82,8 @@ impl Server {
         Ok(GatewayHandle {
             transport: self.transport.clone(),
             caller,
-            secret: match &self.entry {
-                Entry::Key { secret, .. } => Some(Arc::clone(secret)),
+            secret: match &self.auth {
+                Auth::Key { secret, .. } => Some(Arc::clone(secret)),
                 _ => None,
             },
             tag: tag.map_or_else(

@@ -17,7 +17,7 @@ use crate::{Monitor, may_see};
 /// The most groups on a page, which shows the groups with the most tokens.
 const MAX_GROUPS: usize = 50;
 
-type Refusal = (StatusCode, Json<Value>);
+type ErrorResponse = (StatusCode, Json<Value>);
 
 /// The live state. It has counters, from whose change the page works out speeds.
 pub async fn state(
@@ -78,7 +78,7 @@ fn request(record: &Record) -> Value {
 }
 
 #[derive(Deserialize)]
-pub struct Question {
+pub struct UsageParams {
     by: String,
     since: String,
 }
@@ -86,17 +86,17 @@ pub struct Question {
 pub async fn usage(
     State(monitor): State<Monitor>,
     Extension(caller): Extension<Caller>,
-    extract::Query(question): extract::Query<Question>,
-) -> Result<Json<Value>, Refusal> {
-    let wrong = |message: &str| refusal(StatusCode::BAD_REQUEST, message);
+    extract::Query(params): extract::Query<UsageParams>,
+) -> Result<Json<Value>, ErrorResponse> {
+    let wrong = |message: &str| error_response(StatusCode::BAD_REQUEST, message);
     let query = Query {
-        by: vec![question.by.parse::<By>().map_err(|rule| wrong(&rule))?],
-        since: Some(ledger::parse_time(&question.since).map_err(wrong)?),
+        by: vec![params.by.parse::<By>().map_err(|rule| wrong(&rule))?],
+        since: Some(ledger::parse_time(&params.since).map_err(wrong)?),
         client: caller.sees_only().map(String::from),
         ..Query::default()
     };
     let usage = Reader::usage_async(monitor.0.ledger.home(), query).await;
-    let usage = usage.map_err(|cause| refusal(StatusCode::INTERNAL_SERVER_ERROR, cause))?;
+    let usage = usage.map_err(|cause| error_response(StatusCode::INTERNAL_SERVER_ERROR, cause))?;
     let mut groups = usage.groups;
     groups.sort_by_key(|group| Reverse(group.figures.input_tokens + group.figures.output_tokens));
     let more = groups.len().saturating_sub(MAX_GROUPS);
@@ -105,7 +105,7 @@ pub async fn usage(
     Ok(Json(answer))
 }
 
-fn refusal(status: StatusCode, message: &str) -> Refusal {
+fn error_response(status: StatusCode, message: &str) -> ErrorResponse {
     (status, Json(json!({"error": {"message": message}})))
 }
 

@@ -26,7 +26,7 @@ const SECONDS: [f64; 14] = [
 
 /// The metrics of the requests since the gateway started.
 pub struct Requests {
-    set: Set,
+    set: MetricSet,
     ended: CounterVec,
     input: CounterVec,
     cached: CounterVec,
@@ -38,7 +38,7 @@ pub struct Requests {
 
 impl Requests {
     pub fn new() -> Self {
-        let (set, labels) = (Set::default(), &[CLIENT, "vm"]);
+        let (set, labels) = (MetricSet::default(), &[CLIENT, "vm"]);
         Self {
             ended: set.counter(
                 "requests_total",
@@ -57,12 +57,12 @@ impl Requests {
                 "The device's time for requests, measured on the host.",
                 labels,
             ),
-            first_token: set.times(
+            first_token: set.histogram(
                 "first_token_seconds",
                 "From a request's arrival to its first token.",
                 labels,
             ),
-            duration: set.times(
+            duration: set.histogram(
                 "request_duration_seconds",
                 "From a request's arrival to its end.",
                 labels,
@@ -87,8 +87,10 @@ impl Requests {
             let device = self.device.with_label_values(labels);
             device.inc_by(time.as_secs_f64());
         }
-        let observe = |times: &HistogramVec, time: Duration| {
-            times.with_label_values(labels).observe(time.as_secs_f64());
+        let observe = |histogram: &HistogramVec, time: Duration| {
+            histogram
+                .with_label_values(labels)
+                .observe(time.as_secs_f64());
         };
         observe(&self.duration, record.duration);
         if let Some(time) = record.first_token {
@@ -116,10 +118,10 @@ pub async fn serve(
     State(monitor): State<Monitor>,
     Extension(caller): Extension<Caller>,
 ) -> Result<impl IntoResponse, (StatusCode, String)> {
-    let now = Set::default();
+    let now = MetricSet::default();
     now.add_vms(&monitor.vms(&caller).await);
     let is_short = u8::from(monitor.0.fleet.pressure().is_some());
-    let pressure = now.single("memory_pressure", "1 while the host is short of memory.");
+    let pressure = now.plain_gauge("memory_pressure", "1 while the host is short of memory.");
     pressure.set(is_short.into());
     now.add_ledger(&monitor.0.ledger.health());
     let mut families = monitor.0.requests.gather(caller.sees_only());
@@ -131,9 +133,9 @@ pub async fn serve(
 
 /// A registry, with constructors that register each metric.
 #[derive(Default)]
-struct Set(Registry);
+struct MetricSet(Registry);
 
-impl Set {
+impl MetricSet {
     fn add_vms(&self, vms: &[Status]) {
         let state = self.gauge("vm_state", "1 for the state of each VM.", &["vm", "state"]);
         let active = self.gauge("vm_active_requests", "Being answered.", &["vm"]);
@@ -183,34 +185,34 @@ impl Set {
     }
 
     fn add_ledger(&self, health: &Health) {
-        let up = self.single("ledger_up", "0 while the ledger cannot be written.");
+        let up = self.plain_gauge("ledger_up", "0 while the ledger cannot be written.");
         up.set(u8::from(health.error.is_none()).into());
-        let waiting = self.single("ledger_waiting_requests", "Not in the ledger yet.");
+        let waiting = self.plain_gauge("ledger_waiting_requests", "Not in the ledger yet.");
         waiting.set(health.waiting as f64);
         let lost = options("ledger_lost_requests_total", "Never recorded.");
-        self.keep(Counter::with_opts(lost))
+        self.register(Counter::with_opts(lost))
             .inc_by(health.lost as f64);
     }
 
     /// A gauge without labels.
-    fn single(&self, name: &str, help: &str) -> Gauge {
-        self.keep(Gauge::with_opts(options(name, help)))
+    fn plain_gauge(&self, name: &str, help: &str) -> Gauge {
+        self.register(Gauge::with_opts(options(name, help)))
     }
 
     fn counter(&self, name: &str, help: &str, labels: &[&str]) -> CounterVec {
-        self.keep(CounterVec::new(options(name, help), labels))
+        self.register(CounterVec::new(options(name, help), labels))
     }
 
     fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
-        self.keep(GaugeVec::new(options(name, help), labels))
+        self.register(GaugeVec::new(options(name, help), labels))
     }
 
-    fn times(&self, name: &str, help: &str, labels: &[&str]) -> HistogramVec {
+    fn histogram(&self, name: &str, help: &str, labels: &[&str]) -> HistogramVec {
         let options = HistogramOpts::from(options(name, help)).buckets(SECONDS.into());
-        self.keep(HistogramVec::new(options, labels))
+        self.register(HistogramVec::new(options, labels))
     }
 
-    fn keep<M: Collector + Clone + 'static>(&self, metric: prometheus::Result<M>) -> M {
+    fn register<M: Collector + Clone + 'static>(&self, metric: prometheus::Result<M>) -> M {
         metric
             .and_then(|metric| self.0.register(Box::new(metric.clone())).map(|()| metric))
             .expect("the names are fixed, valid and distinct")

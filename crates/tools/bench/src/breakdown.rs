@@ -7,9 +7,9 @@ use crate::stats::median;
 
 /// Two readings of a device's meter, and so its work between them.
 #[derive(Clone, Copy)]
-pub struct Interval(pub Meter, pub Meter);
+pub struct MeterInterval(pub Meter, pub Meter);
 
-impl Interval {
+impl MeterInterval {
     /// The bytes read, without the share of wrong speculation, which native does not run.
     pub fn bytes_read(self) -> f64 {
         self.count(|m| m.bytes_read) * self.steps() / self.count(|m| m.graphs_run).max(1.0)
@@ -51,7 +51,7 @@ pub struct Breakdown {
 
 impl Breakdown {
     /// The breakdown of an interval. `None` if no graph ran.
-    pub(crate) fn of(interval: Interval) -> Option<Self> {
+    pub(crate) fn of(interval: MeterInterval) -> Option<Self> {
         let delta = |counter| interval.count(counter);
         let (graphs, requests) = (interval.steps(), delta(|m| m.requests));
         if graphs == 0.0 || requests == 0.0 {
@@ -122,13 +122,13 @@ mod tests {
     #[test]
     fn a_step_is_the_same_wherever_the_first_reading_falls() {
         for first in [meter(1, 1), meter(2, 1)] {
-            let step = Breakdown::of(Interval(first, meter(6, 6))).unwrap();
+            let step = Breakdown::of(MeterInterval(first, meter(6, 6))).unwrap();
             assert_eq!(
                 [step.device_ms, step.guest_ms, step.outside_device_ms],
                 [7.0, 2.0, 3.0]
             );
             assert_eq!(step.checking_share, 0.1);
         }
-        assert!(Breakdown::of(Interval(meter(6, 6), meter(6, 6))).is_none());
+        assert!(Breakdown::of(MeterInterval(meter(6, 6), meter(6, 6))).is_none());
     }
 }

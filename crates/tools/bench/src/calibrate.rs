@@ -16,7 +16,7 @@ pub fn store(report: &Report, sides: [Option<&Local>; 2]) -> Result<(), Error> {
     let Some(decode) = report.speeds.decode.as_ref().filter(|_| is_plain) else {
         return Ok(());
     };
-    let card = report.conditions.card.as_ref();
+    let gpu = report.conditions.gpu.as_ref();
     let outside = report.breakdown.map_or(0.0, |step| step.outside_device_ms);
     let seen = [(decode.native_tok_s, 0.0), (Some(decode.vm_tok_s), outside)];
     for (local, (tok_s, fixed_ms)) in sides.into_iter().zip(seen) {
@@ -27,8 +27,8 @@ pub fn store(report: &Report, sides: [Option<&Local>; 2]) -> Result<(), Error> {
             continue;
         };
         let observation = Observation {
-            hardware: card.map_or_else(cpu_name, |card| card.name.clone()),
-            is_cpu: card.is_none(),
+            hardware: gpu.map_or_else(cpu_name, |gpu| gpu.name.clone()),
+            is_cpu: gpu.is_none(),
             model: local.model.name.clone(),
             bandwidth: report.bandwidth.probe.bytes_per_s,
             depth: work.depth + work.tokens / 2,

@@ -28,7 +28,7 @@ fn compare_results(native: &Results, vm: &Results) -> Result<Speeds, Error> {
     let mut notes = Vec::new();
     let mut part = |name, native: &Option<Test>, vm: &Option<Test>| match (native, vm) {
         (Some(native), Some(vm)) => match native.difference(vm) {
-            Some(field) => Err(Error::Unlike {
+            Some(field) => Err(Error::SettingsDiffer {
                 native: native.show(field),
                 vm: vm.show(field),
                 field: quote(field),
@@ -89,7 +89,7 @@ impl Results {
             let (prompt, generated) = count("n_prompt")
                 .zip(count("n_gen"))
                 .ok_or("has a test without counts in n_prompt and n_gen")?;
-            let (name, place) = match (prompt > 0.0, generated > 0.0) {
+            let (name, entry) = match (prompt > 0.0, generated > 0.0) {
                 (false, true) => ("decode", &mut results.decode),
                 (true, false) => ("prompt", &mut results.prompt),
                 _ => continue,
@@ -98,9 +98,9 @@ impl Results {
                 "has a {name} test whose samples are not all positive numbers"
             ))?;
             let test = Test { fields, speeds };
-            match place {
-                None => *place = Some(test),
-                Some(earlier) => earlier.absorb(test).map_err(|field| {
+            match entry {
+                None => *entry = Some(test),
+                Some(earlier) => earlier.merge(test).map_err(|field| {
                     format!("has several {name} tests, which differ in {field}, and only one can be compared")
                 })?,
             }
@@ -129,7 +129,7 @@ impl Test {
     }
 
     /// Takes the samples of a repeated run, or else names the setting that it changed.
-    fn absorb(&mut self, other: Self) -> Result<(), String> {
+    fn merge(&mut self, other: Self) -> Result<(), String> {
         if let Some(field) = self.difference(&other) {
             return Err(quote(field));
         }

@@ -57,7 +57,7 @@ pub enum Error {
     #[error(
         "the runs are not alike: {field} is {native} for native and {vm} for the VM; run both with the same build, model and flags"
     )]
-    Unlike {
+    SettingsDiffer {
         field: String,
         native: String,
         vm: String,

@@ -10,11 +10,11 @@ use home::{DriverKind, Settings, Target};
 use models::Model;
 use plan::{ModelProfile, Setup};
 use scheduler::Scheduler;
-use synthetic::Shape;
+use synthetic::ModelShape;
 use vmm::blocking;
 
 use crate::samples::SideInfo;
-use crate::side::{Request, Servers, Side};
+use crate::side::{Request, Server, Servers};
 use crate::{Error, system};
 
 /// A model that has been prepared on this host, and the fleet that runs its clones.
@@ -25,12 +25,12 @@ pub struct Local {
     pub(crate) model: Model,
     pub(crate) settings: Settings,
     /// The shape that the model was generated from, if it is synthetic.
-    pub(crate) synthetic: Option<Shape>,
+    pub(crate) synthetic: Option<ModelShape>,
 }
 
 /// How a side's servers start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
+pub enum StartMode {
     /// The servers neither resume from a snapshot nor save one.
     Cold,
     Warm,
@@ -40,7 +40,7 @@ pub enum Start {
 
 /// A side's servers. Dropping it stops them.
 #[derive(Debug)]
-pub struct Running {
+pub struct RunningServers {
     pub servers: Servers,
     _clones: Vec<VmClone>,
 }
@@ -62,7 +62,7 @@ pub fn native_settings(settings: Settings) -> Settings {
 }
 
 impl Local {
-    pub fn new(gateway: &Gateway, target: Target, synthetic: Option<Shape>) -> Self {
+    pub fn new(gateway: &Gateway, target: Target, synthetic: Option<ModelShape>) -> Self {
         let (fleet, client) = (Arc::clone(gateway.fleet()), gateway.client().clone());
         Self {
             fleet,
@@ -94,11 +94,11 @@ impl Local {
     }
 
     /// Starts `count` servers that can work at once.
-    pub(crate) async fn start(&self, count: u16, how: Start) -> Result<Running, Error> {
+    pub(crate) async fn start(&self, count: u16, how: StartMode) -> Result<RunningServers, Error> {
         let target = Target::new(self.model.clone(), self.settings.clone());
-        let reserved_cores = u16::from(how == Start::BesideReservedCore);
+        let reserved_cores = u16::from(how == StartMode::BesideReservedCore);
         let options = CloneOptions {
-            is_cold: how == Start::Cold,
+            is_cold: how == StartMode::Cold,
             // Each side has its own scheduler, so that it pays nothing for the other sides' being up.
             scheduler: Some(Scheduler::new(reserved_cores, None)),
         };
@@ -115,21 +115,24 @@ impl Local {
         let mut servers = Vec::new();
         for clone in &clones {
             clone.ready().await?;
-            servers.push(Side::Ours {
+            servers.push(Server::Ours {
                 client: self.client.clone(),
                 name: clone.id(),
             });
         }
-        Ok(Running {
+        Ok(RunningServers {
             servers: servers.into(),
             _clones: clones,
         })
     }
 
     /// Starts one server from nothing. The time that this takes goes into `side_info`.
-    pub(crate) async fn start_cold(&self, side_info: &mut SideInfo) -> Result<Running, Error> {
+    pub(crate) async fn start_cold(
+        &self,
+        side_info: &mut SideInfo,
+    ) -> Result<RunningServers, Error> {
         let start = Instant::now();
-        let running = self.start(1, Start::Cold).await?;
+        let running = self.start(1, StartMode::Cold).await?;
         side_info.cold_start_s = Some(start.elapsed().as_secs_f64());
         Ok(running)
     }
@@ -139,21 +142,21 @@ impl Local {
     pub(crate) async fn warm_up(&self, vms: u16) -> Result<SideInfo, Error> {
         tracing::info!("Starting the {} side", self.settings.driver);
         if vms == 1 {
-            return self.measure_memory(1, Start::Cold).await;
+            return self.measure_memory(1, StartMode::Cold).await;
         }
         // This leaves a boot snapshot, so that the later starts are all alike.
         if self.settings.driver == DriverKind::Qemu {
-            self.start(1, Start::Warm).await?;
+            self.start(1, StartMode::Warm).await?;
         }
-        let one = self.measure_memory(1, Start::Warm).await?;
-        let all = self.measure_memory(vms, Start::Warm).await?;
+        let one = self.measure_memory(1, StartMode::Warm).await?;
+        let all = self.measure_memory(vms, StartMode::Warm).await?;
         Ok(SideInfo {
             one_server_bytes: one.host_memory_bytes,
             ..all
         })
     }
 
-    async fn measure_memory(&self, count: u16, how: Start) -> Result<SideInfo, Error> {
+    async fn measure_memory(&self, count: u16, how: StartMode) -> Result<SideInfo, Error> {
         let running = self.start(count, how).await?;
         let servers = running.servers.clone();
         blocking(move || {

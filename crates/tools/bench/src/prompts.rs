@@ -1,7 +1,6 @@
 //! Prompts of a given number of tokens, for a server whose tokenizer we do not have.
 
 use serde_json::{Value, json};
-
 use synthetic::WORDS;
 
 use crate::Error;
@@ -46,10 +45,10 @@ impl Prompts {
 /// A text of `words` words. The first words spell `variant`. The rest go through all the words in turn.
 fn text(words: usize, variant: u32, ending: &str) -> String {
     let mut digits = variant as usize;
-    let word = |place| {
+    let word = |position| {
         let digit = digits % WORDS.len();
         digits /= WORDS.len();
-        WORDS[(place + digit) % WORDS.len()]
+        WORDS[(position + digit) % WORDS.len()]
     };
     (0..words).map(word).collect::<Vec<_>>().join(" ") + ending
 }

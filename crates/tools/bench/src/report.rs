@@ -1,18 +1,18 @@
 //! The report that is computed from the samples. These types are the JSON that `bench` prints.
 
+use bandwidth::Probe;
 use control::Kernels;
 use home::DriverKind;
 use serde::Serialize;
+use synthetic::Identity;
 use vmm::Accel;
 
 use crate::breakdown::Breakdown;
 use crate::rounds::missed_cache;
 use crate::samples::{Decode, FirstToken, Samples, SideInfo, Sides};
-use crate::several::Several;
+use crate::several::MultiVm;
 use crate::stats::{Comparison, median};
 use crate::{Error, Workload, system};
-use bandwidth::Probe;
-use synthetic::Identity;
 
 /// The speeds: the whole report of `bench compare`, and the first part of the report of `bench`.
 #[derive(Debug, Serialize)]
@@ -67,7 +67,7 @@ pub struct Report {
     /// The median decode speed of each server.
     pub each_tok_s: Sides<Vec<f64>>,
     /// The results of `--vms N`. `None` with one VM.
-    pub several: Option<Several>,
+    pub several: Option<MultiVm>,
     /// Whether all servers of both sides wrote the same greedy text.
     pub greedy_equal: Option<bool>,
     pub first_token_ms: Sides<Option<f64>>,
@@ -76,7 +76,8 @@ pub struct Report {
     pub guest_memory_bytes: Option<u64>,
     pub breakdown: Option<Breakdown>,
     /// The share of speculative graphs that were accepted.
-    pub guesses_kept: Option<f64>,
+    #[serde(rename = "guesses_kept")]
+    pub acceptance_rate: Option<f64>,
     pub gateway_ms_per_token: Sides<Option<f64>>,
     pub bandwidth: Bandwidth,
     pub conditions: Conditions,
@@ -95,7 +96,7 @@ pub struct Bandwidth {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Card {
+pub struct GpuSummary {
     pub name: String,
     pub memory_bytes: u64,
 }
@@ -111,7 +112,8 @@ pub struct Conditions {
     pub quantization: Option<String>,
     pub url: Option<String>,
     pub url_model: Option<String>,
-    pub card: Option<Card>,
+    #[serde(rename = "card")]
+    pub gpu: Option<GpuSummary>,
     pub cpu: Option<String>,
     pub cores: usize,
     pub memory_bytes: Option<u64>,
@@ -162,7 +164,7 @@ impl Report {
         );
         speeds
             .warnings
-            .extend(doubts(&samples, &conditions.workload));
+            .extend(workload_warnings(&samples, &conditions.workload));
 
         let decode = &samples.decode;
         let steps: Vec<_> = decode.vm.iter().filter_map(|it| it.breakdown).collect();
@@ -183,7 +185,7 @@ impl Report {
             cold_start_s: side_infos.map(|side| side.cold_start_s),
             host_memory_bytes: side_infos.map(|side| side.host_memory_bytes),
             guest_memory_bytes: side_infos.vm.guest_memory_bytes,
-            guesses_kept: decode.medians(|sample| sample.guesses_kept).vm,
+            acceptance_rate: decode.medians(|sample| sample.acceptance_rate).vm,
             breakdown: Breakdown::median(&steps),
             gateway_ms_per_token: decode.medians(|sample| sample.gateway_ms_per_token),
             bandwidth: Bandwidth {
@@ -203,7 +205,7 @@ fn was_computed(sample: &FirstToken) -> bool {
 }
 
 /// Warnings of the ways in which the servers did other work than they were asked for.
-fn doubts(samples: &Samples, workload: &Workload) -> impl Iterator<Item = String> {
+fn workload_warnings(samples: &Samples, workload: &Workload) -> impl Iterator<Item = String> {
     let (decode, first_token, prompt) = (&samples.decode, &samples.first_token, &samples.prompt);
     let streams = u64::from(workload.clients) * u64::from(workload.vms);
     let wanted = u64::from(workload.tokens.saturating_sub(1)) * streams;

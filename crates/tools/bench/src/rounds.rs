@@ -5,12 +5,13 @@
 use std::thread;
 use std::time::Duration;
 
-use crate::sampler::Sampler;
+use vmm::blocking;
+
+use crate::sampler::SideSampler;
 use crate::samples::{Samples, Sides};
 use crate::side::Servers;
 use crate::system::GatewayThreads;
 use crate::{Error, Workload};
-use vmm::blocking;
 
 /// The pause before a sample. ggml's threads spin for a while after their work, on the cores that the
 /// other side needs.
@@ -22,7 +23,7 @@ const MAX_RECOMPUTED: u32 = 8;
 
 /// The sides that are sampled. A side without servers takes no part.
 #[derive(Debug, Default)]
-pub struct Contenders {
+pub struct Participants {
     pub native: Servers,
     pub vm: Servers,
     /// The two baselines for several VMs, which only decode. `batched` has the clients of all the VMs.
@@ -35,7 +36,7 @@ pub fn missed_cache(prompt_tokens: u32, cached_tokens: Option<u32>) -> bool {
     cached_tokens.is_some_and(|cached| prompt_tokens.saturating_sub(cached) > MAX_RECOMPUTED)
 }
 
-impl Contenders {
+impl Participants {
     /// Takes all samples. It must be called on the gateway's runtime.
     pub async fn sample(self, workload: Workload) -> Result<Samples, Error> {
         let gateway = GatewayThreads::find();
@@ -49,21 +50,21 @@ impl Contenders {
         };
         // In this order, the VMs are next to both sides that they are chiefly compared with.
         let samplers = [
-            Sampler::new(&self.native, workload, gateway)?,
-            Sampler::new(&self.vm, workload, gateway)?,
-            Sampler::new(&self.one_vm, workload, gateway)?,
-            Sampler::new(&self.batched, in_one, gateway)?,
+            SideSampler::new(&self.native, workload, gateway)?,
+            SideSampler::new(&self.vm, workload, gateway)?,
+            SideSampler::new(&self.one_vm, workload, gateway)?,
+            SideSampler::new(&self.batched, in_one, gateway)?,
         ];
         let all = samplers.each_ref().map(Option::as_ref);
         let (sides, rounds) = ([all[0], all[1]], workload.rounds);
-        let greedy = |side: Option<&Sampler>| side.map_or(Ok(Vec::new()), Sampler::greedy);
+        let greedy = |side: Option<&SideSampler>| side.map_or(Ok(Vec::new()), SideSampler::greedy);
         let greedy = [greedy(sides[0])?, greedy(sides[1])?].into();
         let [native, vm, one_vm, batched] =
             alternate("Decode", all, rounds, |side, _| side.decode())?;
         let first_token = alternate("First token", sides, rounds, |side, _| side.first_token())?;
         let prompt = match workload.prompt_tokens {
             0 => Sides::default(),
-            _ => alternate("Prompt", sides, rounds, Sampler::prompt)?.into(),
+            _ => alternate("Prompt", sides, rounds, SideSampler::prompt)?.into(),
         };
         Ok(Samples {
             decode: Sides { native, vm },

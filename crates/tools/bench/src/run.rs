@@ -1,19 +1,19 @@
 //! A whole run: notes the conditions, starts the sides, and has them sampled.
 
+use bandwidth::Probe;
 use control::GpuInfo;
 use home::DriverKind;
 use plan::Memory;
-use synthetic::Shape;
+use synthetic::ModelShape;
+use vmm::blocking;
 use vmm::gpu::{Effort, Hardware};
 
 use crate::completion::quote;
-use crate::report::{Card, Conditions, Report};
-use crate::rounds::Contenders;
+use crate::report::{Conditions, GpuSummary, Report};
+use crate::rounds::Participants;
 use crate::samples::{SideInfo, Sides};
-use crate::side::{Request, Servers, Side};
+use crate::side::{Request, Server, Servers};
 use crate::{Error, Local, Remote, Workload, calibrate, several, side, system};
-use bandwidth::Probe;
-use vmm::blocking;
 
 /// The server that is compared with native.
 #[derive(Debug)]
@@ -40,27 +40,27 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
         if let Some(local) = local {
             local.describe(&mut conditions)?;
             gpu_info = local.gpu_info()?;
-            if let Some(card) = &gpu_info {
+            if let Some(gpu) = &gpu_info {
                 let mut up = vec![(local.clone(), servers)];
                 if workload.vms > 1 {
                     up.extend([(local.batched(workload.vms), 1), (local, 1)]);
                 }
-                check_gpu_holds(card, &up)?;
+                check_gpu_holds(gpu, &up)?;
             }
         }
         let remote = remote
-            .map(|remote| reach(remote, &mut conditions))
+            .map(|remote| check_endpoint(remote, &mut conditions))
             .transpose()?;
-        let probe = match gpu_info.as_ref().and_then(|card| card.bytes_per_s) {
+        let probe = match gpu_info.as_ref().and_then(|gpu| gpu.bytes_per_s) {
             Some(bytes_per_s) => Probe {
                 bytes_per_s,
                 ..Probe::default()
             },
             None => bandwidth::measure()?,
         };
-        conditions.card = gpu_info.map(|card| Card {
-            name: card.name,
-            memory_bytes: card.total_bytes,
+        conditions.gpu = gpu_info.map(|gpu| GpuSummary {
+            name: gpu.name,
+            memory_bytes: gpu.total_bytes,
         });
         Ok::<_, Error>((conditions, remote, probe))
     })
@@ -76,7 +76,7 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
 /// One server on each side. `remote` takes the place of the second of `locals`.
 async fn one_each(
     locals: [Option<Local>; 2],
-    remote: Option<Side>,
+    remote: Option<Server>,
     probe: Probe,
     conditions: Conditions,
 ) -> Result<Report, Error> {
@@ -95,12 +95,12 @@ async fn one_each(
         up.push(running);
     }
     let [native, vm] = sides;
-    let contenders = Contenders {
+    let participants = Participants {
         native,
         vm,
-        ..Contenders::default()
+        ..Participants::default()
     };
-    let samples = contenders.sample(conditions.workload).await?;
+    let samples = participants.sample(conditions.workload).await?;
     let mut report = Report::new(samples, &Sides::from(side_infos), probe, conditions);
     if let Err(cause) = calibrate::store(&report, locals.each_ref().map(Option::as_ref)) {
         let warning = format!("`plan` will not learn from this run: {cause}");
@@ -110,7 +110,7 @@ async fn one_each(
 }
 
 /// Fails before anything slow is done if the endpoint will not answer.
-fn reach(mut remote: Remote, conditions: &mut Conditions) -> Result<Side, Error> {
+fn check_endpoint(mut remote: Remote, conditions: &mut Conditions) -> Result<Server, Error> {
     side::block_on(async {
         remote.find_model().await;
         Ok(())
@@ -118,14 +118,14 @@ fn reach(mut remote: Remote, conditions: &mut Conditions) -> Result<Side, Error>
     conditions.url = Some(remote.url.clone());
     conditions.url_model = remote.model.as_deref().map(quote);
     conditions.driver = None;
-    let side = Side::Remote(remote);
+    let side = Server::Remote(remote);
     side.complete(Request::one_token("Hello"))?;
     Ok(side)
 }
 
 /// Fails unless the GPU holds all servers. The last server would otherwise get part of the GPU, and the
 /// sides would not be alike. `up` has each kind of server, with its count.
-fn check_gpu_holds(card: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
+fn check_gpu_holds(gpu: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
     let (mut servers, mut needed) = (0, 0_u64);
     for (local, count) in up {
         let (profile, setup) = local.to_native().plan_inputs()?;
@@ -133,11 +133,11 @@ fn check_gpu_holds(card: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
         servers += *count;
         needed = needed.saturating_add(memory.card_bytes.unwrap_or(0));
     }
-    if needed > card.total_bytes {
+    if needed > gpu.total_bytes {
         return Err(Error::GpuTooSmall {
             servers,
             needed,
-            total: card.total_bytes,
+            total: gpu.total_bytes,
         });
     }
     Ok(())
@@ -149,7 +149,7 @@ impl Local {
         let ctx = settings.ctx(model.header()?.context_length());
         conditions.workload.check_fits(ctx)?;
         conditions.model = Some(model.name.clone());
-        conditions.synthetic = self.synthetic.as_ref().map(Shape::identity);
+        conditions.synthetic = self.synthetic.as_ref().map(ModelShape::identity);
         if self.synthetic.is_none() {
             conditions.model_sha256 = Some(files::sha256(&model.path)?);
         }
@@ -172,6 +172,6 @@ impl Local {
         let (home, settings) = (self.fleet.home(), &self.settings);
         let engine = vmm::engine(home, settings.engine.as_deref())?;
         let hardware = Hardware::find(home, &engine, settings.device, Effort::Measure)?;
-        Ok(hardware.gpu().map(|card| card.info.clone()))
+        Ok(hardware.gpu().map(|gpu| gpu.info.clone()))
     }
 }

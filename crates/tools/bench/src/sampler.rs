@@ -4,18 +4,18 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use crate::breakdown::{Breakdown, Interval};
+use crate::breakdown::{Breakdown, MeterInterval};
 use crate::completion::Completion;
 use crate::prompts::Prompts;
 use crate::samples::{Decode, FirstToken, Prompt};
-use crate::side::{Request, Side};
+use crate::side::{Request, Server};
 use crate::system::GatewayThreads;
 use crate::{Error, Workload};
 
-pub struct Sampler<'a> {
-    servers: &'a [Side],
+pub struct SideSampler<'a> {
+    servers: &'a [Server],
     /// The first server. Figures that are not totals are read from it.
-    side: &'a Side,
+    first_server: &'a Server,
     workload: Workload,
     gateway: &'a GatewayThreads,
     prompts: Prompts,
@@ -25,21 +25,26 @@ pub struct Sampler<'a> {
     salt: u32,
 }
 
-impl<'a> Sampler<'a> {
+impl<'a> SideSampler<'a> {
     /// A sampler of one side. `None` if there are no servers.
     pub fn new(
-        servers: &'a [Side],
+        servers: &'a [Server],
         workload: Workload,
         gateway: &'a GatewayThreads,
     ) -> Result<Option<Self>, Error> {
-        let Some(side) = servers.first() else {
+        let Some(first_server) = servers.first() else {
             return Ok(None);
         };
-        let count = |text: &str| Ok(side.complete(Request::one_token(text))?.usage.prompt_tokens);
+        let count = |text: &str| {
+            Ok(first_server
+                .complete(Request::one_token(text))?
+                .usage
+                .prompt_tokens)
+        };
         let prompts = Prompts::calibrate(workload.schema, count)?;
         Ok(Some(Self {
             servers,
-            side,
+            first_server,
             workload,
             gateway,
             context: prompts.of(workload.depth, 0),
@@ -50,7 +55,7 @@ impl<'a> Sampler<'a> {
 
     /// The text that each server writes when it always takes the likeliest token. Empty for a remote.
     pub fn greedy(&self) -> Result<Vec<String>, Error> {
-        if !self.side.is_ours() {
+        if !self.first_server.is_ours() {
             return Ok(Vec::new());
         }
         let prompt = self.prompts.of(0, 0);
@@ -68,15 +73,17 @@ impl<'a> Sampler<'a> {
     }
 
     pub fn decode(&self) -> Result<Decode, Error> {
-        let before = self.side.status()?.device;
+        let before = self.first_server.status()?.device;
         // Asking for the meter is work for the gateway, so its clock is read inside of that.
         let (answers, (first, cpu_first)) =
-            self.stream_all(|| Ok((self.side.status()?.device, self.gateway.cpu_time())))?;
-        let (cpu_last, last) = (self.gateway.cpu_time(), self.side.status()?.device);
+            self.stream_all(|| Ok((self.first_server.status()?.device, self.gateway.cpu_time())))?;
+        let (cpu_last, last) = (self.gateway.cpu_time(), self.first_server.status()?.device);
 
         let wanted = self.workload.tokens;
         let counts = || answers.iter().map(|answer| answer.usage.completion_tokens);
-        if let Some(written) = counts().find(|&written| self.side.is_ours() && written < wanted) {
+        if let Some(written) =
+            counts().find(|&written| self.first_server.is_ours() && written < wanted)
+        {
             return Err(Error::EndedEarly { written, wanted });
         }
         let (tokens, seconds) = decoded(&answers)?;
@@ -84,10 +91,12 @@ impl<'a> Sampler<'a> {
         let each = answers
             .chunks(clients)
             .map(|answers| decoded(answers).map(|(tokens, seconds)| tokens as f64 / seconds));
-        let cpu = cpu_first.zip(cpu_last).filter(|_| self.side.is_ours());
+        let cpu = cpu_first
+            .zip(cpu_last)
+            .filter(|_| self.first_server.is_ours());
         // The bytes are those of whole requests, which no late reading can cut short.
         let written: f64 = counts().take(clients).map(f64::from).sum();
-        let since = |earlier: Option<_>| Some(Interval(earlier?, last?));
+        let since = |earlier: Option<_>| Some(MeterInterval(earlier?, last?));
         Ok(Decode {
             tok_s: tokens as f64 / seconds,
             each_tok_s: each.collect::<Result<_, _>>()?,
@@ -101,7 +110,7 @@ impl<'a> Sampler<'a> {
             gateway_ms_per_token: cpu
                 .map(|(first, last)| milliseconds(last.saturating_sub(first)) / tokens as f64),
             bytes_per_token: since(before).map(|whole| whole.bytes_read() / written),
-            guesses_kept: since(before).and_then(Interval::acceptance),
+            acceptance_rate: since(before).and_then(MeterInterval::acceptance),
             breakdown: since(first).and_then(Breakdown::of),
         })
     }
@@ -122,7 +131,7 @@ impl<'a> Sampler<'a> {
                     ..Request::decode(&self.context, self.workload, client)
                 };
                 let tell = move || _ = tell.as_ref().map(|tell| tell.send(()));
-                let stream = move || self.servers[server].complete_and_tell(request, tell);
+                let stream = move || self.servers[server].complete_and_notify(request, tell);
                 thread::Builder::new().spawn_scoped(scope, stream)
             };
             let clients = (0..self.servers.len())
@@ -138,7 +147,7 @@ impl<'a> Sampler<'a> {
     }
 
     pub fn first_token(&self) -> Result<FirstToken, Error> {
-        let answer = self.side.complete(Request {
+        let answer = self.first_server.complete(Request {
             schema: self.workload.schema,
             ..Request::one_token(&self.context)
         })?;
@@ -152,7 +161,7 @@ impl<'a> Sampler<'a> {
     pub fn prompt(&self, round: u32) -> Result<Prompt, Error> {
         // A remote cannot be told to forget, so it gets new text. Our servers get the same text each
         // time, or native would be charged for copying the last prompt's state to its cache in RAM.
-        let is_ours = self.side.is_ours();
+        let is_ours = self.first_server.is_ours();
         let variant = if is_ours { 0 } else { self.salt + round };
         let text = self.prompts.of(self.workload.prompt_tokens, variant);
         let answers = self.ask_all(Request {

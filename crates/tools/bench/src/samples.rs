@@ -9,7 +9,7 @@ use crate::breakdown::Breakdown;
 use crate::stats::median;
 
 /// The least depth that is assumed, which is more than the shortest prompt takes.
-const LEAST_DEPTH: u32 = 16;
+const MIN_DEPTH: u32 = 16;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Workload {
@@ -30,7 +30,7 @@ pub struct Workload {
 
 impl Workload {
     pub(crate) fn check_fits(&self, ctx: u32) -> Result<(), Error> {
-        let decode = u64::from(self.depth.max(LEAST_DEPTH)) + u64::from(self.tokens);
+        let decode = u64::from(self.depth.max(MIN_DEPTH)) + u64::from(self.tokens);
         let needed = decode.max(self.prompt_tokens.into()) + 1;
         if needed > u64::from(ctx) {
             return Err(Error::Context { needed, ctx });
@@ -97,7 +97,8 @@ pub struct Decode {
     pub cached_tokens: Option<u32>,
     pub gateway_ms_per_token: Option<f64>,
     pub bytes_per_token: Option<f64>,
-    pub guesses_kept: Option<f64>,
+    #[serde(rename = "guesses_kept")]
+    pub acceptance_rate: Option<f64>,
     pub breakdown: Option<Breakdown>,
 }
 

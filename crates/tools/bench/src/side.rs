@@ -15,10 +15,10 @@ const TIMEOUT: Duration = Duration::from_secs(3 * 3600);
 const SEED: u32 = 1;
 
 /// The servers of one side, which work at once.
-pub type Servers = Arc<[Side]>;
+pub type Servers = Arc<[Server]>;
 
 #[derive(Debug)]
-pub enum Side {
+pub enum Server {
     /// A clone in this process's fleet.
     Ours {
         client: Client,
@@ -61,17 +61,17 @@ impl<'a> Request<'a> {
     }
 }
 
-impl Side {
+impl Server {
     pub fn is_ours(&self) -> bool {
         matches!(self, Self::Ours { .. })
     }
 
     pub fn complete(&self, request: Request<'_>) -> Result<Completion, Error> {
-        self.complete_and_tell(request, || {})
+        self.complete_and_notify(request, || {})
     }
 
     /// Runs a request, and calls `on_first_token` once the first token has been timed.
-    pub fn complete_and_tell(
+    pub fn complete_and_notify(
         &self,
         request: Request<'_>,
         on_first_token: impl Fn(),

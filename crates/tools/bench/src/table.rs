@@ -129,7 +129,7 @@ impl Report {
             .row("guest memory", [None, self.guest_memory_bytes.map(mib)])
             .sides("gateway CPU per token", self.gateway_ms_per_token, fine_ms)
             .sides("read bandwidth used", used, percent)
-            .row("guesses kept", [None, self.guesses_kept.map(percent)])
+            .row("guesses kept", [None, self.acceptance_rate.map(percent)])
             .row("greedy text", [None, self.greedy_equal.map(text)])
     }
 
@@ -155,10 +155,10 @@ impl Report {
         let named =
             |name: &str, value: Option<String>| value.map(|value| format!("{name} {value}"));
         let gib = |bytes: u64| format!("{:.1} GiB", bytes as f64 / MIB / 1024.0);
-        let card = c
-            .card
+        let gpu = c
+            .gpu
             .as_ref()
-            .map(|card| format!("{}, {}", card.name, gib(card.memory_bytes)));
+            .map(|gpu| format!("{}, {}", gpu.name, gib(gpu.memory_bytes)));
         let hardware = [
             c.cpu.clone(),
             Some(format!("{} cores", c.cores)),
@@ -215,7 +215,7 @@ impl Report {
             .row("SHA-256", [c.model_sha256.clone()])
             .row("engine", [named("llama.cpp", c.engine_commit.clone())])
             .row("driver", [list(driver)])
-            .row("card", [card])
+            .row("card", [gpu])
             .row("hardware", [list(hardware)])
             .row("read bandwidth", [list(bandwidth)])
             .row("kernel", [Some(c.kernel.clone())])

@@ -15,9 +15,9 @@ use vmm::drivers::qemu::Board;
 use vmm::gpu::{Effort, Hardware};
 
 /// The memory that is enough to run the default model.
-const LEAST_MEMORY: u64 = 1_000_000_000;
+const MIN_MEMORY: u64 = 1_000_000_000;
 /// The disk space that is enough to build the engine, or to pull and convert a small model.
-const LEAST_DISK: u64 = 2_000_000_000;
+const MIN_DISK: u64 = 2_000_000_000;
 
 const NVCC: Tool = Tool {
     program: "nvcc",
@@ -46,7 +46,7 @@ impl Check {
         [self.name, ok, &self.detail].map(String::from)
     }
 
-    fn found(name: &'static str, detail: impl ToString) -> Self {
+    fn pass(name: &'static str, detail: impl ToString) -> Self {
         Self {
             name,
             ok: true,
@@ -55,11 +55,11 @@ impl Check {
         }
     }
 
-    fn gap(name: &'static str, detail: impl ToString, fix: Option<&str>) -> Self {
+    fn fail(name: &'static str, detail: impl ToString, fix: Option<&str>) -> Self {
         Self {
             ok: false,
             fix: fix.map(Into::into),
-            ..Self::found(name, detail)
+            ..Self::pass(name, detail)
         }
     }
 }
@@ -78,11 +78,11 @@ pub fn check_host(home: &Home) -> Vec<Check> {
     let protections = jail::Protections::probe().report().into_iter();
     checks.extend(protections.map(|protection| Check {
         ok: protection.active,
-        ..Check::found(protection.name, protection.detail)
+        ..Check::pass(protection.name, protection.detail)
     }));
     if let Err(error) = Arch::HOST.check() {
         let fix = "rustup target add aarch64-unknown-linux-gnu";
-        checks.push(Check::gap("guest", error, Some(fix)));
+        checks.push(Check::fail("guest", error, Some(fix)));
     }
     if cfg!(target_os = "macos") || Installed::exists() {
         checks.extend([lume(), preference()]);
@@ -98,18 +98,18 @@ fn install(tools: &[Tool]) -> String {
 fn engine(home: &Home) -> Check {
     const BUILD: &str = "nearmetal internal engine";
     if let Some(engine) = Engine::cached(&home.cache) {
-        return Check::found("engine", engine.dir().display());
+        return Check::pass("engine", engine.dir().display());
     }
     let mut missing = engine::BUILD_TOOLS.to_vec();
     missing.retain(|tool| tool.find().is_err());
     if missing.is_empty() {
         let detail = "it is not built yet; the first `run` or `serve` builds it";
-        return Check::gap("engine", detail, Some(BUILD));
+        return Check::fail("engine", detail, Some(BUILD));
     }
     let names: Vec<_> = missing.iter().map(|tool| tool.program).collect();
     let detail = format!("it is not built, and its build needs {}", names.join(", "));
     let fix = format!("{} && {BUILD}", install(&missing));
-    Check::gap("engine", detail, Some(&fix))
+    Check::fail("engine", detail, Some(&fix))
 }
 
 fn qemu() -> Check {
@@ -117,11 +117,11 @@ fn qemu() -> Check {
     let fix = tool.install_command();
     if tool.find().is_err() {
         let detail = "it is not installed, so the default driver will not work";
-        return Check::gap("qemu", detail, Some(&fix));
+        return Check::fail("qemu", detail, Some(&fix));
     }
     match tool.lines(|qemu| qemu.arg("--version")) {
-        Ok(lines) => Check::found("qemu", lines.into_iter().next().unwrap_or_default()),
-        Err(broken) => Check::gap("qemu", broken, Some(&format!("{fix} --reinstall"))),
+        Ok(lines) => Check::pass("qemu", lines.into_iter().next().unwrap_or_default()),
+        Err(broken) => Check::fail("qemu", broken, Some(&format!("{fix} --reinstall"))),
     }
 }
 
@@ -129,11 +129,11 @@ fn accelerator() -> Check {
     let Err(reason) = accel::availability(Arch::HOST) else {
         let (_, name) = accel::HYPERVISOR;
         let detail = format!("{name} is there, and each start tries it first");
-        return Check::found("accelerator", detail);
+        return Check::pass("accelerator", detail);
     };
     let fix = kvm_fix(&engine::cpu_flags(), Path::new("/dev/kvm").exists());
     let detail = format!("guests are emulated, because {reason}");
-    Check::gap("accelerator", detail, fix)
+    Check::fail("accelerator", detail, fix)
 }
 
 /// The command that makes KVM available, if any. No command gives a CPU a flag that it lacks.
@@ -148,24 +148,24 @@ fn kvm_fix(cpu_flags: &str, has_device: bool) -> Option<&'static str> {
 
 fn lume() -> Check {
     match Installed::find() {
-        Ok(lume) if lume.can_disable_vnc => Check::found("lume", lume.version),
+        Ok(lume) if lume.can_disable_vnc => Check::pass("lume", lume.version),
         Ok(Installed { version, .. }) => {
             let detail = format!("{version} cannot turn a guest's VNC server off");
-            Check::gap("lume", detail, Some("brew upgrade lume"))
+            Check::fail("lume", detail, Some("brew upgrade lume"))
         }
-        Err(error) => Check::gap("lume", error, Some("brew install lume")),
+        Err(error) => Check::fail("lume", error, Some("brew install lume")),
     }
 }
 
 fn preference() -> Check {
     const NAME: &str = "macOS guests' GPU";
     if metal::is_unrestricted() {
-        return Check::found(NAME, "the host lets guests use all of the GPU's features");
+        return Check::pass(NAME, "the host lets guests use all of the GPU's features");
     }
     let detail = "the host holds guests to an old feature level, so they may decode at 5% of native. \
                   The preference that lifts this is undocumented and covers all your VMs, so it is \
                   yours to set, with them stopped; `defaults delete` undoes it";
-    Check::gap(NAME, detail, Some(&metal::unrestrict()))
+    Check::fail(NAME, detail, Some(&metal::unrestrict()))
 }
 
 fn gpu(home: &Home) -> Check {
@@ -174,18 +174,18 @@ fn gpu(home: &Home) -> Check {
             let (free, total) = (show(gpu.info.free_bytes), show(gpu.info.total_bytes));
             let (name, api) = (gpu.info.name, gpu.api);
             let detail = format!("{name} through {api}, with {free} of {total} free");
-            return Check::found("gpu", detail);
+            return Check::pass("gpu", detail);
         }
         Ok(Hardware::Cpu(reason)) => reason.unwrap_or("the engine is not built yet".into()),
         Err(error) => error.to_string(),
     };
     if GpuApi::NATIVE == GpuApi::Metal {
         let build = "nearmetal bench --synthetic 1b --device metal";
-        return Check::gap("gpu", reason, Some(build));
+        return Check::fail("gpu", reason, Some(build));
     }
     let has_driver = Path::new("/dev/nvidiactl").exists();
     if !has_driver && !has_nvidia_gpu() {
-        return Check::found("gpu", "none found; computing on the CPU");
+        return Check::pass("gpu", "none found; computing on the CPU");
     }
     let has_compiler = Path::new("/usr/local/cuda/bin/nvcc").exists() || NVCC.find().is_ok();
     let build = "nearmetal bench --synthetic 1b --device cuda";
@@ -194,7 +194,7 @@ fn gpu(home: &Home) -> Check {
         (true, false) => format!("{} && {build}", install(&[NVCC])),
         (true, true) => build.into(),
     };
-    Check::gap("gpu", reason, Some(&fix))
+    Check::fail("gpu", reason, Some(&fix))
 }
 
 /// Whether the PCI bus has an NVIDIA GPU. The bus lists a GPU even without a driver.
@@ -207,23 +207,23 @@ fn has_nvidia_gpu() -> bool {
 }
 
 fn memory() -> Check {
-    let Some(room) = HostMemory::here() else {
+    let Some(memory) = HostMemory::here() else {
         let fix = "sudo mount -t proc proc /proc";
-        return Check::gap("memory", "/proc/meminfo cannot be read", Some(fix));
+        return Check::fail("memory", "/proc/meminfo cannot be read", Some(fix));
     };
-    let whose = if room.is_cgroup {
+    let whose = if memory.is_cgroup {
         "this cgroup's"
     } else {
         "the host's"
     };
-    let (free, total) = (show(room.free()), show(room.total_bytes));
+    let (free, total) = (show(memory.free()), show(memory.total_bytes));
     let detail = format!("VMs may take {free} more, which brings {whose} {total} to 90%");
-    if room.free() >= LEAST_MEMORY {
-        return Check::found("memory", detail);
+    if memory.free() >= MIN_MEMORY {
+        return Check::pass("memory", detail);
     }
     let detail = format!("{detail}; end what takes most, or raise the limit");
     let fix = "ps -eo rss,pid,comm --sort=-rss | head";
-    Check::gap("memory", detail, Some(fix))
+    Check::fail("memory", detail, Some(fix))
 }
 
 /// The bytes that we may write in `dir`, which need not exist yet. It is an error if we may not.
@@ -235,17 +235,17 @@ fn free_disk(dir: &Path) -> std::io::Result<u64> {
 }
 
 fn disk(name: &'static str, dir: &Path, variable: &str) -> Check {
-    let place = dir.display();
-    match free_disk(dir).map(|free| (free >= LEAST_DISK, show(free))) {
-        Ok((true, free)) => Check::found(name, format!("{free} free in {place}")),
+    let path = dir.display();
+    match free_disk(dir).map(|free| (free >= MIN_DISK, show(free))) {
+        Ok((true, free)) => Check::pass(name, format!("{free} free in {path}")),
         Ok((false, free)) => {
-            let detail = format!("only {free} free in {place}; free some, or move {variable}");
-            Check::gap(name, detail, Some("nearmetal prune"))
+            let detail = format!("only {free} free in {path}; free some, or move {variable}");
+            Check::fail(name, detail, Some("nearmetal prune"))
         }
         Err(cause) => {
             let fix = format!(r#"export {variable}="$HOME/{}""#, variable.to_lowercase());
-            let detail = format!("cannot write in {place}: {cause}");
-            Check::gap(name, detail, Some(&fix))
+            let detail = format!("cannot write in {path}: {cause}");
+            Check::fail(name, detail, Some(&fix))
         }
     }
 }

@@ -8,13 +8,13 @@ mod self_test;
 use serde::Serialize;
 
 pub use checks::{Check, check_host};
-pub use self_test::{Attempt, self_test};
+pub use self_test::{DriverTest, self_test};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub checks: Vec<Check>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub drivers: Vec<Attempt>,
+    pub drivers: Vec<DriverTest>,
 }
 
 /// The report in Markdown, to send to someone else. A guest wrote some of it, so all is set as code.
@@ -35,11 +35,14 @@ pub fn markdown(report: &Report) -> String {
         engine::COMMIT,
         platform::cpu_name().unwrap_or(arch.into())
     );
-    text += &table("Drivers", report.drivers.iter().map(Attempt::row).collect());
+    text += &table(
+        "Drivers",
+        report.drivers.iter().map(DriverTest::row).collect(),
+    );
     text += &table("The host", report.checks.iter().map(Check::row).collect());
-    for attempt in report.drivers.iter().filter(|it| !it.log.is_empty()) {
-        let title = format!("The log of {}", attempt.driver);
-        text += &section(&title, attempt.log.trim_end());
+    for test in report.drivers.iter().filter(|it| !it.log.is_empty()) {
+        let title = format!("The log of {}", test.driver);
+        text += &section(&title, test.log.trim_end());
     }
     text
 }

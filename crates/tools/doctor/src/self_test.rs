@@ -16,7 +16,7 @@ const PROMPT: &str = "The history of the printing press begins";
 const TOKENS: u32 = 64;
 
 #[derive(Debug, Serialize)]
-struct Trial {
+struct Measurement {
     accel: Accel,
     start_s: f64,
     /// The speed of one answer, so only a rough figure.
@@ -27,7 +27,7 @@ struct Trial {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Attempt {
+pub struct DriverTest {
     pub driver: DriverKind,
     #[serde(flatten)]
     outcome: Outcome,
@@ -40,7 +40,7 @@ pub struct Attempt {
 enum Outcome {
     Works {
         #[serde(flatten)]
-        tried: Trial,
+        measured: Measurement,
         /// Whether the text is the native driver's. `None` if the native driver failed.
         same_as_native: Option<bool>,
     },
@@ -53,7 +53,7 @@ enum Outcome {
     },
 }
 
-pub async fn self_test(home: &Home, model: &str) -> Result<Vec<Attempt>> {
+pub async fn self_test(home: &Home, model: &str) -> Result<Vec<DriverTest>> {
     use DriverKind::{Lume, Native, Process, Qemu};
     // Every Mac has Metal, so there a fall back to the CPU is a failure.
     let device = if cfg!(target_os = "macos") {
@@ -75,19 +75,19 @@ pub async fn self_test(home: &Home, model: &str) -> Result<Vec<Attempt>> {
     };
     prepare(home, model, plain).await?;
     let gateway = Gateway::private(home, false)?;
-    let (mut attempts, mut native) = (Vec::new(), None);
+    let (mut tests, mut native) = (Vec::new(), None);
     for driver in [Native, Qemu, Process, Lume] {
         let mut log = String::new();
-        let outcome = if let Some(reason) = absence(driver) {
+        let outcome = if let Some(reason) = unsupported_reason(driver) {
             Outcome::Absent { reason }
         } else {
             tracing::info!("Trying the {driver} driver");
             match try_driver(&gateway, model, settings(driver), &mut log).await {
-                Ok(tried) => {
-                    native = native.or_else(|| (driver == Native).then(|| tried.text.clone()));
+                Ok(measured) => {
+                    native = native.or_else(|| (driver == Native).then(|| measured.text.clone()));
                     Outcome::Works {
-                        same_as_native: native.as_ref().map(|text| *text == tried.text),
-                        tried,
+                        same_as_native: native.as_ref().map(|text| *text == measured.text),
+                        measured,
                     }
                 }
                 Err(error) => Outcome::Failed {
@@ -95,13 +95,13 @@ pub async fn self_test(home: &Home, model: &str) -> Result<Vec<Attempt>> {
                 },
             }
         };
-        attempts.push(Attempt {
+        tests.push(DriverTest {
             driver,
             outcome,
             log,
         });
     }
-    Ok(attempts)
+    Ok(tests)
 }
 
 async fn prepare(home: &Home, model: &str, settings: Settings) -> Result<Target> {
@@ -118,7 +118,7 @@ async fn try_driver(
     model: &str,
     settings: Settings,
     log: &mut String,
-) -> Result<Trial> {
+) -> Result<Measurement> {
     let target = prepare(gateway.fleet().home(), model, settings).await?;
     let start = Instant::now();
     let options = CloneOptions {
@@ -141,7 +141,7 @@ async fn try_driver(
         let first = times.first().context("no token was streamed")?;
         let seconds = (times[times.len() - 1] - *first).as_secs_f64();
         let status = clone.vm.status();
-        Ok(Trial {
+        Ok(Measurement {
             accel: status.accel,
             start_s,
             decode_tok_s: f64::from(TOKENS - 1) / seconds,
@@ -154,7 +154,7 @@ async fn try_driver(
     outcome
 }
 
-fn absence(driver: DriverKind) -> Option<String> {
+fn unsupported_reason(driver: DriverKind) -> Option<String> {
     match driver {
         DriverKind::Process if !cfg!(target_os = "linux") => Some("it needs a Linux host".into()),
         DriverKind::Lume if !Installed::exists() => Some("it needs Lume, on a Mac".into()),
@@ -162,7 +162,7 @@ fn absence(driver: DriverKind) -> Option<String> {
     }
 }
 
-impl Attempt {
+impl DriverTest {
     pub const COLUMNS: [&str; 3] = ["DRIVER", "RESULT", "DETAIL"];
 
     pub fn has_failed(&self) -> bool {
@@ -174,18 +174,20 @@ impl Attempt {
             Outcome::Failed { error } => ("failed", error.clone()),
             Outcome::Absent { reason } => ("absent", reason.clone()),
             Outcome::Works {
-                tried,
+                measured,
                 same_as_native,
             } => {
-                let (start, speed) = (tried.start_s, tried.decode_tok_s);
+                let (start, speed) = (measured.start_s, measured.decode_tok_s);
                 let mut facts = vec![format!("started in {start:.1} s, about {speed:.0} tok/s")];
-                facts.extend((tried.accel != Accel::None).then(|| tried.accel.into_str().into()));
+                facts.extend(
+                    (measured.accel != Accel::None).then(|| measured.accel.into_str().into()),
+                );
                 match same_as_native.filter(|_| self.driver != DriverKind::Native) {
                     Some(true) => facts.push("native's text".into()),
                     Some(false) => facts.push("NOT native's text".into()),
                     None => {}
                 }
-                facts.extend(tried.warnings.iter().cloned());
+                facts.extend(measured.warnings.iter().cloned());
                 ("works", facts.join("; "))
             }
         };

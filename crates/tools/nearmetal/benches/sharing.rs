@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use common::call::{Call, locate};
+use common::call::{BenchArgs, locate};
 use common::figures::{self, ratios, row};
 use common::home::{Home, MODEL, number};
 use common::server::{Answer, Server};
@@ -29,11 +29,11 @@ const ANSWER_TOKENS: u32 = 16;
 const STREAM_TOKENS: u32 = 4000;
 /// The window in which shares are measured. Counts move by whole tokens, so it must hold a few dozen of
 /// the slowest VM's.
-const SHARES_STRETCH: Duration = Duration::from_secs(8);
-const STRETCH: Duration = Duration::from_secs(5);
+const SHARES_WINDOW: Duration = Duration::from_secs(8);
+const WINDOW: Duration = Duration::from_secs(5);
 
 fn main() -> Result<()> {
-    let call = Call::read(USAGE, 2, &PARTS)?;
+    let call = BenchArgs::read(USAGE, 2, &PARTS)?;
     let home = Home::new(&locate(&call.models[0])?, "")?;
     if call.wants("crowd") {
         let small = call.models.get(1).map(String::as_str);
@@ -58,8 +58,8 @@ type Part = fn(&Home, &Server) -> Result<()>;
 
 fn ledger(home: &Home, server: &Server) -> Result<()> {
     let vms = start_many(home, MODEL, 4)?;
-    let sum = |words: &str, place: &str| -> Result<f64> {
-        home.rows(words)?.iter().map(|it| number(it, place)).sum()
+    let sum = |words: &str, pointer: &str| -> Result<f64> {
+        home.rows(words)?.iter().map(|it| number(it, pointer)).sum()
     };
     let (mut charged, mut worked) = (Vec::new(), Vec::new());
     let (mut requests, mut in_ledger) = (0.0, 0.0);
@@ -86,14 +86,14 @@ fn shares(home: &Home, server: &Server) -> Result<()> {
     start(home, "one", MODEL, "--shares 1")?;
     let (mut three, mut one) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
-        let (tokens, stretch) = while_streaming(server, &["three", "one"], || {
+        let (tokens, window) = while_streaming(server, &["three", "one"], || {
             let start = Instant::now();
-            thread::sleep(SHARES_STRETCH);
-            Ok(start..start + SHARES_STRETCH)
+            thread::sleep(SHARES_WINDOW);
+            Ok(start..start + SHARES_WINDOW)
         })?;
         let speed = |times: &[Instant]| {
-            let count = times.iter().filter(|&time| stretch.contains(time)).count();
-            count as f64 / SHARES_STRETCH.as_secs_f64()
+            let count = times.iter().filter(|&time| window.contains(time)).count();
+            count as f64 / SHARES_WINDOW.as_secs_f64()
         };
         three.push(speed(&tokens[0]));
         one.push(speed(&tokens[1]));
@@ -113,7 +113,7 @@ fn bandwidth(home: &Home, server: &Server) -> Result<()> {
         };
         let (_, rate) = while_streaming(server, &[vm], || {
             let (before, start) = reading()?;
-            thread::sleep(STRETCH);
+            thread::sleep(WINDOW);
             let (after, end) = reading()?;
             Ok((after - before) / 1e9 / (end - start).as_secs_f64())
         })?;
@@ -138,7 +138,7 @@ fn pause(home: &Home, server: &Server) -> Result<()> {
     start(home, "stream", MODEL, "")?;
     start(home, "reader", MODEL, "")?;
     let (tokens, read) = while_streaming(server, &["stream"], || {
-        thread::sleep(STRETCH);
+        thread::sleep(WINDOW);
         server.ask("reader", &prompt(LONG_PROMPT_TOKENS, 0), 1)
     })?;
     let (mut alone, mut beside) = (Vec::new(), Vec::new());

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use common::call::{Call, locate};
+use common::call::{BenchArgs, locate};
 use common::figures::{self, ratios, row};
 use common::home::{Home, MODEL, number};
 use common::server::{Answer, Server};
@@ -29,16 +29,16 @@ const FRESH: &str = "fresh";
 const CACHED: &str = "cached";
 
 fn main() -> Result<()> {
-    let call = Call::read(USAGE, 1, &PARTS)?;
+    let call = BenchArgs::read(USAGE, 1, &PARTS)?;
     let model = locate(&call.models[0])?;
     let home = Home::new(&model, "")?;
-    let forgetful = Home::new(&model, "snapshot_budget = 0\n")?;
+    let no_snapshots = Home::new(&model, "snapshot_budget = 0\n")?;
     // These fill the caches, and leave the boot snapshot.
     first_start(&home, "", 0)?;
-    first_start(&forgetful, NATIVE, 0)?;
+    first_start(&no_snapshots, NATIVE, 0)?;
     figures::head();
     if call.wants("start") {
-        starts(&home, &forgetful)?;
+        starts(&home, &no_snapshots)?;
     }
     let needs_prompt = call.wants("resume") || call.wants("size");
     if !needs_prompt && !call.wants("clone") {
@@ -62,7 +62,7 @@ fn main() -> Result<()> {
         }
     }
     if call.wants("resume") {
-        resumes(&home, &server, &forgetful, &long)?;
+        resumes(&home, &server, &no_snapshots, &long)?;
     }
     if call.wants("clone") {
         wait_until_suspended(&home)?;
@@ -86,30 +86,30 @@ fn first_start(home: &Home, settings: &str, variant: usize) -> Result<f64> {
     Ok(answer.seconds_to_first_token(spawned))
 }
 
-fn starts(home: &Home, forgetful: &Home) -> Result<()> {
-    let sides = [(home, ""), (forgetful, NATIVE), (forgetful, "")];
-    let [ready, native, cold] = interleave(ROUNDS, sides, |(home, settings), round| {
+fn starts(home: &Home, no_snapshots: &Home) -> Result<()> {
+    let sides = [(home, ""), (no_snapshots, NATIVE), (no_snapshots, "")];
+    let [resumed, native, cold] = interleave(ROUNDS, sides, |(home, settings), round| {
         first_start(home, settings, round + 1)
     })?;
-    let (ready_share, cold_share) = (ratios(&ready, &native), ratios(&cold, &native));
+    let (resumed_share, cold_share) = (ratios(&resumed, &native), ratios(&cold, &native));
     row("start to first token: native, s", 2, native);
-    row("start to first token: ready snapshot, s", 2, ready);
+    row("start to first token: ready snapshot, s", 2, resumed);
     row("start to first token: cold boot, s", 2, cold);
-    row("ready snapshot over native", 2, ready_share);
+    row("ready snapshot over native", 2, resumed_share);
     row("cold boot over native", 2, cold_share);
     Ok(())
 }
 
 /// Times a resumed VM against a restarted native server. Both clocks start at the request, so the
 /// native server's own restart is not held against it.
-fn resumes(home: &Home, server: &Server, forgetful: &Home, text: &str) -> Result<()> {
+fn resumes(home: &Home, server: &Server, no_snapshots: &Home, text: &str) -> Result<()> {
     let [vm, native] = interleave(RESUME_ROUNDS, [true, false], |is_vm, _| {
         // Before native's sample too, which a suspension would slow.
         wait_until_suspended(home)?;
         if is_vm {
             server.ask(VM, text, 1)
         } else {
-            Ok(serve_once(forgetful, NATIVE, text)?.1)
+            Ok(serve_once(no_snapshots, NATIVE, text)?.1)
         }
     })?;
     let waits = |answers: &[Answer]| {

@@ -22,10 +22,10 @@ use commands::{internal, serving};
 /// An error in the arguments that the parser could not see.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct WrongCall(String);
+pub struct UsageError(String);
 
-fn wrong_call(cause: impl ToString) -> WrongCall {
-    WrongCall(cause.to_string())
+fn usage_error(cause: impl ToString) -> UsageError {
+    UsageError(cause.to_string())
 }
 
 fn main() -> ExitCode {
@@ -44,8 +44,8 @@ fn main() -> ExitCode {
         }
         // Whatever `RUST_LOG` says. A closed stderr changes nothing.
         drop(writeln!(io::stderr(), "error: {error}"));
-        let is_wrong_call = error.is::<WrongCall>() || error.is::<service::BadArgument>();
-        ExitCode::from(if is_wrong_call { 2 } else { 1 })
+        let is_usage_error = error.is::<UsageError>() || error.is::<service::BadArgument>();
+        ExitCode::from(if is_usage_error { 2 } else { 1 })
     })
 }
 

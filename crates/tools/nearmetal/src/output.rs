@@ -8,16 +8,16 @@ use anyhow::Result;
 use serde::Serialize;
 use terminal::one_line;
 
-use crate::{WrongCall, wrong_call};
+use crate::{UsageError, usage_error};
 
 #[derive(Debug, clap::Args)]
-pub struct Format {
+pub struct OutputFormat {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
 }
 
-impl Format {
+impl OutputFormat {
     /// Prints `items` as JSON, or as a table with one row for each.
     pub fn list<T: Serialize, const N: usize>(
         &self,
@@ -33,13 +33,13 @@ impl Format {
 }
 
 /// Checks a report's path before a run that takes minutes.
-pub fn check_destination(file: &Path, flag: &str) -> Result<(), WrongCall> {
+pub fn check_destination(file: &Path, flag: &str) -> Result<(), UsageError> {
     let has_folder =
         std::path::absolute(file).is_ok_and(|it| it.parent().is_some_and(Path::is_dir));
     if !has_folder || file.is_dir() {
         let file = file.display();
         let cause = format!("cannot write {file}; give {flag} a file in a folder that exists");
-        return Err(wrong_call(cause));
+        return Err(usage_error(cause));
     }
     Ok(())
 }

@@ -7,10 +7,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use control::Kernels;
 use engine::Arch;
-use home::{DeviceKind, DriverKind, Idle, Settings, Span};
+use home::{DeviceKind, DriverKind, HumanDuration, Idle, Settings};
 use strum::VariantArray;
 
-use crate::{WrongCall, wrong_call};
+use crate::{UsageError, usage_error};
 
 const MAX_CTX: u32 = 1 << 24;
 const MIN_GUEST_MEMORY: ByteSize = ByteSize::mib(192);
@@ -58,7 +58,7 @@ pub struct SettingsArgs {
     device_memory: Option<u64>,
     /// The longest that one graph may run before its VM is stopped [default: 10m]
     #[arg(long, value_name = "TIME", value_parser = time)]
-    graph_timeout: Option<Span>,
+    graph_timeout: Option<HumanDuration>,
     /// Its weight against other VMs that want the hardware [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=10_000))]
     shares: Option<u16>,
@@ -96,7 +96,7 @@ impl SettingsArgs {
     }
 
     /// Applies the flags over `old`, whose other settings stay. Paths are made absolute, as they may be stored.
-    pub fn over(self, old: Settings) -> Result<Settings, WrongCall> {
+    pub fn over(self, old: Settings) -> Result<Settings, UsageError> {
         let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
         let settings = Settings {
             driver: self.driver.unwrap_or(old.driver),
@@ -124,15 +124,15 @@ impl SettingsArgs {
                 self.flags
             },
         };
-        vmm::check(&settings).map_err(wrong_call)?;
+        vmm::check(&settings).map_err(usage_error)?;
         Ok(settings)
     }
 }
 
 impl TryFrom<SettingsArgs> for Settings {
-    type Error = WrongCall;
+    type Error = UsageError;
 
-    fn try_from(args: SettingsArgs) -> Result<Self, WrongCall> {
+    fn try_from(args: SettingsArgs) -> Result<Self, UsageError> {
         args.over(Self::default())
     }
 }
@@ -188,9 +188,9 @@ fn rate(text: &str) -> Result<u64, &'static str> {
     }
 }
 
-fn time(text: &str) -> Result<Span, &'static str> {
+fn time(text: &str) -> Result<HumanDuration, &'static str> {
     match humantime::parse_duration(text) {
-        Ok(time) if time.as_secs() > 0 => Ok(Span(time)),
+        Ok(time) if time.as_secs() > 0 => Ok(HumanDuration(time)),
         _ => Err("it must be a second or more, with its unit, such as 90s or 10m"),
     }
 }

@@ -21,7 +21,7 @@ impl Unit {
         // Variables are expanded in the arguments, and nowhere else.
         let words = self.command.iter().enumerate();
         let command: Vec<_> = words
-            .map(|(place, word)| quoted(&word.replace('$', if place == 0 { "$" } else { "$$" })))
+            .map(|(index, word)| quoted(&word.replace('$', if index == 0 { "$" } else { "$$" })))
             .collect();
         let environment: String = (self.environment.iter())
             .map(|(name, value)| format!("Environment={}\n", quoted(&format!("{name}={value}"))))

@@ -105,7 +105,7 @@ impl Scheduler {
             shares: settings.shares().into(),
             threads,
             // A count that was asked for is kept, as the rounding of the engine's attention depends on it.
-            fewest_threads: settings.threads.map_or(1, |_| threads),
+            min_threads: settings.threads.map_or(1, |_| threads),
             bytes_per_s: settings.bandwidth_limit.unwrap_or(0),
         };
         let of_gateway = self.defers_to.as_ref().and_then(|home| {
@@ -160,7 +160,7 @@ impl Shared {
         state.last_id += 1;
         let (id, shared, its_link) = (state.last_id, Arc::clone(self), Arc::clone(&link));
         Builder::new().name("scheduler".into()).spawn(move || {
-            drop(shared.read_notices(id, &its_link));
+            drop(shared.read_reports(id, &its_link));
             let mut state = shared.state.lock();
             state.links.remove(&id);
             state.policy.leave(id);
@@ -172,16 +172,16 @@ impl Shared {
     }
 
     /// Reads a device's reports, until the device has gone or has sent a malformed one.
-    fn read_notices(&self, id: u64, mut link: &UnixStream) -> io::Result<()> {
+    fn read_reports(&self, id: u64, mut link: &UnixStream) -> io::Result<()> {
         let params = SchedParams::read_from_io(link)?;
         self.state.lock().policy.join(id, params, Instant::now());
         let mut bytes = [0; size_of::<TurnReport>()];
         loop {
             link.read_exact(&mut bytes)?;
-            let notice =
+            let report =
                 TurnReport::try_read_from_bytes(&bytes).or(Err(io::ErrorKind::InvalidData))?;
             let mut state = self.state.lock();
-            state.policy.on_notice(id, &notice, Instant::now());
+            state.policy.on_report(id, &report, Instant::now());
             self.decide(&mut state);
         }
     }

@@ -30,7 +30,7 @@ const RECENT: Duration = Duration::from_secs(1);
 pub struct SchedParams {
     pub shares: u32,
     pub threads: u16,
-    pub fewest_threads: u16,
+    pub min_threads: u16,
     /// The bandwidth limit, or 0 for none.
     pub bytes_per_s: u64,
 }
@@ -58,11 +58,11 @@ struct Device {
     /// The virtual time on each resource, in seconds.
     vruntime: [f64; 2],
     limiter: Option<RateLimiter>,
-    standing: Standing,
+    standing: StandingGrant,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Standing {
+enum StandingGrant {
     None,
     Granted,
     /// The grant was recalled. The device may have begun one more turn before the recall arrived.
@@ -142,7 +142,7 @@ impl Policy {
 
     pub fn join(&mut self, id: u64, mut params: SchedParams, now: Instant) {
         params.threads = params.threads.clamp(1, self.cores);
-        params.fewest_threads = params.fewest_threads.clamp(1, params.threads);
+        params.min_threads = params.min_threads.clamp(1, params.threads);
         params.shares = params.shares.max(1);
         let device = Device {
             params,
@@ -151,7 +151,7 @@ impl Policy {
             threads: params.threads,
             vruntime: [0.0; 2],
             limiter: RateLimiter::new(params.bytes_per_s, now),
-            standing: Standing::None,
+            standing: StandingGrant::None,
         };
         self.devices.insert(id, device);
     }
@@ -160,7 +160,7 @@ impl Policy {
         self.devices.remove(&id);
     }
 
-    pub fn on_notice(&mut self, id: u64, notice: &TurnReport, now: Instant) {
+    pub fn on_report(&mut self, id: u64, report: &TurnReport, now: Instant) {
         let Some(device) = self.devices.get_mut(&id) else {
             return;
         };
@@ -169,10 +169,10 @@ impl Policy {
             Phase::Running { since } => {
                 device.charge((now - since).min(OVERDUE * 10));
                 if let Some(own) = &mut device.limiter {
-                    own.charge(notice.spent, since, OVERDUE * 3600);
+                    own.charge(report.spent, since, OVERDUE * 3600);
                 }
-                if let Some(of_host) = self.limiter.as_mut().filter(|_| is_on_cpu) {
-                    of_host.charge(notice.spent, since, OVERDUE);
+                if let Some(host_limiter) = self.limiter.as_mut().filter(|_| is_on_cpu) {
+                    host_limiter.charge(report.spent, since, OVERDUE);
                 }
             }
             Phase::Idle { since } if self.no_spare_cpu && is_on_cpu => {
@@ -180,22 +180,22 @@ impl Policy {
             }
             _ => {}
         }
-        device.resource = notice.resource;
-        let min_vruntime = &mut self.min_vruntime[notice.resource as usize];
+        device.resource = report.resource;
+        let min_vruntime = &mut self.min_vruntime[report.resource as usize];
         // A little credit, for a guest that is slower than `ANTICIPATION`.
-        device.vruntime[notice.resource as usize] =
+        device.vruntime[report.resource as usize] =
             device.vruntime().max(*min_vruntime - device.cost(2 * TURN));
-        device.phase = match notice.next {
+        device.phase = match report.next {
             Next::Idle => Phase::Idle { since: now },
             Next::Ask => {
-                device.standing = Standing::None;
-                Phase::Waiting(notice.work)
+                device.standing = StandingGrant::None;
+                Phase::Waiting(report.work)
             }
             // A compromised device could otherwise keep the others waiting for good.
-            Next::Take if device.standing == Standing::None => Phase::New,
+            Next::Take if device.standing == StandingGrant::None => Phase::New,
             Next::Take => {
-                if device.standing == Standing::Recalled {
-                    device.standing = Standing::None;
+                if device.standing == StandingGrant::Recalled {
+                    device.standing = StandingGrant::None;
                 }
                 *min_vruntime = min_vruntime.max(device.vruntime());
                 Phase::Running { since: now }
@@ -212,7 +212,7 @@ impl Policy {
     }
 
     fn grant_turns(&mut self, resource: Resource, now: Instant, decision: &mut Decision) {
-        let (capacity, of_host) = match resource {
+        let (capacity, host_limiter) = match resource {
             Resource::Cpu => (self.cores.into(), self.limiter.as_ref()),
             Resource::Gpu => (1, None),
         };
@@ -226,14 +226,14 @@ impl Policy {
         let demand = competing.map(|(_, it)| it.width_with(it.params.threads));
         let is_contended = demand.sum::<u32>() > capacity;
         for (id, device) in &mut devices {
-            if is_contended && device.standing == Standing::Granted {
-                device.standing = Standing::Recalled;
+            if is_contended && device.standing == StandingGrant::Granted {
+                device.standing = StandingGrant::Recalled;
                 decision.grants.push((**id, Grant::RECALL));
             }
         }
 
         let ready = |device: &Device| {
-            let limiters = device.limiter.iter().chain(of_host);
+            let limiters = device.limiter.iter().chain(host_limiter);
             limiters.map(RateLimiter::ready).fold(now, Instant::max)
         };
         let is_waiting = |device: &Device| matches!(device.phase, Phase::Waiting(_));
@@ -243,8 +243,8 @@ impl Policy {
         let next = devices
             .iter()
             .find(|(_, it)| is_waiting(it) && ready(it) == now);
-        let ahead = next.map_or(f64::MIN, |(_, it)| it.vruntime());
-        let is_well_behind = |it: &Device| it.vruntime() + it.cost(TURN) < ahead;
+        let next_vruntime = next.map_or(f64::MIN, |(_, it)| it.vruntime());
+        let is_well_behind = |it: &Device| it.vruntime() + it.cost(TURN) < next_vruntime;
         let no_spare_cpu = self.no_spare_cpu && resource == Resource::Cpu;
         let anticipates = |it: &Device| no_spare_cpu || (is_well_behind(it) && ready(it) == now);
         let mut used = 0;
@@ -276,7 +276,7 @@ impl Policy {
             }
             let params = device.params;
             device.threads = match is_contended {
-                true => each.clamp(params.fewest_threads, params.threads),
+                true => each.clamp(params.min_threads, params.threads),
                 false => params.threads,
             };
             used += device.width();
@@ -285,7 +285,7 @@ impl Policy {
             if used > capacity {
                 break;
             }
-            let limiters = device.limiter.iter().chain(of_host);
+            let limiters = device.limiter.iter().chain(host_limiter);
             let allowance = limiters.map(RateLimiter::allowance).min();
             let threads = device.threads.into();
             let grant = match allowance {
@@ -297,7 +297,7 @@ impl Policy {
                 None => Grant::STANDING,
             };
             if grant == Grant::STANDING {
-                device.standing = Standing::Granted;
+                device.standing = StandingGrant::Granted;
             }
             decision.grants.push((id, grant));
             decision.wake_by(now + OVERDUE);
@@ -312,7 +312,7 @@ impl Policy {
 /// the most equal parts that still give the largest share its due on one part.
 fn cores_each(cores: u16, busy: impl Iterator<Item = SchedParams>) -> u16 {
     // A device that needs all the cores runs beside no other.
-    let shares = busy.filter(|it| it.fewest_threads < cores);
+    let shares = busy.filter(|it| it.min_threads < cores);
     let (sum, most) = shares.fold((0, 1), |(sum, most), it| {
         (sum + u64::from(it.shares), it.shares.max(most))
     });

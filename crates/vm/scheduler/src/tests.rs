@@ -19,7 +19,7 @@ struct Device {
     yields: bool,
     limit: u64,
     token: u32,
-    piece: u32,
+    segment: u32,
     think: u32,
     hangs: bool,
     /// Whether it takes turns without asking.
@@ -42,7 +42,7 @@ fn decoder(shares: u32) -> Device {
         shares,
         threads: 2,
         token: 120,
-        piece: 8,
+        segment: 8,
         think: 8,
         ..Device::default()
     }
@@ -58,7 +58,7 @@ impl Device {
                 (*steps, self.steps, self.left) = (*steps + 1, self.steps + 1, self.left - 1);
                 spent = u64::from(*steps) * BYTES_A_STEP;
                 let is_over = STEP * *steps >= TURN || spent >= grant.bytes;
-                if self.left > 0 && !(is_over && self.left.is_multiple_of(self.piece)) {
+                if self.left > 0 && !(is_over && self.left.is_multiple_of(self.segment)) {
                     return None;
                 }
             }
@@ -112,7 +112,7 @@ fn run_on<const N: usize>(
             SchedParams {
                 shares,
                 threads,
-                fewest_threads: if device.yields { 1 } else { threads },
+                min_threads: if device.yields { 1 } else { threads },
                 bytes_per_s,
             },
             now,
@@ -123,8 +123,8 @@ fn run_on<const N: usize>(
         now += STEP;
         let mut is_due = deadline.is_some_and(|deadline| deadline <= now);
         for (id, device) in (0..).zip(devices.iter_mut()) {
-            if let Some(notice) = device.step() {
-                policy.on_notice(id, &notice, now);
+            if let Some(report) = device.step() {
+                policy.on_report(id, &report, now);
                 is_due = true;
             }
         }
@@ -230,10 +230,10 @@ fn busy_devices_that_may_give_up_threads_run_side_by_side_if_their_shares_allow(
 }
 
 #[test]
-fn a_prompt_holds_a_stream_up_for_a_piece_and_not_for_a_graph() {
+fn a_prompt_holds_a_stream_up_for_a_segment_and_not_for_a_graph() {
     let prompt = Device {
         token: 30_000,
-        piece: 300,
+        segment: 300,
         ..decoder(1)
     };
     let mut devices = [decoder(1), prompt];

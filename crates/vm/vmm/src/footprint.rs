@@ -21,7 +21,7 @@ impl Footprint {
         let setup = settings.setup(Some(&header));
         let mut memory = Memory::new(&profile, &setup, 1, None);
         // Asking a GPU takes a second or two. A small model is simply counted as if there were none.
-        if HostMemory::here().is_some_and(|room| memory.host_bytes > room.free() / 8) {
+        if HostMemory::here().is_some_and(|host| memory.host_bytes > host.free() / 8) {
             let engine = engine(home, settings.engine.as_deref())?;
             let hardware = Hardware::find(home, &engine, settings.device, Effort::Prepare).ok();
             let gpu = hardware.as_ref().and_then(Hardware::gpu);

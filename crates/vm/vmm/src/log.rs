@@ -5,9 +5,8 @@ use std::fmt::Display;
 use std::io::{BufRead, BufReader, Read};
 use std::time::{Duration, Instant};
 
-use tokio::sync::watch;
-
 use terminal::printable;
+use tokio::sync::watch;
 
 /// The source of the device's lines.
 pub const DEVICE: &str = "device";

@@ -7,10 +7,10 @@ use control::{Attachment, Job, Kernels, PACK_LAYOUT, PACK_MAGIC, TensorLocation}
 use engine::{Cache, CacheKey, Engine};
 use files::{At, Lock};
 use models::gguf::Header;
+use strum::VariantArray;
 
 use crate::Error;
 use crate::launch::Launch;
-use strum::VariantArray;
 
 /// The folder of the cache that has a folder of [`versions`] for each file and engine.
 pub const PACKS: &str = "packs";
@@ -24,9 +24,9 @@ pub(crate) fn attachments(
     for path in launch.model.shards.iter().cloned() {
         let mut pack = None;
         if let Some(kernels) = packed_for.filter(|_| launch.settings.repacks()) {
-            let (file, lease) = repacked(launch, &path, kernels)?;
+            let (file, lock) = repacked(launch, &path, kernels)?;
             pack = Some(file);
-            launch.locks.lock().push(lease);
+            launch.locks.lock().push(lock);
         }
         attachments.push(Attachment { path, pack });
     }
@@ -35,10 +35,10 @@ pub(crate) fn attachments(
 
 /// The folder of the packs of every file that has been at `shard`.
 pub fn versions(cache: &Cache, engine: &Engine, shard: &Path) -> PathBuf {
-    let place = CacheKey::default()
+    let key = CacheKey::default()
         .bytes(shard.as_os_str().as_encoded_bytes())
         .bytes(engine.dir().as_os_str().as_encoded_bytes());
-    cache.path(PACKS).join(place.name())
+    cache.path(PACKS).join(key.name())
 }
 
 /// The cache entries of the file that is at `shard` now, one for each kind of kernels. Empty if the
@@ -64,7 +64,7 @@ fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(Path
     let (home, engine, model) = (launch.home, launch.engine, launch.model);
     home.link_from_cache()?;
     let entry = pack(&home.cache, engine, shard, kernels)?;
-    let lease = Cache::lease(&entry, "another repacking of the model", |dir| {
+    let lock = Cache::lease(&entry, "another repacking of the model", |dir| {
         // A file that has been overwritten would otherwise leave its old pack behind, every time.
         let current = packs(&home.cache, engine, shard);
         Cache::sweep(&versions(&home.cache, engine, shard), "pack", |it| {
@@ -90,5 +90,5 @@ fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(Path
         })?;
         launch.group.run("packer", command)
     })?;
-    Ok((entry.join(FILE), lease))
+    Ok((entry.join(FILE), lock))
 }

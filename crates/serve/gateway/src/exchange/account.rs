@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use axum::http::{HeaderMap, StatusCode};
+use home::Destination;
 use keys::Caller;
 use ledger::{Outcome, Receipt, Record};
 use terminal::printable;
 
-use super::tally::Tally;
+use super::tally::TokenCounter;
 use crate::endpoint::Endpoint;
 use crate::failure::Failure;
 use crate::state::GatewayState;
-use home::Destination;
 
 /// nginx's status for a client that has left.
 const CLIENT_LEFT: u16 = 499;
@@ -23,7 +23,7 @@ pub struct Account {
     caller: Caller,
     since: Instant,
     record: Record,
-    pub tally: Tally,
+    pub counter: TokenCounter,
     /// The output tokens that the monitor has been told of.
     reported: u64,
     is_open: bool,
@@ -39,7 +39,7 @@ impl Account {
             caller,
             since: Instant::now(),
             record,
-            tally: Tally::default(),
+            counter: TokenCounter::default(),
             reported: 0,
             is_open: true,
         }
@@ -55,7 +55,7 @@ impl Account {
         }
     }
 
-    pub fn ask_for(&mut self, target: &str) {
+    pub fn set_target(&mut self, target: &str) {
         self.record.target = printable(target);
     }
 
@@ -85,7 +85,7 @@ impl Account {
     }
 
     pub fn report_progress(&mut self) {
-        let output = self.tally.counts().output;
+        let output = self.counter.counts().output;
         if let Some(monitor) = &self.state.monitor
             && output > self.reported
         {
@@ -105,17 +105,17 @@ impl Account {
 
     /// Records the request, and returns when the record would survive the gateway being killed.
     pub async fn close(mut self, status: StatusCode, outcome: Outcome) {
-        if let Some(receipt) = self.settle(status.as_u16(), outcome) {
+        if let Some(receipt) = self.record_once(status.as_u16(), outcome) {
             receipt.written().await;
         }
     }
 
-    fn settle(&mut self, status: u16, outcome: Outcome) -> Option<Receipt> {
+    fn record_once(&mut self, status: u16, outcome: Outcome) -> Option<Receipt> {
         if !std::mem::take(&mut self.is_open) {
             return None;
         }
         self.report_progress();
-        let (counts, first_token) = (self.tally.counts(), self.tally.first_token);
+        let (counts, first_token) = (self.counter.counts(), self.counter.first_token);
         let record = Record {
             input_tokens: counts.input,
             cached_tokens: counts.cached.min(counts.input),
@@ -140,6 +140,6 @@ impl Account {
 
 impl Drop for Account {
     fn drop(&mut self) {
-        self.settle(CLIENT_LEFT, Outcome::Cancelled);
+        self.record_once(CLIENT_LEFT, Outcome::Cancelled);
     }
 }

@@ -15,51 +15,51 @@ mod upstream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use api::sse::Events;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
+use home::Destination;
 use keys::Caller;
 use ledger::Outcome;
 
 use account::Account;
 use reply::Reply;
-use tally::{Flow, Tally};
-use upstream::{Kind, Upstream};
+use tally::{StreamState, TokenCounter};
+use upstream::{BodyKind, Upstream};
 
 use crate::access;
+use crate::blocking_if_large;
 use crate::endpoint::Endpoint;
 use crate::failure::Failure;
 use crate::request::Request;
-use crate::sized;
 use crate::state::GatewayState;
 use crate::text::escape_controls;
-use api::sse::Events;
-use home::Destination;
 
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 /// The longest that a remote may send nothing, which is as long as the official clients wait. Our
 /// comments in a stream keep them from timing out.
-const REMOTE_SILENCE: Duration = Duration::from_secs(600);
+const REMOTE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Why an exchange ends early.
 #[derive(Debug)]
-enum Break {
+enum Interrupt {
     /// The client has left, or has stopped reading.
-    Gone,
+    ClientLeft,
     /// The connection to the VM or remote is broken. A VM's exit reason may explain that better.
     Lost(String),
     Failed(Failure),
 }
 
-impl From<Failure> for Break {
+impl From<Failure> for Interrupt {
     fn from(failure: Failure) -> Self {
         Self::Failed(failure)
     }
 }
 
 /// The end of an answer. It is held back until the ledger has the request.
-enum Last {
+enum AnswerEnd {
     Whole(Bytes),
     Events(Bytes, Outcome),
 }
@@ -107,13 +107,13 @@ async fn accept(
     request: axum::extract::Request,
 ) -> Result<(Request, Destination), Failure> {
     account.tag(request.headers());
-    let request = Request::read(&state.intake, route, request).await?;
+    let request = Request::read(&state.body_reader, route, request).await?;
     let name = request.summary.model.clone();
     let name = name.or_else(|| access::default(state));
     let name = name.ok_or_else(|| {
         Failure::bad_request("the request must name a model; /v1/models lists them")
     })?;
-    account.ask_for(&name);
+    account.set_target(&name);
     let destination = access::find(state, account.caller(), &name).await?;
     account.assign(&destination);
     account.admit()?;
@@ -121,21 +121,21 @@ async fn accept(
 }
 
 /// Waits for `next`, with a timeout for a remote. A VM needs none, as its supervisor ends it if it hangs.
-async fn unless_silent<T>(
+async fn with_timeout<T>(
     destination: &Destination,
     next: impl Future<Output = T>,
-) -> Result<T, Break> {
+) -> Result<T, Interrupt> {
     if let Destination::Vm(_) = destination {
         return Ok(next.await);
     }
-    let next = tokio::time::timeout(REMOTE_SILENCE, next).await;
-    next.map_err(|_| Break::Lost(format!("it sent nothing for {REMOTE_SILENCE:?}")))
+    let next = tokio::time::timeout(REMOTE_TIMEOUT, next).await;
+    next.map_err(|_| Interrupt::Lost(format!("it sent nothing for {REMOTE_TIMEOUT:?}")))
 }
 
 impl Exchange {
     async fn run(mut self, destination: Destination) {
         let mut end = self.attempt(&destination).await;
-        if let (Err(Break::Failed(failure)), Destination::Vm(target)) = (&end, &destination)
+        if let (Err(Interrupt::Failed(failure)), Destination::Vm(target)) = (&end, &destination)
             && self.request.is_some()
             && self.route.remote_path().is_some()
             && (failure.status.is_server_error() || failure.status == StatusCode::TOO_MANY_REQUESTS)
@@ -145,38 +145,41 @@ impl Exchange {
             end = self.attempt(&remote).await;
         }
         match end {
-            Ok(Last::Whole(json)) => {
+            Ok(AnswerEnd::Whole(json)) => {
                 self.account.close(StatusCode::OK, Outcome::Ok).await;
                 self.reply.whole(json);
             }
-            Ok(Last::Events(events, outcome)) => {
+            Ok(AnswerEnd::Events(events, outcome)) => {
                 self.account.close(StatusCode::OK, outcome).await;
                 self.reply.end(events).await;
             }
-            Err(Break::Failed(failure)) => {
+            Err(Interrupt::Failed(failure)) => {
                 self.account.fail(&failure).await;
                 self.reply.fail(failure).await;
             }
             // An account that is dropped open is recorded as cancelled.
-            Err(Break::Gone | Break::Lost(_)) => {}
+            Err(Interrupt::ClientLeft | Interrupt::Lost(_)) => {}
         }
     }
 
-    async fn attempt(&mut self, destination: &Destination) -> Result<Last, Break> {
+    async fn attempt(&mut self, destination: &Destination) -> Result<AnswerEnd, Interrupt> {
         let request = self.request.as_ref().expect("no one has answered it");
         let opening = Upstream::open(&self.state, destination, self.route, request);
         let mut upstream = self.reply.wait(opening).await??;
         let is_remote = matches!(destination, Destination::Remote(_));
-        self.account.tally = Tally::new(is_remote && request.summary.unasked_usage.is_some());
+        self.account.counter =
+            TokenCounter::new(is_remote && request.summary.unasked_usage.is_some());
         let prompts = request.summary.prompts.clone();
         let end = match self.relay(&mut upstream, destination).await {
-            Err(Break::Lost(symptom)) => Err(upstream.blame(destination, symptom).await.into()),
-            Err(Break::Gone) => {
-                upstream.cancel(&mut self.account.tally).await;
-                Err(Break::Gone)
+            Err(Interrupt::Lost(symptom)) => {
+                Err(upstream.explain_failure(destination, symptom).await.into())
+            }
+            Err(Interrupt::ClientLeft) => {
+                upstream.cancel(&mut self.account.counter).await;
+                Err(Interrupt::ClientLeft)
             }
             Ok(last) => {
-                upstream.count(prompts, &mut self.account.tally).await;
+                upstream.count(prompts, &mut self.account.counter).await;
                 Ok(last)
             }
             end => end,
@@ -189,38 +192,40 @@ impl Exchange {
         &mut self,
         upstream: &mut Upstream,
         destination: &Destination,
-    ) -> Result<Last, Break> {
+    ) -> Result<AnswerEnd, Interrupt> {
         let (kind, body) = {
-            let head = unless_silent(destination, upstream.head());
+            let head = with_timeout(destination, upstream.head());
             self.reply.wait(head).await???
         };
         self.request = None;
         self.reply.name(destination.name());
-        if kind != Kind::Events {
+        if kind != BodyKind::Events {
             let whole = self.reply.wait(net::collect(body, MAX_ANSWER_BYTES));
-            let whole = whole.await?.map_err(Break::Lost)?;
+            let whole = whole.await?.map_err(Interrupt::Lost)?;
             return self.whole(kind, whole, destination).await;
         }
         self.reply.begin()?;
         let mut events = Events::new(body);
         loop {
-            let next = self.reply.wait(unless_silent(destination, events.next()));
-            let Some(piece) = next
+            let next = self.reply.wait(with_timeout(destination, events.next()));
+            let Some(chunk) = next
                 .await??
-                .map_err(|cause| Break::Lost(cause.to_string()))?
+                .map_err(|cause| Interrupt::Lost(cause.to_string()))?
             else {
-                if self.account.tally.is_finished() {
-                    return Ok(Last::Events(Bytes::new(), Outcome::Ok));
+                if self.account.counter.is_finished() {
+                    return Ok(AnswerEnd::Events(Bytes::new(), Outcome::Ok));
                 }
-                return Err(Break::Lost("its stream ended before its answer did".into()));
+                return Err(Interrupt::Lost(
+                    "its stream ended before its answer did".into(),
+                ));
             };
-            let (piece, flow) = self.account.tally.events(escape_controls(piece));
+            let (chunk, state) = self.account.counter.events(escape_controls(chunk));
             self.account.report_progress();
-            match flow {
-                Flow::On => self.reply.send(piece).await?,
-                Flow::End(outcome) => return Ok(Last::Events(piece, outcome)),
-                Flow::Error(failure) => {
-                    self.reply.send(piece).await?;
+            match state {
+                StreamState::Open => self.reply.send(chunk).await?,
+                StreamState::End(outcome) => return Ok(AnswerEnd::Events(chunk, outcome)),
+                StreamState::Error(failure) => {
+                    self.reply.send(chunk).await?;
                     return Err(failure.into());
                 }
             }
@@ -229,23 +234,24 @@ impl Exchange {
 
     async fn whole(
         &mut self,
-        kind: Kind,
+        kind: BodyKind,
         body: Bytes,
         destination: &Destination,
-    ) -> Result<Last, Break> {
-        if let Kind::Error(head) = kind {
+    ) -> Result<AnswerEnd, Interrupt> {
+        if let BodyKind::Error(head) = kind {
             return Err(head.failure(destination, &body).into());
         }
         if self.reply.has_begun() {
-            return Err(Break::Lost("it did not stream its answer".into()));
+            return Err(Interrupt::Lost("it did not stream its answer".into()));
         }
-        let (json, tally) = sized(body.len(), move || {
+        let (json, counter) = blocking_if_large(body.len(), move || {
             let json = escape_controls(body);
-            let tally = Tally::of_whole(&json);
-            (json, tally)
+            let counter = TokenCounter::of_whole(&json);
+            (json, counter)
         })
         .await;
-        self.account.tally = tally.ok_or_else(|| Break::Lost("its answer is not JSON".into()))?;
-        Ok(Last::Whole(json))
+        self.account.counter =
+            counter.ok_or_else(|| Interrupt::Lost("its answer is not JSON".into()))?;
+        Ok(AnswerEnd::Whole(json))
     }
 }

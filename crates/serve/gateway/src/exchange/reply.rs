@@ -13,26 +13,26 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::Break;
+use super::Interrupt;
 use crate::failure::{Dialect, Failure};
 
 pub const EVENT_STREAM: &str = "text/event-stream";
 
 /// The silence after which a stream gets a comment. Proxies and clients give up on a silent connection,
 /// nginx after 60 s. If the response has to begin for the comment, any later error is an event.
-const MAX_SILENCE: Duration = Duration::from_secs(20);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(20);
 const COMMENT: &[u8] = b": waiting\n\n";
 /// The time after which a client that reads nothing is dropped, as it holds a slot that others may want.
-const MAX_STALL: Duration = Duration::from_secs(60);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
-enum Piece {
+enum Chunk {
     More(Bytes),
     Last(Bytes),
 }
 
 enum Channel {
     Head(oneshot::Sender<Response>),
-    Events(mpsc::Sender<Piece>),
+    Events(mpsc::Sender<Chunk>),
 }
 
 pub struct Reply {
@@ -41,7 +41,7 @@ pub struct Reply {
     streams: bool,
     destination: Option<HeaderValue>,
     /// The keep-alive timer. It is reset only when it fires, so that a token costs no work on the timer.
-    alarm: Pin<Box<Sleep>>,
+    timer: Pin<Box<Sleep>>,
     last_sent: Instant,
 }
 
@@ -55,7 +55,7 @@ impl Reply {
             dialect,
             streams,
             destination: None,
-            alarm: Box::pin(sleep(MAX_SILENCE)),
+            timer: Box::pin(sleep(KEEP_ALIVE_INTERVAL)),
             last_sent: Instant::now(),
         };
         (reply, response)
@@ -68,19 +68,21 @@ impl Reply {
     }
 
     /// Waits for `work`, unless the client leaves first.
-    pub(super) async fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Break> {
+    pub(super) async fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Interrupt> {
         let mut work = pin!(work);
         loop {
             tokio::select! {
                 biased;
-                () = self.channel.closed() => return Err(Break::Gone),
+                () = self.channel.closed() => return Err(Interrupt::ClientLeft),
                 done = &mut work => return Ok(done),
-                () = &mut self.alarm, if self.streams => {}
+                () = &mut self.timer, if self.streams => {}
             }
-            if self.last_sent.elapsed() >= MAX_SILENCE {
+            if self.last_sent.elapsed() >= KEEP_ALIVE_INTERVAL {
                 self.send(COMMENT.into()).await?;
             }
-            self.alarm.as_mut().reset(self.last_sent + MAX_SILENCE);
+            self.timer
+                .as_mut()
+                .reset(self.last_sent + KEEP_ALIVE_INTERVAL);
         }
     }
 
@@ -89,11 +91,11 @@ impl Reply {
     }
 
     /// Sends the head of a stream, unless that has been done.
-    pub(super) fn begin(&mut self) -> Result<(), Break> {
+    pub(super) fn begin(&mut self) -> Result<(), Interrupt> {
         if self.has_begun() {
             return Ok(());
         }
-        let (events, pieces) = mpsc::channel(1);
+        let (events, chunks) = mpsc::channel(1);
         // The last of these keeps nginx from holding events back.
         let headers = [
             (CONTENT_TYPE.as_str(), EVENT_STREAM),
@@ -101,17 +103,17 @@ impl Reply {
             ("x-accel-buffering", "no"),
         ];
         let head = std::mem::replace(&mut self.channel, Channel::Events(events));
-        head.respond(self.destination.take(), (headers, body(pieces)))
+        head.respond(self.destination.take(), (headers, body(chunks)))
     }
 
-    pub(super) async fn send(&mut self, events: Bytes) -> Result<(), Break> {
-        self.pass(Piece::More(events)).await
+    pub(super) async fn send(&mut self, events: Bytes) -> Result<(), Interrupt> {
+        self.pass(Chunk::More(events)).await
     }
 
-    async fn pass(&mut self, piece: Piece) -> Result<(), Break> {
+    async fn pass(&mut self, chunk: Chunk) -> Result<(), Interrupt> {
         self.begin()?;
         if let Channel::Events(events) = &self.channel {
-            (events.send_timeout(piece, MAX_STALL).await).map_err(|_| Break::Gone)?;
+            (events.send_timeout(chunk, WRITE_TIMEOUT).await).map_err(|_| Interrupt::ClientLeft)?;
         }
         self.last_sent = Instant::now();
         Ok(())
@@ -120,7 +122,7 @@ impl Reply {
     // From here on the request is in the ledger, and a client that has left changes nothing.
 
     pub async fn end(mut self, events: Bytes) {
-        drop(self.pass(Piece::Last(events)).await);
+        drop(self.pass(Chunk::Last(events)).await);
     }
 
     pub fn whole(self, json: Bytes) {
@@ -151,28 +153,28 @@ impl Channel {
         self,
         destination: Option<HeaderValue>,
         with: impl IntoResponse,
-    ) -> Result<(), Break> {
+    ) -> Result<(), Interrupt> {
         let destination = destination.map(|name| [("x-nearmetal-answered-by", name)]);
         let Self::Head(head) = self else {
-            return Err(Break::Gone);
+            return Err(Interrupt::ClientLeft);
         };
         let response = (destination, with).into_response();
-        head.send(response).map_err(|_| Break::Gone)
+        head.send(response).map_err(|_| Interrupt::ClientLeft)
     }
 }
 
 /// A stream's body. Without its last chunk it breaks the connection, so that the stream cannot be taken
 /// for a whole answer.
-fn body(mut pieces: mpsc::Receiver<Piece>) -> Body {
+fn body(mut chunks: mpsc::Receiver<Chunk>) -> Body {
     let mut is_whole = false;
     Body::from_stream(futures_util::stream::poll_fn(move |context| {
         if is_whole {
             return Poll::Ready(None);
         }
-        pieces.poll_recv(context).map(|piece| {
-            is_whole = matches!(piece, Some(Piece::Last(_)));
-            Some(match piece {
-                Some(Piece::More(bytes) | Piece::Last(bytes)) => Ok(bytes),
+        chunks.poll_recv(context).map(|chunk| {
+            is_whole = matches!(chunk, Some(Chunk::Last(_)));
+            Some(match chunk {
+                Some(Chunk::More(bytes) | Chunk::Last(bytes)) => Ok(bytes),
                 None => Err("the answer was cut off"),
             })
         })
@@ -190,7 +192,10 @@ mod tests {
         let (mut reply, response) = Reply::new(Dialect::OpenAi, true);
         reply.send("one".into()).await.unwrap();
         let body = response.await.unwrap().into_body();
-        assert!(matches!(reply.send("two".into()).await, Err(Break::Gone)));
+        assert!(matches!(
+            reply.send("two".into()).await,
+            Err(Interrupt::ClientLeft)
+        ));
         drop(reply);
         assert!(body.collect().await.is_err());
     }

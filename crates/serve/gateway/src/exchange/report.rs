@@ -14,7 +14,7 @@ pub struct Counts {
 /// An answer or an event. Its parts are parsed one by one, so that a malformed part spoils no other.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Report<'a> {
+pub struct ReportedUsage<'a> {
     #[serde(borrow)]
     usage: Option<&'a RawValue>,
     /// Anthropic's first event and Responses' last have their usage inside these two fields.
@@ -58,7 +58,7 @@ fn parse<'a, T: Deserialize<'a>>(part: Option<&'a RawValue>) -> Option<T> {
     T::deserialize(part?).ok()
 }
 
-impl<'a> Report<'a> {
+impl<'a> ReportedUsage<'a> {
     pub fn of(json: &'a [u8]) -> Self {
         serde_json::from_slice(json).unwrap_or_default()
     }
@@ -92,7 +92,7 @@ impl<'a> Report<'a> {
     }
 
     /// The time from the first token to the last.
-    pub fn writing_ms(&self) -> Option<f64> {
+    pub fn decode_ms(&self) -> Option<f64> {
         parse::<Timings>(self.timings)?.predicted_ms
     }
 

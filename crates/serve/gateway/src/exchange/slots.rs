@@ -36,16 +36,16 @@ struct NextToken {
 }
 
 /// Closes `connection`, and waits until the server has stopped working on the request.
-pub async fn wind_down(active: &ActiveRequest, connection: impl Send) -> Option<Counts> {
+pub async fn cancel_and_count(active: &ActiveRequest, connection: impl Send) -> Option<Counts> {
     let (vm, rank) = (active.vm(), active.rank()?);
-    let mut question = pin!(busy_slots(vm));
-    let early = timeout(HEAD_START, &mut question).await;
+    let mut query = pin!(busy_slots(vm));
+    let early = timeout(HEAD_START, &mut query).await;
     drop(connection);
     let mut ours = None;
     let follow = async {
         let slots = match early {
             Ok(slots) => slots,
-            Err(_) => question.await,
+            Err(_) => query.await,
         };
         // Nothing names a slot's request, but tasks are numbered as they arrive.
         let task = ours.insert(slots?.into_iter().nth(rank)?).id_task;

@@ -10,7 +10,7 @@ use memchr::{memchr_iter, memrchr};
 use serde_json::value::RawValue;
 
 pub use super::report::Counts;
-use super::report::Report;
+use super::report::ReportedUsage;
 use crate::failure::Failure;
 
 /// The longest list of answers that is split. Only a batch of prompts gets a list, and each answer is a
@@ -20,7 +20,7 @@ const MAX_LIST_BYTES: usize = 4 << 20;
 const MAX_COUNT: u64 = u32::MAX as u64;
 
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct TokenCounter {
     /// The counts that the server has reported.
     counts: Counts,
     /// The number of events with a token since that report.
@@ -33,8 +33,8 @@ pub struct Tally {
 
 /// How a stream goes on after some events.
 #[derive(Debug)]
-pub enum Flow {
-    On,
+pub enum StreamState {
+    Open,
     End(Outcome),
     Error(Failure),
 }
@@ -86,7 +86,7 @@ impl EventFlags {
     }
 }
 
-impl Tally {
+impl TokenCounter {
     pub fn new(hides_usage: bool) -> Self {
         Self {
             hides_usage,
@@ -100,30 +100,30 @@ impl Tally {
             [b'[', ..] if json.len() <= MAX_LIST_BYTES => serde_json::from_slice(json).ok()?,
             _ => vec![serde_json::from_slice(json).ok()?],
         };
-        let mut tally = Self::default();
+        let mut counter = Self::default();
         for answer in answers {
-            let report = Report::of(answer.get().as_bytes());
-            tally.add(&report, true);
+            let report = ReportedUsage::of(answer.get().as_bytes());
+            counter.add(&report, true);
             // The first token came as long before the end as the rest took.
-            let writing = report
-                .writing_ms()
+            let decoding = report
+                .decode_ms()
                 .map(|ms| Duration::try_from_secs_f64(ms / 1e3));
-            tally.first_token = writing.and_then(|time| Instant::now().checked_sub(time.ok()?));
+            counter.first_token = decoding.and_then(|time| Instant::now().checked_sub(time.ok()?));
         }
-        Some(tally)
+        Some(counter)
     }
 
     /// Counts whole events, and returns the events that the client should get.
-    pub fn events(&mut self, piece: Bytes) -> (Bytes, Flow) {
-        let (mut end, mut hidden, mut flow) = (piece.len(), 0..0, Flow::On);
-        for (event, data) in api::sse::split(&piece) {
+    pub fn events(&mut self, chunk: Bytes) -> (Bytes, StreamState) {
+        let (mut end, mut hidden, mut state) = (chunk.len(), 0..0, StreamState::Open);
+        for (event, data) in api::sse::split(&chunk) {
             let flags = EventFlags::of(data);
             self.count(&flags);
-            let report = (flags.counts || flags.error).then(|| Report::of(data));
-            if piece[event.clone()].starts_with(b"event: error\n")
-                || report.as_ref().is_some_and(Report::is_error)
+            let report = (flags.counts || flags.error).then(|| ReportedUsage::of(data));
+            if chunk[event.clone()].starts_with(b"event: error\n")
+                || report.as_ref().is_some_and(ReportedUsage::is_error)
             {
-                flow = Flow::Error(Failure::reported(StatusCode::BAD_GATEWAY, data));
+                state = StreamState::Error(Failure::reported(StatusCode::BAD_GATEWAY, data));
                 end = event.start;
                 break;
             }
@@ -134,15 +134,15 @@ impl Tally {
                 }
             }
             if let Some(outcome) = flags.end {
-                (flow, end) = (Flow::End(outcome), event.end);
+                (state, end) = (StreamState::End(outcome), event.end);
                 break;
             }
         }
         if hidden.is_empty() {
-            return (piece.slice(..end), flow);
+            return (chunk.slice(..end), state);
         }
-        let kept = [&piece[..hidden.start], &piece[hidden.end..end]];
-        (kept.concat().into(), flow)
+        let kept = [&chunk[..hidden.start], &chunk[hidden.end..end]];
+        (kept.concat().into(), state)
     }
 
     fn count(&mut self, flags: &EventFlags) {
@@ -153,7 +153,7 @@ impl Tally {
         }
     }
 
-    fn add(&mut self, report: &Report<'_>, is_finish: bool) {
+    fn add(&mut self, report: &ReportedUsage<'_>, is_finish: bool) {
         let (usage, timings) = (report.usage(), report.timings());
         let Some(counts) = usage.or(timings) else {
             return;
@@ -191,49 +191,49 @@ impl Tally {
 mod tests {
     use super::*;
 
-    fn feed(tally: &mut Tally, events: &[&str]) -> (Bytes, Flow) {
-        let piece: String = events
+    fn feed(counter: &mut TokenCounter, events: &[&str]) -> (Bytes, StreamState) {
+        let chunk: String = events
             .iter()
             .map(|data| format!("data: {data}\n\n"))
             .collect();
-        tally.events(piece.into())
+        counter.events(chunk.into())
     }
 
     const TOKEN: &str = r#"{"choices": [{"delta": {"content": "a"}}], "usage": null}"#;
 
     #[test]
     fn tokens_are_counted_until_the_server_says_better() {
-        let mut tally = Tally::new(true);
+        let mut counter = TokenCounter::new(true);
         feed(
-            &mut tally,
+            &mut counter,
             &[r#"{"choices": [{"delta": {"role": "assistant", "content": ""}}]}"#],
         );
-        assert_eq!(tally.first_token, None);
-        feed(&mut tally, &[TOKEN, TOKEN]);
-        assert_eq!(tally.counts().output, 2);
+        assert_eq!(counter.first_token, None);
+        feed(&mut counter, &[TOKEN, TOKEN]);
+        assert_eq!(counter.counts().output, 2);
 
         let usage = r#"{"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 4}}"#;
-        let (piece, flow) = feed(&mut tally, &[TOKEN, usage, "[DONE]", TOKEN]);
-        assert_eq!(piece, format!("data: {TOKEN}\n\ndata: [DONE]\n\n"));
-        assert!(matches!(flow, Flow::End(Outcome::Ok)));
-        assert_eq!((tally.counts().input, tally.counts().output), (7, 4));
+        let (chunk, state) = feed(&mut counter, &[TOKEN, usage, "[DONE]", TOKEN]);
+        assert_eq!(chunk, format!("data: {TOKEN}\n\ndata: [DONE]\n\n"));
+        assert!(matches!(state, StreamState::End(Outcome::Ok)));
+        assert_eq!((counter.counts().input, counter.counts().output), (7, 4));
     }
 
     #[test]
     fn a_models_text_is_not_taken_for_fields() {
         let text = r#""error": {}, "type": "message_stop", "finish_reason": "stop", data: [DONE]"#;
         let event = serde_json::json!({"content": text}).to_string();
-        let mut tally = Tally::default();
-        assert!(matches!(feed(&mut tally, &[&event]).1, Flow::On));
-        assert!(!tally.is_finished());
+        let mut counter = TokenCounter::default();
+        assert!(matches!(feed(&mut counter, &[&event]).1, StreamState::Open));
+        assert!(!counter.is_finished());
     }
 
     #[test]
     fn an_error_event_ends_the_stream() {
         let error = r#"{"error": {"message": "oh"}}"#;
-        let (piece, flow) = feed(&mut Tally::default(), &[TOKEN, error, "[DONE]"]);
-        assert_eq!(piece, format!("data: {TOKEN}\n\n"));
-        assert!(matches!(flow, Flow::Error(failure) if failure.message == "oh"));
+        let (chunk, state) = feed(&mut TokenCounter::default(), &[TOKEN, error, "[DONE]"]);
+        assert_eq!(chunk, format!("data: {TOKEN}\n\n"));
+        assert!(matches!(state, StreamState::Error(failure) if failure.message == "oh"));
     }
 
     #[test]
@@ -243,13 +243,13 @@ mod tests {
             format!("{{{timings}}}"),
             format!(r#"{{"stop": true, {timings}}}"#),
         );
-        let mut tally = Tally::default();
-        feed(&mut tally, &[&going, &last, &last]);
+        let mut counter = TokenCounter::default();
+        feed(&mut counter, &[&going, &last, &last]);
         let Counts {
             input,
             cached,
             output,
-        } = tally.counts();
+        } = counter.counts();
         assert_eq!((input, cached, output), (5, 2, 8));
     }
 }

@@ -8,21 +8,21 @@ use axum::http::{Method, Response, StatusCode};
 use fleet::ActiveRequest;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use home::Destination;
 use hyper::body::Incoming;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::reply::EVENT_STREAM;
-use super::tally::{Counts, Tally};
-use super::{Break, prompts, slots};
+use super::tally::{Counts, TokenCounter};
+use super::{Interrupt, prompts, slots};
 use crate::endpoint::Endpoint;
 use crate::failure::Failure;
 use crate::request::Request;
 use crate::state::GatewayState;
-use home::Destination;
 
 /// The kind of an answer's body, as its head gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum BodyKind {
     Whole,
     Events,
     Error(ErrorHead),
@@ -48,7 +48,7 @@ impl ErrorHead {
     }
 }
 
-enum Hold {
+enum Permit {
     Vm(ActiveRequest),
     Remote { _permit: OwnedSemaphorePermit },
 }
@@ -57,7 +57,7 @@ pub struct Upstream {
     /// The pending head, and later the body. One of the two keeps the connection open.
     head: Option<BoxFuture<'static, Result<Response<Incoming>, String>>>,
     body: Option<Incoming>,
-    hold: Hold,
+    permit: Permit,
 }
 
 impl Upstream {
@@ -69,14 +69,14 @@ impl Upstream {
         route: Endpoint,
         request: &Request,
     ) -> Result<Self, Failure> {
-        let (head, hold) = match destination {
+        let (head, permit) = match destination {
             Destination::Vm(target) => {
                 let admitted = state.fleet.admit(target, request.size(target)?).await;
                 let (active, stream) =
                     admitted.map_err(|refusal| Failure::refused(target.name(), refusal))?;
                 let head =
                     net::unix::send(stream, Method::POST, route.path(), request.body.clone());
-                (head.boxed(), Hold::Vm(active))
+                (head.boxed(), Permit::Vm(active))
             }
             Destination::Remote(remote) => {
                 let path = route.remote_path().ok_or_else(|| {
@@ -91,39 +91,39 @@ impl Upstream {
                     let remotes = &state.remotes;
                     remotes.send(&remote, path, dialect, betas, body).await
                 };
-                (head.boxed(), Hold::Remote { _permit: permit })
+                (head.boxed(), Permit::Remote { _permit: permit })
             }
         };
         Ok(Self {
             head: Some(head),
             body: None,
-            hold,
+            permit,
         })
     }
 
-    pub(super) async fn head(&mut self) -> Result<(Kind, &mut Incoming), Break> {
+    pub(super) async fn head(&mut self) -> Result<(BodyKind, &mut Incoming), Interrupt> {
         let answer = self.head.as_mut().expect("it is asked for once").await;
         self.head = None;
-        let (head, body) = answer.map_err(Break::Lost)?.into_parts();
+        let (head, body) = answer.map_err(Interrupt::Lost)?.into_parts();
         let header = |name| head.headers.get(name)?.to_str().ok();
         let status = head.status;
         let is_stream = header(CONTENT_TYPE).is_some_and(|kind| kind.starts_with(EVENT_STREAM));
         let seconds = header(RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
         let kind = match status.as_u16() {
-            200 if is_stream => Kind::Events,
-            200 => Kind::Whole,
-            400..600 => Kind::Error(ErrorHead {
+            200 if is_stream => BodyKind::Events,
+            200 => BodyKind::Whole,
+            400..600 => BodyKind::Error(ErrorHead {
                 status,
                 retry_after: seconds.map(Duration::from_secs),
             }),
-            _ => return Err(Break::Lost(format!("it answered with status {status}"))),
+            _ => return Err(Interrupt::Lost(format!("it answered with status {status}"))),
         };
         Ok((kind, self.body.insert(body)))
     }
 
-    pub async fn blame(&mut self, destination: &Destination, symptom: String) -> Failure {
+    pub async fn explain_failure(&mut self, destination: &Destination, symptom: String) -> Failure {
         self.body = None;
-        let Hold::Vm(active) = &self.hold else {
+        let Permit::Vm(active) = &self.permit else {
             return Failure::remote(destination.name(), &symptom);
         };
         let cause = active.vm().exit_reason().await;
@@ -131,37 +131,37 @@ impl Upstream {
     }
 
     /// Stops the work, and counts the tokens that were processed.
-    pub async fn cancel(&mut self, tally: &mut Tally) {
+    pub async fn cancel(&mut self, counter: &mut TokenCounter) {
         let connection = (self.head.take(), self.body.take());
-        if let Hold::Vm(active) = &self.hold
-            && let Some(counts) = slots::wind_down(active, connection).await
+        if let Permit::Vm(active) = &self.permit
+            && let Some(counts) = slots::cancel_and_count(active, connection).await
         {
-            tally.replace(counts);
+            counter.replace(counts);
         }
     }
 
     /// Corrects the input token count of an answer to several prompts.
-    pub async fn count(&mut self, list: Option<Arc<[Box<str>]>>, tally: &mut Tally) {
-        if let (Hold::Vm(active), Some(list)) = (&self.hold, list)
+    pub async fn count(&mut self, list: Option<Arc<[Box<str>]>>, counter: &mut TokenCounter) {
+        if let (Permit::Vm(active), Some(list)) = (&self.permit, list)
             && let Some(input) = prompts::count(active.vm(), &list).await
         {
-            tally.replace(Counts {
+            counter.replace(Counts {
                 input,
-                ..tally.counts()
+                ..counter.counts()
             });
         }
     }
 
     /// Ends the request. Returns the device's time, if there is a device.
     pub fn close(self, is_answered: bool) -> Option<Duration> {
-        match (self.hold, self.body) {
-            (Hold::Vm(active), _) => return active.finish(),
+        match (self.permit, self.body) {
+            (Permit::Vm(active), _) => return active.finish(),
             // A connection is used again only if its last answer was read to the very end.
-            (Hold::Remote { .. }, Some(body)) if is_answered => {
+            (Permit::Remote { .. }, Some(body)) if is_answered => {
                 let rest = net::collect(body, net::MAX_BUFFER);
                 tokio::spawn(tokio::time::timeout(Duration::from_secs(1), rest));
             }
-            (Hold::Remote { .. }, _) => {}
+            (Permit::Remote { .. }, _) => {}
         }
         None
     }

@@ -12,10 +12,10 @@ use axum::http::header::{
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
+use home::Config;
 
 use crate::failure::Failure;
-use crate::text::shown;
-use home::Config;
+use crate::text::quoted;
 
 const EXPOSED: &str = "retry-after, x-should-retry, x-nearmetal-answered-by, mcp-session-id";
 
@@ -26,7 +26,7 @@ pub fn check(
     local: Option<IpAddr>,
 ) -> Result<Option<HeaderValue>, Failure> {
     let refuse = |header, value: &HeaderValue, setting| {
-        let value = shown(&String::from_utf8_lossy(value.as_bytes()));
+        let value = quoted(&String::from_utf8_lossy(value.as_bytes()));
         Failure::forbidden(format!(
             "the {header} {value} is not allowed; add it to {setting} in config.toml"
         ))

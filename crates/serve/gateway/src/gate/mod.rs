@@ -31,7 +31,7 @@ pub enum Peer {
 }
 
 /// Keeps foreign web pages out, and gives errors the shape of the API that was called.
-pub async fn screen(
+pub async fn check_origin(
     State(state): State<Arc<GatewayState>>,
     Extension(peer): Extension<Peer>,
     request: Request,

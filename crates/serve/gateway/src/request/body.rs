@@ -13,35 +13,35 @@ use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use http_body_util::BodyExt;
 use ruzstd::decoding::StreamingDecoder;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use vmm::blocking;
 
 use crate::failure::Failure;
-use crate::text::shown;
-use vmm::blocking;
+use crate::text::quoted;
 
 /// The limit on a body, both as it is sent and once it is decompressed. A VM has a limit of its own.
 const MAX_BYTES: usize = 32 << 20;
-const MAX_BYTES_IN_ALL: usize = 16 * MAX_BYTES;
+const MEMORY_BUDGET: usize = 16 * MAX_BYTES;
 /// The most of an oversized body that is read. Most clients read no answer until they have sent everything.
 const MAX_DISCARDED_BYTES: usize = 4 * MAX_BYTES;
-const MAX_SILENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
-pub struct Intake {
-    room: Arc<Semaphore>,
+pub struct BodyReader {
+    budget: Arc<Semaphore>,
     /// Permits to decompress. A small body may grow to the limit, so only a few are decompressed at once.
     decoders: Arc<Semaphore>,
 }
 
-impl Default for Intake {
+impl Default for BodyReader {
     fn default() -> Self {
         Self {
-            room: Arc::new(Semaphore::new(MAX_BYTES_IN_ALL)),
+            budget: Arc::new(Semaphore::new(MEMORY_BUDGET)),
             decoders: Arc::new(Semaphore::new(2)),
         }
     }
 }
 
-impl Intake {
+impl BodyReader {
     /// Reads a body. Also returns the permit for its part of the memory budget.
     pub async fn read(&self, request: Request) -> Result<(Bytes, OwnedSemaphorePermit), Failure> {
         let (head, body) = request.into_parts();
@@ -53,50 +53,51 @@ impl Intake {
         if body.size_hint().lower() > most as u64 {
             return Err(too_large());
         }
-        let (mut bytes, mut room) = self.receive(body).await?;
-        if let Some(coding) = Coding::of(&head.headers)? {
-            let turn = Arc::clone(&self.decoders).acquire_owned().await;
-            (bytes, _) = blocking(move || coding.decode(&bytes).map(|plain| (plain, turn))).await?;
-            room = self.reserve(bytes.len())?;
+        let (mut bytes, mut permit) = self.receive(body).await?;
+        if let Some(encoding) = ContentEncoding::of(&head.headers)? {
+            let decoder = Arc::clone(&self.decoders).acquire_owned().await;
+            (bytes, _) =
+                blocking(move || encoding.decode(&bytes).map(|plain| (plain, decoder))).await?;
+            permit = self.reserve(bytes.len())?;
         }
         let bytes = Bytes::from(bytes);
         // Some editors begin a saved file with a byte-order mark.
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        Ok((bytes.slice_ref(text), room))
+        Ok((bytes.slice_ref(text), permit))
     }
 
     async fn receive(&self, mut body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit), Failure> {
-        let (mut bytes, mut room, mut count) = (Vec::new(), self.reserve(0)?, 0);
+        let (mut bytes, mut permit, mut count) = (Vec::new(), self.reserve(0)?, 0);
         while count <= MAX_DISCARDED_BYTES
             && let Some(data) = next(&mut body).await?
         {
             count += data.len();
             if count <= MAX_BYTES {
-                room.merge(self.reserve(data.len())?);
+                permit.merge(self.reserve(data.len())?);
                 bytes.extend_from_slice(&data);
             }
         }
         (count <= MAX_BYTES)
-            .then_some((bytes, room))
+            .then_some((bytes, permit))
             .ok_or_else(too_large)
     }
 
     fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
         let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
-        let permit = Arc::clone(&self.room).try_acquire_many_owned(bytes);
+        let permit = Arc::clone(&self.budget).try_acquire_many_owned(bytes);
         permit.map_err(|_| {
             let message =
-                format!("waiting requests hold {MAX_BYTES_IN_ALL} bytes already; try again later");
+                format!("waiting requests hold {MEMORY_BUDGET} bytes already; try again later");
             Failure::busy(message, Duration::ZERO)
         })
     }
 }
 
 async fn next(body: &mut Body) -> Result<Option<Bytes>, Failure> {
-    let frame = tokio::time::timeout(MAX_SILENCE, body.frame())
+    let frame = tokio::time::timeout(READ_TIMEOUT, body.frame())
         .await
         .map_err(|_| {
-            let message = format!("no more of the body came for {} s", MAX_SILENCE.as_secs());
+            let message = format!("no more of the body came for {} s", READ_TIMEOUT.as_secs());
             Failure::new(StatusCode::REQUEST_TIMEOUT, "timeout", message)
         })?;
     let frame = frame.transpose();
@@ -110,13 +111,13 @@ fn too_large() -> Failure {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Coding {
+enum ContentEncoding {
     Gzip,
     Deflate,
     Zstd,
 }
 
-impl Coding {
+impl ContentEncoding {
     fn of(headers: &HeaderMap) -> Result<Option<Self>, Failure> {
         let name = headers
             .get(CONTENT_ENCODING)
@@ -131,7 +132,7 @@ impl Coding {
                 "unsupported_encoding",
                 format!(
                     "the Content-Encoding {} is not gzip, deflate or zstd",
-                    shown(other)
+                    quoted(other)
                 ),
             )),
         }

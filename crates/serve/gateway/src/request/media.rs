@@ -22,8 +22,8 @@ impl Media {
         for (name, value) in fields {
             if let "messages" | "input" | "prompt" | "query" | "documents" | "texts" = name.as_str()
             {
-                let walk = Walk(&mut media, Place::Content);
-                if walk.deserialize(*value).is_err() {
+                let visitor = MediaVisitor(&mut media, JsonContext::Content);
+                if visitor.deserialize(*value).is_err() {
                     // The value is nested too deeply, or has half a character. Be safe about the rest.
                     media.has_link |= value.get().contains("http") || value.get().contains("file:");
                 }
@@ -34,7 +34,7 @@ impl Media {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum JsonContext {
     /// Messages and their parts.
     Content,
     /// Anthropic's word both for an image and for where a quotation is from.
@@ -42,7 +42,7 @@ enum Place {
     Medium,
 }
 
-impl Place {
+impl JsonContext {
     /// The context inside the field `name`.
     fn inside(self, name: &str) -> Option<Self> {
         match (self, name) {
@@ -59,9 +59,9 @@ impl Place {
     }
 }
 
-struct Walk<'a>(&'a mut Media, Place);
+struct MediaVisitor<'a>(&'a mut Media, JsonContext);
 
-impl<'de> DeserializeSeed<'de> for Walk<'_> {
+impl<'de> DeserializeSeed<'de> for MediaVisitor<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
@@ -69,7 +69,7 @@ impl<'de> DeserializeSeed<'de> for Walk<'_> {
     }
 }
 
-macro_rules! pass_over {
+macro_rules! ignore_scalars {
     ($($method:ident($($type:ty)?)),*) => {
         $(fn $method<E>(self $(, _: $type)?) -> Result<(), E> {
             Ok(())
@@ -77,14 +77,14 @@ macro_rules! pass_over {
     };
 }
 
-impl<'de> Visitor<'de> for Walk<'_> {
+impl<'de> Visitor<'de> for MediaVisitor<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("JSON")
     }
 
-    pass_over!(
+    ignore_scalars!(
         visit_unit(),
         visit_bool(bool),
         visit_i64(i64),
@@ -93,7 +93,7 @@ impl<'de> Visitor<'de> for Walk<'_> {
     );
 
     fn visit_str<E>(self, text: &str) -> Result<(), E> {
-        if self.1 == Place::Medium {
+        if self.1 == JsonContext::Medium {
             self.0.has_link |= text.starts_with("http") || text.starts_with("file:");
             self.0.bytes += text.len();
         }
@@ -101,14 +101,17 @@ impl<'de> Visitor<'de> for Walk<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(Walk(self.0, self.1))?.is_some() {}
+        while items
+            .next_element_seed(MediaVisitor(self.0, self.1))?
+            .is_some()
+        {}
         Ok(())
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
         while let Some(name) = fields.next_key::<String>()? {
             match self.1.inside(&name) {
-                Some(place) => fields.next_value_seed(Walk(self.0, place))?,
+                Some(context) => fields.next_value_seed(MediaVisitor(self.0, context))?,
                 None => fields.next_value::<IgnoredAny>().map(drop)?,
             }
         }

@@ -17,12 +17,12 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use tokio::sync::OwnedSemaphorePermit;
 
-pub use body::Intake;
+pub use body::BodyReader;
 use media::Media;
 
+use crate::blocking_if_large;
 use crate::endpoint::Endpoint;
 use crate::failure::Failure;
-use crate::sized;
 
 /// The most top-level fields. No API has a tenth as many.
 const MAX_FIELDS: usize = 1000;
@@ -39,7 +39,7 @@ pub struct Request {
     /// The `anthropic-beta` headers, without which a remote refuses the fields that they enable.
     pub betas: Vec<HeaderValue>,
     /// The permit for the body's part of the memory budget.
-    _room: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 #[derive(Debug)]
@@ -58,21 +58,21 @@ pub struct Summary {
 
 impl Request {
     pub async fn read(
-        intake: &Intake,
+        body_reader: &BodyReader,
         route: Endpoint,
         request: axum::extract::Request,
     ) -> Result<Self, Failure> {
         let betas = Vec::from_iter(request.headers().get_all(BETA).into_iter().cloned());
-        let (body, room) = intake.read(request).await?;
+        let (body, permit) = body_reader.read(request).await?;
         let json = body.clone();
-        let summary = sized(json.len(), move || Summary::of(route, &json)).await;
+        let summary = blocking_if_large(json.len(), move || Summary::of(route, &json)).await;
         Ok(Self {
             body,
             betas,
             summary: summary.map_err(|cause| {
                 Failure::bad_request(format!("the body is not a JSON request: {cause}"))
             })?,
-            _room: room,
+            _permit: permit,
         })
     }
 
@@ -110,7 +110,7 @@ impl Request {
             changes.push(("stream_options", options.into()));
         }
         let body = self.body.clone();
-        sized(body.len(), move || rewrite(&body, &changes)).await
+        blocking_if_large(body.len(), move || rewrite(&body, &changes)).await
     }
 }
 

@@ -17,7 +17,7 @@ pub struct Options {
     #[serde(alias = "model")]
     target: Option<String>,
     /// The most tokens to write. The default is 1024.
-    #[schemars(transform = plain)]
+    #[schemars(transform = drop_format)]
     max_tokens: Option<u32>,
     /// Labels this call in the usage ledger.
     tag: Option<String>,
@@ -42,14 +42,14 @@ pub struct Reply {
 
 #[derive(Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Tokens {
-    #[schemars(transform = plain)]
+    #[schemars(transform = drop_format)]
     input_tokens: u64,
-    #[schemars(transform = plain)]
+    #[schemars(transform = drop_format)]
     output_tokens: u64,
 }
 
 /// Removes an integer's format. JSON Schema has no format `uint64`, and clients' validators complain of it.
-fn plain(schema: &mut Schema) {
+fn drop_format(schema: &mut Schema) {
     schema.remove("format");
 }
 

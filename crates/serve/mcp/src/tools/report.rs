@@ -40,7 +40,7 @@ struct Target {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Question {
+struct UsageParams {
     /// Any of client, tag, vm, model, day, target, route and outcome. The default is client.
     by: Option<Vec<String>>,
     /// A UTC date such as 2026-03-01, or how long ago, such as 12h or 7d.
@@ -75,9 +75,9 @@ impl Server {
     async fn usage(
         &self,
         Extension(gateway): Extension<GatewayHandle>,
-        Parameters(question): Parameters<Question>,
+        Parameters(params): Parameters<UsageParams>,
     ) -> Result<CallToolResult, String> {
-        let query = question.query(gateway.caller.sees_only())?;
+        let query = params.query(gateway.caller.sees_only())?;
         let usage = Reader::usage_async(&self.home, query).await?;
         match usage.groups.len() {
             ..=MAX_GROUPS => Ok(CallToolResult::structured(
@@ -90,7 +90,7 @@ impl Server {
     }
 }
 
-impl Question {
+impl UsageParams {
     fn query(self, sees_only: Option<&str>) -> Result<Query, String> {
         let client = match (self.client, sees_only) {
             (Some(client), Some(own)) if client != own => {

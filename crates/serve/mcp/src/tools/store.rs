@@ -8,7 +8,7 @@ use rmcp::{tool, tool_router};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::server::{Entry, Server};
+use crate::server::{Auth, Server};
 
 type Fetch = dyn Fn(&str) -> Result<String, String> + Send + Sync;
 
@@ -29,7 +29,7 @@ impl fmt::Debug for Pull {
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct Wanted {
+struct PullParams {
     /// A Hugging Face repository as org/repo[:QUANT], or the path of a GGUF file.
     model: String,
 }
@@ -38,11 +38,14 @@ struct Wanted {
 impl Server {
     /// Download and store a model, which can take minutes. Returns its name as a target.
     #[tool(annotations(destructive_hint = false, idempotent_hint = true))]
-    async fn pull_model(&self, Parameters(wanted): Parameters<Wanted>) -> Result<String, String> {
-        let Entry::Owner(Pull(pull)) = self.entry.clone() else {
+    async fn pull_model(
+        &self,
+        Parameters(params): Parameters<PullParams>,
+    ) -> Result<String, String> {
+        let Auth::Owner(Pull(pull)) = self.auth.clone() else {
             return Err("only the owner pulls models; run `nearmetal pull`".into());
         };
-        let pulled = tokio::task::spawn_blocking(move || pull(&wanted.model)).await;
+        let pulled = tokio::task::spawn_blocking(move || pull(&params.model)).await;
         pulled.map_err(|cause| cause.to_string())?
     }
 }

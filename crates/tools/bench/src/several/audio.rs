@@ -8,21 +8,21 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use control::Meter;
 use serde::Serialize;
 
-use crate::breakdown::Interval;
-use crate::side::{Request, Side};
+use crate::breakdown::MeterInterval;
+use crate::side::{Request, Server};
 use crate::stats::median;
 use crate::{Error, Workload, rounds};
-use control::Meter;
 
 const PERIOD: Duration = Duration::from_millis(5);
 const READ_BYTES: usize = 1 << 20;
 /// The buffer's size. Each period reads the next part of the buffer, and so reads memory and not a
 /// core's cache.
 const BUFFER_BYTES: usize = 64 << 20;
-const LEAST_SECONDS: f64 = 0.5;
-const MOST_SECONDS: f64 = 3.0;
+const MIN_SECONDS: f64 = 0.5;
+const MAX_SECONDS: f64 = 3.0;
 const PROMPT: &str = "Once upon a time";
 
 #[derive(Debug, Serialize)]
@@ -44,11 +44,11 @@ pub struct Misses {
     pub missed_share: f64,
     pub worst_ms: f64,
     pub steps_per_s: Option<f64>,
-    pub stretches: Vec<Stretch>,
+    pub stretches: Vec<AudioSample>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Stretch {
+pub struct AudioSample {
     pub periods: u32,
     pub missed: u32,
     /// The longest time from a period's start to the end of its work.
@@ -62,12 +62,12 @@ impl Audio {
     /// Measures the missed deadlines. `reserved` are like `busy`, but keep off one core. A sample lasts
     /// about `seconds`.
     pub fn measure(
-        busy: &[Side],
-        reserved: Option<&[Side]>,
+        busy: &[Server],
+        reserved: Option<&[Server]>,
         workload: Workload,
         seconds: f64,
     ) -> Result<Self, Error> {
-        let length = Duration::from_secs_f64(seconds.clamp(LEAST_SECONDS, MOST_SECONDS));
+        let length = Duration::from_secs_f64(seconds.clamp(MIN_SECONDS, MAX_SECONDS));
         // Pages that were never written are all one page.
         let buffer: Vec<u64> = (0..).take(BUFFER_BYTES / size_of::<u64>()).collect();
         let mut parts = buffer.chunks(READ_BYTES / size_of::<u64>()).cycle();
@@ -77,16 +77,16 @@ impl Audio {
         };
         // The idle host is in the middle, next to both loads that are compared with it.
         let kinds = [Some(busy), Some(&busy[..0]), reserved];
-        let sample = |servers: &[Side], _| {
+        let sample = |servers: &[Server], _| {
             while_busy(servers, workload, || {
                 let (before, start) = (meters(servers)?, Instant::now());
-                let stretch = keep_time(length, &mut read);
+                let sample = run_periodically(length, &mut read);
                 let (after, seconds) = (meters(servers)?, start.elapsed().as_secs_f64());
                 let steps = after.iter().zip(&before);
-                let steps = steps.map(|(after, before)| Interval(*before, *after).steps());
-                Ok(Stretch {
+                let steps = steps.map(|(after, before)| MeterInterval(*before, *after).steps());
+                Ok(AudioSample {
                     steps_per_s: (!after.is_empty()).then(|| steps.sum::<f64>() / seconds),
-                    ..stretch
+                    ..sample
                 })
             })
         };
@@ -104,7 +104,7 @@ impl Audio {
 
 impl Misses {
     /// The totals of some samples. `None` if there are none.
-    fn new(stretches: Vec<Stretch>) -> Option<Self> {
+    fn new(stretches: Vec<AudioSample>) -> Option<Self> {
         let worst_ms = stretches.iter().map(|it| it.worst_ms).reduce(f64::max)?;
         let periods: u32 = stretches.iter().map(|it| it.periods).sum();
         let missed: u32 = stretches.iter().map(|it| it.missed).sum();
@@ -121,24 +121,24 @@ impl Misses {
 
 /// Does `work` once in each period. The periods are fixed beforehand, as a sound card's are, so a
 /// period that passes during a stall is missed too.
-fn keep_time(length: Duration, mut work: impl FnMut()) -> Stretch {
-    let (start, mut stretch) = (Instant::now(), Stretch::default());
-    while PERIOD * stretch.periods < length {
-        stretch.periods += 1;
-        let begins = start + PERIOD * stretch.periods;
+fn run_periodically(length: Duration, mut work: impl FnMut()) -> AudioSample {
+    let (start, mut sample) = (Instant::now(), AudioSample::default());
+    while PERIOD * sample.periods < length {
+        sample.periods += 1;
+        let begins = start + PERIOD * sample.periods;
         if begins.elapsed() < PERIOD {
             thread::sleep(begins.saturating_duration_since(Instant::now()));
             work();
         }
         let took = begins.elapsed();
-        stretch.missed += u32::from(took >= PERIOD);
-        stretch.worst_ms = stretch.worst_ms.max(took.as_secs_f64() * 1000.0);
+        sample.missed += u32::from(took >= PERIOD);
+        sample.worst_ms = sample.worst_ms.max(took.as_secs_f64() * 1000.0);
     }
-    stretch
+    sample
 }
 
 /// The meters of the servers that have a device.
-fn meters(servers: &[Side]) -> Result<Vec<Meter>, Error> {
+fn meters(servers: &[Server]) -> Result<Vec<Meter>, Error> {
     let mut meters = Vec::new();
     for server in servers {
         meters.extend(server.status()?.device);
@@ -148,7 +148,7 @@ fn meters(servers: &[Side]) -> Result<Vec<Meter>, Error> {
 
 /// Does `work` once all clients of all servers stream, and returns once the servers are quiet.
 fn while_busy<T>(
-    servers: &[Side],
+    servers: &[Server],
     workload: Workload,
     work: impl FnOnce() -> Result<T, Error>,
 ) -> Result<T, Error> {
@@ -180,7 +180,7 @@ fn while_busy<T>(
 
 /// Streams from `server` until `stop` is set. Drops `waiting` when the first stream has begun.
 fn keep_busy(
-    server: &Side,
+    server: &Server,
     request: Request<'_>,
     waiting: Sender<()>,
     stop: &AtomicBool,
@@ -206,8 +206,8 @@ mod tests {
 
     #[test]
     fn a_stall_misses_every_period_that_it_covers() {
-        let stretch = keep_time(PERIOD * 10, || thread::sleep(PERIOD * 4));
-        assert_eq!((stretch.periods, stretch.missed), (10, 10));
-        assert!(stretch.worst_ms >= 5.0);
+        let sample = run_periodically(PERIOD * 10, || thread::sleep(PERIOD * 4));
+        assert_eq!((sample.periods, sample.missed), (10, 10));
+        assert!(sample.worst_ms >= 5.0);
     }
 }

@@ -6,20 +6,20 @@ mod report;
 mod table;
 mod trial;
 
+use bandwidth::Probe;
 use home::DriverKind;
+use vmm::blocking;
 
-pub use report::Several;
+pub use report::MultiVm;
 
-use crate::local::Start;
+use crate::local::StartMode;
 use crate::report::{Conditions, Report};
-use crate::rounds::Contenders;
+use crate::rounds::Participants;
 use crate::samples::Sides;
 use crate::side::Servers;
 use crate::{Error, Local};
 use audio::Audio;
-use bandwidth::Probe;
 use planned::Planned;
-use vmm::blocking;
 
 pub async fn bench(
     mut native: Local,
@@ -39,7 +39,7 @@ pub async fn bench(
 
     let one_vm = vm.start_cold(&mut side_infos.vm).await?;
     // The batched VM may need more memory, or more slots, than there are, which is no reason to lose the rest.
-    let batched = vm.batched(vms).start(1, Start::Cold).await;
+    let batched = vm.batched(vms).start(1, StartMode::Cold).await;
     let warning = batched.as_ref().err().map(|cause| {
         format!("one VM with the slots of all {vms} is left out of the comparison: {cause}")
     });
@@ -48,10 +48,10 @@ pub async fn bench(
         vm.settings.threads = Some(choice.threads);
         conditions.threads = Some(choice.threads);
     }
-    let all = vm.start(vms, Start::Warm).await?;
+    let all = vm.start(vms, StartMode::Warm).await?;
     // Last, as native servers alone take their whole KV caches at once.
-    let natives = native.start(vms, Start::Warm).await?;
-    let contenders = Contenders {
+    let natives = native.start(vms, StartMode::Warm).await?;
+    let participants = Participants {
         native: natives.servers.clone(),
         vm: all.servers.clone(),
         one_vm: one_vm.servers.clone(),
@@ -59,11 +59,11 @@ pub async fn bench(
             .as_ref()
             .map_or(Servers::default(), |it| it.servers.clone()),
     };
-    let samples = contenders.sample(workload).await?;
+    let samples = participants.sample(workload).await?;
     drop((natives, one_vm, batched));
 
     let reserved = if conditions.cores > 1 {
-        Some(vm.start(vms, Start::BesideReservedCore).await?)
+        Some(vm.start(vms, StartMode::BesideReservedCore).await?)
     } else {
         None
     };
@@ -74,7 +74,7 @@ pub async fn bench(
         blocking(move || Audio::measure(&busy, beside.as_deref(), workload, seconds)).await?;
 
     let mut report = Report::new(samples, &side_infos, probe, conditions);
-    report.several = Some(Several::new(&report, &side_infos, planned, choice, audio));
+    report.several = Some(MultiVm::new(&report, &side_infos, planned, choice, audio));
     report.speeds.warnings.extend(warning);
     Ok(report)
 }

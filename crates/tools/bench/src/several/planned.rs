@@ -1,12 +1,12 @@
 //! The forecast of `plan --vms N` for the run. It uses no calibration from the run itself.
 
+use bandwidth::Probe;
 use plan::{Batched, Calibrations, Forecast, Load};
 use serde::Serialize;
 
 use crate::report::Conditions;
 use crate::samples::SideInfo;
 use crate::{Error, Local, calibrate};
-use bandwidth::Probe;
 
 /// The planner's figures. The speeds are `None` unless each VM has one slot and one client, which is
 /// what plans are for.
@@ -32,7 +32,7 @@ impl Planned {
         conditions: &Conditions,
     ) -> Result<Self, Error> {
         let (profile, setup) = vm.plan_inputs()?;
-        let gpu = conditions.card.as_ref();
+        let gpu = conditions.gpu.as_ref();
         let gpu = gpu.map(|gpu| (gpu.name.clone(), gpu.memory_bytes));
         // A calibration file that cannot be read is as good as none, and `calibrated_with` shows that.
         let calibrations = Calibrations::load(&vm.fleet.home().dir).unwrap_or_default();

@@ -4,20 +4,20 @@ use serde::Serialize;
 
 use super::audio::Audio;
 use super::planned::Planned;
-use super::trial::Choice;
+use super::trial::ThreadChoice;
 use crate::report::Report;
 use crate::samples::{Decode, SideInfo, Sides};
 use crate::stats::Comparison;
 
 #[derive(Debug, Serialize)]
-pub struct Several {
+pub struct MultiVm {
     /// One VM, with the host to itself.
-    pub one_vm: Option<Rival>,
+    pub one_vm: Option<Baseline>,
     /// One VM with the slots and the clients of all.
-    pub batched: Option<Rival>,
+    pub batched: Option<Baseline>,
     /// How much faster the fastest server decodes than the slowest.
     pub spread: Sides<Option<f64>>,
-    pub native: Choice,
+    pub native: ThreadChoice,
     /// The host memory of one server, and what each further server adds.
     pub one_server_bytes: Sides<Option<u64>>,
     pub further_server_bytes: Sides<Option<u64>>,
@@ -27,25 +27,25 @@ pub struct Several {
 
 /// Another configuration that decoded in the same rounds.
 #[derive(Debug, Serialize)]
-pub struct Rival {
+pub struct Baseline {
     pub tok_s: f64,
     /// The total of the several VMs, over `tok_s`.
     pub share: f64,
     pub share_ci95: Option<[f64; 2]>,
 }
 
-impl Several {
+impl MultiVm {
     pub(super) fn new(
         report: &Report,
         side_infos: &Sides<SideInfo>,
         planned: Planned,
-        native: Choice,
+        native: ThreadChoice,
         audio: Audio,
     ) -> Self {
         let (samples, vms) = (&report.samples, report.conditions.workload.vms);
         Self {
-            one_vm: Rival::new(&samples.one_vm, &samples.decode.vm),
-            batched: Rival::new(&samples.batched, &samples.decode.vm),
+            one_vm: Baseline::new(&samples.one_vm, &samples.decode.vm),
+            batched: Baseline::new(&samples.batched, &samples.decode.vm),
             spread: report.each_tok_s.map(|speeds| spread(speeds)),
             native,
             one_server_bytes: side_infos.map(|side| side.one_server_bytes),
@@ -59,7 +59,7 @@ impl Several {
     }
 }
 
-impl Rival {
+impl Baseline {
     /// A baseline's figures. `None` if it took no part.
     fn new(own: &[Decode], several: &[Decode]) -> Option<Self> {
         let speeds = |samples: &[Decode]| Vec::from_iter(samples.iter().map(|it| it.tok_s));

@@ -1,12 +1,12 @@
 //! The tables of a run with several VMs.
 
-use super::Several;
+use super::MultiVm;
 use super::audio::Misses;
-use super::report::Rival;
+use super::report::Baseline;
 use crate::report::Report;
 use crate::table::{Table, fine_percent, interval, mib, percent, tok_s};
 
-impl Several {
+impl MultiVm {
     pub(crate) fn tables(&self, report: &Report) -> [Table; 3] {
         [self.totals(report), self.memory(report), self.deadlines()]
     }
@@ -23,13 +23,13 @@ impl Several {
             "THE VMS OVER IT",
             "95% INTERVAL",
         ];
-        let rival = |rival: Option<&Rival>, planned: Option<f64>| {
+        let baseline = |baseline: Option<&Baseline>, planned: Option<f64>| {
             [
-                rival.map(|it| tok_s(it.tok_s)),
+                baseline.map(|it| tok_s(it.tok_s)),
                 planned.map(tok_s),
                 None,
-                rival.map(|it| percent(it.share)),
-                rival.and_then(|it| it.share_ci95).map(interval),
+                baseline.map(|it| percent(it.share)),
+                baseline.and_then(|it| it.share_ci95).map(interval),
             ]
         };
         let all_vms = [
@@ -46,8 +46,8 @@ impl Several {
             decode.and_then(|it| it.share).map(percent),
             decode.and_then(|it| it.share_ci95).map(interval),
         ];
-        let one_vm = rival(self.one_vm.as_ref(), planned.one_vm_tok_s);
-        let batched = rival(self.batched.as_ref(), planned.batched_tok_s);
+        let one_vm = baseline(self.one_vm.as_ref(), planned.one_vm_tok_s);
+        let batched = baseline(self.batched.as_ref(), planned.batched_tok_s);
         let threads = self.native.threads;
         Table::new(&head)
             .row(&format!("{vms} VMs"), all_vms)

@@ -7,38 +7,38 @@ use std::time::{Duration, Instant};
 
 use home::Settings;
 use serde::Serialize;
-
-use crate::local::Start;
-use crate::sampler::Sampler;
-use crate::system::GatewayThreads;
-use crate::{Error, Local, Workload};
 use vmm::blocking;
 
-const MOST_TOKENS: u32 = 32;
+use crate::local::StartMode;
+use crate::sampler::SideSampler;
+use crate::system::GatewayThreads;
+use crate::{Error, Local, Workload};
+
+const MAX_TOKENS: u32 = 32;
 /// Extra time for the second trial, so that a hiccup does not end it when a small model's first trial
 /// took no time.
 const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Serialize)]
-pub struct Choice {
+pub struct ThreadChoice {
     /// The thread count of each server.
     pub threads: u16,
     /// The thread counts that were tried. Empty if there was nothing to choose between.
-    pub trials: Vec<Trial>,
+    pub trials: Vec<ThreadTrial>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Trial {
+pub struct ThreadTrial {
     pub threads: u16,
     /// The speed of all the servers together. `None` if the trial was given up as too slow.
     pub tok_s: Option<f64>,
 }
 
-pub async fn choose_threads(native: &Local, workload: Workload) -> Result<Choice, Error> {
+pub async fn choose_threads(native: &Local, workload: Workload) -> Result<ThreadChoice, Error> {
     let all = native.settings.threads();
     let part = (Settings::default().threads() / workload.vms).clamp(1, all);
     if part == all {
-        return Ok(Choice {
+        return Ok(ThreadChoice {
             threads: all,
             trials: Vec::new(),
         });
@@ -47,13 +47,13 @@ pub async fn choose_threads(native: &Local, workload: Workload) -> Result<Choice
     let start = Instant::now();
     let with_part = speed(native, part, workload).await?;
     // A crawl could last for hours. Giving up stops its servers, which ends its requests.
-    let patience = start.elapsed() * 2 + GRACE;
-    let with_all = tokio::time::timeout(patience, speed(native, all, workload)).await;
+    let timeout = start.elapsed() * 2 + GRACE;
+    let with_all = tokio::time::timeout(timeout, speed(native, all, workload)).await;
     let with_all = with_all.unwrap_or(Ok(None))?;
     let trials = [(part, with_part), (all, with_all)];
-    Ok(Choice {
+    Ok(ThreadChoice {
         threads: if with_all > with_part { all } else { part },
-        trials: Vec::from(trials.map(|(threads, tok_s)| Trial { threads, tok_s })),
+        trials: Vec::from(trials.map(|(threads, tok_s)| ThreadTrial { threads, tok_s })),
     })
 }
 
@@ -61,15 +61,15 @@ pub async fn choose_threads(native: &Local, workload: Workload) -> Result<Choice
 async fn speed(native: &Local, threads: u16, workload: Workload) -> Result<Option<f64>, Error> {
     let mut native = native.clone();
     native.settings.threads = Some(threads);
-    let running = native.start(workload.vms, Start::Cold).await?;
+    let running = native.start(workload.vms, StartMode::Cold).await?;
     let (servers, gateway) = (running.servers.clone(), GatewayThreads::find());
     let workload = Workload {
-        tokens: workload.tokens.min(MOST_TOKENS),
+        tokens: workload.tokens.min(MAX_TOKENS),
         depth: 0,
         ..workload
     };
     blocking(move || {
-        let Some(sampler) = Sampler::new(&servers, workload, &gateway)? else {
+        let Some(sampler) = SideSampler::new(&servers, workload, &gateway)? else {
             return Ok(None);
         };
         let (first, second) = (sampler.decode()?, sampler.decode()?);

@@ -8,14 +8,14 @@ use serde_json::Value;
 
 use super::home::{BINARY, printed};
 
-pub struct Call {
+pub struct BenchArgs {
     /// The models, of which there is at least one.
     pub models: Vec<String>,
     /// The parts to run. Empty for all.
     parts: Vec<String>,
 }
 
-impl Call {
+impl BenchArgs {
     /// Reads the arguments. Each is one of `parts`, or else a model, of which there may be `most`.
     pub fn read(usage: &str, most: usize, parts: &[&str]) -> Result<Self> {
         // Cargo adds that flag.

@@ -75,7 +75,7 @@ pub fn printed(command: &mut Command) -> Result<Vec<u8>> {
 }
 
 /// The number at the JSON pointer `pointer`. A figure that is missing must not pass for 0.
-pub fn number(row: &Value, place: &str) -> Result<f64> {
-    let number = row.pointer(place).and_then(Value::as_f64);
-    number.with_context(|| format!("there is no number at {place} in {row}"))
+pub fn number(row: &Value, pointer: &str) -> Result<f64> {
+    let number = row.pointer(pointer).and_then(Value::as_f64);
+    number.with_context(|| format!("there is no number at {pointer} in {row}"))
 }

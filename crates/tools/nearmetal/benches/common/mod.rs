@@ -21,7 +21,7 @@ const WORDS: &[&str] = synthetic::WORDS.split_at(16).0;
 const ENDING: &str = ". Once upon a time";
 const ENDING_TOKENS: usize = 5;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// The polling interval. Each poll starts a process, on the cores that are being measured.
 const POLL: Duration = Duration::from_millis(200);
 
@@ -56,9 +56,9 @@ pub fn wait_until(what: &str, mut is_so: impl FnMut() -> Result<bool>) -> Result
     let start = Instant::now();
     while !is_so()? {
         ensure!(
-            start.elapsed() < PATIENCE,
+            start.elapsed() < TIMEOUT,
             "gave up waiting until {what}, after {} s",
-            PATIENCE.as_secs()
+            TIMEOUT.as_secs()
         );
         std::thread::sleep(POLL);
     }

@@ -10,7 +10,7 @@ use home::Home;
 use terminal::printable;
 use vmm::blocking;
 
-use crate::output::{self, Format};
+use crate::output::{self, OutputFormat};
 use crate::settings::SettingsArgs;
 
 #[derive(Debug, Args)]
@@ -30,7 +30,7 @@ pub struct Eval {
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = value_parser!(u32).range(1..))]
     pub max_tokens: u32,
     #[command(flatten)]
-    pub format: Format,
+    pub format: OutputFormat,
     #[command(flatten)]
     pub settings: SettingsArgs,
 }

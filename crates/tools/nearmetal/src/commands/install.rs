@@ -25,7 +25,7 @@ pub enum Service {
     /// Start `serve` now, and whenever the machine starts. Run it again to change the service
     Install(Install),
     /// Stop the service, and remove it. Models, VMs and the ledger stay
-    Remove(Choice),
+    Remove(ManagerArgs),
 }
 
 #[derive(Debug, Args)]
@@ -40,11 +40,11 @@ pub struct Install {
     #[arg(long)]
     print: bool,
     #[command(flatten)]
-    choice: Choice,
+    choice: ManagerArgs,
 }
 
 #[derive(Debug, Args)]
-pub struct Choice {
+pub struct ManagerArgs {
     #[arg(long, value_parser = one_of::<Manager>(), default_value = if cfg!(target_os = "macos") { "launchd" } else { "systemd" })]
     manager: Manager,
 }

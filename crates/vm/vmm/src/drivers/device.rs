@@ -18,7 +18,7 @@ use crate::{Error, log};
 const SPINS: &str = "300";
 
 /// The guest's ends of a device.
-pub struct Socket {
+pub struct GuestEnds {
     pub memory: File,
     pub doorbell: UnixStream,
 }
@@ -58,7 +58,11 @@ impl<'a> Device<'a> {
     }
 
     /// Starts the device on the mailbox in `memory`. Also returns the device's meter.
-    pub fn start(self, memory: File, group: &Arc<ProcessGroup>) -> Result<(Socket, File), Error> {
+    pub fn start(
+        self,
+        memory: File,
+        group: &Arc<ProcessGroup>,
+    ) -> Result<(GuestEnds, File), Error> {
         let meter = platform::shared_memory("meter", size_of::<Meter>() as u64)?;
         let (doorbell, far_end) = UnixStream::pair()?;
         let (its_memory, its_meter) = (memory.try_clone()?, meter.try_clone()?);
@@ -94,6 +98,6 @@ impl<'a> Device<'a> {
             }
         })?;
         group.spawn(log::DEVICE, command)?;
-        Ok((Socket { memory, doorbell }, meter))
+        Ok((GuestEnds { memory, doorbell }, meter))
     }
 }

@@ -60,7 +60,7 @@ pub enum Saved {
     /// A Linux guest's snapshot file, which is deleted unless it is given a name.
     Memory(NamedTempFile),
     /// A clone of a macOS guest's disk.
-    Disk(lume::Claim),
+    Disk(lume::DiskLock),
 }
 
 /// llama-server as a host process that may read the model and listen on its socket.

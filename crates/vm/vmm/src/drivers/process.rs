@@ -10,7 +10,7 @@ use engine::Engine;
 use home::{Home, RunDir, Settings};
 use wire::{boot, mailbox};
 
-use super::device::{Device, Socket};
+use super::device::{Device, GuestEnds};
 use super::{Driver, GuestSlot, server_command};
 use crate::gpu::{Effort, Hardware};
 use crate::launch::Launch;
@@ -62,7 +62,7 @@ fn mailbox() -> Result<File, Error> {
 /// Does for a host process what init does for the server in a guest.
 fn connect_driver(
     command: &mut jail::Command,
-    socket: Socket,
+    socket: GuestEnds,
     files: &[OsString],
 ) -> Result<(), Error> {
     wire::channel::announce(&socket.doorbell, &mailbox::IN_ORDER)?;

@@ -44,7 +44,7 @@ pub enum LumeError {
     #[error(
         "the guest cannot read its shared folder ({0}); it needs macOS 13 or later, and full disk access for remote users"
     )]
-    Share(String),
+    SharedFolder(String),
     #[error("an argument for llama-server has a NUL in it; remove that")]
     Nul,
 }

@@ -150,7 +150,7 @@ pub fn sweep(folder: &Path) -> Result<Vec<Freed>, files::Error> {
     for path in files::children(folder)? {
         let name = path.file_name().unwrap_or_default().as_encoded_bytes();
         if name.starts_with(PREFIX.as_bytes())
-            && let Ok(Some(_seized)) = Lock::try_exclusive(&path)
+            && let Ok(Some(_lock)) = Lock::try_exclusive(&path)
         {
             freed.push(Freed::remove("draft", path)?);
         }

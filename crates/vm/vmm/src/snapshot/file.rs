@@ -206,26 +206,26 @@ fn read<T>(
     extent: Extent,
     take: impl FnOnce(&mut dyn BufRead) -> io::Result<T>,
 ) -> io::Result<Option<io::Result<T>>> {
-    let mut summed = Summed {
+    let mut checked = ChecksumReader {
         file,
         offset: extent.offset,
         sum: crc32fast::Hasher::new(),
     };
-    let mut reader = BufReader::with_capacity(BUFFER, summed.by_ref().take(extent.bytes));
+    let mut reader = BufReader::with_capacity(BUFFER, checked.by_ref().take(extent.bytes));
     let taken = take(&mut reader);
     io::copy(&mut reader, &mut io::sink())?;
-    let is_whole = extent.bytes > 0 && summed.offset - extent.offset == extent.bytes;
-    Ok((is_whole && summed.sum.finalize() == extent.crc32).then_some(taken))
+    let is_whole = extent.bytes > 0 && checked.offset - extent.offset == extent.bytes;
+    Ok((is_whole && checked.sum.finalize() == extent.crc32).then_some(taken))
 }
 
 /// A reader that computes a checksum. Several readers may read one file at once.
-struct Summed<'a> {
+struct ChecksumReader<'a> {
     file: &'a File,
     offset: u64,
     sum: crc32fast::Hasher,
 }
 
-impl Read for Summed<'_> {
+impl Read for ChecksumReader<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let count = self.file.read_at(bytes, self.offset)?;
         self.sum.update(&bytes[..count]);

@@ -6,7 +6,7 @@ use home::{Config, Home, Settings};
 use keys::{Key, KeyStore, Name, Permissions, RateLimit};
 use serde::Serialize;
 
-use crate::output::{self, Format, or_dash};
+use crate::output::{self, OutputFormat, or_dash};
 use crate::settings::{OrNone, or_none};
 
 #[derive(Debug, Subcommand)]
@@ -18,7 +18,7 @@ pub enum Command {
     /// Give a key a new secret, and print it. The old one stops at once
     Rotate { name: Name },
     /// List the keys
-    Ls(Format),
+    Ls(OutputFormat),
     /// Revoke a key. Its usage stays in the ledger
     Rm { name: Name },
 }
@@ -119,7 +119,7 @@ struct Row<'a> {
     grant: &'a Permissions,
 }
 
-fn ls(keys: &[Key], format: &Format) -> Result<()> {
+fn ls(keys: &[Key], format: &OutputFormat) -> Result<()> {
     let rows = keys.iter().map(|key| Row {
         name: &key.name,
         hint: &key.hint,

@@ -8,7 +8,6 @@ mod usage;
 use anyhow::Result;
 use clap::Subcommand;
 use home::Home;
-
 use vmm::blocking;
 
 #[derive(Debug, Subcommand)]

@@ -9,7 +9,6 @@ use csv::WriterBuilder;
 use ledger::{By, Figures, Group, Money, Prices, Query, Saving, Usage, thousands};
 use serde::Serialize;
 use serde_json::json;
-
 use terminal::{align, one_line};
 
 const FIGURES: [&str; 9] = [
@@ -30,7 +29,7 @@ pub struct Report<'a> {
     pub rows: Vec<Row<'a>>,
     by: &'a [By],
     total: &'a Figures,
-    worth: Option<(Prices, Saving)>,
+    pricing: Option<(Prices, Saving)>,
 }
 
 #[derive(Serialize)]
@@ -43,16 +42,16 @@ pub struct Row<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(query: &'a Query, usage: &'a Usage, prices: Option<Prices>) -> Self {
-        let worth = prices.map(|prices| (prices, prices.saving(query, usage)));
+        let pricing = prices.map(|prices| (prices, prices.saving(query, usage)));
         let row = |group: &'a Group| Row {
             group,
-            saving: (worth.as_ref()).map(|(prices, whole)| prices.part(whole, &group.figures)),
+            saving: (pricing.as_ref()).map(|(prices, whole)| prices.part(whole, &group.figures)),
         };
         Self {
             rows: usage.groups.iter().map(row).collect(),
             by: &query.by,
             total: &usage.total,
-            worth,
+            pricing,
         }
     }
 
@@ -88,12 +87,12 @@ impl<'a> Report<'a> {
             let names = ["TOTAL"].into_iter().chain(repeat_n("", self.by.len() - 1));
             lines.push(cells(names.map(Cow::from), self.total, self.saving()));
         }
-        let summary = self.worth.as_ref().map(summary);
+        let summary = self.pricing.as_ref().map(summary);
         align(&lines, self.by.len()) + &summary.unwrap_or_default()
     }
 
     fn saving(&self) -> Option<&Saving> {
-        self.worth.as_ref().map(|(_, saving)| saving)
+        self.pricing.as_ref().map(|(_, saving)| saving)
     }
 }
 

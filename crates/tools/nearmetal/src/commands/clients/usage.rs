@@ -8,8 +8,8 @@ use home::Home;
 use ledger::{By, Money, Price, Prices, Query, Reader, parse_time};
 
 use super::report::Report;
-use crate::output::{self, Format};
-use crate::{WrongCall, wrong_call};
+use crate::output::{self, OutputFormat};
+use crate::{UsageError, usage_error};
 
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("price").multiple(true))]
@@ -51,7 +51,7 @@ pub struct Usage {
     #[arg(long, conflicts_with = "json")]
     csv: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 pub fn run(home: &Home, args: Usage) -> Result<()> {
@@ -71,9 +71,9 @@ pub fn run(home: &Home, args: Usage) -> Result<()> {
 }
 
 impl Usage {
-    fn query(&self) -> Result<Query, WrongCall> {
+    fn query(&self) -> Result<Query, UsageError> {
         if matches!((self.since, self.until), (Some(since), Some(until)) if since >= until) {
-            return Err(wrong_call(
+            return Err(usage_error(
                 "--until must be after --since; it is exclusive, so for one day give the next",
             ));
         }

@@ -9,9 +9,9 @@ mod vms;
 use anyhow::Result;
 use clap::Subcommand;
 use home::Home;
-
-use crate::output::Format;
 use vmm::blocking;
+
+use crate::output::OutputFormat;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -20,7 +20,7 @@ pub enum Command {
     /// Serve OpenAI's and Anthropic's APIs
     Serve(serve::Serve),
     /// List the gateway's VMs
-    Ps(Format),
+    Ps(OutputFormat),
     /// Stop a VM, or forget the state of a suspended one; the next request starts it again
     Stop { target: String },
     /// Print what a VM's processes have logged

@@ -4,8 +4,8 @@ use anyhow::Result;
 use clap::Subcommand;
 use home::{Home, Remote, Remotes};
 
-use crate::output::{Format, or_dash};
-use crate::wrong_call;
+use crate::output::{OutputFormat, or_dash};
+use crate::usage_error;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -23,7 +23,7 @@ pub enum Command {
         key_env: Option<String>,
     },
     /// List the remotes
-    Ls(Format),
+    Ls(OutputFormat),
     /// Remove a remote
     Rm { name: String },
 }
@@ -37,7 +37,7 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
             key_env,
         } => {
             let remote =
-                Remote::new(&name, &url, &model, key_env.as_deref()).map_err(wrong_call)?;
+                Remote::new(&name, &url, &model, key_env.as_deref()).map_err(usage_error)?;
             home.add_remote(remote.clone())?;
             tracing::info!("Requests for the model {name} now go to {}", remote.url);
             if let Some(variable) = key_env.filter(|name| std::env::var_os(name).is_none()) {

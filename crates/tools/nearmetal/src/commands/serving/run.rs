@@ -13,7 +13,7 @@ use terminal::printable;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, stdin};
 
 use crate::settings::SettingsArgs;
-use crate::{output, wrong_call};
+use crate::{output, usage_error};
 
 /// The limit on a prompt or an answer, which is far more than any context holds.
 const MAX_TEXT_BYTES: u64 = 8 << 20;
@@ -36,7 +36,7 @@ pub async fn run(home: Home, args: Run) -> Result<()> {
         && !may_share
     {
         let vm = vm.name();
-        bail!(wrong_call(format!(
+        bail!(usage_error(format!(
             "{vm} is a named VM, and has its own settings; change them with `nearmetal vm set {vm}`"
         )));
     }
@@ -46,7 +46,7 @@ pub async fn run(home: Home, args: Run) -> Result<()> {
         prompt => prompt,
     };
     if prompt.as_deref().map(str::trim) == Some("") {
-        bail!(wrong_call(
+        bail!(usage_error(
             "the prompt is empty; call `nearmetal run TARGET \"PROMPT\"`, or pipe the prompt in"
         ));
     }

@@ -36,7 +36,7 @@ pub async fn serve(home: Home, args: Serve) -> Result<()> {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
     let fleet = blocking(move || prepare(home, &args.targets, &settings, config));
-    let fleet = reservation.stand_by(fleet).await?;
+    let fleet = reservation.refuse_during(fleet).await?;
     let example = fleet.catalog.given().first().cloned();
     let example = example.or_else(|| Some(fleet.catalog.list().first()?.name().into()));
     let gateway = Gateway::public(reservation, fleet)?;

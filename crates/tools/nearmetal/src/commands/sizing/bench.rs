@@ -10,12 +10,12 @@ use clap::{Args, Subcommand, value_parser};
 use gateway::Gateway;
 use home::{Destination, DriverKind, Home, Settings, Target};
 use serde::Serialize;
-use synthetic::Shape;
+use synthetic::ModelShape;
 use vmm::blocking;
 
-use crate::output::{self, Format};
+use crate::output::{self, OutputFormat};
 use crate::settings::{SettingsArgs, length};
-use crate::{WrongCall, wrong_call};
+use crate::{UsageError, usage_error};
 
 #[derive(Debug, Args)]
 #[command(
@@ -31,12 +31,12 @@ pub struct Bench {
     pub target: Option<String>,
     /// Run a generated model of this shape, with random Q4_K_M weights, in place of a TARGET
     #[arg(long, value_name = "SHAPE", value_parser = shape(), ignore_case = true, conflicts_with_all = ["target", "url"])]
-    pub synthetic: Option<Shape>,
+    pub synthetic: Option<ModelShape>,
     /// Print the generated model's path, and measure nothing
     #[arg(long, hide = true, requires = "synthetic", conflicts_with_all = ["target", "url"])]
     pub generate_only: bool,
     #[command(flatten)]
-    pub verdict: Verdict,
+    pub report_args: ReportArgs,
     /// Also write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -77,14 +77,14 @@ pub enum BenchCommand {
         native: PathBuf,
         vm: PathBuf,
         #[command(flatten)]
-        verdict: Verdict,
+        report_args: ReportArgs,
     },
 }
 
 #[derive(Debug, Args)]
-pub struct Verdict {
+pub struct ReportArgs {
     #[command(flatten)]
-    pub format: Format,
+    pub format: OutputFormat,
     /// Fail if decode or prompt speed is under this share of native, such as 0.9 or 90%
     #[arg(long, value_name = "SHARE", value_parser = share)]
     pub min_share: Option<f64>,
@@ -104,10 +104,11 @@ pub struct Endpoint {
     pub key_env: Option<String>,
 }
 
-fn shape() -> impl TypedValueParser<Value = Shape> {
-    let listed = Shape::ALL.map(|shape| PossibleValue::new(shape.name).hide(shape.name == "tiny"));
+fn shape() -> impl TypedValueParser<Value = ModelShape> {
+    let listed =
+        ModelShape::ALL.map(|shape| PossibleValue::new(shape.name).hide(shape.name == "tiny"));
     PossibleValuesParser::new(listed).try_map(|name| {
-        let mut shapes = Shape::ALL.into_iter();
+        let mut shapes = ModelShape::ALL.into_iter();
         let found = shapes.find(|shape| shape.name.eq_ignore_ascii_case(&name));
         found.ok_or("there is no such shape")
     })
@@ -128,23 +129,23 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
     if let Some(BenchCommand::Compare {
         native,
         vm,
-        verdict,
+        report_args,
     }) = args.command
     {
         let speeds = bench::compare(&native, &vm)?;
-        return conclude(&speeds, &speeds, &verdict);
+        return print_and_check(&speeds, &speeds, &report_args);
     }
     let named = args.target.as_ref().map(|word| home.named_vm(word));
     let named = named.transpose()?.flatten();
     let mut settings: Settings = match &named {
         None => args.settings.try_into()?,
         Some(vm) if args.settings.is_empty() => vm.settings.clone(),
-        Some(_) => bail!(wrong_call(
+        Some(_) => bail!(usage_error(
             "a named VM is measured with its own settings; leave the VM settings out, change them with `nearmetal vm set`, or name its model instead"
         )),
     };
     if settings.driver == DriverKind::Lume && args.vms > 1 {
-        bail!(wrong_call(
+        bail!(usage_error(
             "--vms runs two more VMs than it names, and macOS runs only two macOS guests; use --driver qemu"
         ));
     }
@@ -180,18 +181,20 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
                 settings = bench::native_settings(settings);
             }
             if ![DriverKind::default(), DriverKind::Native].contains(&settings.driver) {
-                bail!(wrong_call(
+                bail!(usage_error(
                     "--url is compared with the native driver; leave --driver out"
                 ));
             }
             settings.driver = DriverKind::Native;
-            vmm::check(&settings).map_err(wrong_call)?;
+            vmm::check(&settings).map_err(usage_error)?;
             let target = prepare(home, word, named, settings).await?;
             let native = Some(Local::new(&gateway, target, None));
             Subject::Remote { remote, native }
         }
-        (Some(_), None) if settings != Settings::default() || args.verdict.min_share.is_some() => {
-            bail!(wrong_call(
+        (Some(_), None)
+            if settings != Settings::default() || args.report_args.min_share.is_some() =>
+        {
+            bail!(usage_error(
                 "--min-share and VM settings need a native side; name a TARGET beside --url"
             ))
         }
@@ -206,13 +209,17 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
         std::fs::write(&path, report.html())
             .with_context(|| format!("cannot write {}", path.display()))
     });
-    let concluded = conclude(&report, &report.speeds, &args.verdict);
-    saved.and(concluded)
+    let checked = print_and_check(&report, &report.speeds, &args.report_args);
+    saved.and(checked)
 }
 
 /// Prints a report. A share that is too low fails the call even if no one reads the report to its end.
-fn conclude(report: &(impl Display + Serialize), speeds: &Speeds, verdict: &Verdict) -> Result<()> {
-    let printed = if verdict.format.json {
+fn print_and_check(
+    report: &(impl Display + Serialize),
+    speeds: &Speeds,
+    report_args: &ReportArgs,
+) -> Result<()> {
+    let printed = if report_args.format.json {
         output::json(report)
     } else {
         output::write(report.to_string())
@@ -220,13 +227,13 @@ fn conclude(report: &(impl Display + Serialize), speeds: &Speeds, verdict: &Verd
     for warning in &speeds.warnings {
         tracing::warn!("{warning}");
     }
-    if let Some(least) = verdict.min_share {
+    if let Some(least) = report_args.min_share {
         speeds.require(least)?;
     }
     printed
 }
 
-async fn generate(home: Home, shape: Shape) -> Result<String> {
+async fn generate(home: Home, shape: ModelShape) -> Result<String> {
     let path = blocking(move || shape.ensure(&home.cache)).await?;
     let path = path.into_os_string().into_string().ok();
     path.context("the cache's path is not UTF-8; set NEARMETAL_CACHE to one that is")
@@ -250,7 +257,7 @@ async fn prepare(
     .await
 }
 
-fn remote(endpoint: Endpoint) -> Result<Option<Remote>, WrongCall> {
+fn remote(endpoint: Endpoint) -> Result<Option<Remote>, UsageError> {
     let Some(url) = endpoint.url else {
         return Ok(None);
     };
@@ -260,12 +267,12 @@ fn remote(endpoint: Endpoint) -> Result<Option<Remote>, WrongCall> {
         let is_key =
             |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         key.ok().filter(is_key).ok_or_else(|| {
-            wrong_call(
+            usage_error(
                 "the variable that --key-env names holds no key; export it with just the key as its value",
             )
         })
     };
     let key = endpoint.key_env.map(read).transpose()?;
     let remote = Remote::new(&url, endpoint.model, key);
-    remote.map(Some).map_err(wrong_call)
+    remote.map(Some).map_err(usage_error)
 }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use doctor::{Attempt, Check, Report};
+use doctor::{Check, DriverTest, Report};
 use home::Home;
 
-use crate::output::{self, Format};
+use crate::output::{self, OutputFormat};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -25,7 +25,7 @@ pub struct Args {
     )]
     report: PathBuf,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 pub async fn doctor(home: Home, args: Args) -> Result<()> {
@@ -48,7 +48,7 @@ pub async fn doctor(home: Home, args: Args) -> Result<()> {
         print(&report)?;
     }
     let failed = report.drivers.iter().filter(|it| it.has_failed());
-    let failed: Vec<_> = failed.map(|attempt| attempt.driver.into_str()).collect();
+    let failed: Vec<_> = failed.map(|test| test.driver.into_str()).collect();
     if !failed.is_empty() {
         let (names, file) = (failed.join(", "), args.report.display());
         bail!("the self-test failed for {names}; {file} has the logs");
@@ -65,7 +65,10 @@ fn print(report: &Report) -> Result<()> {
     }
     if !report.drivers.is_empty() {
         output::line("")?;
-        output::table(Attempt::COLUMNS, report.drivers.iter().map(Attempt::row))?;
+        output::table(
+            DriverTest::COLUMNS,
+            report.drivers.iter().map(DriverTest::row),
+        )?;
     }
     Ok(())
 }

@@ -7,7 +7,6 @@ mod plan;
 use anyhow::Result;
 use clap::Subcommand;
 use home::Home;
-
 use vmm::blocking;
 
 #[derive(Debug, Subcommand)]

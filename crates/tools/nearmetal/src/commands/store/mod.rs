@@ -11,7 +11,7 @@ use clap::{Args, Subcommand};
 use home::Home;
 use models::Model;
 
-use crate::output::{self, Format};
+use crate::output::{self, OutputFormat};
 use crate::settings;
 
 #[derive(Debug, Subcommand)]
@@ -20,13 +20,13 @@ pub enum Command {
     Pull(Pull),
     /// List the stored models
     #[command(visible_alias = "list")]
-    Ls(Format),
+    Ls(OutputFormat),
     /// Describe a model
     Show(show::Show),
     /// Remove stored models. A file of your own is never deleted
     Rm(remove::Rm),
     /// Delete unfinished downloads, and files in the store and the cache that nothing needs
-    Prune(Format),
+    Prune(OutputFormat),
 }
 
 #[derive(Debug, Args)]
@@ -42,7 +42,7 @@ pub struct Pull {
     #[arg(long, value_name = "DIR")]
     pub engine: Option<PathBuf>,
     #[command(flatten)]
-    pub format: Format,
+    pub format: OutputFormat,
 }
 
 pub fn run(home: &Home, command: Command) -> Result<()> {
@@ -70,7 +70,7 @@ fn pull(home: &Home, args: Pull) -> Result<()> {
     output::line(model.name)
 }
 
-fn ls(home: &Home, format: &Format) -> Result<()> {
+fn ls(home: &Home, format: &OutputFormat) -> Result<()> {
     let models = home.store.list();
     for problem in home.store.problems() {
         tracing::warn!("{problem}");

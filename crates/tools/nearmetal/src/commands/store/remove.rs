@@ -8,14 +8,14 @@ use home::Home;
 use serde_json::json;
 
 use super::size;
-use crate::output::{self, Format};
+use crate::output::{self, OutputFormat};
 
 #[derive(Debug, Args)]
 pub struct Rm {
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 pub fn rm(home: &Home, args: &Rm) -> Result<()> {

@@ -11,7 +11,7 @@ use serde::Serialize;
 use terminal::printable;
 
 use super::size;
-use crate::output::{self, Format};
+use crate::output::{self, OutputFormat};
 
 #[derive(Debug, Args)]
 pub struct Show {
@@ -23,7 +23,7 @@ pub struct Show {
     #[arg(long, conflicts_with = "template")]
     header: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Serialize)]

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use engine::tool::Tool;
 use serde::Deserialize;
+use terminal::printable;
 
 use crate::Error;
 use crate::LumeError as Lume;
 use crate::process::ProcessGroup;
-use terminal::printable;
 
 const LUME: Tool = Tool {
     program: "lume",
@@ -31,7 +31,7 @@ const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 /// One of Lume's VMs.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Details {
+pub struct VmDetails {
     pub name: String,
     os: String,
     status: String,
@@ -39,7 +39,7 @@ pub struct Details {
     ssh_available: Option<bool>,
 }
 
-impl Details {
+impl VmDetails {
     /// Whether the VM counts as a running macOS guest. An installation runs a guest too.
     pub fn is_macos_guest(&self) -> bool {
         self.os.eq_ignore_ascii_case("macos") && matches!(&*self.status, "running" | "provisioning")
@@ -55,9 +55,9 @@ impl Details {
 
 /// A process that is killed if it is dropped.
 #[derive(Debug)]
-pub struct Owned(pub Child);
+pub struct KillOnDrop(pub Child);
 
-impl Drop for Owned {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         drop(self.0.kill());
         drop(self.0.wait());
@@ -133,7 +133,7 @@ impl Cli {
     }
 
     /// Runs a command with no deadline. The user sees its progress.
-    pub fn call_aloud(&self, arguments: &[&str]) -> Result<(), Error> {
+    pub fn call_with_progress(&self, arguments: &[&str]) -> Result<(), Error> {
         let errors = tempfile::tempfile()?;
         let mut command = self.command(arguments);
         command
@@ -148,7 +148,7 @@ impl Cli {
 
     /// Runs a command to its end, and returns whether it succeeded.
     fn finish(&self, command: Command, deadline: Duration) -> Result<bool, Error> {
-        let mut child = Owned(jail::spawn_with_death_signal(command)?);
+        let mut child = KillOnDrop(jail::spawn_with_death_signal(command)?);
         let start = Instant::now();
         loop {
             if let Some(status) = child.0.try_wait()? {
@@ -174,7 +174,7 @@ impl Cli {
         Ok(help.split_whitespace().any(|word| word == "--vnc"))
     }
 
-    pub fn list(&self) -> Result<Vec<Details>, Error> {
+    pub fn list(&self) -> Result<Vec<VmDetails>, Error> {
         Ok(parse(&self.call(&["ls", "--format", "json"])?).ok_or(Lume::Unreadable("ls"))?)
     }
 
@@ -182,7 +182,7 @@ impl Cli {
         Ok(self.list()?.iter().any(|vm| vm.name == name))
     }
 
-    pub fn get(&self, name: &str) -> Result<Details, Error> {
+    pub fn get(&self, name: &str) -> Result<VmDetails, Error> {
         let found = parse(&self.call(&["get", name, "--format", "json"])?);
         Ok((found.and_then(|mut list| list.pop())).ok_or(Lume::Unreadable("get"))?)
     }
@@ -219,7 +219,7 @@ fn last_line(text: &str) -> Option<String> {
 }
 
 /// Finds the JSON list in Lume's output. Log lines start with a bracket too.
-fn parse(output: &str) -> Option<Vec<Details>> {
+fn parse(output: &str) -> Option<Vec<VmDetails>> {
     let starts = output.match_indices('[').map(|(at, _)| at);
     starts
         .filter(|&at| at == 0 || output[..at].ends_with('\n'))

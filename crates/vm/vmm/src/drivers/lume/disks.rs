@@ -14,7 +14,7 @@ use engine::CacheKey;
 use files::{At, Freed, Lock};
 use home::Home;
 
-use super::cli::{Cli, Details};
+use super::cli::{Cli, VmDetails};
 use super::{MOST_GUESTS, secret};
 use crate::{Error, LumeError as Lume};
 
@@ -31,13 +31,13 @@ pub struct Disks {
 
 /// A lock on one of Lume's VMs, which keeps it from being swept.
 #[derive(Debug)]
-pub struct Claim {
+pub struct DiskLock {
     pub name: String,
     path: PathBuf,
     _lock: Lock,
 }
 
-impl Drop for Claim {
+impl Drop for DiskLock {
     fn drop(&mut self) {
         drop(std::fs::remove_file(&self.path));
     }
@@ -55,8 +55,8 @@ impl Disks {
         }
         let password = std::fs::read_to_string(&path).at("read", &path)?;
         // Neither a copy of this home nor a new one in its place may sweep what is ours.
-        let place = folder.canonicalize().at("open", &folder)?;
-        let key = CacheKey::default().bytes(place.as_os_str().as_encoded_bytes());
+        let path = folder.canonicalize().at("open", &folder)?;
+        let key = CacheKey::default().bytes(path.as_os_str().as_encoded_bytes());
         Ok(Self {
             prefix: format!("nearmetal-{}-", &key.bytes(&password).name()[..8]),
             password,
@@ -70,32 +70,32 @@ impl Disks {
     }
 
     /// Locks a new name for a guest, unless the limit on guests has been reached.
-    pub fn admit(&self, lume: &Cli) -> Result<Claim, Error> {
+    pub fn admit(&self, lume: &Cli) -> Result<DiskLock, Error> {
         let path = self.folder.join("lock");
         // Quietly, since clones that start together all pass here.
-        let turn = std::fs::File::create(&path).at("create", &path)?;
-        turn.lock().at("lock", &path)?;
+        let lock = std::fs::File::create(&path).at("create", &path)?;
+        lock.lock().at("lock", &path)?;
         let guests = self.guests(lume);
-        let claim = guests.and_then(|guests| match guests.len() {
+        let name = guests.and_then(|guests| match guests.len() {
             ..MOST_GUESTS => self.fresh(RUN),
             _ => Err(Error::NoRoom(Lume::Full(guests).to_string())),
         });
-        turn.unlock().at("unlock", &path)?;
-        claim
+        lock.unlock().at("unlock", &path)?;
+        name
     }
 
     /// Locks a new name for a snapshot's disk.
-    pub fn keep(&self) -> Result<Claim, Error> {
+    pub fn keep(&self) -> Result<DiskLock, Error> {
         self.fresh(KEPT)
     }
 
     /// The macOS guests that Lume runs for anyone, and our guests that are about to start.
     pub fn guests(&self, lume: &Cli) -> Result<Vec<String>, Error> {
-        let running = lume.list()?.into_iter().filter(Details::is_macos_guest);
+        let running = lume.list()?.into_iter().filter(VmDetails::is_macos_guest);
         let mut names: Vec<_> = running.map(|vm| vm.name).collect();
         for path in files::children(&self.folder.join("claims"))? {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if self.kind(&name) == Some(RUN) && self.claim(&name)?.is_none() {
+            if self.kind(&name) == Some(RUN) && self.try_lock(&name)?.is_none() {
                 names.push(name.into());
             }
         }
@@ -107,11 +107,11 @@ impl Disks {
     /// Deletes the clones that killed processes left, and the disks that no record names.
     pub fn sweep(&self, lume: &Cli, is_named: impl Fn(&str) -> bool) -> Result<Vec<Freed>, Error> {
         let mut freed = Vec::new();
-        for Details { name, .. } in lume.list()? {
+        for VmDetails { name, .. } in lume.list()? {
             let Some(kind) = self.kind(&name) else {
                 continue;
             };
-            let Some(_claim) = self.claim(&name)? else {
+            let Some(_lock) = self.try_lock(&name)? else {
                 continue;
             };
             // Asked after taking the lock, which a snapshot holds until its record is written.
@@ -132,20 +132,20 @@ impl Disks {
         Some(name.strip_prefix(&self.prefix)?.split_once('-')?.0)
     }
 
-    fn fresh(&self, kind: &str) -> Result<Claim, Error> {
+    fn fresh(&self, kind: &str) -> Result<DiskLock, Error> {
         loop {
-            if let Some(claim) =
-                self.claim(&format!("{}{kind}-{}", self.prefix, &secret()?[..8]))?
+            if let Some(lock) =
+                self.try_lock(&format!("{}{kind}-{}", self.prefix, &secret()?[..8]))?
             {
-                return Ok(claim);
+                return Ok(lock);
             }
         }
     }
 
     /// Locks a name. `None` if another process has it.
-    fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
+    fn try_lock(&self, name: &str) -> Result<Option<DiskLock>, Error> {
         let path = self.folder.join("claims").join(name);
-        Ok(Lock::try_acquire(&path)?.map(|lock| Claim {
+        Ok(Lock::try_acquire(&path)?.map(|lock| DiskLock {
             name: name.into(),
             path,
             _lock: lock,

@@ -5,12 +5,12 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::cli::{Cli, Owned};
-use super::disks::{Claim, Disks};
+use super::cli::{Cli, KillOnDrop};
+use super::disks::{DiskLock, Disks};
 use super::login::{Login, explain};
 use super::metal::GpuLevel;
 use super::relay::Relay;
-use super::share::{IN_GUEST, LOG, PORT, SCRIPT, Share};
+use super::share::{IN_GUEST, LOG, PORT, SCRIPT, SharedFolder};
 use crate::LumeError as Lume;
 use crate::drivers::Guest;
 use crate::process::ProcessGroup;
@@ -35,8 +35,8 @@ pub struct MacGuest {
     pub server: Server,
     pub lume: Cli,
     pub disks: Disks,
-    pub disk: Claim,
-    pub share: Share,
+    pub disk: DiskLock,
+    pub share: SharedFolder,
     pub has_vnc: bool,
     /// Whether its disk has our password.
     pub is_secured: bool,
@@ -70,7 +70,9 @@ impl MacGuest {
             self.is_secured = true;
         }
         let look = format!("cd {IN_GUEST} && cat {SCRIPT} >/dev/null");
-        retry(group, || login.run(&look).map_err(explain(Lume::Share)))?;
+        retry(group, || {
+            login.run(&look).map_err(explain(Lume::SharedFolder))
+        })?;
 
         // In the session's foreground, so that its end is seen at once. launchd's jobs may not read
         // a shared folder.
@@ -94,12 +96,12 @@ impl MacGuest {
 
     /// Clones the disk. Lume clones only a guest that is off, so this shuts it down and boots it again.
     /// The outer error is the guest's end, and the inner error is only the clone's failure.
-    fn copy(&mut self) -> Result<Result<Claim, Error>, Error> {
+    fn copy(&mut self) -> Result<Result<DiskLock, Error>, Error> {
         let group = &Arc::clone(&self.group);
         let (lume, name) = (self.lume.within(group), self.disk.name.clone());
         group.log.note("It shuts down for a snapshot of its disk");
         self.relay = None;
-        let own = |(role, child)| (role, Owned(child));
+        let own = |(role, child)| (role, KillOnDrop(child));
         let mut processes: Vec<_> = group.release().into_iter().map(own).collect();
         lume.call_guest(&["shutdown", &name, "--password", &self.disks.password])?;
         for (_, run) in processes.iter_mut().filter(|(role, _)| *role == GUEST) {
@@ -170,7 +172,7 @@ fn retry<T>(
         group.wait(5 * POLL)?;
         let may_pass = match &error {
             Error::Lume(Lume::Login(cause)) => !cause.contains("Permission denied"),
-            Error::Lume(Lume::Share(_)) => true,
+            Error::Lume(Lume::SharedFolder(_)) => true,
             _ => false,
         };
         if !may_pass || start.elapsed() > RETRY_DEADLINE {

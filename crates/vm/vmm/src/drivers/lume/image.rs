@@ -67,10 +67,17 @@ impl<'a> Image<'a> {
         tracing::info!("Getting macOS through Lume, once. That takes tens of GB");
         match self {
             Self::Installed { preset, ipsw } => {
-                lume.call_aloud(&["create", &draft, "--ipsw", ipsw, "--unattended", preset])?;
+                lume.call_with_progress(&[
+                    "create",
+                    &draft,
+                    "--ipsw",
+                    ipsw,
+                    "--unattended",
+                    preset,
+                ])?;
             }
             Self::Pulled(reference) | Self::Own(reference) => {
-                lume.call_aloud(&["pull", reference, &draft])?;
+                lume.call_with_progress(&["pull", reference, &draft])?;
             }
         }
         lume.call(&["clone", &draft, &name])?;

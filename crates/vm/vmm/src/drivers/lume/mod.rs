@@ -23,21 +23,21 @@ pub use crate::error::MOST_GUESTS;
 use crate::launch::Launch;
 use crate::{Accel, BootInfo, Error, LumeError};
 use cli::Cli;
-pub use disks::Claim;
+pub use disks::DiskLock;
 use disks::Disks;
 use guest::MacGuest;
 pub(crate) use image::Image;
-use share::Share;
+use share::SharedFolder;
 
 /// The fewest CPUs that macOS boots on.
-const LEAST_CPUS: u16 = 2;
+const MIN_CPUS: u16 = 2;
 
 pub(crate) struct Lume;
 
 impl Driver for Lume {
     fn check_host(&self, home: &Home, _: &Settings) -> Result<(), Error> {
         Cli::find()?;
-        Share::place(&home.dir)?;
+        SharedFolder::path_in(&home.dir)?;
         Ok(())
     }
 
@@ -56,7 +56,7 @@ impl Driver for Lume {
         launch.report(&hardware);
         let (name, mebibytes) = (disk.name.clone(), memory(launch).div_ceil(1 << 20));
         let mut guest = MacGuest {
-            share: Share::fill(launch, hardware.gpu())?,
+            share: SharedFolder::fill(launch, hardware.gpu())?,
             has_vnc: !lume.can_disable_vnc()?,
             is_secured: kept.is_some(),
             relay: None,
@@ -69,7 +69,7 @@ impl Driver for Lume {
         if guest.has_vnc {
             log.warn("this Lume cannot turn VNC off, so the guest's screen may be open to the local network, behind a random password; upgrade to a release after 0.5.3");
         }
-        let (cpus, size) = (launch.threads().max(LEAST_CPUS), format!("{mebibytes}MB"));
+        let (cpus, size) = (launch.threads().max(MIN_CPUS), format!("{mebibytes}MB"));
         let mut boot = || {
             lume.call(&["clone", &source, &name])?;
             lume.call(&["set", &name, "--cpu", &cpus.to_string(), "--memory", &size])?;

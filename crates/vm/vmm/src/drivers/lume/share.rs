@@ -22,15 +22,15 @@ pub const LOG: &str = "\"$HOME/nearmetal.log\"";
 pub const PORT: u16 = 18080;
 
 #[derive(Debug)]
-pub struct Share {
+pub struct SharedFolder {
     /// The folder's argument for `lume run`.
     pub argument: OsString,
     pub key: String,
 }
 
-impl Share {
+impl SharedFolder {
     /// The folder's path under `dir`. Fails if Lume cannot share that path.
-    pub fn place(dir: &Path) -> Result<PathBuf, Lume> {
+    pub fn path_in(dir: &Path) -> Result<PathBuf, Lume> {
         if dir.as_os_str().as_bytes().contains(&b':') {
             return Err(Lume::Colon(dir.into()));
         }
@@ -38,7 +38,7 @@ impl Share {
     }
 
     pub fn fill(launch: &Launch<'_>, gpu: Option<&Gpu>) -> Result<Self, Error> {
-        let dir = Self::place(launch.dir)?;
+        let dir = Self::path_in(launch.dir)?;
         let engine = dir.join("engine");
         fs::create_dir_all(&engine).at("create", &engine)?;
         // On one APFS volume a copy takes no time and no space. A symbolic link would lead nowhere in

@@ -12,9 +12,9 @@ use strum::VariantArray;
 use wire::boot::{DOORBELL_PORT, LINK_PORT, SHARED_NODE, WAKE_PORT};
 
 use super::Board;
-use super::memory::{Memory, SHARED};
+use super::memory::{MemoryLayout, SHARED};
 use crate::accel::KVM_DEVICE;
-use crate::drivers::device::Socket;
+use crate::drivers::device::GuestEnds;
 use crate::{Accel, Error};
 
 /// The guest kernel's command line. The guest runs one program for one user, so it needs no defences or
@@ -24,10 +24,10 @@ const KERNEL_ARGUMENTS: &str = "console=hvc0 quiet loglevel=4 panic=-1 mitigatio
     lsm=capability hardened_usercopy=off randomize_kstack_offset=off psi=0 noautogroup preempt=none \
     cgroup_disable=memory,cpu,cpuacct,io,pids cpuidle.off=1 nowatchdog";
 
-pub struct Machine<'a> {
+pub struct QemuMachine<'a> {
     pub arch: Arch,
     pub accel: Accel,
-    pub memory: Memory,
+    pub memory: MemoryLayout,
     /// QEMU's name for the board.
     pub board: &'a str,
     /// The image to boot. Without one, QEMU waits to be given a saved state.
@@ -38,7 +38,7 @@ pub struct Machine<'a> {
 
 /// QEMU's ends of its sockets and memory.
 pub struct QemuFds {
-    pub device: Socket,
+    pub device: GuestEnds,
     /// The guest's private memory.
     pub ram: File,
     pub link: UnixStream,
@@ -46,7 +46,7 @@ pub struct QemuFds {
     pub monitor: UnixStream,
 }
 
-impl Machine<'_> {
+impl QemuMachine<'_> {
     pub fn command(&self, fds: QemuFds) -> Result<jail::Command, Error> {
         let kind = Board::of(self.arch);
         let program = kind.qemu.find()?;

@@ -39,7 +39,7 @@ pub struct QemuGuest {
     /// The device's control socket.
     pub device: UnixStream,
     /// The limit on saved state. An honest device has no more than there is memory for.
-    pub most_device_bytes: u64,
+    pub max_device_bytes: u64,
 }
 
 impl Guest for QemuGuest {
@@ -73,7 +73,7 @@ impl QemuGuest {
     fn write_state(&mut self, draft: &mut Draft) -> Result<Option<SavedState>, Error> {
         self.monitor.pause()?;
         let frames = draft.part(Part::Device, |out| {
-            copy_frames(&self.device, self.most_device_bytes, out)
+            copy_frames(&self.device, self.max_device_bytes, out)
         });
         if frames.map_err(silent("the device"))? == 0 {
             return Ok(None);

@@ -16,11 +16,11 @@ pub const SHARED: u64 = 32 * MIB;
 const ALWAYS_ALLOWED: u64 = 416 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Memory {
+pub struct MemoryLayout {
     pub private: u64,
 }
 
-impl Memory {
+impl MemoryLayout {
     pub fn for_launch(launch: &Launch<'_>) -> Self {
         // A header is untrusted, so it cannot ask for more than a part of the host.
         let most = (host_memory() / 4).max(ALWAYS_ALLOWED);
@@ -63,10 +63,16 @@ mod tests {
 
     #[test]
     fn the_shared_part_moves_above_the_hole_in_a_large_guest() {
-        assert_eq!(Memory::of(320 * MIB).shared_base(Arch::X86_64), 288 * MIB);
-        assert_eq!(Memory::of(2808 * MIB).shared_base(Arch::X86_64), 2776 * MIB);
         assert_eq!(
-            Memory::of(2816 * MIB).shared_base(Arch::X86_64),
+            MemoryLayout::of(320 * MIB).shared_base(Arch::X86_64),
+            288 * MIB
+        );
+        assert_eq!(
+            MemoryLayout::of(2808 * MIB).shared_base(Arch::X86_64),
+            2776 * MIB
+        );
+        assert_eq!(
+            MemoryLayout::of(2816 * MIB).shared_base(Arch::X86_64),
             (2784 + 2048) * MIB
         );
     }

@@ -15,9 +15,9 @@ use wire::boot::{BootConfig, GREETING};
 use wire::mux::{self, Side};
 
 use super::Board;
-use super::command::{Machine, QemuFds};
+use super::command::{QemuFds, QemuMachine};
 use super::guest::{self, QemuGuest};
-use super::memory::{Memory, SHARED};
+use super::memory::{MemoryLayout, SHARED};
 use super::monitor::{Monitor, with_timeout};
 use crate::drivers::GuestSlot;
 use crate::drivers::device::Device;
@@ -32,7 +32,7 @@ pub struct Starter<'a> {
     placement: Placement,
     conditions: Conditions,
     boot_config: BootConfig,
-    memory: Memory,
+    memory: MemoryLayout,
     slot: &'a GuestSlot,
 }
 
@@ -50,7 +50,7 @@ struct Spawned {
 
 impl<'a> Starter<'a> {
     pub fn new(launch: &'a Launch<'a>, slot: &'a GuestSlot) -> Result<Self, Error> {
-        let (placement, memory) = (Placement::choose(launch)?, Memory::for_launch(launch));
+        let (placement, memory) = (Placement::choose(launch)?, MemoryLayout::for_launch(launch));
         let conditions = Conditions::of(launch.home, launch.target)?;
         Ok(Self {
             launch,
@@ -166,10 +166,10 @@ impl<'a> Starter<'a> {
             monitor: monitor.1,
         };
         let disks: Vec<&Path> = arguments::files(launch).map(|(_, path)| path).collect();
-        let machine = Machine {
+        let machine = QemuMachine {
             arch: launch.settings.arch(),
             accel: hardware.accel,
-            memory: Memory {
+            memory: MemoryLayout {
                 private: hardware.private_bytes,
             },
             board: &hardware.board,
@@ -199,7 +199,7 @@ impl<'a> Starter<'a> {
             server: self.launch.server.clone(),
             group: Arc::clone(self.launch.group),
             // The rest is for its graphs, and the commands around its pages.
-            most_device_bytes: quota + gpu.map_or(0, |gpu| gpu.info.free_bytes) + (1 << 30),
+            max_device_bytes: quota + gpu.map_or(0, |gpu| gpu.info.free_bytes) + (1 << 30),
             hardware: spawned.hardware,
             conditions: self.conditions.clone().with_cpu(accel),
             private: spawned.private,

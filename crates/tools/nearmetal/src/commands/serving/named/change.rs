@@ -6,13 +6,13 @@ use clap::Args;
 use fleet::{Edit, VmCommand};
 use home::{Home, Record, Registry};
 
-use super::word;
+use super::valid_name;
 use crate::settings::SettingsArgs;
-use crate::wrong_call;
+use crate::usage_error;
 
 #[derive(Debug, Args)]
-pub struct Change {
-    #[arg(value_parser = word)]
+pub struct VmArgs {
+    #[arg(value_parser = valid_name)]
     name: String,
     /// Pulled if need be [default for a new VM: the default model]
     #[arg(long)]
@@ -34,7 +34,7 @@ pub struct Change {
     settings: SettingsArgs,
 }
 
-pub async fn create(home: Home, change: Change) -> Result<String> {
+pub async fn create(home: Home, change: VmArgs) -> Result<String> {
     // Before a download, which may be long. The command checks again.
     if Registry::new(&home).exists(&change.name) {
         bail!(home::Error::VmExists(change.name));
@@ -48,7 +48,7 @@ pub async fn create(home: Home, change: Change) -> Result<String> {
     ))
 }
 
-pub async fn set(home: Home, change: Change) -> Result<String> {
+pub async fn set(home: Home, change: VmArgs) -> Result<String> {
     let old = Registry::new(&home).require(&change.name)?;
     let name = old.name.clone();
     let record = change.apply(&home, Some(old.clone())).await?;
@@ -62,7 +62,7 @@ pub async fn set(home: Home, change: Change) -> Result<String> {
     })
 }
 
-impl Change {
+impl VmArgs {
     /// The new record. A setting that is not given stays as it is in `old`.
     async fn apply(self, home: &Home, old: Option<Record>) -> Result<Box<Record>> {
         let kept = old.as_ref().filter(|_| !self.reset);
@@ -78,7 +78,7 @@ impl Change {
         };
         let home = home.clone();
         match vmm::blocking(move || edit.apply(&home, old)).await {
-            Err(error @ fleet::Error::IdleAutostart) => bail!(wrong_call(error)),
+            Err(error @ fleet::Error::IdleAutostart) => bail!(usage_error(error)),
             record => Ok(record?.into()),
         }
     }

@@ -10,24 +10,24 @@ use fleet::{Outcome, VmCommand};
 use home::{Home, Registry, check_name};
 use plan::units::show;
 
-use crate::output::Format;
+use crate::output::OutputFormat;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Make a VM, and pin its engine and its model
-    Create(change::Change),
+    Create(change::VmArgs),
     /// Change a VM; one that is serving is replaced with no failed request
-    Set(change::Change),
+    Set(change::VmArgs),
     /// Describe a VM
     Show {
         name: String,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Start a VM in the running gateway, and wait until it serves
     Start { name: String },
     /// List the named VMs
-    Ls(Format),
+    Ls(OutputFormat),
     /// Remove a VM with all its snapshots, or one snapshot
     Rm {
         #[arg(value_name = "NAME[@TAG]", value_parser = Reference::parse)]
@@ -36,36 +36,36 @@ pub enum Command {
     /// Save a VM: its record, and the memory and KV cache of one that runs or is suspended
     Snapshot {
         name: String,
-        #[arg(value_parser = word)]
+        #[arg(value_parser = valid_name)]
         tag: String,
     },
     /// List a VM's snapshots
     Snapshots {
         name: String,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Go back to a snapshot: its model, engine, settings and state
     Restore {
         name: String,
-        #[arg(value_parser = word)]
+        #[arg(value_parser = valid_name)]
         tag: String,
         #[command(flatten)]
-        state: State,
+        state: ColdArgs,
     },
     /// Make a new VM from another as it is now, or from one of its snapshots
     Clone {
         #[arg(value_name = "NAME[@TAG]", value_parser = Reference::parse)]
         from: Reference,
-        #[arg(value_parser = word)]
+        #[arg(value_parser = valid_name)]
         new: String,
         #[command(flatten)]
-        state: State,
+        state: ColdArgs,
     },
 }
 
 #[derive(Debug, Args)]
-pub struct State {
+pub struct ColdArgs {
     /// Leave the saved memory and KV cache out
     #[arg(long)]
     cold: bool,
@@ -82,18 +82,18 @@ impl Reference {
     fn parse(text: &str) -> Result<Self, home::Error> {
         let (name, tag) = text.split_once('@').unzip();
         Ok(Self {
-            name: word(name.unwrap_or(text))?,
-            tag: tag.map(word).transpose()?,
+            name: valid_name(name.unwrap_or(text))?,
+            tag: tag.map(valid_name).transpose()?,
         })
     }
 }
 
-fn word(text: &str) -> Result<String, home::Error> {
+fn valid_name(text: &str) -> Result<String, home::Error> {
     check_name(text).map(|()| text.into())
 }
 
 pub async fn run(home: Home, command: Command) -> Result<()> {
-    let news = match command {
+    let message = match command {
         Command::Ls(format) => return show::list(&home, &format).await,
         Command::Show { name, format } => return show::one(&home, &name, format.json).await,
         Command::Snapshots { name, format } => return show::snapshots(&home, &name, &format),
@@ -136,7 +136,7 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
             cloned + &describe(&execute(home, &from.name, command).await?)
         }
     };
-    tracing::info!("{news}");
+    tracing::info!("{message}");
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use plan::units::show;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::output::{self, Format, or_dash, yes_no};
+use crate::output::{self, OutputFormat, or_dash, yes_no};
 
 #[derive(Serialize)]
 struct Row {
@@ -58,7 +58,7 @@ async fn rows(home: &Home, records: Vec<Record>) -> Result<Vec<Row>> {
     records.into_iter().map(row).collect()
 }
 
-pub async fn list(home: &Home, format: &Format) -> Result<()> {
+pub async fn list(home: &Home, format: &OutputFormat) -> Result<()> {
     let warn = |problem| tracing::warn!("{problem}");
     let records = Registry::new(home).list().into_iter();
     let records = records.filter_map(|it| it.map_err(warn).ok()).collect();
@@ -117,7 +117,7 @@ fn flags(settings: &Settings) -> Result<String> {
     Ok(Vec::from_iter(fields.filter_map(flag)).join(" "))
 }
 
-pub fn snapshots(home: &Home, name: &str, format: &Format) -> Result<()> {
+pub fn snapshots(home: &Home, name: &str, format: &OutputFormat) -> Result<()> {
     if !Registry::new(home).exists(name) {
         bail!(home::Error::UnknownVm(name.into()));
     }

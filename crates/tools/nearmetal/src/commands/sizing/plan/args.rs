@@ -3,7 +3,7 @@
 use clap::value_parser;
 use plan::{KnownMachine, units};
 
-use crate::output::Format;
+use crate::output::OutputFormat;
 use crate::settings::{SettingsArgs, length};
 
 #[derive(Debug, clap::Args)]
@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = speed)]
     pub measured_tok_s: Option<f64>,
     #[command(flatten)]
-    pub format: Format,
+    pub format: OutputFormat,
     #[command(flatten)]
     pub machine: MachineArgs,
     #[command(flatten)]

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 pub use args::Args;
 
-use crate::{output, wrong_call};
+use crate::{output, usage_error};
 
 /// The model size when none is named: a 7B model at Q4_K_M.
 const USUAL_MODEL_BYTES: u64 = 4_200_000_000;
@@ -60,7 +60,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     let (vms, depth, ctx) = (args.vms, args.depth, setup.ctx);
     if depth > ctx {
         let cause = format!("--depth {depth} is past the context of {ctx} tokens; raise --ctx");
-        return Err(wrong_call(cause).into());
+        return Err(usage_error(cause).into());
     }
     let machine = machine(home, &args.machine, &settings, &setup)?;
     // Metal reads the weights as the file has them.
@@ -87,11 +87,15 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         load,
         machine,
     };
-    if let Some(claim) = report.measured.as_ref().filter(|claim| !claim.possible) {
+    if let Some(measured) = report
+        .measured
+        .as_ref()
+        .filter(|measured| !measured.possible)
+    {
         tracing::warn!(
             "{} tok/s is above the physical limit of {:.1}; the figure is for a prompt, a batch or a smaller model, or tokens were drafted",
-            claim.tok_s,
-            claim.limit_tok_s
+            measured.tok_s,
+            measured.limit_tok_s
         );
     }
     if args.format.json {

@@ -37,8 +37,8 @@ fn answer(report: &Report) -> String {
     let size = show(plan.memory.weights_bytes);
     let model = report.model.clone().unwrap_or(format!("A model of {size}"));
     let needs = show(plan.memory.host_bytes);
-    let room = machine.memory.map(|room| show(room.free()));
-    let fit = match (plan.fits, room) {
+    let free = machine.memory.map(|host| show(host.free()));
+    let fit = match (plan.fits, free) {
         _ if plan.limit == Bottleneck::DeviceMemory => {
             let buffers = show(plan.memory.kv_bytes + plan.memory.compute_bytes);
             format!("does not fit: its KV cache and buffers need a --device-memory of {buffers}")
@@ -64,13 +64,13 @@ fn answer(report: &Report) -> String {
     };
     let speed = tok_s(plan.decode_tok_s);
     let mut text = format!("{model} {fit}.\nIt would decode {speed}{each}. The limit is {limit}.");
-    if let Some(claim) = &report.measured {
+    if let Some(measured) = &report.measured {
         text += &format!(
             "\n{} reads {}, which is {} of the bandwidth{}.",
-            tok_s(claim.tok_s),
-            gb_per_s(claim.bytes_per_s),
-            percent(claim.bandwidth_used),
-            if claim.possible {
+            tok_s(measured.tok_s),
+            gb_per_s(measured.bytes_per_s),
+            percent(measured.bandwidth_used),
+            if measured.possible {
                 ""
             } else {
                 ", and so impossible"
