@@ -138,8 +138,8 @@ struct MetricSet(Registry);
 impl MetricSet {
     fn add_vms(&self, vms: &[Status]) {
         let state = self.gauge("vm_state", "1 for the state of each VM.", &["vm", "state"]);
-        let active = self.gauge("vm_active_requests", "Being answered.", &["vm"]);
-        let queued = self.gauge("vm_queued_requests", "Waiting their turn.", &["vm"]);
+        let active = self.gauge("vm_active_requests", "Requests in progress.", &["vm"]);
+        let queued = self.gauge("vm_queued_requests", "Requests in the queue.", &["vm"]);
         let memory = self.gauge("vm_guest_memory_bytes", "The guest's memory.", &["vm"]);
         let busy = self.counter(
             "vm_device_seconds_total",

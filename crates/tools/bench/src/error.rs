@@ -16,7 +16,7 @@ pub enum Error {
     #[error("the host is out of descriptors, threads or memory: {0}")]
     Resources(#[from] io::Error),
     #[error(
-        "{servers} servers are up at once and need {:.1} GB of the card, which has {:.1} GB; use a smaller model or --ctx, fewer --vms, or --device cpu",
+        "{servers} servers are up at once and need {:.1} GB of the GPU, which has {:.1} GB; use a smaller model or --ctx, fewer --vms, or --device cpu",
         *needed as f64 / 1e9, *total as f64 / 1e9
     )]
     GpuTooSmall {

@@ -129,7 +129,10 @@ impl Report {
             .row("guest memory", [None, self.guest_memory_bytes.map(mib)])
             .sides("gateway CPU per token", self.gateway_ms_per_token, fine_ms)
             .sides("read bandwidth used", used, percent)
-            .row("guesses kept", [None, self.acceptance_rate.map(percent)])
+            .row(
+                "speculation accepted",
+                [None, self.acceptance_rate.map(percent)],
+            )
             .row("greedy text", [None, self.greedy_equal.map(text)])
     }
 
@@ -215,7 +218,7 @@ impl Report {
             .row("SHA-256", [c.model_sha256.clone()])
             .row("engine", [named("llama.cpp", c.engine_commit.clone())])
             .row("driver", [list(driver)])
-            .row("card", [gpu])
+            .row("GPU", [gpu])
             .row("hardware", [list(hardware)])
             .row("read bandwidth", [list(bandwidth)])
             .row("kernel", [Some(c.kernel.clone())])

@@ -93,9 +93,9 @@ fn starts(home: &Home, no_snapshots: &Home) -> Result<()> {
     })?;
     let (resumed_share, cold_share) = (ratios(&resumed, &native), ratios(&cold, &native));
     row("start to first token: native, s", 2, native);
-    row("start to first token: ready snapshot, s", 2, resumed);
+    row("start to first token: boot snapshot, s", 2, resumed);
     row("start to first token: cold boot, s", 2, cold);
-    row("ready snapshot over native", 2, resumed_share);
+    row("boot snapshot over native", 2, resumed_share);
     row("cold boot over native", 2, cold_share);
     Ok(())
 }

@@ -60,7 +60,7 @@ fn print(report: &Report) -> Result<()> {
     output::table(Check::COLUMNS, report.checks.iter().map(Check::row))?;
     for check in &report.checks {
         if let Some(fix) = &check.fix {
-            output::line(format_args!("\nTo mend {}:\n  {fix}", check.name))?;
+            output::line(format_args!("\nTo fix {}:\n  {fix}", check.name))?;
         }
     }
     if !report.drivers.is_empty() {

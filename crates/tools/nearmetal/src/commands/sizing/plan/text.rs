@@ -45,13 +45,13 @@ fn answer(report: &Report) -> String {
         }
         (Some(true), Some(free)) => format!("fits: it needs {needs}, and there is room for {free}"),
         (_, Some(free)) => format!("does not fit: it needs {needs}, and there is room for {free}"),
-        (Some(true), None) => "fits on the card".into(),
-        (Some(false), None) => format!("does not fit on the card, and needs {needs} on the host"),
+        (Some(true), None) => "fits on the GPU".into(),
+        (Some(false), None) => format!("does not fit on the GPU, and needs {needs} on the host"),
         (None, None) => format!("needs {needs}; give --memory to learn whether that fits"),
     };
     let limit = match plan.limit {
         Bottleneck::Memory => "the size of the host's memory",
-        Bottleneck::CardMemory => "the size of the card's memory, as the rest runs on the CPU",
+        Bottleneck::CardMemory => "the size of the GPU's memory, as the rest runs on the CPU",
         Bottleneck::DeviceMemory => "the device's quota",
         Bottleneck::Bandwidth => "memory bandwidth",
         Bottleneck::Compute => "the CPU's arithmetic",
@@ -78,7 +78,7 @@ fn answer(report: &Report) -> String {
         );
     }
     if machine.bandwidth.source == Source::Measured && machine.calibrated_with.is_none() {
-        text += "\nThe speed is a guess until `nearmetal bench` has run here once.";
+        text += "\nThe speed is a rough estimate until `nearmetal bench` has run here once.";
     }
     text
 }
@@ -101,7 +101,7 @@ fn memory(report: &Report) -> Vec<[String; 3]> {
         ("compute buffers", memory.compute_bytes, String::new()),
         ("guest and programs", memory.guest_bytes, String::new()),
         ("on the host", memory.host_bytes, host_note),
-        ("on the card", memory.card_bytes.unwrap_or(0), gpu_note),
+        ("on the GPU", memory.card_bytes.unwrap_or(0), gpu_note),
     ];
     let rows = rows.into_iter().filter(|&(_, bytes, _)| bytes > 0);
     rows.map(|(part, bytes, note)| [part.into(), show(bytes), note])
