@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::report::Conditions;
 use crate::samples::SideInfo;
-use crate::{Error, Local, calibrate};
+use crate::{Error, Local, machine};
 
 /// The planner's figures. The speeds are `None` unless each VM has one slot and one client, which is
 /// what plans are for.
@@ -38,7 +38,7 @@ impl Planned {
         let calibrations = Calibrations::load(&vm.fleet.home().dir).unwrap_or_default();
         let is_emulated = side_info.accel == Some(vmm::Accel::Emulated);
         let measure = || Ok(probe.bytes_per_s);
-        let machine = calibrate::machine(&calibrations, gpu, &setup, is_emulated, measure)?;
+        let machine = machine::describe(&calibrations, gpu, &setup, is_emulated, measure)?;
 
         let work = &conditions.workload;
         let load = Load {
