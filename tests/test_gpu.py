@@ -29,7 +29,7 @@ def conversation(server):
 @pytest.fixture(scope="module")
 def native(new_home, on_card):
     with new_home().serve(MODEL, "--driver", "native", *on_card) as server:
-        assert "Computing on Mock card" in server.log.read_text()
+        assert "Computing on Mock GPU" in server.log.read_text()
         return conversation(server)
 
 

@@ -79,7 +79,7 @@ fn register() -> *mut Registry {
 }
 
 extern "C" fn name<T>(_: *mut T) -> *const c_char {
-    c"Mock card".as_ptr()
+    c"Mock GPU".as_ptr()
 }
 
 extern "C" fn device_count(_: *mut Registry) -> usize {

@@ -30,28 +30,28 @@ impl Cache {
         self.0.join(name)
     }
 
-    /// Like [`lease`](Self::lease), but holds the lock until this process ends.
+    /// Like [`lock_entry`](Self::lock_entry), but holds the lock until this process ends.
     pub fn ensure<E: From<files::Error>>(
         entry: PathBuf,
         what: &str,
         make: impl FnOnce(&Path) -> Result<(), E>,
     ) -> Result<PathBuf, E> {
-        static LEASES: Mutex<BTreeMap<PathBuf, Lock>> = Mutex::new(BTreeMap::new());
-        let lease = Self::lease(&entry, what, make)?;
-        let mut leases = LEASES.lock();
-        leases.insert(entry.clone(), lease);
+        static HELD: Mutex<BTreeMap<PathBuf, Lock>> = Mutex::new(BTreeMap::new());
+        let held = Self::lock_entry(&entry, what, make)?;
+        let mut all_held = HELD.lock();
+        all_held.insert(entry.clone(), held);
         Ok(entry)
     }
 
     /// Takes a shared lock that keeps `entry` from being swept. If `entry` is absent, one caller's
     /// `make` fills an empty folder that is renamed to it, and other callers wait for `what`.
-    pub fn lease<E: From<files::Error>>(
+    pub fn lock_entry<E: From<files::Error>>(
         entry: &Path,
         what: &str,
         make: impl FnOnce(&Path) -> Result<(), E>,
     ) -> Result<Lock, E> {
-        if let Some(lease) = Lock::share(entry)? {
-            return Ok(lease);
+        if let Some(held) = Lock::share(entry)? {
+            return Ok(held);
         }
         let _lock = Lock::acquire(&with_suffix(entry, LOCK), what)?;
         if !entry.is_dir() {
@@ -62,8 +62,8 @@ impl Cache {
             sync(&partial)?;
             fs::rename(&partial, entry).at("create", entry)?;
         }
-        let lease = Lock::share(entry)?.ok_or(io::ErrorKind::NotFound.into());
-        Ok(lease.at("read", entry)?)
+        let held = Lock::share(entry)?.ok_or(io::ErrorKind::NotFound.into());
+        Ok(held.at("read", entry)?)
     }
 
     /// Removes the entries in `folder` that are not needed, leased or being made, and the remains
@@ -237,12 +237,12 @@ mod tests {
         let entry = |name: &str| root.path().join(format!("0123456789ab-{name}"));
         let photo = root.path().join("holiday in Rome.jpg");
         fs::write(&photo, "precious").unwrap();
-        let lease = |name| Cache::lease(&entry(name), "it", |dir| write(dir, name)).unwrap();
+        let held = |name| Cache::lock_entry(&entry(name), "it", |dir| write(dir, name)).unwrap();
         let sweep = || Cache::sweep(root.path(), "thing", |it| it == entry("needed")).unwrap();
-        drop([lease("needed"), lease("old")]);
+        drop([held("needed"), held("old")]);
         files::write_atomic(entry("abandoned.partial/file"), "12345").unwrap();
-        let in_use = lease("in use");
-        let being_made = Cache::lease(&entry("new"), "it", |dir| {
+        let in_use = held("in use");
+        let being_made = Cache::lock_entry(&entry("new"), "it", |dir| {
             let freed: Vec<_> = sweep().into_iter().map(|it| (it.path, it.bytes)).collect();
             assert_eq!(freed, [(entry("abandoned"), 5), (entry("old"), 3)]);
             write(dir, "new")

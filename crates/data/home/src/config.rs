@@ -16,7 +16,7 @@ use crate::{Error, Home, Remotes};
 const FILE: &str = "config.toml";
 const FORMAT: Format = Format {
     version: 1,
-    remedy: "mend it",
+    remedy: "fix it",
 };
 
 #[derive(Clone, Debug, Deserialize)]

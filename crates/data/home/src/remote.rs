@@ -10,7 +10,7 @@ use crate::{Error, Home, check_name};
 
 const FORMAT: Format = Format {
     version: 1,
-    remedy: "mend it, or delete it and add the remotes again",
+    remedy: "fix it, or delete it and add the remotes again",
 };
 const MAX_TEXT_BYTES: usize = 1000;
 

@@ -34,7 +34,8 @@ pub struct Forecast {
 #[serde(rename_all = "snake_case")]
 pub enum Bottleneck {
     Memory,
-    CardMemory,
+    #[serde(rename = "card_memory")]
+    GpuMemory,
     DeviceMemory,
     Bandwidth,
     Compute,
@@ -74,9 +75,9 @@ pub struct SpeedCheck {
 
 impl Forecast {
     pub fn new(model: &ModelProfile, setup: &Setup, machine: &Machine, load: Load) -> Self {
-        let memory = Memory::new(model, setup, load.vms, machine.card_bytes());
+        let memory = Memory::new(model, setup, load.vms, machine.gpu_bytes());
         let step = DecodeStep::new(model, setup, load.depth, 1);
-        let reading = step.read_seconds(machine, load.vms, memory.card_share);
+        let reading = step.read_seconds(machine, load.vms, memory.gpu_share);
         let (fixed, efficiency) = (step.fixed(machine), step.efficiency(machine));
         let fits = fits(&memory, setup, machine);
         let limit = if is_over_quota(&memory, setup, machine)
@@ -84,7 +85,7 @@ impl Forecast {
         {
             Bottleneck::DeviceMemory
         } else if spills_to_cpu(&memory) && (fits == Some(true) || machine.memory.is_none()) {
-            Bottleneck::CardMemory
+            Bottleneck::GpuMemory
         } else if fits == Some(false) {
             Bottleneck::Memory
         } else if fixed > reading {
@@ -107,7 +108,7 @@ impl Forecast {
 }
 
 fn spills_to_cpu(memory: &Memory) -> bool {
-    memory.card_share.is_some_and(|share| share < 1.0)
+    memory.gpu_share.is_some_and(|share| share < 1.0)
 }
 
 fn fits(memory: &Memory, setup: &Setup, machine: &Machine) -> Option<bool> {
@@ -121,14 +122,14 @@ fn fits(memory: &Memory, setup: &Setup, machine: &Machine) -> Option<bool> {
 fn is_over_quota(memory: &Memory, setup: &Setup, machine: &Machine) -> bool {
     let quota = (setup.device_quota).or(machine.memory.map(|room| room.total_bytes / 2));
     matches!(setup.driver, DriverKind::Qemu | DriverKind::Process)
-        && memory.card_share.is_none()
+        && memory.gpu_share.is_none()
         && quota.is_some_and(|quota| memory.kv_bytes.saturating_add(memory.compute_bytes) > quota)
 }
 
 /// Whether the VMs fit in memory. If only the GPU's memory is known, all must fit on the GPU.
 fn fits_in_memory(memory: &Memory, machine: &Machine) -> Option<bool> {
     let on_host = machine.memory.map(|room| memory.host_bytes <= room.free());
-    on_host.or(memory.card_share.map(|_| !spills_to_cpu(memory)))
+    on_host.or(memory.gpu_share.map(|_| !spills_to_cpu(memory)))
 }
 
 impl Batched {
@@ -139,9 +140,9 @@ impl Batched {
             parallel,
             ..setup.clone()
         };
-        let memory = Memory::new(model, &setup, 1, machine.card_bytes());
+        let memory = Memory::new(model, &setup, 1, machine.gpu_bytes());
         let step = DecodeStep::new(model, &setup, load.depth, parallel);
-        let seconds = step.read_seconds(machine, 1, memory.card_share) + step.fixed(machine);
+        let seconds = step.read_seconds(machine, 1, memory.gpu_share) + step.fixed(machine);
         (parallel > 1).then(|| Self {
             parallel,
             fits: fits(&memory, &setup, machine),

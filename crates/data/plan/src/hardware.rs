@@ -43,7 +43,8 @@ impl Source {
 pub enum Processor {
     Cpu,
     /// A GPU with memory of its own.
-    Card {
+    #[serde(rename = "card")]
+    Gpu {
         memory_bytes: u64,
     },
     /// Anything else that computes from the host's memory, such as a Mac's GPU.
@@ -83,9 +84,9 @@ impl Machine {
         }
     }
 
-    pub fn card_bytes(&self) -> Option<u64> {
+    pub fn gpu_bytes(&self) -> Option<u64> {
         match self.processor {
-            Processor::Card { memory_bytes } => Some(memory_bytes),
+            Processor::Gpu { memory_bytes } => Some(memory_bytes),
             _ => None,
         }
     }
@@ -162,7 +163,7 @@ impl KnownMachine {
     pub fn machine(self) -> Machine {
         let processor = match u64::from(self.memory) << 30 {
             0 => Processor::Unified,
-            memory_bytes => Processor::Card { memory_bytes },
+            memory_bytes => Processor::Gpu { memory_bytes },
         };
         let bandwidth = Source::Published.of(f64::from(self.gb_per_s) * 1e9);
         Machine {

@@ -39,9 +39,11 @@ pub struct Memory {
     /// The part of `host_bytes` that is mapped from files, which another VM of the model shares.
     pub host_shared_bytes: u64,
     /// The GPU memory of all the VMs, if there is a GPU.
-    pub card_bytes: Option<u64>,
+    #[serde(rename = "card_bytes")]
+    pub gpu_bytes: Option<u64>,
     /// The share of the weights and the KV cache that is on the GPU.
-    pub card_share: Option<f64>,
+    #[serde(rename = "card_share")]
+    pub gpu_share: Option<f64>,
 }
 
 impl Memory {
@@ -56,8 +58,8 @@ impl Memory {
         let gpu = gpu.filter(|_| setup.driver != DriverKind::Lume);
         let free = |gpu: u64| to_bytes(gpu as f64 / vms - GPU_CONTEXT);
         let split = gpu.map(|gpu| GpuSplit::new(model, setup, free(gpu)));
-        let card_share = split.map(|split| split.share);
-        let on_host = 1.0 - card_share.unwrap_or(0.0);
+        let gpu_share = split.map(|split| split.share);
+        let on_host = 1.0 - gpu_share.unwrap_or(0.0);
         let repacked = on_host * repacked(model, setup);
         let context = gpu.map_or(0.0, |_| GPU_CONTEXT);
         let saved: f64 = model.layers.iter().map(|it| it.checkpoint(setup)).sum();
@@ -86,8 +88,8 @@ impl Memory {
             host_bytes: to_bytes(shared + vms * (idle + growing)),
             host_idle_bytes: to_bytes(shared + vms * idle),
             host_shared_bytes: to_bytes(shared),
-            card_bytes: split.map(|split| to_bytes(vms * (split.gpu_bytes + GPU_CONTEXT))),
-            card_share,
+            gpu_bytes: split.map(|split| to_bytes(vms * (split.gpu_bytes + GPU_CONTEXT))),
+            gpu_share,
         }
     }
 }

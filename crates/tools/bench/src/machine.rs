@@ -35,7 +35,7 @@ pub fn describe(
     measure: impl FnOnce() -> Result<f64, Error>,
 ) -> Result<Machine, Error> {
     let (name, processor) = match gpu {
-        Some((name, memory_bytes)) => (name, Processor::Card { memory_bytes }),
+        Some((name, memory_bytes)) => (name, Processor::Gpu { memory_bytes }),
         None => (cpu_name(), Processor::Cpu),
     };
     let mut machine = match calibrations.machine(&name, processor, setup) {

@@ -131,7 +131,7 @@ fn check_gpu_holds(gpu: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
         let (profile, setup) = local.to_native().plan_inputs()?;
         let memory = Memory::new(&profile, &setup, *count, Some(u64::MAX));
         servers += *count;
-        needed = needed.saturating_add(memory.card_bytes.unwrap_or(0));
+        needed = needed.saturating_add(memory.gpu_bytes.unwrap_or(0));
     }
     if needed > gpu.total_bytes {
         return Err(Error::GpuTooSmall {

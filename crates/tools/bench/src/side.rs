@@ -3,7 +3,7 @@
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
-use api::{Chunk, Client, StreamError, sse};
+use api::{Chunk, Client};
 use fleet::Status;
 use serde_json::{Value, json};
 
@@ -105,7 +105,7 @@ impl Server {
                 match chunks.next().await {
                     Ok(Some(chunk)) if goes_on(&chunk) => {}
                     // If the answer is not a stream, the stopwatch says what is missing.
-                    Ok(_) | Err(StreamError::Events(sse::Error::Truncated)) => return Ok(sent),
+                    Ok(_) => return Ok(sent),
                     Err(error) => return Err(Error::Interrupted(quote(&error.to_string()))),
                 }
             }

@@ -64,7 +64,7 @@ fn repacked(launch: &Launch<'_>, shard: &Path, kernels: Kernels) -> Result<(Path
     let (home, engine, model) = (launch.home, launch.engine, launch.model);
     home.link_from_cache()?;
     let entry = pack(&home.cache, engine, shard, kernels)?;
-    let lock = Cache::lease(&entry, "another repacking of the model", |dir| {
+    let lock = Cache::lock_entry(&entry, "another repacking of the model", |dir| {
         // A file that has been overwritten would otherwise leave its old pack behind, every time.
         let current = packs(&home.cache, engine, shard);
         Cache::sweep(&versions(&home.cache, engine, shard), "pack", |it| {

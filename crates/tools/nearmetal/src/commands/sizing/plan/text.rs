@@ -51,7 +51,7 @@ fn answer(report: &Report) -> String {
     };
     let limit = match plan.limit {
         Bottleneck::Memory => "the size of the host's memory",
-        Bottleneck::CardMemory => "the size of the GPU's memory, as the rest runs on the CPU",
+        Bottleneck::GpuMemory => "the size of the GPU's memory, as the rest runs on the CPU",
         Bottleneck::DeviceMemory => "the device's quota",
         Bottleneck::Bandwidth => "memory bandwidth",
         Bottleneck::Compute => "the CPU's arithmetic",
@@ -92,7 +92,7 @@ fn memory(report: &Report) -> Vec<[String; 3]> {
     };
     let idle = show(memory.host_idle_bytes);
     let host_note = format!("{all}{idle} before the first request");
-    let gpu_share = memory.card_share.map(percent).unwrap_or_default();
+    let gpu_share = memory.gpu_share.map(percent).unwrap_or_default();
     let gpu_note = format!("{all}{gpu_share} of the model");
     let rows = [
         ("weights", memory.weights_bytes, String::new()),
@@ -101,7 +101,7 @@ fn memory(report: &Report) -> Vec<[String; 3]> {
         ("compute buffers", memory.compute_bytes, String::new()),
         ("guest and programs", memory.guest_bytes, String::new()),
         ("on the host", memory.host_bytes, host_note),
-        ("on the GPU", memory.card_bytes.unwrap_or(0), gpu_note),
+        ("on the GPU", memory.gpu_bytes.unwrap_or(0), gpu_note),
     ];
     let rows = rows.into_iter().filter(|&(_, bytes, _)| bytes > 0);
     rows.map(|(part, bytes, note)| [part.into(), show(bytes), note])
