@@ -1,7 +1,7 @@
 //! NEON, with the dot product extension. A vector is four registers.
 
 use std::arch::aarch64::*;
-use std::arch::{asm, is_aarch64_feature_detected};
+use std::arch::asm;
 use std::mem::transmute;
 
 use zerocopy::transmute as cast;
