@@ -15,7 +15,7 @@ use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 static SIGNATURES: [AtomicU8; 1 << 13] = [const { AtomicU8::new(0) }; 1 << 13];
 
 thread_local! {
-    static GUESTS: RefCell<[Guest; 2]> = RefCell::new(Kernels::ALL.map(Guest::start));
+    static GUESTS: RefCell<[Guest; 2]> = RefCell::new([Kernels::Auto, Kernels::Engine].map(Guest::start));
     static POOL: RefCell<Pool> = RefCell::default();
 }
 
