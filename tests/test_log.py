@@ -41,11 +41,22 @@ async def test_no_level_logs_a_prompt(home, capfd):
         assert server.complete(SECRET, 2).status_code == 200
         assert SECRET not in server.logs()
 
-        # llama-server quotes a bad request in its complaint, which a crash then has for its cause.
-        for body in ({"messages": messages, "grammar": SECRET}, {"messages": [SECRET]}):
+        # llama-server quotes a bad request in its complaint, which would be a crash's cause.
+        schema = {"type": "json_schema", "json_schema": {"schema": {"type": SECRET}}}
+        for bad in (
+            {"grammar": f"a\n{SECRET}"},
+            {"messages": [SECRET]},
+            {"response_format": schema},
+        ):
+            body = {"messages": messages} | bad
             assert server.http.post("/v1/chat/completions", json=body).is_error
+        finished = server.logs().count("stop processing")
+        assert server.complete("Hi", 2).status_code == 200
+        wait_until(lambda: server.logs().count("stop processing") > finished, "the log to catch up")
+        assert "withheld" in server.logs()
+        assert SECRET not in server.logs()
         os.kill(server.status()["pids"][-1], signal.SIGKILL)
         wait_until(lambda: "started again" in server.log.read_text(), "the restart")
-        log = server.log.read_text()
+        log = server.log.read_text() + server.logs()
     assert "DEBUG gateway::" in log
     assert SECRET not in log + capfd.readouterr().err

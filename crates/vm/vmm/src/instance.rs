@@ -188,6 +188,7 @@ impl Instance for Processes {
     }
 
     fn connect(&self) -> BoxFuture<'_, io::Result<UnixStream>> {
+        self.log().expect_requests();
         Box::pin(async { self.server()?.connect().await })
     }
 

@@ -17,6 +17,7 @@ mod log;
 mod placement;
 mod prepare;
 mod process;
+mod redact;
 mod server;
 pub mod snapshot;
 mod socket;

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use terminal::printable;
 use tokio::sync::watch;
 
+use crate::redact::redact;
+
 /// The source of the device's lines.
 pub const DEVICE: &str = "device";
 
@@ -34,6 +36,8 @@ struct Lines {
     /// How many lines came before the first that is kept.
     dropped: usize,
     closed: bool,
+    /// Whether the server may have had a request.
+    has_served: bool,
     /// The warnings that still hold.
     warnings: Vec<String>,
 }
@@ -81,8 +85,17 @@ impl Log {
         self.lines.borrow().warnings.clone()
     }
 
+    /// Redacts the lines that come from now on, but for the device's and ours, which quote no request.
+    pub(crate) fn expect_requests(&self) {
+        self.lines
+            .send_if_modified(|lines| !std::mem::replace(&mut lines.has_served, true));
+    }
+
     pub(crate) fn add(&self, source: &'static str, bytes: &[u8]) {
-        let text = printable(bytes).trim_end().replace('\n', " ");
+        let mut text = printable(bytes).trim_end().replace('\n', " ");
+        if self.lines.borrow().has_served && ![DEVICE, OURS].contains(&source) {
+            text = redact(&text).unwrap_or_default();
+        }
         if text.is_empty() || self.lines.borrow().closed {
             return;
         }
