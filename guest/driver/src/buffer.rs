@@ -16,7 +16,7 @@ use wire::message::{
 
 use crate::host_device::{self, HostDevice};
 use crate::slots::Slots;
-use crate::{driver, from_ggml, mapping, query};
+use crate::{Driver, driver, from_ggml, mapping, query};
 
 /// A base address that no CPU can read, so a stray access faults instead of reading garbage.
 const NOWHERE: usize = 1 << 62;
@@ -286,9 +286,13 @@ pub unsafe extern "C" fn set_tensor<T>(
                 return driver().link.queue(&load, &[]);
             }
         }
-        driver()
-            .link
-            .write(to, std::slice::from_raw_parts(data.cast(), size));
+        let Driver { link, image, .. } = &mut *driver();
+        if !image
+            .as_mut()
+            .is_some_and(|image| image.divert(to, data.addr(), size))
+        {
+            link.write(to, std::slice::from_raw_parts(data.cast(), size));
+        }
     }
 }
 
@@ -299,9 +303,17 @@ unsafe extern "C" fn get_tensor(
     offset: usize,
     size: usize,
 ) {
-    let link = &mut driver().link;
+    let Driver { link, image, .. } = &mut *driver();
+    // SAFETY: ggml's contract.
+    let from = unsafe { address(&*tensor) }.plus(offset);
+    if image
+        .as_mut()
+        .is_some_and(|image| image.divert(from, data.addr(), size))
+    {
+        return;
+    }
     // SAFETY: ggml's contract, by which `size` bytes at `data` are ours until we return.
-    unsafe { link.read_later(address(&*tensor).plus(offset), data.cast(), size) };
+    unsafe { link.read_later(from, data.cast(), size) };
     link.wait();
 }
 

@@ -20,7 +20,9 @@ mod query;
 mod registry;
 mod sampler;
 mod shortlist;
+mod slot_file;
 mod slots;
+mod state_image;
 mod top_k;
 
 use std::ffi::{CStr, c_void};
@@ -36,6 +38,8 @@ struct Driver {
     encoder: encode::Encoder,
     slots: slots::Slots,
     cache: query::QueryCache,
+    /// The slot's state that is being saved or restored, if any.
+    image: Option<state_image::StateImage>,
 }
 
 fn driver() -> MutexGuard<'static, Driver> {
@@ -45,6 +49,7 @@ fn driver() -> MutexGuard<'static, Driver> {
             encoder: encode::Encoder::default(),
             slots: slots::Slots::default(),
             cache: query::QueryCache::default(),
+            image: None,
         })
     });
     DRIVER.lock().unwrap_or_else(|error| fatal(error))

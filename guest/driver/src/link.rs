@@ -107,7 +107,8 @@ impl Link {
         answer
     }
 
-    fn exchange(&mut self) {
+    /// Sends all that is queued, and completes the reads.
+    pub fn exchange(&mut self) {
         if self.round_trip() != std::mem::take(&mut self.read_bytes) {
             fatal("the device answered other reads than were asked");
         }

@@ -36,6 +36,7 @@ pub enum Job {
         control: Option<RawFd>,
         resumes: bool,
         scheduler: Option<RawFd>,
+        offers: RawFd,
     },
 }
 

@@ -6,6 +6,7 @@
 mod job;
 mod kernels;
 mod meter;
+mod offer;
 pub mod turn;
 
 use std::io::{self, Read};
@@ -15,6 +16,7 @@ use zerocopy::IntoBytes;
 pub use job::{Attachment, DeviceConfig, GpuConfig, GpuInfo, Job, TensorLocation};
 pub use kernels::Kernels;
 pub use meter::Meter;
+pub use offer::Offer;
 
 /// The versions of a pack's file format and of our kernels' layout. Both are in its cache key.
 pub const PACK_MAGIC: [u8; 8] = *b"nmpack01";

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use check::{BufferInfo, Extent, Rule, View};
 use ggml_sys::Tensor;
+use ggml_sys::backend::USAGE_ANY;
 use kernels::Binding;
 use wire::message::{Address, Handle, MemoryInfo};
 
@@ -209,9 +210,14 @@ impl Buffers {
 
     pub fn set_usage(&mut self, handle: Handle, usage: u32) -> Result<(), Rule> {
         match self.table.get_mut(&handle).ok_or(Rule::Handle(handle.0))? {
-            Allocation::Host { record, .. } | Allocation::File { record, .. } => {
-                record.set_usage(usage)
+            Allocation::Host { record, region } => {
+                record.set_usage(usage);
+                // A KV cache has no usage. With huge pages, its first token would take one in each layer.
+                if usage != USAGE_ANY {
+                    region.prefer_huge_pages();
+                }
             }
+            Allocation::File { record, .. } => record.set_usage(usage),
             Allocation::Gpu(memory) => memory.record.set_usage(usage),
         }
         Ok(())
@@ -273,6 +279,36 @@ impl Buffers {
             None => self.region(extent)?.bytes_mut()[range(extent)].copy_from_slice(bytes),
         }
         Ok(())
+    }
+
+    /// Has `produce` write `size` bytes: in place, or for a GPU into a copy.
+    pub fn write_with<T>(
+        &mut self,
+        to: Address,
+        size: usize,
+        produce: impl FnOnce(&mut [u8]) -> T,
+    ) -> Result<T, Rule> {
+        let extent = self.extent(to, size as u64, true)?;
+        let Some((gpu, span)) = self.on_gpu(extent) else {
+            return Ok(produce(
+                &mut self.region(extent)?.bytes_mut()[range(extent)],
+            ));
+        };
+        let mut bytes = vec![0; size];
+        let produced = produce(&mut bytes);
+        gpu.write(span, &bytes);
+        Ok(produced)
+    }
+
+    /// The parts of a buffer's `range` that may hold anything but zeros.
+    pub fn touched(&self, handle: Handle, range: Range<u64>) -> Vec<Range<u64>> {
+        let Some(Allocation::Host { region, .. }) = self.table.get(&handle) else {
+            return vec![range];
+        };
+        let clip =
+            |run: Range<usize>| range.start.max(run.start as u64)..range.end.min(run.end as u64);
+        let runs = platform::touched_pages(region.bytes()).into_iter();
+        runs.map(clip).filter(|run| !run.is_empty()).collect()
     }
 
     pub fn fill(&mut self, to: Address, size: u64, value: u8) -> Result<(), Error> {

@@ -50,6 +50,8 @@ pub enum Error {
     EmptySlot(u64),
     #[error("refused: {0} is not a buffer usage")]
     Usage(u64),
+    #[error("refused: no open prompt file has {size} bytes to read at {offset}")]
+    PromptRange { offset: u64, size: u64 },
     #[error("refused: the saved state is not one that a device wrote")]
     Saved,
     #[error("there is no room for a buffer of the saved state")]

@@ -13,6 +13,7 @@ pub mod pack;
 mod persist;
 mod probe;
 mod program;
+mod prompt_file;
 mod query;
 mod region;
 mod session;
@@ -48,6 +49,8 @@ pub struct Links {
     pub resumes: bool,
     /// The socket on which the device asks for its [turns](turn).
     pub scheduler: Option<UnixStream>,
+    /// The socket on which the host [offers](control::Offer) prompt files.
+    pub offers: Option<UnixStream>,
 }
 
 /// Serves one guest until it disconnects. Any error ends that guest.
@@ -62,6 +65,9 @@ fn exchange(config: &DeviceConfig, links: Links) -> Result<(), Error> {
     let mut session = Session::new(config, Some(links.meter))?;
     if let Some(scheduler) = links.scheduler {
         session.take_turns(scheduler)?;
+    }
+    if let Some(offers) = links.offers {
+        session.take_offers(offers);
     }
     let control = links.control.as_ref();
     let mut channel = match control.filter(|_| links.resumes) {
@@ -89,6 +95,7 @@ fn exchange(config: &DeviceConfig, links: Links) -> Result<(), Error> {
         channel.read(0, request.replace(length));
         session.handle(&request, &mut |answer| channel.write(answer))?;
         channel.send()?;
+        session.finish_loads()?;
         session.speculate()?;
     }
 }

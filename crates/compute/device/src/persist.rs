@@ -110,11 +110,21 @@ fn save_bytes(
     range: Range<u64>,
     out: &mut Frames<impl Write>,
 ) -> Result<(), Error> {
-    for offset in range.clone().step_by(CHUNK) {
+    let chunks = |run: Range<u64>| {
+        run.clone()
+            .step_by(CHUNK)
+            .map(move |offset| (offset, run.end))
+    };
+    for (offset, end) in state
+        .buffers
+        .touched(buffer, range)
+        .into_iter()
+        .flat_map(chunks)
+    {
         let start = Address { buffer, offset };
         let bytes = state
             .buffers
-            .read(start, (range.end - offset).min(CHUNK as u64))?;
+            .read(start, (end - offset).min(CHUNK as u64))?;
         for run in sparse::runs(&bytes) {
             let to = start.plus(run.start);
             out.command(Handle::NONE, &message::Write { to }, &bytes[run])?;

@@ -87,12 +87,12 @@ impl Region {
                 MapFlags::PRIVATE | MapFlags::FIXED,
             )
         }?;
-        self.prefer_huge_pages();
+        platform::avoid_huge_pages(self.base, len);
         Ok(())
     }
 
     /// Asks for huge pages: each token streams all the weights, and misses the TLB at every page.
-    fn prefer_huge_pages(&self) {
+    pub fn prefer_huge_pages(&self) {
         platform::prefer_huge_pages(self.base, self.len);
     }
 

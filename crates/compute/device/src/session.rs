@@ -43,6 +43,11 @@ impl Session {
         Ok(())
     }
 
+    /// Connects the host's prompt cache.
+    pub fn take_offers(&mut self, offers: UnixStream) {
+        self.state.prompt.offers = Some(offers);
+    }
+
     /// Saves the state. `at` is the channel's state, or `None` in the middle of an exchange.
     pub fn save(&mut self, at: Option<ChannelState>, out: impl Write) -> Result<(), Error> {
         if let Some(speculator) = &mut self.speculator {
@@ -82,6 +87,18 @@ impl Session {
         self.end_work(start);
         self.state.meter.replies += 1;
         outcome.and(self.publish())
+    }
+
+    /// Copies in the cached prompt that the last request has asked for, after the reply to that request.
+    pub fn finish_loads(&mut self) -> Result<(), Error> {
+        if !self.state.prompt.has_loads() {
+            return Ok(());
+        }
+        let start = Instant::now();
+        self.state.prompt.finish_loads(&mut self.state.buffers)?;
+        self.end_work(start);
+        self.worked = start.elapsed();
+        self.publish()
     }
 
     /// Computes the next token speculatively after a reply, if that is likely to pay.

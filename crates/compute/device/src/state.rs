@@ -14,6 +14,7 @@ use crate::buffers::{AllocError, Buffers};
 use crate::executor::{self, Engine, Executor};
 use crate::gpu::Gpu;
 use crate::program::Program;
+use crate::prompt_file::PromptFile;
 use crate::turn::Turns;
 use crate::weights::Weights;
 use crate::{Error, Ggml, query};
@@ -37,6 +38,7 @@ pub struct State {
     files: Vec<Rc<Weights>>,
     /// The copies from attached files into buffers that still exist.
     loads: Vec<Load>,
+    pub prompt: PromptFile,
     pub meter: Meter,
     pub turns: Turns,
     logged: HashSet<String>,
@@ -63,6 +65,7 @@ impl State {
                 .map(|file| Weights::open(file).map(Rc::new))
                 .collect::<Result<_, _>>()?,
             loads: Vec::new(),
+            prompt: PromptFile::default(),
             meter: Meter::default(),
             turns: Turns::default(),
             logged: HashSet::new(),
@@ -80,6 +83,9 @@ impl State {
         let executor = &numbered(&self.executors, device).ok_or(Error::NoDevice(device))?;
         let backend = executor.backend();
         let file = |number| numbered(&self.files, number).ok_or(Error::NoFile(number));
+        if !matches!(command, Command::LoadPrompt(_)) {
+            self.prompt.finish_loads(&mut self.buffers)?;
+        }
         match command {
             Command::Hello(hello) => reply(self.welcome(hello.version)?.as_bytes())?,
             Command::QueryMemory(_) => reply(self.buffers.memory(backend).as_bytes())?,
@@ -130,12 +136,19 @@ impl State {
             Command::CopyBytes(copy) => self.buffers.copy(copy.from, copy.to, copy.size)?,
             Command::Define(define, tensors) => self.define(define.slot, executor, tensors)?,
             Command::Run(run) => {
+                self.prompt.close();
                 let program = self.program(run.slot)?;
                 // SAFETY: freeing a buffer empties the slots of the programs that use it.
                 unsafe { program.run(&mut self.buffers, &mut self.meter, &mut self.turns) }?;
                 self.meter.graphs_run += 1;
             }
             Command::Sampler(_) => {}
+            Command::OpenPrompt(open) => reply(self.prompt.open(open.writes != 0).as_bytes())?,
+            Command::WritePrompt(write, bytes) => self.prompt.write(write.offset, bytes),
+            Command::ReadPrompt(read) => reply(&self.prompt.read(read)?)?,
+            Command::StorePrompt(store) => self.prompt.store(&mut self.buffers, store)?,
+            Command::LoadPrompt(load) => self.prompt.load(&mut self.buffers, load)?,
+            Command::CheckPrompt(_) => reply(u64::from(self.prompt.is_intact()).as_bytes())?,
             Command::SupportsOp(_, tensors) => {
                 reply(u64::from(self.supports(backend, tensors)?).as_bytes())?
             }

@@ -49,6 +49,7 @@ pub fn main(description: RawFd) -> Result<(), Error> {
             control,
             resumes,
             scheduler,
+            offers,
         } => {
             let limit = Some(
                 config
@@ -70,6 +71,7 @@ pub fn main(description: RawFd) -> Result<(), Error> {
                 control: control.map(take).transpose()?.map(Into::into),
                 resumes,
                 scheduler: scheduler.map(take).transpose()?.map(Into::into),
+                offers: Some(take(offers)?.into()),
             };
             serve(&config, links)?;
         }

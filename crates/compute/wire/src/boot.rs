@@ -25,6 +25,11 @@ pub const MODULES_DIR: &str = "/modules";
 /// The socket on which llama-server listens, in its working directory.
 pub const SERVER_SOCKET: &str = "server.sock";
 
+/// The file that llama-server is told to save a slot in, and its folder. It never exists: the driver
+/// stands in for it with the prompt file that the host has offered the device.
+pub const SLOT_FOLDER: &str = "./";
+pub const SLOT_FILE: &str = "nearmetal-slot";
+
 /// The NUMA node whose memory the host shares with the device.
 pub const SHARED_NODE: u32 = 1;
 

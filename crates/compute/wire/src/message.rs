@@ -165,6 +165,42 @@ plain_data! {
         pub temperature: u32,
     }
 
+    /// Opens the prompt file that the host has offered last, in place of any earlier one. It holds one
+    /// slot's state, and the guest chooses its layout.
+    /// Answer: a `u64`, the bytes that may be read or written, which is 0 if there is no such offer.
+    pub struct OpenPrompt {
+        /// Not 0 to write the file, and 0 to read it.
+        pub writes: u64,
+    }
+
+    /// Writes to the prompt file. Tail: the bytes.
+    pub struct WritePrompt {
+        pub offset: u64,
+    }
+
+    /// Reads the prompt file. Answer: the bytes.
+    pub struct ReadPrompt {
+        pub offset: u64,
+        pub size: u64,
+    }
+
+    /// Copies from a buffer to the prompt file.
+    pub struct StorePrompt {
+        pub from: Address,
+        pub offset: u64,
+        pub size: u64,
+    }
+
+    /// Copies from the prompt file to a buffer.
+    pub struct LoadPrompt {
+        pub to: Address,
+        pub offset: u64,
+        pub size: u64,
+    }
+
+    /// Answer: a `u64`, 1 if every write to the prompt file has succeeded, and otherwise 0.
+    pub struct CheckPrompt {}
+
     pub struct Welcome {
         pub count: u64,
         pub devices: [DeviceInfo; MAX_DEVICES],
@@ -325,6 +361,12 @@ commands! {
     15 Optimize[Tensor],
     16 Load,
     17 Sampler,
+    18 OpenPrompt,
+    19 WritePrompt[u8],
+    20 ReadPrompt,
+    21 StorePrompt,
+    22 LoadPrompt,
+    23 CheckPrompt,
 }
 
 impl Command<'_> {

@@ -110,8 +110,12 @@ pub(super) struct Ruleset {
     own: &'static [(&'static CStr, Rights)],
 }
 
-/// A child's rights to its own entry in `/proc`. CUDA reads about itself, and names its threads.
-const OWN: &[(&CStr, Rights)] = &[(c"/proc/self/maps", make_bitflags!(AccessFs::{ReadFile}))];
+/// A child's rights to its own entry in `/proc`. A device asks which of its pages it has touched.
+/// CUDA reads about itself, and names its threads.
+const OWN: &[(&CStr, Rights)] = &[
+    (c"/proc/self/maps", make_bitflags!(AccessFs::{ReadFile})),
+    (c"/proc/self/pagemap", make_bitflags!(AccessFs::{ReadFile})),
+];
 const OWN_WITH_GPU: &[(&CStr, Rights)] = &[
     (c"/proc/self", READ),
     (

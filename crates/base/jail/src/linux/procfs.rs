@@ -25,7 +25,7 @@ pub(super) fn pin(path: &Path) {
 
 /// Pins the entries under `/proc/self` that a new child may be granted.
 pub(super) fn pin_own(pid: u32) {
-    for name in ["maps", "task"] {
+    for name in ["maps", "pagemap", "task"] {
         pin(format!("/proc/{pid}/{name}").as_ref());
     }
 }

@@ -17,6 +17,11 @@ pub fn shared_memory(name: &str, size: u64) -> io::Result<File> {
     Ok(file)
 }
 
+/// An empty file in memory, which grows as it is written.
+pub fn memory_file(name: &str) -> io::Result<File> {
+    Ok(memfd_create(name, MemfdFlags::CLOEXEC)?.into())
+}
+
 /// A file in memory that no one can change.
 pub fn sealed(name: &str, bytes: &[u8]) -> io::Result<OwnedFd> {
     let mut file = shared_memory(name, bytes.len() as u64)?;

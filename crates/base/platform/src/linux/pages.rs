@@ -1,11 +1,46 @@
 //! Advice about memory. A kernel may refuse it, harmlessly.
 
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
 use rustix::mm::{Advice, madvise};
 
 /// Asks for huge pages under `len` bytes from `start`, which is page-aligned.
 pub fn prefer_huge_pages(start: *mut u8, len: usize) {
     // SAFETY: the advice changes no contents, whatever the range holds.
     let _ = unsafe { madvise(start.cast(), len, Advice::LinuxHugepage) };
+}
+
+/// Asks for ordinary pages, also where the kernel's default is huge ones.
+pub fn avoid_huge_pages(start: *mut u8, len: usize) {
+    // SAFETY: the advice changes no contents, whatever the range holds.
+    let _ = unsafe { madvise(start.cast(), len, Advice::LinuxNoHugepage) };
+}
+
+/// The runs of `memory`, which is anonymous and page-aligned, that may hold anything but zeros.
+/// Reading the rest to find that out would take a page fault for every page.
+pub fn touched_pages(memory: &[u8]) -> Vec<Range<usize>> {
+    let all = 0..memory.len();
+    mapped_runs(memory).unwrap_or_else(|_| vec![all])
+}
+
+fn mapped_runs(memory: &[u8]) -> io::Result<Vec<Range<usize>>> {
+    const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
+    let (page, mut runs) = (rustix::param::page_size(), Vec::<Range<usize>>::new());
+    let mut entries = vec![[0; 8]; memory.len().div_ceil(page)];
+    let first = (memory.as_ptr().addr() / page * size_of::<u64>()) as u64;
+    File::open("/proc/self/pagemap")?.read_exact_at(entries.as_flattened_mut(), first)?;
+    for (start, entry) in (0..).step_by(page).zip(entries) {
+        let end = memory.len().min(start + page);
+        match runs.last_mut() {
+            _ if u64::from_ne_bytes(entry) & PRESENT_OR_SWAPPED == 0 => {}
+            Some(run) if run.end == start => run.end = end,
+            _ => runs.push(start..end),
+        }
+    }
+    Ok(runs)
 }
 
 /// Gives up `len` bytes from `start`, which is page-aligned. The pages stay in the page cache.

@@ -16,6 +16,12 @@ pub fn shared_memory(name: &str, size: u64) -> io::Result<File> {
     Ok(file)
 }
 
+/// An empty file, which grows as it is written.
+#[cfg(target_os = "macos")]
+pub fn memory_file(name: &str) -> io::Result<File> {
+    shared_memory(name, 0)
+}
+
 /// A file that no one can change, as its only descriptor is read-only.
 pub fn sealed(name: &str, bytes: &[u8]) -> io::Result<OwnedFd> {
     let mut file = temporary(name)?;
