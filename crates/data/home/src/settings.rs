@@ -6,7 +6,7 @@ use std::time::Duration;
 use control::Kernels;
 use engine::Arch;
 use models::gguf::Header;
-use plan::{DriverKind, Setup};
+use plan::{Capacity, DriverKind, Setup};
 use serde::{Deserialize, Serialize};
 
 /// The hardware that is asked for.
@@ -79,6 +79,11 @@ pub struct Settings {
     /// Tokens of context for each request.
     pub ctx: Option<u32>,
     pub parallel: Option<u16>,
+    /// The most that is chosen for either of those two, where it is not given.
+    #[serde(default = "Capacity::stored_default")]
+    pub most_capacity: Capacity,
+    /// The bytes of prompts that are kept outside the slots.
+    pub prompt_cache: Option<u64>,
     pub threads: Option<u16>,
     pub guest_memory: Option<u64>,
     pub device_memory: Option<u64>,
@@ -92,19 +97,29 @@ pub struct Settings {
     pub force: bool,
     /// Extra flags for llama-server.
     pub flags: Vec<String>,
+    /// Whether this is a benchmark's baseline: llama-server with no flag that the user has not given, and
+    /// with its own choice of slots and its own prompt cache. Those keep no two clients apart.
+    #[serde(skip)]
+    pub is_plain: bool,
 }
 
-const DEFAULT_CTX: u32 = 4096;
+/// The prompt cache's size in llama-server.
+const DEFAULT_PROMPT_CACHE: u64 = 8 << 30;
 
 /// A batch of 512 tokens of a large model takes minutes on a small CPU.
 const DEFAULT_GRAPH_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Settings {
     /// The settings as the planner takes them. Without a header, they are for a generic model.
-    pub fn setup(&self, header: Option<&Header>) -> Setup {
-        let ctx = self.ctx(header.and_then(Header::context_length));
+    pub fn setup(&self, header: Option<&Header>, capacity: Capacity) -> Setup {
+        let Capacity { ctx, parallel } = capacity;
         let mut setup = Setup::new(self.driver, ctx);
-        setup.parallel = self.parallel();
+        // By default, llama-server's slots share the cells of one context.
+        setup.parallel = if self.is_plain && self.parallel.is_none() {
+            1
+        } else {
+            parallel
+        };
         setup.threads = self.threads();
         setup.batch = header.map_or(setup.batch, |header| header.batch(ctx));
         setup.repacks = self.repacks();
@@ -117,12 +132,13 @@ impl Settings {
         self.arch.unwrap_or(Arch::HOST)
     }
 
-    pub fn ctx(&self, trained: Option<u64>) -> u32 {
-        let trained = trained
-            .and_then(|tokens| u32::try_from(tokens).ok())
-            .filter(|&tokens| tokens > 0);
-        self.ctx
-            .unwrap_or(trained.map_or(DEFAULT_CTX, |tokens| tokens.min(DEFAULT_CTX)))
+    /// The size of the prompt cache. It needs our device, which copies the prompts.
+    pub fn prompt_cache(&self) -> u64 {
+        let default = || DEFAULT_PROMPT_CACHE.min(host_memory() / 4);
+        match self.driver.has_device() {
+            true => self.prompt_cache.unwrap_or_else(default),
+            false => 0,
+        }
     }
 
     /// The kernels that compute on the host's CPU.
@@ -131,10 +147,6 @@ impl Settings {
             true => self.kernels.resolved(),
             false => Kernels::Engine,
         }
-    }
-
-    pub fn parallel(&self) -> u16 {
-        self.parallel.unwrap_or(1)
     }
 
     pub fn shares(&self) -> u16 {

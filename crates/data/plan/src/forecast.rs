@@ -136,10 +136,7 @@ impl Batched {
     /// The forecast for all the VMs' requests in one VM. `None` if there is only one request.
     pub fn new(model: &ModelProfile, setup: &Setup, machine: &Machine, load: Load) -> Option<Self> {
         let parallel = setup.parallel.saturating_mul(load.vms);
-        let setup = Setup {
-            parallel,
-            ..setup.clone()
-        };
+        let setup = setup.with_slots(parallel);
         let memory = Memory::new(model, &setup, 1, machine.gpu_bytes());
         let step = DecodeStep::new(model, &setup, load.depth, parallel);
         let seconds = step.read_seconds(machine, 1, memory.gpu_share) + step.fixed(machine);

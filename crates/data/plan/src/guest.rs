@@ -42,6 +42,8 @@ pub fn guest_bytes(header: &Header, setup: &Setup, allowed: RequestLimits) -> u6
     let state = parameter("ssm.inner_size") * (parameter("ssm.state_size") + 8)
         + width * parameter("wkv.head_size");
     let window = parameter("attention.sliding_window").min(ctx) * width;
-    let checkpoints = (layers * (state + window) * 4).min(1 << 30) * u64::from(CHECKPOINTS) * slots;
+    // While a slot is saved or restored, the guest has one more copy of its checkpoints.
+    let checkpoints =
+        (layers * (state + window) * 4).min(1 << 30) * u64::from(CHECKPOINTS) * (slots + 1);
     BASE + requests + tokens + inputs + checkpoints
 }

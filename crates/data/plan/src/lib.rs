@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod calibration;
+mod capacity;
 mod forecast;
 mod guest;
 mod hardware;
@@ -21,6 +22,7 @@ mod split;
 pub mod units;
 
 pub use calibration::{Calibration, Calibrations, Observation};
+pub use capacity::Capacity;
 pub use forecast::{Alternative, Batched, Bottleneck, Forecast, Load, SpeedCheck};
 pub use guest::{RequestLimits, guest_bytes};
 pub use hardware::{Figure, KnownMachine, Machine, Processor, Source};

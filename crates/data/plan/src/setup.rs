@@ -75,6 +75,14 @@ impl Setup {
         }
     }
 
+    #[must_use]
+    pub fn with_slots(&self, parallel: u16) -> Self {
+        Self {
+            parallel,
+            ..self.clone()
+        }
+    }
+
     /// Applies the llama-server flags that affect memory. The server itself refuses bad values.
     #[must_use]
     pub fn with_flags(mut self, flags: &[String]) -> Self {

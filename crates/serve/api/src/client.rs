@@ -131,6 +131,13 @@ impl Client {
             .map(drop)
     }
 
+    /// Has the gateway drop the prompts of the keys that have been revoked.
+    pub async fn drop_revoked_prompts(&self) -> Result<(), Error> {
+        self.call(Method::DELETE, "/control/revoked", Bytes::new())
+            .await
+            .map(drop)
+    }
+
     /// Passes on a VM's log as it comes. With `follow`, that lasts until the VM ends.
     pub async fn log<E: From<Error>>(
         &self,

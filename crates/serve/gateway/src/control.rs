@@ -10,7 +10,7 @@ use axum::extract::{Path, Query, Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn};
 use axum::response::Response;
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
 use fleet::{Error, Outcome, Status, Vm, VmCommand};
 use futures_util::stream;
@@ -31,6 +31,7 @@ pub fn routes() -> Router<Arc<GatewayState>> {
         .route("/control/named", get(named))
         .route("/control/orders/{name}", post(command))
         .route("/control/pressure", get(pressure))
+        .route("/control/revoked", delete(drop_revoked))
         .route("/control/vms", get(list))
         .route("/control/vms/{name}", post(start).delete(stop))
         .route("/control/vms/{name}/log", get(log))
@@ -62,6 +63,12 @@ async fn named(State(state): State<Arc<GatewayState>>) -> Json<Vec<(String, Stri
 
 async fn pressure(State(state): State<Arc<GatewayState>>) -> Json<Option<String>> {
     Json(blocking(move || state.fleet.pressure().map(|sign| sign.to_string())).await)
+}
+
+/// Drops the prompts of the keys that have been revoked.
+async fn drop_revoked(State(state): State<Arc<GatewayState>>) -> Result<(), Failure> {
+    let dropped = blocking(move || state.fleet.drop_revoked_prompts()).await;
+    dropped.map_err(|error| Failure::new(StatusCode::CONFLICT, "order_failed", error))
 }
 
 async fn command(

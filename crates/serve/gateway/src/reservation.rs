@@ -18,7 +18,7 @@ use tokio::task::JoinHandle;
 use crate::Error;
 use crate::failure::Failure;
 
-/// The soft limit on descriptors that we ask for. A stream takes two, and
+/// The soft limit on descriptors that we ask for. A stream takes two and a cached prompt one, and
 /// many systems start a process with a soft limit of 1,024.
 const DESCRIPTORS: u64 = 16 << 10;
 
@@ -88,7 +88,7 @@ impl Reservation {
     }
 }
 
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.map_or(DESCRIPTORS, |most| most.min(DESCRIPTORS));
     let current = current.map(|now| now.max(wanted));

@@ -75,7 +75,9 @@ async fn models(
     let dialect = Dialect::of(MODELS, &headers);
     let data: Vec<_> = blocking(move || {
         let all = access::list(&state, &caller);
-        all.iter().map(|one| describe(one, dialect)).collect()
+        all.iter()
+            .map(|one| describe(&state, one, dialect))
+            .collect()
     })
     .await;
     let id = |model: Option<&Value>| model.map(|model| model["id"].clone());
@@ -96,19 +98,25 @@ async fn model(
     let Path(name) = name.map_err(Failure::bad_request)?;
     let found = access::find(&state, &caller, &name).await?;
     let dialect = Dialect::of(MODELS, &headers);
-    Ok(Json(blocking(move || describe(&found, dialect)).await))
+    Ok(Json(
+        blocking(move || describe(&state, &found, dialect)).await,
+    ))
 }
 
-fn describe(destination: &Destination, dialect: Dialect) -> Value {
-    let (owner, file) = match destination {
-        Destination::Vm(target) => ("nearmetal", target.model.path.metadata().ok()),
-        Destination::Remote(_) => ("remote", None),
+fn describe(state: &GatewayState, destination: &Destination, dialect: Dialect) -> Value {
+    let (owner, file, context) = match destination {
+        Destination::Vm(target) => (
+            "nearmetal",
+            target.model.path.metadata().ok(),
+            state.fleet.context_length(target),
+        ),
+        Destination::Remote(_) => ("remote", None, None),
     };
     let age = file.and_then(|file| file.modified().ok()?.duration_since(UNIX_EPOCH).ok());
     let (id, created) = (destination.name(), age.unwrap_or_default());
     if dialect == Dialect::Anthropic {
         let created = humantime::format_rfc3339_seconds(UNIX_EPOCH + created).to_string();
-        return json!({"id": id, "type": "model", "display_name": id, "created_at": created, "lifecycle": "active"});
+        return json!({"id": id, "type": "model", "display_name": id, "created_at": created, "lifecycle": "active", "context_length": context});
     }
-    json!({"id": id, "object": "model", "created": created.as_secs(), "owned_by": owner})
+    json!({"id": id, "object": "model", "created": created.as_secs(), "owned_by": owner, "context_length": context})
 }

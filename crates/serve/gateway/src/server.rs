@@ -24,6 +24,7 @@ use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 
 use crate::gate::{self, Peer};
+use crate::reservation::raise_descriptor_limit;
 use crate::state::GatewayState;
 use crate::{Error, Reservation, control, routes};
 
@@ -56,6 +57,8 @@ impl Gateway {
         } = reservation;
         let mut state = GatewayState::new(Arc::clone(&fleet), Some(ledger.clone()));
         state.config = fleet.config.clone();
+        let keyring = Arc::new(keyring);
+        fleet.watch_revocations(keyring.clone());
         state.keyring = Some(keyring);
         state.monitor = Some(Monitor::new(ledger, fleet));
         let mut gateway = Self::new(state, dir, (Some(lock), None))?;
@@ -71,6 +74,7 @@ impl Gateway {
     /// A gateway with no port and no keys, and an empty fleet, for one command's own use. Its requests
     /// go into the home's ledger if it `records`.
     pub fn private(home: &Home, records: bool) -> Result<Self, Error> {
+        raise_descriptor_limit();
         let fleet = Fleet::private(home.clone(), Config::load(home)?);
         let ledger = records.then(|| Ledger::open(&home.dir)).transpose()?;
         let dir = RunDir::new(&home.dir)?;
@@ -122,9 +126,19 @@ impl Gateway {
 
     /// Starts the VMs that come up with the gateway, and then reports itself healthy.
     pub async fn start(&self) -> Result<(), Error> {
+        let fleet = Arc::clone(&self.state.fleet);
+        if let Err(error) = vmm::blocking(move || fleet.drop_revoked_prompts()).await {
+            tracing::warn!("{error}");
+        }
         self.state.fleet.start_given().await?;
         self.state.is_up.store(true, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// Takes no more connections, and saves the prompts that are in memory.
+    pub async fn close(mut self) {
+        self.listeners.abort_all();
+        self.state.fleet.save_prompts().await;
     }
 
     pub fn fleet(&self) -> &Arc<Fleet> {

@@ -20,7 +20,7 @@ pub struct GatewayState {
     pub remotes: RemoteClient,
     pub body_reader: BodyReader,
     /// A private gateway has none of these three, or only the ledger.
-    pub keyring: Option<Keyring>,
+    pub keyring: Option<Arc<Keyring>>,
     pub ledger: Option<Ledger>,
     pub monitor: Option<Monitor>,
     /// Whether the targets that `serve` was given have come up.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use prompts::Tenant;
+
 use crate::Key;
 
 pub(crate) const OWNER: &str = "owner";
@@ -26,6 +28,15 @@ impl Caller {
             Self::Owner => OWNER,
             Self::Anonymous { .. } => ANONYMOUS,
             Self::Key(key) => key.name.as_str(),
+        }
+    }
+
+    /// The owner of the caller's prompts. Callers without a key cannot be told apart, so they share one.
+    pub fn tenant(&self) -> Tenant {
+        match self {
+            Self::Anonymous { alone: true } => Tenant::keyless(),
+            Self::Owner | Self::Anonymous { .. } => Tenant(self.name().into()),
+            Self::Key(key) => key.tenant(),
         }
     }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use prompts::Tenant;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -12,6 +13,8 @@ use crate::{Error, RateLimit};
 
 /// The prefix that tells our secrets from the placeholders that SDKs send without a key.
 pub(crate) const PREFIX: &str = "nm-";
+/// The prefix that tells the tenants of keys from those of callers without one.
+pub(crate) const TENANT_PREFIX: &str = "key-";
 const SECRET_BYTES: usize = 24;
 const MAX_NAME_CHARS: usize = 64;
 
@@ -65,6 +68,12 @@ impl Key {
         self.sha256 = hash(&secret);
         self.hint = secret[..PREFIX.len() + 4].into();
         Ok(secret)
+    }
+
+    /// The owner of the key's prompts. A new secret keeps it, and a new key of the same name does not.
+    pub(crate) fn tenant(&self) -> Tenant {
+        let hash = hash(&format!("{} {}", self.created_unix_ms, self.name));
+        Tenant(format!("{TENANT_PREFIX}{}", &hash[..24]))
     }
 
     pub(crate) fn hash(&self) -> &str {

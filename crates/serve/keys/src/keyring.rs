@@ -1,6 +1,6 @@
 //! A gateway's copy of the keys, reloaded whenever the store changes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
@@ -11,8 +11,9 @@ use std::time::{Duration, SystemTime};
 use files::At;
 use ledger::Reader;
 use parking_lot::Mutex;
+use prompts::{Revocations, Tenant};
 
-use crate::key::{PREFIX, hash};
+use crate::key::{PREFIX, TENANT_PREFIX, hash};
 use crate::limit::SlidingWindow;
 use crate::{Caller, Denied, Error, Key, KeyStore, Name, RateLimit, RateLimited};
 
@@ -39,6 +40,7 @@ struct State {
     /// The file that was read last. It stays open, so that no later file can have its inode.
     source: Option<(File, FileVersion)>,
     by_hash: HashMap<String, Arc<Key>>,
+    tenants: HashSet<Tenant>,
     limiters: HashMap<Name, RateLimiter>,
     /// Whether the user has been told that the store cannot be read.
     warned: bool,
@@ -169,10 +171,21 @@ impl Keyring {
         state
             .limiters
             .retain(|name, _| keys.iter().any(|key| key.name == *name));
+        state.tenants = keys.iter().map(Key::tenant).collect();
         let entry = |key: Key| (key.hash().to_owned(), Arc::new(key));
         state.by_hash = keys.into_iter().map(entry).collect();
         state.source = source;
         Ok(())
+    }
+}
+
+impl Revocations for Keyring {
+    /// No key counts as revoked while the store cannot be read.
+    fn is_revoked(&self, tenant: &Tenant) -> bool {
+        let mut state = self.state.lock();
+        tenant.0.starts_with(TENANT_PREFIX)
+            && self.refresh(&mut state).is_ok()
+            && !state.tenants.contains(tenant)
     }
 }
 

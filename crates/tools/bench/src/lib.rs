@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod agents;
 mod breakdown;
 mod calibrate;
 mod compare;

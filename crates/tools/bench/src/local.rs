@@ -1,5 +1,6 @@
 //! Starts a side's servers on this host, and measures their start time and memory.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,14 +9,14 @@ use fleet::{CloneOptions, Fleet, Status, VmClone};
 use gateway::Gateway;
 use home::{DriverKind, Settings, Target};
 use models::Model;
-use plan::{ModelProfile, Setup};
+use plan::{Capacity, ModelProfile, Setup};
 use scheduler::Scheduler;
 use synthetic::ModelShape;
 use vmm::blocking;
 
 use crate::samples::SideInfo;
 use crate::side::{Request, Server, Servers};
-use crate::{Error, system};
+use crate::{Error, Workload, system};
 
 /// A model that has been prepared on this host, and the fleet that runs its clones.
 #[derive(Clone, Debug)]
@@ -26,6 +27,10 @@ pub struct Local {
     pub(crate) settings: Settings,
     /// The shape that the model was generated from, if it is synthetic.
     pub(crate) synthetic: Option<ModelShape>,
+    /// The capacity of every server of this side, once it has been chosen.
+    pub(crate) capacity: Option<Capacity>,
+    /// Where a server's prompts outlast it.
+    pub(crate) prompts_folder: Option<PathBuf>,
 }
 
 /// How a side's servers start.
@@ -42,10 +47,25 @@ pub enum StartMode {
 #[derive(Debug)]
 pub struct RunningServers {
     pub servers: Servers,
-    _clones: Vec<VmClone>,
+    clones: Vec<VmClone>,
 }
 
-/// The same engine and settings on the hardware, without the settings that only a VM or our device has.
+impl RunningServers {
+    /// Stops the servers as their users would: a VM saves its prompts, and plain llama-server cannot.
+    pub async fn retire(self) {
+        for clone in self.clones {
+            clone.retire().await;
+        }
+    }
+
+    /// The command line of the first server, if that runs on the hardware.
+    pub fn command(&self) -> Option<String> {
+        let arguments = &self.clones.first()?.vm.instance.info()?.arguments;
+        (!arguments.is_empty()).then(|| format!("llama-server {}", arguments.join(" ")))
+    }
+}
+
+/// Plain llama-server on the hardware, with those of the user's settings that it has too.
 pub fn native_settings(settings: Settings) -> Settings {
     Settings {
         driver: DriverKind::Native,
@@ -57,6 +77,8 @@ pub fn native_settings(settings: Settings) -> Settings {
         graph_timeout: None,
         shares: None,
         bandwidth_limit: None,
+        prompt_cache: None,
+        is_plain: true,
         ..settings
     }
 }
@@ -68,39 +90,63 @@ impl Local {
             fleet,
             client,
             model: target.model,
-            settings: target.settings,
+            settings: Settings {
+                is_plain: target.settings.driver == DriverKind::Native,
+                ..target.settings
+            },
             synthetic,
+            capacity: None,
+            prompts_folder: None,
         }
+    }
+
+    fn target(&self) -> Target {
+        Target::new(self.model.clone(), self.settings.clone())
+    }
+
+    /// The capacity that has been chosen, or else that at which so many `servers` fit together. It blocks.
+    pub(crate) fn capacity(&self, servers: u16) -> Result<Capacity, Error> {
+        let choose = || self.fleet.clone_capacity(&self.target(), servers.into());
+        Ok(self.capacity.map_or_else(choose, Ok)?)
     }
 
     /// The model and the settings, as the planner takes them.
     pub(crate) fn plan_inputs(&self) -> Result<(ModelProfile, Setup), Error> {
         let header = self.model.header()?;
-        let setup = self.settings.setup(Some(&header));
+        let setup = self.settings.setup(Some(&header), self.capacity(1)?);
         Ok((ModelProfile::new(&self.model, &header), setup))
     }
 
     pub(crate) fn to_native(&self) -> Self {
         let mut native = self.clone();
-        native.settings = native_settings(native.settings);
+        (native.settings, native.capacity) = (native_settings(native.settings), None);
         native
     }
 
-    /// One VM with the slots of `vms`.
-    pub(crate) fn batched(&self, vms: u16) -> Self {
+    /// One VM with a slot for each stream that the workload's VMs decode at once.
+    pub(crate) fn batched(&self, workload: Workload) -> Self {
         let mut batched = self.clone();
-        batched.settings.parallel = Some(self.settings.parallel().saturating_mul(vms));
+        let default = || workload.clients.min(Capacity::default().parallel);
+        let parallel = self
+            .settings
+            .parallel
+            .unwrap_or_else(default)
+            .saturating_mul(workload.vms);
+        batched.settings.parallel = Some(parallel);
+        batched.capacity = self.capacity.map(|it| Capacity { parallel, ..it });
         batched
     }
 
     /// Starts `count` servers that can work at once.
     pub(crate) async fn start(&self, count: u16, how: StartMode) -> Result<RunningServers, Error> {
-        let target = Target::new(self.model.clone(), self.settings.clone());
+        let target = self.target();
         let reserved_cores = u16::from(how == StartMode::BesideReservedCore);
         let options = CloneOptions {
             is_cold: how == StartMode::Cold,
             // Each side has its own scheduler, so that it pays nothing for the other sides' being up.
             scheduler: Some(Scheduler::new(reserved_cores, None)),
+            capacity: self.capacity,
+            prompts_folder: self.prompts_folder.clone(),
         };
         let mut clones = Vec::new();
         for index in 0..count {
@@ -122,7 +168,7 @@ impl Local {
         }
         Ok(RunningServers {
             servers: servers.into(),
-            _clones: clones,
+            clones,
         })
     }
 
@@ -134,6 +180,7 @@ impl Local {
         let start = Instant::now();
         let running = self.start(1, StartMode::Cold).await?;
         side_info.cold_start_s = Some(start.elapsed().as_secs_f64());
+        side_info.command = running.command();
         Ok(running)
     }
 

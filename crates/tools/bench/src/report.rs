@@ -7,6 +7,7 @@ use serde::Serialize;
 use synthetic::Identity;
 use vmm::Accel;
 
+use crate::agents::Agents;
 use crate::breakdown::Breakdown;
 use crate::rounds::missed_cache;
 use crate::samples::{Decode, FirstToken, Samples, SideInfo, Sides};
@@ -68,6 +69,8 @@ pub struct Report {
     pub each_tok_s: Sides<Vec<f64>>,
     /// The results of `--vms N`. `None` with one VM.
     pub several: Option<MultiVm>,
+    /// The results of `--agents N`.
+    pub agents: Option<Agents>,
     /// Whether all servers of both sides wrote the same greedy text.
     pub greedy_equal: Option<bool>,
     pub first_token_ms: Sides<Option<f64>>,
@@ -126,8 +129,11 @@ pub struct Conditions {
     pub threads: Option<u16>,
     pub ctx: Option<u32>,
     pub parallel: Option<u16>,
+    pub prompt_cache: Option<u64>,
     pub bandwidth_limit: Option<u64>,
     pub flags: Vec<String>,
+    /// The command line of the native side's servers.
+    pub native_command: Option<String>,
     pub workload: Workload,
 }
 
@@ -153,6 +159,7 @@ impl Report {
         mut conditions: Conditions,
     ) -> Self {
         conditions.engine_commit = side_infos.native.engine_commit.clone();
+        conditions.native_command = side_infos.native.command.clone();
         conditions.accel = side_infos.vm.accel;
         conditions.kernels = side_infos.vm.kernels;
         conditions.instructions = side_infos.vm.instructions.clone();
@@ -180,6 +187,7 @@ impl Report {
                 (0..conditions.workload.vms.into()).filter_map(of).collect()
             }),
             several: None,
+            agents: None,
             greedy_equal: (greedy.vm.first()).map(|text| greedy.all().all(|other| other == text)),
             first_token_ms: samples.first_token.medians(if_cached),
             cold_start_s: side_infos.map(|side| side.cold_start_s),
@@ -224,7 +232,7 @@ fn workload_warnings(samples: &Samples, workload: &Workload) -> impl Iterator<It
         decode.all().any(|sample| sample.tokens < wanted).then(|| {
             "the endpoint ended some answers early; speeds use its counts".into()
         }),
-        (workload.clients > 1 && decode.all().any(recomputed)).then(|| {
+        (workload.clients > 1 && workload.depth > 0 && decode.all().any(recomputed)).then(|| {
             "the context did not stay cached, so decoding shared its time with prompts".into()
         }),
         first_token.all().any(was_computed).then(|| {

@@ -2,7 +2,7 @@
 
 use bandwidth::Probe;
 use control::GpuInfo;
-use home::DriverKind;
+use home::{DriverKind, RunDir};
 use plan::Memory;
 use synthetic::ModelShape;
 use vmm::blocking;
@@ -13,7 +13,7 @@ use crate::report::{Conditions, GpuSummary, Report};
 use crate::rounds::Participants;
 use crate::samples::{SideInfo, Sides};
 use crate::side::{Request, Server, Servers};
-use crate::{Error, Local, Remote, Workload, calibrate, several, side, system};
+use crate::{Error, Local, Remote, Workload, agents, calibrate, several, side, system};
 
 /// The server that is compared with native.
 #[derive(Debug)]
@@ -28,22 +28,31 @@ pub enum Subject {
 /// Runs the benchmark. The gateway serves on the caller's runtime, which must have one thread and nothing else to do.
 /// Dropping the future stops its VMs.
 pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> {
-    let (native, vm, remote) = match subject {
+    let (mut native, mut vm, remote) = match subject {
         Subject::Local(vm) => (Some(vm.to_native()), Some(vm), None),
         Subject::Remote { remote, native } => (native, None, Some(remote)),
     };
-    let local = vm.clone().or_else(|| native.clone());
     let servers = workload.vms * (u16::from(native.is_some()) + u16::from(vm.is_some()));
-    let (conditions, remote, probe) = blocking(move || {
+    let (conditions, remote, probe, locals) = blocking(move || {
         let mut conditions = Conditions::of_host(workload);
+        // Beside several VMs there is one alone, and one with the slots of all.
+        let up_at_once = if workload.vms > 1 {
+            servers + workload.vms + 1
+        } else {
+            servers
+        };
+        for local in [&mut native, &mut vm].into_iter().flatten() {
+            local.size(workload, up_at_once)?;
+        }
         let mut gpu_info = None;
-        if let Some(local) = local {
+        if let Some(local) = vm.as_ref().or(native.as_ref()) {
             local.describe(&mut conditions)?;
             gpu_info = local.gpu_info()?;
             if let Some(gpu) = &gpu_info {
-                let mut up = vec![(local.clone(), servers)];
+                let sides = [&native, &vm].into_iter().flatten();
+                let mut up = Vec::from_iter(sides.map(|side| (side.clone(), workload.vms)));
                 if workload.vms > 1 {
-                    up.extend([(local.batched(workload.vms), 1), (local, 1)]);
+                    up.extend([(local.batched(workload), 1), (local.clone(), 1)]);
                 }
                 check_gpu_holds(gpu, &up)?;
             }
@@ -62,10 +71,10 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
             name: gpu.name,
             memory_bytes: gpu.total_bytes,
         });
-        Ok::<_, Error>((conditions, remote, probe))
+        Ok::<_, Error>((conditions, remote, probe, [native, vm]))
     })
     .await?;
-    match [native, vm] {
+    match locals {
         [Some(native), Some(vm)] if workload.vms > 1 => {
             several::bench(native, vm, probe, conditions).await
         }
@@ -75,7 +84,7 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
 
 /// One server on each side. `remote` takes the place of the second of `locals`.
 async fn one_each(
-    locals: [Option<Local>; 2],
+    mut locals: [Option<Local>; 2],
     remote: Option<Server>,
     probe: Probe,
     conditions: Conditions,
@@ -87,6 +96,14 @@ async fn one_each(
         }
     }
     let mut up = Vec::new();
+    let mut scratch = None;
+    if let Some(vm) = locals[1]
+        .as_mut()
+        .filter(|_| conditions.workload.agents > 0)
+    {
+        let folder = scratch.insert(RunDir::new(&vm.fleet.home().dir)?);
+        vm.prompts_folder = Some(folder.path().join("prompts"));
+    }
     let mut sides = [Servers::default(), Servers::from_iter(remote)];
     for (index, local) in locals.iter().enumerate() {
         let Some(local) = local else { continue };
@@ -102,6 +119,11 @@ async fn one_each(
     };
     let samples = participants.sample(conditions.workload).await?;
     let mut report = Report::new(samples, &Sides::from(side_infos), probe, conditions);
+    if let [Some(native), Some(vm)] = &locals
+        && report.conditions.workload.agents > 0
+    {
+        report.agents = Some(agents::bench([native, vm], up, report.conditions.workload).await?);
+    }
     if let Err(cause) = calibrate::store(&report, locals.each_ref().map(Option::as_ref)) {
         let warning = format!("`plan` will not learn from this run: {cause}");
         report.speeds.warnings.push(warning);
@@ -128,7 +150,7 @@ fn check_endpoint(mut remote: Remote, conditions: &mut Conditions) -> Result<Ser
 fn check_gpu_holds(gpu: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
     let (mut servers, mut needed) = (0, 0_u64);
     for (local, count) in up {
-        let (profile, setup) = local.to_native().plan_inputs()?;
+        let (profile, setup) = local.plan_inputs()?;
         let memory = Memory::new(&profile, &setup, *count, Some(u64::MAX));
         servers += *count;
         needed = needed.saturating_add(memory.gpu_bytes.unwrap_or(0));
@@ -144,10 +166,23 @@ fn check_gpu_holds(gpu: &GpuInfo, up: &[(Local, u16)]) -> Result<(), Error> {
 }
 
 impl Local {
+    /// Chooses the capacity for so many `servers`, and fails if the workload does not fit in that.
+    fn size(&mut self, workload: Workload, servers: u16) -> Result<(), Error> {
+        let capacity = *self.capacity.insert(self.capacity(servers)?);
+        // Unless it is given a number of slots, plain llama-server has one context for them all.
+        let is_shared = self.settings.is_plain && self.settings.parallel.is_none();
+        workload.check_fits(
+            capacity.ctx,
+            if is_shared {
+                workload.clients.min(capacity.parallel)
+            } else {
+                1
+            },
+        )
+    }
+
     fn describe(&self, conditions: &mut Conditions) -> Result<(), Error> {
         let (model, settings) = (&self.model, &self.settings);
-        let ctx = settings.ctx(model.header()?.context_length());
-        conditions.workload.check_fits(ctx)?;
         conditions.model = Some(model.name.clone());
         conditions.synthetic = self.synthetic.as_ref().map(ModelShape::identity);
         if self.synthetic.is_none() {
@@ -160,8 +195,10 @@ impl Local {
             conditions.qemu = system::qemu(settings);
         }
         conditions.threads = Some(settings.threads());
-        conditions.ctx = Some(ctx);
-        conditions.parallel = Some(settings.parallel());
+        conditions.ctx = self.capacity.map(|it| it.ctx);
+        conditions.parallel = self.capacity.map(|it| it.parallel);
+        conditions.prompt_cache =
+            Some(settings.prompt_cache()).filter(|_| settings.driver.has_device());
         conditions.bandwidth_limit = settings.bandwidth_limit;
         conditions.flags.clone_from(&settings.flags);
         Ok(())

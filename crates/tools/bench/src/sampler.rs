@@ -19,8 +19,8 @@ pub struct SideSampler<'a> {
     workload: Workload,
     gateway: &'a GatewayThreads,
     prompts: Prompts,
-    /// The prompt that decoding starts from. The warm-up leaves it in the cache.
-    context: String,
+    /// The prompt that each client's decoding starts from. The warm-up leaves them in the cache.
+    contexts: Vec<String>,
     /// A salt that sets our prompts apart from any that an earlier run left in a remote's cache.
     salt: u32,
 }
@@ -47,7 +47,9 @@ impl<'a> SideSampler<'a> {
             first_server,
             workload,
             gateway,
-            context: prompts.of(workload.depth, 0),
+            contexts: (0..workload.clients)
+                .map(|client| prompts.of(workload.depth, client.into()))
+                .collect(),
             prompts,
             salt: UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos(),
         }))
@@ -128,7 +130,7 @@ impl<'a> SideSampler<'a> {
                 let tell = (server == 0).then(|| tell.clone());
                 let request = Request {
                     schema: self.workload.schema,
-                    ..Request::decode(&self.context, self.workload, client)
+                    ..Request::decode(&self.contexts[usize::from(client)], self.workload, client)
                 };
                 let tell = move || _ = tell.as_ref().map(|tell| tell.send(()));
                 let stream = move || self.servers[server].complete_and_notify(request, tell);
@@ -149,13 +151,9 @@ impl<'a> SideSampler<'a> {
     pub fn first_token(&self) -> Result<FirstToken, Error> {
         let answer = self.first_server.complete(Request {
             schema: self.workload.schema,
-            ..Request::one_token(&self.context)
+            ..Request::one_token(&self.contexts[0])
         })?;
-        Ok(FirstToken {
-            ms: milliseconds(answer.wait()),
-            prompt_tokens: answer.usage.prompt_tokens,
-            cached_tokens: answer.usage.cached_tokens,
-        })
+        Ok(FirstToken::of(&answer))
     }
 
     pub fn prompt(&self, round: u32) -> Result<Prompt, Error> {

@@ -6,10 +6,13 @@ use vmm::Accel;
 
 use crate::Error;
 use crate::breakdown::Breakdown;
+use crate::completion::Completion;
 use crate::stats::median;
 
 /// The least depth that is assumed, which is more than the shortest prompt takes.
 const MIN_DEPTH: u32 = 16;
+/// The most tokens that an agent's turn takes besides its system prompt: the template, the question and the answer.
+const TURN_TOKENS: u64 = 96;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Workload {
@@ -24,14 +27,18 @@ pub struct Workload {
     pub clients: u16,
     /// Servers on each side, all working at once.
     pub vms: u16,
+    /// Clients that take turns, each with a system prompt of `prompt_tokens`. 0 skips that part.
+    pub agents: u16,
     pub schema: bool,
     pub temperature: f64,
 }
 
 impl Workload {
-    pub(crate) fn check_fits(&self, ctx: u32) -> Result<(), Error> {
+    /// Fails unless the workload fits in `ctx` tokens, which so many `streams` share.
+    pub(crate) fn check_fits(&self, ctx: u32, streams: u16) -> Result<(), Error> {
         let decode = u64::from(self.depth.max(MIN_DEPTH)) + u64::from(self.tokens);
-        let needed = decode.max(self.prompt_tokens.into()) + 1;
+        let turn = if self.agents > 0 { TURN_TOKENS } else { 0 };
+        let needed = (decode * u64::from(streams)).max(u64::from(self.prompt_tokens) + turn) + 1;
         if needed > u64::from(ctx) {
             return Err(Error::Context { needed, ctx });
         }
@@ -109,6 +116,16 @@ pub struct FirstToken {
     pub cached_tokens: Option<u32>,
 }
 
+impl FirstToken {
+    pub(crate) fn of(answer: &Completion) -> Self {
+        Self {
+            ms: answer.wait().as_secs_f64() * 1000.0,
+            prompt_tokens: answer.usage.prompt_tokens,
+            cached_tokens: answer.usage.cached_tokens,
+        }
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct Prompt {
     pub tok_s: f64,
@@ -129,4 +146,5 @@ pub struct SideInfo {
     pub kernels: Option<Kernels>,
     pub instructions: Option<String>,
     pub engine_commit: Option<String>,
+    pub command: Option<String>,
 }

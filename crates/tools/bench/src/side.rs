@@ -30,8 +30,10 @@ pub enum Server {
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
     pub prompt: &'a str,
+    /// With a system prompt the request is a chat, in which `prompt` is the user's message.
+    pub system: Option<&'a str>,
     pub tokens: u32,
-    /// The client's number. Each of several clients keeps to a slot of its own, where its prompt stays cached.
+    /// The client's number, which is added to the seed.
     pub client: u16,
     pub use_cache: bool,
     pub schema: bool,
@@ -42,6 +44,7 @@ impl<'a> Request<'a> {
     pub fn one_token(prompt: &'a str) -> Self {
         Self {
             prompt,
+            system: None,
             tokens: 1,
             client: 0,
             use_cache: true,
@@ -95,10 +98,13 @@ impl Server {
         mut goes_on: impl FnMut(&Chunk) -> bool,
     ) -> Result<Instant, Error> {
         let body = self.body(request);
+        let path = request
+            .system
+            .map_or("/v1/completions", |_| "/v1/chat/completions");
         block_on(async {
             let sent = Instant::now();
             let mut chunks = match self {
-                Self::Ours { client, .. } => client.stream("/v1/completions", &body).await?,
+                Self::Ours { client, .. } => client.stream(path, &body).await?,
                 Self::Remote(remote) => remote.stream(&body).await?,
             };
             loop {
@@ -114,19 +120,23 @@ impl Server {
 
     fn body(&self, request: Request<'_>) -> Value {
         let mut body = json!({
-            "prompt": request.prompt,
             "max_tokens": request.tokens,
             "seed": SEED + u32::from(request.client),
             "temperature": request.temperature,
             "stream": true,
             "stream_options": {"include_usage": true},
         });
+        match request.system {
+            None => body["prompt"] = request.prompt.into(),
+            Some(system) => {
+                body["messages"] = json!([{"role": "system", "content": system}, {"role": "user", "content": request.prompt}]);
+            }
+        }
         match self {
             Self::Ours { name, .. } => {
                 body["model"] = name.as_str().into();
                 // The server refuses `ignore_eos` under a grammar, which has to rule the end out by itself.
                 body["ignore_eos"] = (!request.schema).into();
-                body["id_slot"] = request.client.into();
                 body["cache_prompt"] = request.use_cache.into();
                 if request.schema {
                     body["json_schema"] = prompts::schema(request.tokens);

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::agents::Agents;
 use crate::completion::quote;
 use crate::report::{Report, Speeds};
 use crate::samples::Sides;
@@ -99,6 +100,7 @@ impl Report {
     pub(crate) fn results(&self) -> Vec<Table> {
         let subject = self.subject().to_uppercase();
         let mut tables = vec![self.speeds.table(&subject), self.costs(&subject)];
+        tables.extend(self.agents.as_ref().map(Agents::table));
         tables.extend(self.servers(&subject));
         if let Some(several) = &self.several {
             tables.extend(several.tables(self));
@@ -187,6 +189,9 @@ impl Report {
         let sizes = c.threads.zip(c.ctx).zip(c.parallel);
         let settings = sizes.map(|((threads, ctx), parallel)| {
             let mut text = format!("--threads {threads} --ctx {ctx} --parallel {parallel}");
+            if let Some(bytes) = c.prompt_cache {
+                text += &format!(" --prompt-cache {}MiB", bytes >> 20);
+            }
             if let Some(rate) = c.bandwidth_limit {
                 text += &format!(" --bandwidth-limit {}GB/s", rate as f64 / 1e9);
             }
@@ -195,8 +200,11 @@ impl Report {
             }
             text
         });
+        let agents = (work.agents > 0)
+            .then(|| format!(" --agents {}", work.agents))
+            .unwrap_or_default();
         let workload = format!(
-            "--rounds {} --tokens {} --prompt-tokens {} --depth {} --clients {} --vms {} --temperature {}{}",
+            "--rounds {} --tokens {} --prompt-tokens {} --depth {} --clients {} --vms {} --temperature {}{}{agents}",
             work.rounds,
             work.tokens,
             work.prompt_tokens,
@@ -223,6 +231,7 @@ impl Report {
             .row("read bandwidth", [list(bandwidth)])
             .row("kernel", [Some(c.kernel.clone())])
             .row("settings", [settings])
+            .row("native", [c.native_command.clone()])
             .row("workload", [Some(workload)])
     }
 }

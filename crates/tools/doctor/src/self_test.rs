@@ -123,7 +123,7 @@ async fn try_driver(
     let start = Instant::now();
     let options = CloneOptions {
         is_cold: true,
-        scheduler: None,
+        ..CloneOptions::default()
     };
     let clone = gateway.fleet().add_clone(&target, options);
     let answer = async {

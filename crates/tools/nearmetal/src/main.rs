@@ -6,6 +6,7 @@ mod cli;
 mod commands;
 mod output;
 mod settings;
+mod signals;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
@@ -14,10 +15,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 use home::Home;
-use tokio::signal::unix::{SignalKind, signal};
 
 use cli::{Cli, Command};
 use commands::{internal, serving};
+use signals::Signals;
 
 /// An error in the arguments that the parser could not see.
 #[derive(Debug, thiserror::Error)]
@@ -62,16 +63,13 @@ fn run(command: Command) -> Result<ExitCode> {
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(async {
-        let mut interrupt = signal(SignalKind::interrupt())?;
-let mut terminate = signal(SignalKind::terminate())?;
-        // A signal is how `serve` is meant to end. Anything else has been cut short.
+        let mut signals = Signals::listen()?;
+        // A signal is how `serve` is meant to end, and it waits for that itself. Anything else has been cut short.
         let is_server = matches!(&command, Command::Serving(command) if matches!(**command, serving::Command::Serve(_)));
-        let signalled = |number: u8| Ok(ExitCode::from(if is_server { 0 } else { 128 + number }));
         // Dropping the command stops its VMs.
         tokio::select! {
             outcome = cli::run(home, command) => outcome,
-            _ = interrupt.recv() => signalled(2),
-            _ = terminate.recv() => signalled(15),
+            number = signals.next(), if !is_server => Ok(ExitCode::from(128 + number)),
         }
     });
     // A download or a build may still be blocked. Both are safe to abandon.

@@ -41,12 +41,15 @@ pub struct SettingsArgs {
     /// A macOS guest's system: IMAGE:TAG, `tahoe`, PRESET=FILE.ipsw, or a VM of Lume's [default: macos-tahoe-cua:26.5.2]
     #[arg(long)]
     image: Option<String>,
-    /// Tokens of context for each request, such as 8192 or 8k [default: 4096, or the model's if less]
+    /// Tokens of context for each request, such as 8192 or 8k [default: the model's own, up to 32k, as far as memory allows]
     #[arg(long, value_name = "N", value_parser = tokens)]
     ctx: Option<u32>,
-    /// Requests answered at once; more are queued [default: 1]
+    /// Requests answered at once; more are queued [default: 4, as far as memory allows]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
     parallel: Option<u16>,
+    /// Room for the prompts that are not in a slot, or 0 for none [default: 8GiB, or a quarter of the host's memory if less]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_zero)]
+    prompt_cache: Option<u64>,
     /// Threads that compute [default: one for each core, or fewer while other VMs are busy]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=512))]
     threads: Option<u16>,
@@ -108,6 +111,8 @@ impl SettingsArgs {
             image: self.image.or(old.image),
             ctx: self.ctx.or(old.ctx),
             parallel: self.parallel.or(old.parallel),
+            most_capacity: old.most_capacity,
+            prompt_cache: self.prompt_cache.or(old.prompt_cache),
             threads: self.threads.or(old.threads),
             guest_memory: self.guest_memory.or(old.guest_memory),
             device_memory: self.device_memory.or(old.device_memory),
@@ -123,6 +128,7 @@ impl SettingsArgs {
             } else {
                 self.flags
             },
+            is_plain: false,
         };
         vmm::check(&settings).map_err(usage_error)?;
         Ok(settings)
@@ -179,6 +185,14 @@ fn size(text: &str, least: ByteSize) -> Result<u64, String> {
     size.filter(|size| allowed.contains(size)).ok_or(format!(
         "it must be a size from {least} to {MAX_MEMORY}, such as 512MiB or 4GB"
     ))
+}
+
+fn size_or_zero(text: &str) -> Result<u64, String> {
+    let number = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    if number.trim().parse() == Ok(0.0) {
+        return Ok(0);
+    }
+    size(text, ByteSize::mb(1)).map_err(|rule| format!("{rule}, or 0"))
 }
 
 fn rate(text: &str) -> Result<u64, &'static str> {

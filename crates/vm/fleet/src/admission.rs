@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use plan::Capacity;
 use tokio::sync::{
     OwnedRwLockReadGuard, OwnedSemaphorePermit, RwLock, RwLockWriteGuard, Semaphore,
 };
@@ -76,9 +77,14 @@ impl Pool {
 }
 
 impl Admission {
-    pub fn new(ctx: u32, slots: u16) -> Self {
+    pub fn new(
+        Capacity {
+            ctx,
+            parallel: slots,
+        }: Capacity,
+    ) -> Self {
         Self {
-            slots: Pool::new(slots.into(), 1),
+            slots: Pool::new(slots.into(), slots.into()),
             text: Pool::new(text_budget(ctx, slots), text_budget(ctx, 1)),
             media: Pool::new(MEDIA_BYTES, MEDIA_BYTES),
             running: Arc::default(),
@@ -90,13 +96,27 @@ impl Admission {
         self.running.blocking_write()
     }
 
-    /// Waits for room, in turn.
-    pub async fn admit(&self, size: RequestSize) -> Result<Permits, TooLarge> {
+    /// Takes the slots that no request has, without waiting.
+    pub fn take_free_slots(&self) -> OwnedSemaphorePermit {
+        let free = Arc::clone(&self.slots.free);
+        let count = free.available_permits().try_into().unwrap_or(0);
+        free.try_acquire_many_owned(count)
+            .expect("the runtime has one thread")
+    }
+
+    /// Waits for room, in turn. A request that `is_alone` waits for all the slots.
+    pub async fn admit(&self, size: RequestSize, is_alone: bool) -> Result<Permits, TooLarge> {
         let text = self.text.part(size.text_bytes, TooLarge::Text)?;
         let media = self.media.part(size.media_bytes, TooLarge::Media)?;
         Ok(Permits {
             _parts: [
-                self.slots.take(size.computes.into()).await,
+                self.slots
+                    .take(if is_alone {
+                        self.slots.largest
+                    } else {
+                        size.computes.into()
+                    })
+                    .await,
                 self.media.take(media).await,
                 self.text.take(text.max(LEAST_BYTES)).await,
             ],

@@ -1,10 +1,12 @@
 //! The names that a fleet answers to: the home's, and before those, the ones that only this process
 //! knows. Those are the files that `serve` was given, and clones.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use home::{Destination, Home, Idle, Registry, Remotes, Settings, Target};
 use parking_lot::Mutex;
+use plan::Capacity;
 use scheduler::Scheduler;
 
 use crate::Error;
@@ -19,6 +21,10 @@ pub struct CloneOptions {
     pub is_cold: bool,
     /// A scheduler in place of the fleet's.
     pub scheduler: Option<Scheduler>,
+    /// The most that is chosen for the clone, so that all of a command's clones fit and are alike.
+    pub capacity: Option<Capacity>,
+    /// Where the clone's prompts are kept on disk. Without a folder they end with the clone.
+    pub prompts_folder: Option<PathBuf>,
 }
 
 #[derive(Debug)]

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use home::{DriverKind, Target};
+use plan::Capacity;
 use plan::units::show;
+use vmm::Footprints;
 use vmm::drivers::lume;
+use vmm::gpu::Effort;
 
-use crate::vm::StartReason;
+use crate::vm::{AfterDrain, StartReason};
 use crate::{CloneOptions, Error, Fleet, Vm};
 
 /// A clone. Requests name it by its [`id`](Self::id), and dropping it stops it.
@@ -50,19 +53,13 @@ impl Fleet {
             );
             wanted = clones;
         }
-        let limits = [
-            self.launcher.host_memory().map(|room| room.free()),
-            self.config.memory_limit,
-        ];
-        let Some(free) = limits
-            .into_iter()
-            .flatten()
-            .min()
+        let Some(free) = self
+            .free_memory()
             .filter(|_| wanted > 1 && !target.settings.force)
         else {
             return Ok(wanted);
         };
-        let footprint = self.launcher.footprint(self.home(), target)?;
+        let footprint = self.clone_footprints(target)?.least();
         let (first, shared) = (
             footprint.bytes,
             if is_mac { 0 } else { footprint.shared_bytes },
@@ -79,11 +76,37 @@ impl Fleet {
         }
         Ok(clones)
     }
+
+    /// The capacity at which `count` clones fit together. It blocks.
+    pub fn clone_capacity(&self, target: &Target, count: usize) -> Result<Capacity, Error> {
+        let free = self.free_memory().unwrap_or(u64::MAX);
+        Ok(self
+            .clone_footprints(target)?
+            .share(free, count as u64)
+            .capacity)
+    }
+
+    fn clone_footprints(&self, target: &Target) -> Result<Footprints, vmm::Error> {
+        let snapshots = self.snapshots_for(target, &StartReason::Command);
+        self.launcher
+            .footprints(self.home(), target, &snapshots, Effort::Prepare)
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        let on_host = self.launcher.host_memory().map(|room| room.free());
+        on_host.into_iter().chain(self.config.memory_limit).min()
+    }
 }
 
 impl VmClone {
     pub fn id(&self) -> String {
         self.vm.target.id()
+    }
+
+    /// Stops the clone as a gateway that ends would, and so saves its prompts if it has a folder for them.
+    pub async fn retire(self) {
+        self.vm.drain(AfterDrain::Stop, "it is being retired");
+        self.vm.ended().await;
     }
 
     /// Waits until the clone serves.

@@ -7,10 +7,16 @@ use home::{Config, Home, Registry, Settings, Target};
 use parking_lot::Mutex;
 use plan::Pressure;
 use scheduler::Scheduler;
+use vmm::{OnFailure, Source};
 
+use crate::context::Contexts;
+use crate::prompt_caches::PromptCaches;
 use crate::table::VmTable;
 use crate::vm::{AfterDrain, Failure, StartReason};
-use crate::{Catalog, Error, HostLauncher, Launcher, Phase, SnapshotCache, Status, Vm, supervisor};
+use crate::{
+    Catalog, CloneOptions, Error, HostLauncher, Launcher, Phase, SnapshotCache, Status, Vm,
+    supervisor,
+};
 
 #[derive(Debug)]
 pub struct Fleet {
@@ -20,6 +26,8 @@ pub struct Fleet {
     pub(crate) is_public: bool,
     pub(crate) launcher: Arc<dyn Launcher>,
     pub(crate) scheduler: Scheduler,
+    pub(crate) prompts: PromptCaches,
+    pub(crate) contexts: Contexts,
     pub(crate) table: Mutex<VmTable>,
     /// Held by the VM that is finding its memory. It is fair, so a busy model cannot keep another out.
     pub(crate) memory_queue: tokio::sync::Mutex<()>,
@@ -47,6 +55,8 @@ impl Fleet {
         launcher: Arc<dyn Launcher>,
     ) -> Self {
         Self {
+            prompts: PromptCaches::new(SnapshotCache::new(&catalog.home), config.snapshot_budget),
+            contexts: Contexts::default(),
             catalog,
             config,
             is_public: false,
@@ -113,7 +123,8 @@ impl Fleet {
         self.vms_of(&self.id_of(name)).pop()
     }
 
-    /// Stops a VM, or forgets the state of a suspended one. False if there was neither. It blocks.
+    /// Stops a VM, or forgets the state of a suspended one, and drops its cached prompts. False if there
+    /// was nothing of it. It blocks.
     pub fn stop(&self, name: &str) -> Result<bool, Error> {
         let id = self.id_of(name);
         let mut vms = self.vms_of(&id);
@@ -123,7 +134,7 @@ impl Fleet {
         let freed = self
             .suspended_path(&id)
             .map_or(Ok(0), |path| files::remove(&path))?;
-        Ok(freed > 0 || !vms.is_empty())
+        Ok(freed + self.prompts.clear(&id)? > 0 || !vms.is_empty())
     }
 
     /// The rows of `ps`. It blocks.
@@ -170,6 +181,31 @@ impl Fleet {
                 .filter(|_| self.is_public)?
                 .suspended(id),
         )
+    }
+
+    /// The snapshots of its own that a VM may resume from, the best first.
+    pub(crate) fn snapshots_for(&self, target: &Target, reason: &StartReason) -> Vec<Source> {
+        let source = |on_failure| move |path| Source { path, on_failure };
+        // The suspended state and the base belong to the VM that this one is to replace.
+        if let StartReason::Replacement(asked) = reason {
+            return Vec::from_iter(asked.clone().map(source(OnFailure::Fail)));
+        }
+        let suspended = self
+            .suspended_path(&target.id())
+            .map(source(OnFailure::Discard));
+        let base = (target.record.as_ref()).map(|it| Registry::new(self.home()).base(&it.name));
+        suspended
+            .into_iter()
+            .chain(base.map(source(OnFailure::Skip)))
+            .collect()
+    }
+
+    /// The options of a clone, and the defaults for any other VM.
+    pub(crate) fn clone_options(&self, id: &str) -> CloneOptions {
+        self.catalog
+            .clone_entry(id)
+            .map(|(_, options)| options)
+            .unwrap_or_default()
     }
 
     /// Waits for a VM of that id that is being suspended, as it leaves a snapshot behind.

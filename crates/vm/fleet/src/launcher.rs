@@ -5,14 +5,21 @@ use std::sync::Arc;
 
 use home::{Home, Target};
 use plan::HostMemory;
-use vmm::{Footprint, Instance};
+use vmm::gpu::Effort;
+use vmm::{Footprints, Instance, Source};
 
 pub trait Launcher: Debug + Send + Sync {
     /// A VM that has not been started.
     fn create(&self, home: &Home, target: &Target) -> Arc<dyn Instance>;
 
-    /// The memory that such a VM needs. It blocks.
-    fn footprint(&self, home: &Home, target: &Target) -> Result<Footprint, vmm::Error>;
+    /// The memory that such a VM needs, at each capacity that it could have. It blocks.
+    fn footprints(
+        &self,
+        home: &Home,
+        target: &Target,
+        snapshots: &[Source],
+        effort: Effort,
+    ) -> Result<Footprints, vmm::Error>;
 
     /// The host's memory, if the host tells.
     fn host_memory(&self) -> Option<HostMemory>;
@@ -27,8 +34,14 @@ impl Launcher for HostLauncher {
         vmm::create(home, target)
     }
 
-    fn footprint(&self, home: &Home, target: &Target) -> Result<Footprint, vmm::Error> {
-        Footprint::of(home, target)
+    fn footprints(
+        &self,
+        home: &Home,
+        target: &Target,
+        snapshots: &[Source],
+        effort: Effort,
+    ) -> Result<Footprints, vmm::Error> {
+        Footprints::of(home, target, snapshots, effort)
     }
 
     fn host_memory(&self) -> Option<HostMemory> {

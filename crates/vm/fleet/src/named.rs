@@ -81,6 +81,7 @@ impl Fleet {
             registry,
             name: record.as_ref().map_or(name, |record| &record.name),
             record: record.as_ref(),
+            keeps_prompts: matches!(command, VmCommand::Set { .. }),
         };
         let freed = |bytes| Outcome {
             bytes,
@@ -121,6 +122,8 @@ struct NamedVm<'a> {
     name: &'a str,
     /// `None` if the VM is new, or its record damaged.
     record: Option<&'a Record>,
+    /// Whether the cached prompts outlast the change. A rollback leaves nothing of what came after.
+    keeps_prompts: bool,
 }
 
 /// A VM as it is now.
@@ -160,7 +163,9 @@ impl NamedVm<'_> {
         let base = self.registry.base(self.name);
         let now = Conditions::of(self.home, &record.clone().into())?;
         let fits = Snapshot::open(&base).and_then(|it| it.check(&now).and_then(|()| it.verify()));
-        let computing = |it: &Record| (it.settings.device, it.settings.kernels);
+        let computing = |Record { settings: it, .. }: &Record| {
+            (it.device, it.kernels, it.parallel, it.most_capacity)
+        };
         if fits.is_ok() && computing(&record) == computing(&old) {
             // Only a start shows whether that state still fits the hardware.
             match self.replace(record.clone(), Some(&base), self.is_serving()) {
@@ -311,18 +316,15 @@ impl NamedVm<'_> {
             vm.target.settings.driver,
             DriverKind::Qemu | DriverKind::Lume
         );
-        let Some(_paused) = vm
-            .admission
-            .get()
-            .filter(|_| has_guest)
-            .map(|it| it.pause())
-        else {
+        if !has_guest {
             return Ok(None);
-        };
+        }
+        let _paused = vm.serving().admission.pause();
         match vm.instance.save(SaveOptions {
             folder: folder.into(),
             limit: u64::MAX,
             resumes: true,
+            slots: vm.slot_contents(),
         }) {
             Err(vmm::Error::Stopped) => Err(Error::EndedUnsaved(self.name.into())),
             saved => Ok(Some(saved?)),
@@ -394,13 +396,19 @@ impl NamedVm<'_> {
     fn drain_before(self, revision: u64, why: &str) -> Result<(), Error> {
         for vm in self.fleet.vms_of(self.name) {
             if vm.target.revision() < Some(revision) {
+                vm.drop_prompts(|_| !self.keeps_prompts);
                 vm.drain(AfterDrain::Stop, why);
                 if vm.is_drained().is_some() {
+                    // It first hands on the prompts in its slots.
+                    Handle::current().block_on(vm.ended());
                     vm.stop();
                 }
             }
         }
         files::remove(&self.suspended())?;
+        if !self.keeps_prompts {
+            self.fleet.prompts.clear(self.name)?;
+        }
         Ok(())
     }
 

@@ -19,6 +19,7 @@ pub fn remove_model(home: &Home, model: &str) -> Result<Removal, Error> {
     let mut removal = home.store.remove(model, &pinned_files(home)?)?;
     let snapshots = SnapshotCache::new(home);
     removal.freed_bytes += files::remove(&snapshots.suspended(&removal.name))?;
+    removal.freed_bytes += files::remove(&snapshots.prompts_of(&removal.name))?;
     removal.freed_bytes += snapshots.prune()?.iter().map(|it| it.bytes).sum::<u64>();
     if let Some(engine) = Engine::cached(&home.cache) {
         let folder = |file: &PathBuf| weights::versions(&home.cache, &engine, file);

@@ -88,11 +88,19 @@ fn unreserved(reserved: u64) -> Result<u64, Error> {
     Ok(left)
 }
 
-/// Suspends idle VMs while there is pressure, one at a time, and the longest idle first.
+/// While there is pressure, takes cached prompts out of memory, and after them idle VMs: one at a time,
+/// and the longest idle first.
 async fn relieve_pressure(fleet: Weak<Fleet>) {
     let mut had_pressure = false;
     while let Some(fleet) = fleet.upgrade() {
-        let (pressure, vms) = blocking(move || (fleet.pressure(), fleet.vms())).await;
+        let (pressure, vms) = blocking(move || match fleet.pressure() {
+            Some(sign) if fleet.prompts.memory_bytes() > 0 => {
+                fleet.prompts.spill_to(0);
+                (Some(sign), Vec::new())
+            }
+            pressure => (pressure, fleet.vms()),
+        })
+        .await;
         match (pressure, had_pressure) {
             (Some(sign), false) => {
                 tracing::warn!("{sign}; idle VMs are suspended, and no other is started")

@@ -4,10 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use home::Target;
+use models::Task;
+use prompts::{Prompt, Wanted};
 use tokio::net::UnixStream;
 use tokio::time::Instant;
 
 use crate::admission::Permits;
+use crate::slots::{Lease, SlotRequest};
 use crate::vm::{AfterDrain, StartReason};
 use crate::{Fleet, Refusal, RequestSize, Vm};
 
@@ -15,22 +18,29 @@ use crate::{Fleet, Refusal, RequestSize, Vm};
 const MAX_WAIT: Duration = Duration::from_secs(4);
 
 impl Fleet {
-    /// Waits until the target's VM is up and has room for the request, and connects to it.
+    /// Waits until the target's VM is up and has room for the request, gets a slot ready if the request
+    /// generates text, and connects.
     pub async fn admit(
         self: &Arc<Self>,
         target: &Target,
         size: RequestSize,
+        slot: Option<SlotRequest>,
     ) -> Result<(ActiveRequest, UnixStream), Refusal> {
         let mut may_retry = true;
         loop {
             let queued = self.enqueue(target)?;
             let vm = Arc::clone(queued.vm());
-            let active = queued.activate(size).await?;
-            let symptom = match vm.instance.connect().await {
-                Ok(stream) => return Ok((active, stream)),
-                Err(symptom) => symptom.to_string(),
+            let is_alone = is_alone(&vm.target, size, slot.as_ref());
+            let active = queued.activate(size, is_alone).await?;
+            // A task of its own, as a slot must not be given back while the server may still act on it.
+            let prepared = tokio::spawn(active.prepare(Arc::clone(self), slot.clone(), is_alone));
+            let symptom = match prepared.await.ok().flatten() {
+                Some(active) => match vm.instance.connect().await {
+                    Ok(stream) => return Ok((active, stream)),
+                    Err(symptom) => symptom.to_string(),
+                },
+                None => "llama-server does not clear its slot".into(),
             };
-            drop(active);
             let cause = vm.exit_reason().await.unwrap_or(symptom);
             // The VM crashed before it saw this request, which may just as well go to the next VM.
             if !(std::mem::take(&mut may_retry) && vm.failure().is_some()) {
@@ -72,6 +82,17 @@ impl Fleet {
     }
 }
 
+/// Whether a request needs all of a VM's slots, as the server would put it where other requests do not
+/// expect it. An embedder's inputs go in any slot, but use nothing that they find there.
+fn is_alone(target: &Target, size: RequestSize, slot: Option<&SlotRequest>) -> bool {
+    let is_unusual = match (slot, target.model.task) {
+        (Some(request), Task::Generation) => request.spreads,
+        (None, Task::Generation) | (Some(_), _) => true,
+        (None, _) => false,
+    };
+    size.computes && is_unusual && !target.settings.is_plain
+}
+
 /// A request's place in a VM's queue. While it lasts, the VM is neither idle nor drained.
 #[derive(Debug)]
 pub struct QueuedRequest(Arc<Vm>);
@@ -79,7 +100,8 @@ pub struct QueuedRequest(Arc<Vm>);
 impl QueuedRequest {
     /// `None` if the VM takes no more requests.
     pub(crate) fn new(vm: &Arc<Vm>, max_queue: u16) -> Option<Result<Self, Refusal>> {
-        let slots = vm.target.settings.parallel();
+        let slots = vm.capacity().unwrap_or_default().parallel;
+        let slots = vm.target.settings.parallel.unwrap_or(slots);
         vm.update(|demand| {
             if demand.draining.is_some() || vm.has_ended() {
                 return None;
@@ -102,22 +124,19 @@ impl QueuedRequest {
     }
 
     /// Waits until the VM runs, and then for room in its server.
-    async fn activate(self, size: RequestSize) -> Result<ActiveRequest, Refusal> {
+    async fn activate(self, size: RequestSize, is_alone: bool) -> Result<ActiveRequest, Refusal> {
         let place = self.0.start_queue.lock().await;
         self.0.ready().await?;
         drop(place);
-        let admission = self
-            .0
-            .admission
-            .get()
-            .expect("it is set before the VM runs");
-        let permits = admission.admit(size).await?;
+        let permits = self.0.serving().admission.admit(size, is_alone).await?;
         let busy = self.0.device_time().unwrap_or_default();
         Ok(ActiveRequest {
             number: size
                 .computes
                 .then(|| self.0.update(|demand| demand.computing.join(busy))),
             since: Instant::now(),
+            slot: None,
+            other_slots: Vec::new(),
             _permits: permits,
             queued: self,
         })
@@ -139,6 +158,9 @@ pub struct ActiveRequest {
     /// The request's number among those that share the device, if it computes.
     number: Option<u64>,
     since: Instant,
+    /// The request's slot with its prompt, and the other slots if it is alone. They go before the permits.
+    slot: Option<(Lease, Wanted)>,
+    other_slots: Vec<Lease>,
     _permits: Permits,
     queued: QueuedRequest,
 }
@@ -146,6 +168,53 @@ pub struct ActiveRequest {
 impl ActiveRequest {
     pub fn vm(&self) -> &Arc<Vm> {
         self.queued.vm()
+    }
+
+    /// Gets the slots ready. `None` if that fails.
+    async fn prepare(
+        mut self,
+        fleet: Arc<Fleet>,
+        request: Option<SlotRequest>,
+        is_alone: bool,
+    ) -> Option<Self> {
+        let vm = Arc::clone(self.vm());
+        if vm.target.model.task != Task::Generation && is_alone {
+            // The inputs that it has embedded are in its slots.
+            Lease::take_rest(&vm).iter_mut().for_each(Lease::forget);
+        }
+        if let Some(request) = request.filter(|_| !vm.target.settings.is_plain) {
+            let (mut lease, entry) = Lease::take(&vm, &request);
+            lease
+                .prepare(&fleet, &request.wanted, entry)
+                .await
+                .then_some(())?;
+            self.slot = Some((lease, request.wanted));
+        }
+        if is_alone {
+            self.other_slots = Lease::take_rest(&vm);
+            for lease in &mut self.other_slots {
+                lease.save(&fleet).await;
+                lease.forget();
+            }
+        }
+        Some(self)
+    }
+
+    /// The slot that the request must be sent to. `None` if the server may choose.
+    pub fn slot(&self) -> Option<usize> {
+        Some(self.slot.as_ref()?.0.index)
+    }
+
+    /// Whether the slot with that index can hold no other request's work.
+    pub fn owns(&self, index: usize) -> bool {
+        self.slot() == Some(index) || self.other_slots.iter().any(|it| it.index == index)
+    }
+
+    /// Records the tokens that the request has left in its slot.
+    pub fn record(&mut self, input: u32, output: u32) {
+        if let Some((lease, wanted)) = self.slot.as_mut().filter(|_| input > 0) {
+            lease.record(Prompt::new(wanted.clone(), input, output));
+        }
     }
 
     /// How many of the requests that compute beside this one were there before it.

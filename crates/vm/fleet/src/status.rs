@@ -38,6 +38,12 @@ pub struct Status {
     /// The requests that are being answered, and those that wait.
     pub active: usize,
     pub queued: usize,
+    /// The tokens of context for each request, and the number of slots.
+    pub ctx: Option<u32>,
+    pub parallel: Option<u16>,
+    /// The prompts that are cached outside the slots, and their size.
+    pub cached_prompts: usize,
+    pub prompt_cache_bytes: u64,
     pub guest_memory_bytes: Option<u64>,
     pub device_seconds: Option<f64>,
     pub pids: Vec<u32>,
@@ -58,6 +64,8 @@ impl Status {
             model: manifest.model,
             accel: guest.accel,
             kernels: Some(guest.kernels),
+            ctx: guest.capacity.map(|it| it.ctx),
+            parallel: guest.capacity.map(|it| it.parallel),
             phase: Phase::Suspended,
             ..Self::default()
         })
@@ -76,6 +84,8 @@ impl Vm {
             let demand = self.demand();
             (demand.computing.len(), demand.requests)
         };
+        let cached = self.serving.get().map(|it| it.prompts.size());
+        let (cached_prompts, prompt_cache_bytes) = cached.unwrap_or_default();
         Status {
             name: self.target.id(),
             model: self.target.model.name.clone(),
@@ -91,6 +101,10 @@ impl Vm {
             },
             active,
             queued: requests - active,
+            ctx: self.capacity().map(|it| it.ctx),
+            parallel: self.capacity().map(|it| it.parallel),
+            cached_prompts,
+            prompt_cache_bytes,
             guest_memory_bytes: info.and_then(|info| info.guest_memory),
             device_seconds: meter.map(|meter| meter.busy_ns as f64 / 1e9),
             pids: self.instance.pids(),

@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use home::{DriverKind, Registry};
+use home::DriverKind;
+use plan::Capacity;
+use prompts::Slots;
 use tokio::time::{Instant, sleep, timeout};
-use vmm::{Error, OnFailure, SaveOptions, Saved, Source, StartOptions, blocking};
+use vmm::{Error, Reason, SaveOptions, Saved, StartOptions, blocking};
 
 use crate::admission::Admission;
-use crate::vm::{AfterDrain, Failure, StartReason, State};
-use crate::{Fleet, SnapshotCache, Vm, memory, tags};
+use crate::vm::{AfterDrain, Failure, Serving, StartReason, State};
+use crate::{Fleet, SnapshotCache, Vm, memory, slots, tags};
 
 /// The back-off after a failure doubles from the first to the last. A VM that has served for longer
 /// than the last starts the count afresh.
@@ -38,6 +40,9 @@ pub async fn supervise(fleet: Arc<Fleet>, vm: Arc<Vm>) {
         its_fleet.forget_removed();
     })
     .await;
+    // The cache of a VM that has crashed is still good.
+    let (its_fleet, its_vm) = (fleet.clone(), vm.clone());
+    tokio::task::spawn_blocking(move || its_fleet.release_prompts(&its_vm));
     // A VM that never came up is tried again only when a request asks for it.
     if let Some(failure) = vm.failure()
         && (served_for.is_some() || vm.reason == StartReason::Restart)
@@ -63,7 +68,9 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
         tracing::warn!("{name} has failed, and is started again; `nearmetal logs {name}` says why");
         sleep(failure.wait()).await;
     }
-    memory::reserve(fleet, vm).await?;
+    // Its snapshot decides how much memory it needs. And one may begin to be saved while that is found.
+    fleet.wait_for_suspension(&target.id()).await;
+    let mut footprint = memory::reserve(fleet, vm).await?;
     fleet.wait_for_suspension(&target.id()).await;
     if target.settings.driver == DriverKind::Lume {
         let home = fleet.home().clone();
@@ -71,8 +78,22 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
             log.note(format_args!("An unused disk stays: {error}"));
         }
     }
-    vm.instance.clone().start(start_options(fleet, vm)).await?;
+    vm.instance
+        .clone()
+        .start(start_options(fleet, vm, footprint.capacity))
+        .await?;
     let info = vm.instance.info().expect("the VM has started");
+    if info.capacity != footprint.capacity {
+        (footprint.capacity, footprint.reasons) = (info.capacity, [Reason::Snapshot; 2]);
+    }
+    let choice = format!("{} has {footprint}", target.name());
+    match fleet.is_public || footprint.reasons.contains(&Reason::Memory) {
+        true => log.announce(choice),
+        false => log.note(choice),
+    }
+    if info.is_resumed && info.origin.is_none() {
+        log.note("Its snapshot is of a guest that cannot save a slot, so it has no prompt cache until it boots");
+    }
     if let Some(path) = info.boot_snapshot.clone()
         && let Err(error) = save(fleet, vm, path, true).await
     {
@@ -81,8 +102,14 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
     if let Some(path) = fleet.suspended_path(&target.id()) {
         drop(blocking(move || files::remove(&path)).await);
     }
-    vm.admission
-        .get_or_init(|| Admission::new(info.ctx, target.settings.parallel()));
+    let (its_fleet, its_target) = (fleet.clone(), target.clone());
+    let prompts = blocking(move || its_fleet.open_prompts(&its_target)).await;
+    vm.serving.get_or_init(|| Serving {
+        admission: Admission::new(info.capacity),
+        slots: Slots::new(info.slots.clone()).into(),
+        prompts,
+    });
+    vm.drop_prompts(|tenant| fleet.prompts.is_revoked(tenant));
     // A slow start is not idleness. But restarts alone must not keep a VM alive.
     if vm.reason != StartReason::Restart {
         vm.update(|demand| demand.last_used = Instant::now());
@@ -96,36 +123,16 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
     Ok(())
 }
 
-/// The scheduler, and the snapshots that the VM may resume from.
-fn start_options(fleet: &Fleet, vm: &Vm) -> StartOptions {
-    let (id, source) = (vm.target.id(), |on_failure| {
-        move |path| Source { path, on_failure }
-    });
-    let clone = fleet
-        .catalog
-        .clone_entry(&id)
-        .map(|(_, options)| options)
-        .unwrap_or_default();
-    let mut cache = fleet.snapshot_cache().filter(|_| !clone.is_cold);
-    let snapshots = match &vm.reason {
-        // The suspended state and the base belong to the VM that this one is to replace.
-        StartReason::Replacement(asked) => {
-            cache.take_if(|_| asked.is_some());
-            Vec::from_iter(asked.clone().map(source(OnFailure::Fail)))
-        }
-        _ => {
-            let suspended = fleet.suspended_path(&id).map(source(OnFailure::Discard));
-            let base =
-                (vm.target.record.as_ref()).map(|it| Registry::new(fleet.home()).base(&it.name));
-            suspended
-                .into_iter()
-                .chain(base.map(source(OnFailure::Skip)))
-                .collect()
-        }
-    };
+fn start_options(fleet: &Fleet, vm: &Vm, capacity: Capacity) -> StartOptions {
+    let clone = fleet.clone_options(&vm.target.id());
+    let must_resume = matches!(vm.reason, StartReason::Replacement(Some(_)));
+    let cache = fleet
+        .snapshot_cache()
+        .filter(|_| !clone.is_cold && !must_resume);
     StartOptions {
         scheduler: clone.scheduler.unwrap_or_else(|| fleet.scheduler.clone()),
-        snapshots,
+        capacity,
+        snapshots: fleet.snapshots_for(&vm.target, &vm.reason),
         boot_snapshots: cache.map(|cache| cache.boot_folder),
     }
 }
@@ -138,6 +145,9 @@ async fn serve(fleet: &Arc<Fleet>, vm: &Arc<Vm>, idle_timeout: Option<Duration>)
         error = vm.instance.clone().wait(has_requests) => return error,
         after = vm.drained(idle_timeout) => after,
     };
+    slots::save_all(fleet, vm).await;
+    let (its_fleet, its_vm) = (fleet.clone(), vm.clone());
+    blocking(move || its_fleet.release_prompts(&its_vm)).await;
     if (after, vm.target.settings.driver) == (AfterDrain::Suspend, DriverKind::Qemu)
         && let Some(path) = fleet.suspended_path(&vm.target.id())
         && let Err(error) = save(fleet, vm, path, false).await
@@ -163,6 +173,7 @@ async fn save(fleet: &Arc<Fleet>, vm: &Arc<Vm>, path: PathBuf, resumes: bool) ->
             folder,
             limit,
             resumes,
+            slots: vm.slot_contents(),
         }) {
             Ok(Saved::Memory(file)) => cache.insert(file, &path, limit)?,
             Ok(Saved::Disk(_)) | Err(Error::Stopped) => return Ok(()),

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use home::Target;
 use parking_lot::Mutex;
+use plan::Capacity;
+use prompts::{Cache, Content, Origin, Slots, Tenant};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use vmm::{Footprint, Instance};
@@ -63,6 +65,12 @@ pub(crate) enum StartReason {
     Restart,
 }
 
+impl StartReason {
+    pub fn may_evict(&self) -> bool {
+        matches!(self, Self::Request | Self::Replacement(_))
+    }
+}
+
 /// What becomes of a VM that takes no new requests, once it has answered those that it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AfterDrain {
@@ -85,6 +93,15 @@ pub(crate) struct Demand {
     pub draining: Option<AfterDrain>,
 }
 
+/// What a VM has once it serves.
+#[derive(Debug)]
+pub(crate) struct Serving {
+    pub admission: Admission,
+    pub slots: Mutex<Slots>,
+    /// The prompt cache, which it shares with the VMs of its name before and after it.
+    pub prompts: Arc<Cache>,
+}
+
 #[derive(Debug)]
 pub struct Vm {
     pub target: Target,
@@ -99,7 +116,7 @@ pub struct Vm {
     /// A fair lock, which keeps requests in their order while they wait for the start.
     pub(crate) start_queue: tokio::sync::Mutex<()>,
     /// Set before the VM runs.
-    pub(crate) admission: OnceLock<Admission>,
+    pub(crate) serving: OnceLock<Serving>,
     /// Whether the VM is a replacement that has not been accepted yet, and so gets no requests.
     pub(crate) is_candidate: AtomicBool,
     /// Held while an automatic snapshot is taken, so that none appears after a stop.
@@ -129,9 +146,50 @@ impl Vm {
             }),
             footprint: OnceLock::new(),
             start_queue: tokio::sync::Mutex::default(),
-            admission: OnceLock::new(),
+            serving: OnceLock::new(),
             saving: Mutex::default(),
         })
+    }
+
+    /// The VM's context and slots, once they have been chosen.
+    pub fn capacity(&self) -> Option<Capacity> {
+        let planned = || Some(self.footprint.get()?.capacity);
+        self.instance
+            .info()
+            .map(|info| info.capacity)
+            .or_else(planned)
+    }
+
+    /// # Panics
+    /// If the VM has never run.
+    pub(crate) fn serving(&self) -> &Serving {
+        self.serving.get().expect("it is set before the VM runs")
+    }
+
+    /// The prompt cache, and the origin of this VM's prompts. `None` if it has no use of one.
+    pub(crate) fn prompt_cache(&self) -> Option<(&Arc<Cache>, &Origin)> {
+        let origin = self.instance.info()?.origin.as_ref()?;
+        (self.target.settings.prompt_cache() > 0).then_some((&self.serving.get()?.prompts, origin))
+    }
+
+    /// What each slot holds, as a snapshot records it.
+    pub(crate) fn slot_contents(&self) -> Vec<Content> {
+        let at_start = || {
+            self.instance
+                .info()
+                .map(|info| info.slots.clone())
+                .unwrap_or_default()
+        };
+        self.serving
+            .get()
+            .map_or_else(at_start, |it| it.slots.lock().contents())
+    }
+
+    /// Keeps the prompts that some tenants have in the free slots from being used or saved.
+    pub(crate) fn drop_prompts(&self, is_dropped: impl Fn(&Tenant) -> bool) {
+        if let Some(serving) = self.serving.get() {
+            serving.slots.lock().drop_prompts(is_dropped);
+        }
     }
 
     pub(crate) fn demand(&self) -> watch::Ref<'_, Demand> {
@@ -191,6 +249,7 @@ impl Vm {
 
     /// Stops the VM now, and blocks until its processes are gone.
     pub(crate) fn stop(&self) {
+        self.drop_prompts(|_| true);
         self.drain(AfterDrain::Stop, "it is being stopped");
         self.end(State::Stopped);
         // Also if it had failed, so that it leaves the list.

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use models::Task;
 use models::gguf::ShardName;
-use plan::CHECKPOINTS;
-use wire::boot::SERVER_SOCKET;
+use plan::{CHECKPOINTS, Capacity};
+use wire::boot::{SERVER_SOCKET, SLOT_FOLDER};
 
 use crate::Error;
 use crate::launch::Launch;
@@ -62,7 +62,7 @@ pub fn check_flags(flags: &[String], on_device: bool) -> Result<(), Error> {
 }
 
 /// llama-server reads `--a_b` as `--a-b`.
-fn flag_name(flag: &str) -> String {
+pub fn flag_name(flag: &str) -> String {
     flag.split('=').next().unwrap_or(flag).replace('_', "-")
 }
 
@@ -90,6 +90,29 @@ pub fn for_native(launch: &Launch<'_>) -> Vec<OsString> {
     common(launch, &placement)
 }
 
+/// The arguments for a benchmark's baseline: the model, the socket, and what the user has given.
+pub fn for_plain(launch: &Launch<'_>) -> Vec<OsString> {
+    let settings = launch.settings;
+    // Where slots are asked for, llama-server divides the context among them.
+    let total = |ctx| u64::from(ctx) * u64::from(settings.parallel.unwrap_or(1));
+    let given = [
+        ("--ctx-size", settings.ctx.map(total)),
+        ("--parallel", settings.parallel.map(u64::from)),
+        ("--threads", settings.threads.map(u64::from)),
+    ];
+    let mut arguments = model_arguments(launch);
+    arguments.extend(["--host", SERVER_SOCKET].map(Into::into));
+    for (flag, number) in given {
+        arguments.extend(
+            number
+                .into_iter()
+                .flat_map(|it| [flag.into(), it.to_string().into()]),
+        );
+    }
+    arguments.extend(settings.flags.iter().map(Into::into));
+    arguments
+}
+
 /// The arguments for a server in a macOS guest. Only at this level does its log say what the GPU can do.
 pub fn for_lume(launch: &Launch<'_>, device: &str) -> Vec<OsString> {
     let threads = launch.threads();
@@ -106,15 +129,16 @@ pub fn for_device(launch: &Launch<'_>, placement: &Placement) -> Vec<OsString> {
     for_guest(launch, &placement)
 }
 
-/// A guest gets no prompt cache, which would not fit in its memory.
 fn for_guest(launch: &Launch<'_>, placement: &str) -> Vec<OsString> {
-    let caches = format!("--cache-ram 0 --no-cache-idle-slots --ctx-checkpoints {CHECKPOINTS}");
-    common(launch, &format!("{placement} {caches}"))
+    common(
+        launch,
+        &format!("{placement} --ctx-checkpoints {CHECKPOINTS}"),
+    )
 }
 
 fn common(launch: &Launch<'_>, placement: &str) -> Vec<OsString> {
-    let parallel = launch.settings.parallel();
-    let total = u64::from(launch.ctx()) * u64::from(parallel);
+    let Capacity { ctx, parallel } = launch.options.capacity;
+    let total = u64::from(ctx) * u64::from(parallel);
     let fixed = format!(
         "--ctx-size {total} --parallel {parallel} --no-ui --offline --log-colors off \
          {placement} {}",
@@ -122,14 +146,35 @@ fn common(launch: &Launch<'_>, placement: &str) -> Vec<OsString> {
     );
     let mut arguments: Vec<OsString> = fixed.split_whitespace().map(Into::into).collect();
     arguments.extend(launch.settings.flags.iter().map(Into::into));
-    arguments.push("--model".into());
+    // These come last, and so hold. The server's own prompt cache would serve one key's prompt to another.
+    let caches = [
+        "--cache-ram",
+        "0",
+        "--no-cache-idle-slots",
+        "--slot-save-path",
+        SLOT_FOLDER,
+    ];
+    arguments.extend(caches.map(Into::into));
+    arguments.extend(model_arguments(launch));
+    // A comma would make two names of one.
+    arguments.extend(["--alias".into(), launch.model.name.replace(',', "_").into()]);
+    arguments
+}
+
+fn model_arguments(launch: &Launch<'_>) -> Vec<OsString> {
+    let mut arguments = vec!["--model".into()];
     arguments.extend(shard_names(launch).next());
     if projector(launch).is_some() {
         arguments.extend(["--mmproj", PROJECTOR].map(Into::into));
     }
-    // A comma would make two names of one.
-    arguments.extend(["--alias".into(), launch.model.name.replace(',', "_").into()]);
     arguments
+}
+
+/// Whether the user has asked for the server's own prompt cache, which a VM never has.
+pub fn asks_for_own_cache(flags: &[String]) -> bool {
+    flags
+        .iter()
+        .any(|flag| matches!(flag_name(flag).as_str(), "-cram" | "--cache-ram"))
 }
 
 fn task_arguments(launch: &Launch<'_>) -> String {
@@ -140,7 +185,7 @@ fn task_arguments(launch: &Launch<'_>) -> String {
         // Without pooling there is a vector for each token, which OpenAI's API cannot return.
         Task::Embedding => "--embedding --pooling mean",
     };
-    let batch = launch.header.batch(launch.ctx());
+    let batch = launch.header.batch(launch.options.capacity.ctx);
     format!("{mode} --batch-size {batch} --ubatch-size {batch}")
 }
 

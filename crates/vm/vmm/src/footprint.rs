@@ -1,35 +1,233 @@
-//! The host memory that a VM takes once its contexts are full.
+//! A VM's context and slots, and the host memory that it takes once those are full.
 
-use home::{Home, Target};
-use plan::{HostMemory, Memory, ModelProfile};
+use std::fmt;
 
+use home::{DriverKind, Home, Settings, Target, host_memory};
+use models::Task;
+use models::gguf::Header;
+use plan::{Capacity, GpuSplit, HostMemory, Memory, ModelProfile};
+
+use crate::drivers::qemu;
 use crate::gpu::{Effort, Hardware};
-use crate::{Error, engine};
+use crate::snapshot::{Conditions, Snapshot};
+use crate::{Error, Source, engine};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
+    pub capacity: Capacity,
     pub bytes: u64,
     /// The part of `bytes` that is weights which another VM could map too.
     pub shared_bytes: u64,
+    /// Why the context is what it is, and why the slots are.
+    pub reasons: [Reason; 2],
 }
 
-impl Footprint {
-    pub fn of(home: &Home, target: &Target) -> Result<Self, Error> {
-        let (model, settings) = (&target.model, &target.settings);
-        let header = model.header()?;
-        let profile = ModelProfile::new(model, &header);
-        let setup = settings.setup(Some(&header));
-        let mut memory = Memory::new(&profile, &setup, 1, None);
-        // Asking a GPU takes a second or two. A small model is simply counted as if there were none.
-        if HostMemory::here().is_some_and(|host| memory.host_bytes > host.free() / 8) {
-            let engine = engine(home, settings.engine.as_deref())?;
-            let hardware = Hardware::find(home, &engine, settings.device, Effort::Prepare).ok();
-            let gpu = hardware.as_ref().and_then(Hardware::gpu);
-            memory = Memory::new(&profile, &setup, 1, gpu.map(|gpu| gpu.info.free_bytes));
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+pub enum Reason {
+    #[strum(to_string = "as given")]
+    Given,
+    #[default]
+    #[strum(to_string = "the default")]
+    Default,
+    #[strum(to_string = "the model's own")]
+    Trained,
+    #[strum(to_string = "as far as memory allows")]
+    Memory,
+    #[strum(to_string = "as in its snapshot")]
+    Snapshot,
+}
+
+/// The footprints that a VM could have, from the largest down. There is at least one.
+#[derive(Clone, Debug)]
+pub struct Footprints(pub Vec<Footprint>);
+
+/// A model, as far as its size goes. Without a header it is a generic one.
+#[derive(Clone, Copy, Debug)]
+pub struct ModelSize<'a> {
+    pub profile: &'a ModelProfile,
+    pub header: Option<&'a Header>,
+    pub generates: bool,
+}
+
+impl Footprints {
+    /// The footprints on this host. A VM that can resume from one of `snapshots` has that one's capacity.
+    pub fn of(
+        home: &Home,
+        target: &Target,
+        snapshots: &[Source],
+        effort: Effort,
+    ) -> Result<Self, Error> {
+        let (settings, header) = (&target.settings, target.model.header()?);
+        let saved = snapshots.iter().find_map(|source| {
+            let snapshot = Snapshot::open(&source.path).ok()?;
+            snapshot.check(&Conditions::of(home, target).ok()?).ok()?;
+            Some(snapshot.manifest.state?.capacity(header.context_length()))
+        });
+        let profile = ModelProfile::new(&target.model, &header);
+        let model = ModelSize {
+            profile: &profile,
+            header: Some(&header),
+            generates: target.model.task == Task::Generation,
+        };
+        let on = |gpu| match saved {
+            Some(capacity) => Self(vec![model.footprint(
+                settings,
+                capacity,
+                gpu,
+                [Reason::Snapshot; 2],
+            )]),
+            None => Self::new(model, settings, gpu, host_memory()),
+        };
+        let on_cpu = on(None);
+        // Asking a GPU takes a second or two. A small model with nothing to choose is counted as if there were none.
+        let is_small = |host: HostMemory| on_cpu.0[0].bytes <= host.free() / 8;
+        if on_cpu.0[0]
+            .reasons
+            .iter()
+            .all(|it| matches!(it, Reason::Given | Reason::Snapshot))
+            && HostMemory::here().is_none_or(is_small)
+        {
+            return Ok(on_cpu);
         }
-        Ok(Self {
+        let hardware = match effort {
+            Effort::Look => Hardware::without_building(home, settings, effort).ok(),
+            _ => Hardware::find(
+                home,
+                &engine(home, settings.engine.as_deref())?,
+                settings.device,
+                effort,
+            )
+            .ok(),
+        };
+        let gpu = hardware.as_ref().and_then(Hardware::gpu);
+        Ok(gpu.map_or(on_cpu, |gpu| on(Some(gpu.info.free_bytes))))
+    }
+
+    /// The footprints on a host with `total` bytes of memory, and a GPU with `gpu` bytes free.
+    pub fn new(model: ModelSize<'_>, settings: &Settings, gpu: Option<u64>, total: u64) -> Self {
+        let trained = model.header.and_then(Header::context_length);
+        let most = match (settings.is_plain, model.generates) {
+            (true, _) => Capacity {
+                ctx: u32::MAX,
+                ..Capacity::default()
+            },
+            (false, true) => settings.most_capacity,
+            // An embedder has no conversation, and may need all of its input in one batch.
+            (false, false) => Capacity::LEAST,
+        };
+        let given = |default: Capacity| Capacity {
+            ctx: settings.ctx.unwrap_or(default.within(trained).ctx),
+            parallel: settings.parallel.unwrap_or(default.parallel),
+        };
+        let (most, least) = (
+            given(most),
+            given(if settings.is_plain {
+                most
+            } else {
+                Capacity::LEAST
+            }),
+        );
+        let reasons = |it: Capacity| {
+            let ctx = match settings.ctx {
+                Some(_) => Reason::Given,
+                None if it.ctx < most.ctx => Reason::Memory,
+                None if trained == Some(it.ctx.into()) => Reason::Trained,
+                None => Reason::Default,
+            };
+            let parallel = match settings.parallel {
+                Some(_) => Reason::Given,
+                None if it.parallel < most.parallel => Reason::Memory,
+                None => Reason::Default,
+            };
+            [ctx, parallel]
+        };
+        let is_allowed =
+            |&it: &Capacity| it == least || model.allows(settings, [least, it], gpu, total);
+        let all = most.down_to(least).filter(is_allowed);
+        Self(
+            all.map(|it| model.footprint(settings, it, gpu, reasons(it)))
+                .collect(),
+        )
+    }
+
+    pub fn least(&self) -> Footprint {
+        *self.0.last().expect("there is at least one")
+    }
+
+    /// The largest footprint that `fits` with as many bytes to spare as it has more than the least. So a VM
+    /// leaves half of the spare memory for cached prompts, and for other VMs.
+    pub fn choose(&self, fits: impl Fn(Footprint, u64) -> bool) -> Footprint {
+        let least = self.least();
+        let mut all = self.0.iter().copied();
+        all.find(|&it| fits(it, it.bytes.saturating_sub(least.bytes)))
+            .unwrap_or(least)
+    }
+
+    /// The footprint with which so many `vms` of one model share the `free` bytes.
+    pub fn share(&self, free: u64, vms: u64) -> Footprint {
+        self.choose(|it, spare| {
+            let each = (it.bytes - it.shared_bytes).saturating_add(spare);
+            each.saturating_mul(vms).saturating_add(it.shared_bytes) <= free
+        })
+    }
+}
+
+impl ModelSize<'_> {
+    fn footprint(
+        self,
+        settings: &Settings,
+        capacity: Capacity,
+        gpu: Option<u64>,
+        reasons: [Reason; 2],
+    ) -> Footprint {
+        let memory = Memory::new(self.profile, &settings.setup(self.header, capacity), 1, gpu);
+        Footprint {
+            capacity,
             bytes: memory.host_bytes,
             shared_bytes: memory.host_shared_bytes,
-        })
+            reasons,
+        }
+    }
+
+    /// Whether the guest and the device have room for the second capacity, where they would have the first.
+    fn allows(
+        self,
+        settings: &Settings,
+        capacities: [Capacity; 2],
+        gpu: Option<u64>,
+        total: u64,
+    ) -> bool {
+        let [least, setup] = capacities.map(|it| settings.setup(self.header, it));
+        let memory = Memory::new(self.profile, &setup, 1, None);
+        let kv = memory.kv_bytes.saturating_add(memory.compute_bytes);
+        let device_has_room = match (settings.driver, gpu) {
+            // A macOS guest's memory is sized by its weights, and holds the KV cache as well.
+            (DriverKind::Lume, _) => kv <= memory.weights_bytes.max(2 << 30) / 2,
+            // No layer leaves the GPU for it, and half of the GPU's spare memory stays free.
+            (_, Some(free)) => {
+                let least_kv = Memory::new(self.profile, &least, 1, None).kv_bytes;
+                let twice = free.saturating_sub(memory.kv_bytes.saturating_sub(least_kv));
+                let (before, after) = (
+                    GpuSplit::new(self.profile, &least, free),
+                    GpuSplit::new(self.profile, &setup, twice),
+                );
+                (after.on_cpu, after.whole) == (before.on_cpu, before.whole)
+            }
+            (_, None) => kv <= settings.device_memory.unwrap_or(total / 2) / 10 * 9,
+        };
+        let guest = self.header.filter(|_| settings.driver == DriverKind::Qemu);
+        device_has_room
+            && guest
+                .is_none_or(|header| qemu::has_room(header, &setup, settings.guest_memory, total))
+    }
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Capacity { ctx, parallel }, [for_ctx, for_parallel]) = (self.capacity, self.reasons);
+        write!(
+            f,
+            "--ctx {ctx} ({for_ctx}) and --parallel {parallel} ({for_parallel})"
+        )
     }
 }

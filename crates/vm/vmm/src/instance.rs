@@ -18,7 +18,9 @@ use crate::launch::Launch;
 use crate::process::{ProcessGroup, Stop};
 use crate::server::{START_TIMEOUT, Server};
 use crate::watchdog::Watchdog;
-use crate::{BootInfo, Error, Log, SaveOptions, Saved, StartOptions, blocking, engine};
+use crate::{
+    BootInfo, Error, Log, SaveOptions, Saved, SlotAction, StartOptions, arguments, blocking, engine,
+};
 
 /// Each question costs an emulated guest time that it would rather spend on loading.
 const START_POLL: Duration = Duration::from_millis(50);
@@ -37,6 +39,10 @@ pub trait Instance: Debug + Send + Sync {
 
     /// Opens a connection to llama-server.
     fn connect(&self) -> BoxFuture<'_, io::Result<UnixStream>>;
+
+    /// Does something to one of llama-server's slots, and returns whether that has succeeded. The future
+    /// must be run to its end, or the server may do it later.
+    fn act_on_slot(&self, slot: usize, action: SlotAction) -> BoxFuture<'_, bool>;
 
     /// Saves a VM that has a guest and no request. It blocks.
     fn save(&self, options: SaveOptions) -> Result<Saved, Error>;
@@ -105,6 +111,9 @@ impl Processes {
                 target.name()
             );
             group.log.warn(format_args!("{drift}; {set} pins it anew"));
+        }
+        if !settings.is_plain && arguments::asks_for_own_cache(&settings.flags) {
+            group.log.warn("--cache-ram would share prompts among keys, so a VM that boots ignores it; use --prompt-cache");
         }
         group.cpus.get_or_init(|| options.scheduler.cpus().into());
         let dir = RunDir::new(&home.dir)?;
@@ -190,6 +199,16 @@ impl Instance for Processes {
     fn connect(&self) -> BoxFuture<'_, io::Result<UnixStream>> {
         self.log().expect_requests();
         Box::pin(async { self.server()?.connect().await })
+    }
+
+    fn act_on_slot(&self, slot: usize, action: SlotAction) -> BoxFuture<'_, bool> {
+        self.log().expect_requests();
+        Box::pin(async move {
+            match (self.info(), self.server()) {
+                (Some(info), Ok(server)) => info.slot_port.act(server, slot, action).await,
+                _ => false,
+            }
+        })
     }
 
     fn save(&self, options: SaveOptions) -> Result<Saved, Error> {

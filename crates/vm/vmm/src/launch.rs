@@ -12,18 +12,22 @@ use home::{DeviceKind, Home, Settings, Target};
 use models::Model;
 use models::gguf::Header;
 use parking_lot::Mutex;
-use plan::{ModelProfile, Setup};
+use plan::{Capacity, ModelProfile, Setup};
+use prompts::{Content, Origin};
 use scheduler::Scheduler;
 
 use crate::gpu::{Effort, Hardware};
 use crate::process::ProcessGroup;
 use crate::server::Server;
+use crate::slots::SlotPort;
 use crate::{Accel, Error};
 
 /// The options that a start needs besides its target.
 #[derive(Debug)]
 pub struct StartOptions {
     pub scheduler: Scheduler,
+    /// The capacity of a VM that boots. One that resumes has its snapshot's.
+    pub capacity: Capacity,
     /// The snapshots to resume from, the best first. A snapshot that does not exist is skipped.
     pub snapshots: Vec<Source>,
     /// The folder of boot snapshots, which are of guests that have only booted. They are tried last.
@@ -53,8 +57,14 @@ pub enum OnFailure {
 pub struct BootInfo {
     pub accel: Accel,
     pub guest_memory: Option<u64>,
-    /// The tokens of context for each request.
-    pub ctx: u32,
+    pub capacity: Capacity,
+    /// What each slot held at the start.
+    pub slots: Vec<Content>,
+    /// The origin of the VM's prompts. `None` if the VM cannot save and restore them.
+    pub origin: Option<Origin>,
+    pub slot_port: SlotPort,
+    /// llama-server's arguments, if it runs on the hardware.
+    pub arguments: Vec<String>,
     pub kernels: Kernels,
     /// The file in which the device keeps its meter, if there is a device.
     pub meter: Option<File>,
@@ -81,16 +91,13 @@ pub struct Launch<'a> {
 }
 
 impl Launch<'_> {
-    pub fn ctx(&self) -> u32 {
-        self.settings.ctx(self.header.context_length())
-    }
-
     pub fn threads(&self) -> u16 {
         self.options.scheduler.threads(self.settings)
     }
 
     pub fn setup(&self) -> Setup {
-        self.settings.setup(Some(self.header))
+        self.settings
+            .setup(Some(self.header), self.options.capacity)
     }
 
     pub fn profile(&self) -> ModelProfile {
@@ -105,7 +112,8 @@ impl Launch<'_> {
     /// The description of a VM that has neither a Linux guest nor a device.
     pub fn boot_info(&self) -> BootInfo {
         BootInfo {
-            ctx: self.ctx(),
+            capacity: self.options.capacity,
+            slots: vec![Content::Empty; self.options.capacity.parallel.into()],
             kernels: Kernels::Engine,
             ..BootInfo::default()
         }

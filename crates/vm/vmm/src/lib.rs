@@ -14,11 +14,13 @@ pub mod gpu;
 mod instance;
 mod launch;
 mod log;
+mod origin;
 mod placement;
 mod prepare;
 mod process;
 mod redact;
 mod server;
+mod slots;
 pub mod snapshot;
 mod socket;
 mod tools;
@@ -29,12 +31,13 @@ mod worker;
 pub use accel::Accel;
 pub use drivers::{SaveOptions, Saved};
 pub use error::{Error, LumeError, SnapshotError};
-pub use footprint::Footprint;
+pub use footprint::{Footprint, Footprints, ModelSize, Reason};
 pub use instance::{Instance, create};
 pub use launch::{BootInfo, OnFailure, Source, StartOptions};
 pub use log::Log;
 pub use prepare::{check, prepare, warn_of_missing_protections};
 pub use server::{MEDIA_BYTES, text_budget};
+pub use slots::{SlotAction, SlotPort};
 pub use tools::{engine, pull};
 
 /// Runs `work` off the runtime's one thread, which carries every stream's tokens.

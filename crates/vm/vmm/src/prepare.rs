@@ -102,6 +102,10 @@ pub fn check(settings: &Settings) -> Result<(), Error> {
             "--graph-timeout",
             no_device && settings.graph_timeout.is_some(),
         ),
+        (
+            "--prompt-cache",
+            no_device && settings.prompt_cache.is_some_and(|size| size > 0),
+        ),
         ("--shares", no_device && settings.shares.is_some()),
         (
             "--bandwidth-limit",

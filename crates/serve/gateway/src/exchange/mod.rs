@@ -164,7 +164,8 @@ impl Exchange {
 
     async fn attempt(&mut self, destination: &Destination) -> Result<AnswerEnd, Interrupt> {
         let request = self.request.as_ref().expect("no one has answered it");
-        let opening = Upstream::open(&self.state, destination, self.route, request);
+        let tenant = self.account.caller().tenant();
+        let opening = Upstream::open(&self.state, destination, self.route, request, tenant);
         let mut upstream = self.reply.wait(opening).await??;
         let is_remote = matches!(destination, Destination::Remote(_));
         self.account.counter =
@@ -172,7 +173,9 @@ impl Exchange {
         let prompts = request.summary.prompts.clone();
         let end = match self.relay(&mut upstream, destination).await {
             Err(Interrupt::Lost(symptom)) => {
-                Err(upstream.explain_failure(destination, symptom).await.into())
+                let failure = upstream.explain_failure(destination, symptom).await;
+                upstream.settle().await;
+                Err(failure.into())
             }
             Err(Interrupt::ClientLeft) => {
                 upstream.cancel(&mut self.account.counter).await;
@@ -182,9 +185,13 @@ impl Exchange {
                 upstream.count(prompts, &mut self.account.counter).await;
                 Ok(last)
             }
-            end => end,
+            end @ Err(Interrupt::Failed(_)) => {
+                upstream.settle().await;
+                end
+            }
         };
-        self.account.charge(upstream.close(end.is_ok()));
+        let counts = self.account.counter.counts();
+        self.account.charge(upstream.close(end.is_ok(), counts));
         end
     }
 

@@ -1,6 +1,7 @@
 //! Counts the tokens of a request that was cancelled. llama-server reports them only at the end of
 //! an answer, or else for as long as a slot is busy with it.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ const MAX_LIST_BYTES: usize = 1 << 20;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Slot {
+    id: usize,
     is_processing: bool,
     id_task: i64,
     n_prompt_tokens_cache: u32,
@@ -30,13 +32,81 @@ struct Slot {
     next_token: [NextToken; 1],
 }
 
+impl Slot {
+    fn counts(&self) -> Counts {
+        Counts {
+            input: u64::from(self.n_prompt_tokens_cache)
+                + u64::from(self.n_prompt_tokens_processed),
+            cached: self.n_prompt_tokens_cache.into(),
+            output: self.next_token[0].n_decoded.into(),
+        }
+    }
+}
+
 #[derive(Default, Deserialize)]
 struct NextToken {
     n_decoded: u32,
 }
 
-/// Closes `connection`, and waits until the server has stopped working on the request.
-pub async fn cancel_and_count(active: &ActiveRequest, connection: impl Send) -> Option<Counts> {
+/// Closes the connection, which is in the pending `head` or else in `body`, and waits until the server has
+/// stopped working on the request.
+pub async fn cancel_and_count(
+    active: &ActiveRequest,
+    head: Option<impl Future<Output: Send> + Send + Unpin>,
+    body: impl Send,
+) -> Option<Counts> {
+    match active.slot() {
+        Some(_) => cancel_in_own_slots(active, head, body).await,
+        None => cancel_in_any_slot(active, (head, body)).await,
+    }
+}
+
+/// The request's slots go to another tenant next, so this returns only when none of its work can still
+/// reach them. It has no deadline: a VM that hangs is ended, and then its slots cannot be listed.
+async fn cancel_in_own_slots(
+    active: &ActiveRequest,
+    head: Option<impl Future<Output: Send> + Send + Unpin>,
+    body: impl Send,
+) -> Option<Counts> {
+    let own_slots = async || {
+        let mut slots = busy_slots(active.vm()).await.unwrap_or_default();
+        slots.retain(|slot| active.owns(slot.id));
+        slots
+    };
+    // A request that is still being tokenised would start after it has been cancelled, and after its
+    // slot has been seen to be idle. So the connection stays until the request has started.
+    let mut slots = match head {
+        Some(mut head) => loop {
+            let look = async {
+                let slots = own_slots().await;
+                if slots.is_empty() {
+                    sleep(POLL).await;
+                }
+                slots
+            };
+            tokio::select! {
+                slots = look => if !slots.is_empty() { break slots },
+                _answer = &mut head => break own_slots().await,
+            }
+        },
+        None => own_slots().await,
+    };
+    drop(body);
+    let mut tasks = BTreeMap::new();
+    while !slots.is_empty() {
+        tasks.extend(slots.into_iter().map(|slot| (slot.id_task, slot.counts())));
+        sleep(POLL).await;
+        slots = own_slots().await;
+    }
+    tasks.into_values().reduce(|sum, task| Counts {
+        input: sum.input + task.input,
+        cached: sum.cached + task.cached,
+        output: sum.output + task.output,
+    })
+}
+
+/// For a request whose slot the server has chosen.
+async fn cancel_in_any_slot(active: &ActiveRequest, connection: impl Send) -> Option<Counts> {
     let (vm, rank) = (active.vm(), active.rank()?);
     let mut query = pin!(busy_slots(vm));
     let early = timeout(HEAD_START, &mut query).await;
@@ -56,11 +126,7 @@ pub async fn cancel_and_count(active: &ActiveRequest, connection: impl Send) -> 
         }
     };
     let _: Result<Option<()>, _> = timeout(DEADLINE, follow).await;
-    ours.map(|slot| Counts {
-        input: u64::from(slot.n_prompt_tokens_cache) + u64::from(slot.n_prompt_tokens_processed),
-        cached: slot.n_prompt_tokens_cache.into(),
-        output: slot.next_token[0].n_decoded.into(),
-    })
+    ours.as_ref().map(Slot::counts)
 }
 
 /// The busy slots, with the oldest task first.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ::prompts::Tenant;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{Method, Response, StatusCode};
 use fleet::ActiveRequest;
@@ -68,14 +69,16 @@ impl Upstream {
         destination: &Destination,
         route: Endpoint,
         request: &Request,
+        tenant: Tenant,
     ) -> Result<Self, Failure> {
         let (head, permit) = match destination {
             Destination::Vm(target) => {
-                let admitted = state.fleet.admit(target, request.size(target)?).await;
+                let (size, slot) = (request.size(target)?, request.slot_request(tenant).await);
+                let admitted = state.fleet.admit(target, size, slot).await;
                 let (active, stream) =
                     admitted.map_err(|refusal| Failure::refused(target.name(), refusal))?;
-                let head =
-                    net::unix::send(stream, Method::POST, route.path(), request.body.clone());
+                let body = request.for_vm(active.slot()).await;
+                let head = net::unix::send(stream, Method::POST, route.path(), body);
                 (head.boxed(), Permit::Vm(active))
             }
             Destination::Remote(remote) => {
@@ -132,11 +135,19 @@ impl Upstream {
 
     /// Stops the work, and counts the tokens that were processed.
     pub async fn cancel(&mut self, counter: &mut TokenCounter) {
-        let connection = (self.head.take(), self.body.take());
+        let (head, body) = (self.head.take(), self.body.take());
         if let Permit::Vm(active) = &self.permit
-            && let Some(counts) = slots::cancel_and_count(active, connection).await
+            && let Some(counts) = slots::cancel_and_count(active, head, body).await
         {
             counter.replace(counts);
+        }
+    }
+
+    /// Waits until nothing is left in the request's slots of a request that has failed. Its other prompts
+    /// may still be running.
+    pub async fn settle(&mut self) {
+        if matches!(&self.permit, Permit::Vm(active) if active.slot().is_some()) {
+            self.cancel(&mut TokenCounter::default()).await;
         }
     }
 
@@ -152,10 +163,14 @@ impl Upstream {
         }
     }
 
-    /// Ends the request. Returns the device's time, if there is a device.
-    pub fn close(self, is_answered: bool) -> Option<Duration> {
+    /// Ends the request, which has computed `counts`. Returns the device's time, if there is a device.
+    pub fn close(self, is_answered: bool, counts: Counts) -> Option<Duration> {
         match (self.permit, self.body) {
-            (Permit::Vm(active), _) => return active.finish(),
+            (Permit::Vm(mut active), _) => {
+                let tokens = |count: u64| count.try_into().unwrap_or(u32::MAX);
+                active.record(tokens(counts.input), tokens(counts.output));
+                return active.finish();
+            }
             // A connection is used again only if its last answer was read to the very end.
             (Permit::Remote { .. }, Some(body)) if is_answered => {
                 let rest = net::collect(body, net::MAX_BUFFER);

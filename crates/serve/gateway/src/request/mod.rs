@@ -1,34 +1,35 @@
-//! The parts of a request that the gateway reads: a few fields at its top, and where its images are.
+//! The parts of a request that the gateway reads: a few fields at its top, its words, and where its images are.
 //! The rest is parsed only by the VM or remote that answers.
 
 mod body;
+mod fields;
 mod media;
+mod text;
 
-use std::fmt;
 use std::sync::Arc;
 
 use axum::http::HeaderValue;
 use bytes::Bytes;
-use fleet::RequestSize;
+use fleet::{RequestSize, SlotRequest};
 use home::Target;
-use serde::de::{Error as _, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use prompts::{Tenant, Wanted};
+use serde::de::Error as _;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use tokio::sync::OwnedSemaphorePermit;
 
 pub use body::BodyReader;
+use fields::{Fields, rewrite};
 use media::Media;
 
 use crate::blocking_if_large;
 use crate::endpoint::Endpoint;
 use crate::failure::Failure;
 
-/// The most top-level fields. No API has a tenth as many.
-const MAX_FIELDS: usize = 1000;
-/// The limit on a field that is parsed into a tree, which takes many times its size.
-const MAX_OPTIONS_BYTES: usize = 4 << 10;
 const MAX_PROMPTS_BYTES: usize = 4 << 20;
+
+/// The field of Anthropic's route whose own fields llama-server takes as if they were at the top.
+const EXTRA: &str = "extra_params";
 
 pub const BETA: &str = "anthropic-beta";
 
@@ -102,21 +103,66 @@ impl Request {
         })
     }
 
+    /// What the request wants of a VM's slots, if it generates text.
+    pub async fn slot_request(&self, tenant: Tenant) -> Option<SlotRequest> {
+        let (body, route) = (self.body.clone(), self.summary.route);
+        route.generates().then_some(())?;
+        blocking_if_large(body.len(), move || {
+            let fields = Fields::of_checked(&body);
+            let extra = extra(route, &fields).ok().flatten();
+            let values = |name| {
+                [Some(&fields), extra.as_ref()]
+                    .into_iter()
+                    .filter_map(move |it| it?.get(name))
+            };
+            Some(SlotRequest {
+                reuses: !values("cache_prompt").any(|value| value == "false"),
+                spreads: values("n")
+                    .chain(values("n_cmpl"))
+                    .any(|value| !matches!(value, "1" | "null")),
+                wanted: Wanted {
+                    tenant,
+                    text: text::fingerprint(&fields),
+                },
+            })
+        })
+        .await
+    }
+
+    /// The body for a VM. It names the `slot`, if there is one, wherever the client could have named another.
+    pub async fn for_vm(&self, slot: Option<usize>) -> Bytes {
+        let (body, route) = (self.body.clone(), self.summary.route);
+        let Some(slot) = slot else { return body };
+        blocking_if_large(body.len(), move || {
+            let mut changes = vec![("id_slot", slot.to_string())];
+            if route == Endpoint::Messages
+                && let Some(extra) = Fields::of_checked(&body)
+                    .get(EXTRA)
+                    .filter(|it| it.starts_with('{'))
+            {
+                changes.push((EXTRA, rewrite(extra.as_bytes(), &changes)));
+            }
+            rewrite(&body, &changes).into()
+        })
+        .await
+    }
+
     /// The body with the remote's own name for the model, and asking for token counts.
     pub async fn for_remote(&self, model: &str) -> Bytes {
-        let mut changes = vec![("model", Value::from(model))];
+        let mut changes = vec![("model", Value::from(model).to_string())];
         if let Some(mut options) = self.summary.unasked_usage.clone() {
             options.insert("include_usage".into(), true.into());
-            changes.push(("stream_options", options.into()));
+            changes.push(("stream_options", Value::from(options).to_string()));
         }
         let body = self.body.clone();
-        blocking_if_large(body.len(), move || rewrite(&body, &changes)).await
+        blocking_if_large(body.len(), move || rewrite(&body, &changes).into()).await
     }
 }
 
 impl Summary {
     fn of(route: Endpoint, body: &[u8]) -> serde_json::Result<Self> {
         let fields: Fields<'_> = serde_json::from_slice(body)?;
+        extra(route, &fields)?;
         let streams = route.generates() && fields.get("stream") == Some("true");
         let options = fields.small::<Map<String, Value>>("stream_options", "a small object")?;
         let options = options.unwrap_or_default();
@@ -142,6 +188,15 @@ impl Summary {
     }
 }
 
+/// The extra fields of a request, if its route has them.
+fn extra<'a>(route: Endpoint, fields: &Fields<'a>) -> serde_json::Result<Option<Fields<'a>>> {
+    let json = fields
+        .get(EXTRA)
+        .filter(|json| route == Endpoint::Messages && json.starts_with('{'));
+    let extra = json.map(serde_json::from_str).transpose();
+    extra.map_err(|cause| serde_json::Error::custom(format!("{EXTRA}: {cause}")))
+}
+
 /// The prompts in `json`, if it is a list of several. A list with a number in it is the tokens of a
 /// single prompt.
 fn several_prompts(json: &str) -> Option<Arc<[Box<str>]>> {
@@ -153,83 +208,4 @@ fn several_prompts(json: &str) -> Option<Arc<[Box<str>]>> {
     let is_prompt = |item: &&RawValue| item.get().starts_with(['"', '[']);
     (items.len() > 1 && items.iter().all(is_prompt))
         .then(|| items.iter().map(|item| item.get().into()).collect())
-}
-
-/// Replaces some fields of a body. Every other field keeps its bytes.
-fn rewrite(body: &[u8], changes: &[(&str, Value)]) -> Bytes {
-    let Fields(fields) = serde_json::from_slice(body).expect("it was parsed when it was read");
-    let mut json = String::with_capacity(body.len() + 128);
-    let mut add = |name: &str, value: &str| {
-        json.push(if json.is_empty() { '{' } else { ',' });
-        json.extend([&Value::from(name).to_string(), ":", value]);
-    };
-    for (name, value) in changes {
-        add(name, &value.to_string());
-    }
-    for (name, value) in fields {
-        if !changes.iter().any(|(changed, _)| *changed == name) {
-            add(&name, value.get());
-        }
-    }
-    (json + "}").into()
-}
-
-/// An object's fields, in order and unparsed.
-struct Fields<'a>(Vec<(String, &'a RawValue)>);
-
-impl Fields<'_> {
-    /// A field's JSON. Of two fields with one name the last counts, as it does in llama-server.
-    fn get(&self, name: &str) -> Option<&str> {
-        let field = self.0.iter().rfind(|(other, _)| other == name);
-        field.map(|(_, value)| value.get())
-    }
-
-    fn small<T: for<'a> Deserialize<'a>>(
-        &self,
-        name: &str,
-        what: &str,
-    ) -> serde_json::Result<Option<T>> {
-        let json = Some(self.get(name).unwrap_or("null"));
-        json.filter(|json| json.len() <= MAX_OPTIONS_BYTES)
-            .and_then(|json| serde_json::from_str(json).ok())
-            .ok_or_else(|| serde_json::Error::custom(format!("{name} must be {what}")))
-    }
-}
-
-impl<'de> Deserialize<'de> for Fields<'de> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_map(Self(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Fields<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(field) = map.next_entry()? {
-            if self.0.len() == MAX_FIELDS {
-                return Err(A::Error::custom(format!("it has over {MAX_FIELDS} fields")));
-            }
-            self.0.push(field);
-        }
-        Ok(self)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rewrite_keeps_all_else_byte_for_byte() {
-        let body = br#"{"model": "a", "seed": 18446744073709551617, "x\"": [1.50, {"b": 1}], "model": "b"}"#;
-        assert_eq!(
-            rewrite(body, &[("model", "c\"".into())]),
-            r#"{"model":"c\"","seed":18446744073709551617,"x\"":[1.50, {"b": 1}]}"#
-        );
-    }
 }

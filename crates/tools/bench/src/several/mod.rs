@@ -39,18 +39,23 @@ pub async fn bench(
 
     let one_vm = vm.start_cold(&mut side_infos.vm).await?;
     // The batched VM may need more memory, or more slots, than there are, which is no reason to lose the rest.
-    let batched = vm.batched(vms).start(1, StartMode::Cold).await;
+    let in_one = vm.batched(workload);
+    let batched = in_one.start(1, StartMode::Cold).await;
     let warning = batched.as_ref().err().map(|cause| {
         format!("one VM with the slots of all {vms} is left out of the comparison: {cause}")
     });
-    native.settings.threads = Some(choice.threads);
-    if vm.settings.driver == DriverKind::Native {
-        vm.settings.threads = Some(choice.threads);
-        conditions.threads = Some(choice.threads);
+    // The one flag that native gets unasked, and only where it has just proved faster with it.
+    if choice.threads != native.settings.threads() {
+        native.settings.threads = Some(choice.threads);
+        if vm.settings.driver == DriverKind::Native {
+            vm.settings.threads = Some(choice.threads);
+            conditions.threads = Some(choice.threads);
+        }
     }
     let all = vm.start(vms, StartMode::Warm).await?;
     // Last, as native servers alone take their whole KV caches at once.
     let natives = native.start(vms, StartMode::Warm).await?;
+    side_infos.native.command = natives.command();
     let participants = Participants {
         native: natives.servers.clone(),
         vm: all.servers.clone(),
@@ -74,7 +79,15 @@ pub async fn bench(
         blocking(move || Audio::measure(&busy, beside.as_deref(), workload, seconds)).await?;
 
     let mut report = Report::new(samples, &side_infos, probe, conditions);
-    report.several = Some(MultiVm::new(&report, &side_infos, planned, choice, audio));
+    let slots = in_one.settings.parallel.unwrap_or(vms);
+    report.several = Some(MultiVm::new(
+        &report,
+        &side_infos,
+        planned,
+        choice,
+        audio,
+        slots,
+    ));
     report.speeds.warnings.extend(warning);
     Ok(report)
 }

@@ -8,7 +8,7 @@ use crate::report::Conditions;
 use crate::samples::SideInfo;
 use crate::{Error, Local, machine};
 
-/// The planner's figures. The speeds are `None` unless each VM has one slot and one client, which is
+/// The planner's figures. The speeds are `None` unless each VM has one client, which is
 /// what plans are for.
 #[derive(Debug, Serialize)]
 pub struct Planned {
@@ -47,8 +47,8 @@ impl Planned {
         };
         let all = Forecast::new(&profile, &setup, &machine, load);
         let one = Forecast::new(&profile, &setup, &machine, Load { vms: 1, ..load });
-        let batched = Batched::new(&profile, &setup, &machine, load);
-        let speed = |tok_s: f64| (work.clients == 1 && setup.parallel == 1).then_some(tok_s);
+        let batched = Batched::new(&profile, &setup.with_slots(1), &machine, load);
+        let speed = |tok_s: f64| (work.clients == 1).then_some(tok_s);
         Ok(Self {
             total_tok_s: speed(all.total_tok_s),
             one_vm_tok_s: speed(one.total_tok_s),

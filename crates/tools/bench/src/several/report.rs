@@ -15,6 +15,7 @@ pub struct MultiVm {
     pub one_vm: Option<Baseline>,
     /// One VM with the slots and the clients of all.
     pub batched: Option<Baseline>,
+    pub batched_parallel: u16,
     /// How much faster the fastest server decodes than the slowest.
     pub spread: Sides<Option<f64>>,
     pub native: ThreadChoice,
@@ -41,11 +42,13 @@ impl MultiVm {
         planned: Planned,
         native: ThreadChoice,
         audio: Audio,
+        batched_parallel: u16,
     ) -> Self {
         let (samples, vms) = (&report.samples, report.conditions.workload.vms);
         Self {
             one_vm: Baseline::new(&samples.one_vm, &samples.decode.vm),
             batched: Baseline::new(&samples.batched, &samples.decode.vm),
+            batched_parallel,
             spread: report.each_tok_s.map(|speeds| spread(speeds)),
             native,
             one_server_bytes: side_infos.map(|side| side.one_server_bytes),

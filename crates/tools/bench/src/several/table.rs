@@ -14,7 +14,7 @@ impl MultiVm {
     fn totals(&self, report: &Report) -> Table {
         let (conditions, planned) = (&report.conditions, &self.planned);
         let (vms, decode) = (conditions.workload.vms, report.speeds.decode.as_ref());
-        let slots = conditions.parallel.unwrap_or(1).saturating_mul(vms);
+        let slots = self.batched_parallel;
         let head = [
             "DECODE OF ALL",
             "TOTAL",

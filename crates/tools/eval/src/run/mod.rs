@@ -101,8 +101,14 @@ async fn start_clones(
     // With the engine's kernels, an answer would otherwise depend on how many other clones were busy.
     let each = target.settings.threads() / u16::try_from(wanted).unwrap_or(u16::MAX);
     target.settings.threads.get_or_insert(each.max(1));
+    let (its_fleet, its_target) = (Arc::clone(fleet), target.clone());
+    let capacity = vmm::blocking(move || its_fleet.clone_capacity(&its_target, wanted));
+    let options = CloneOptions {
+        capacity: capacity.await.ok(),
+        ..CloneOptions::default()
+    };
     let start = async || {
-        let clone = fleet.add_clone(&target, CloneOptions::default());
+        let clone = fleet.add_clone(&target, options.clone());
         clone.ready().await.map(|()| clone)
     };
     // The first boot leaves a snapshot, which the others resume from.

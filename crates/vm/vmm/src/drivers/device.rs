@@ -23,6 +23,13 @@ pub struct GuestEnds {
     pub doorbell: UnixStream,
 }
 
+/// The host's ends of a device.
+pub struct HostEnds {
+    pub meter: File,
+    /// The socket on which the device takes prompt files.
+    pub offers: UnixStream,
+}
+
 /// A device that is about to start.
 pub struct Device<'a> {
     pub engine: &'a Engine,
@@ -57,14 +64,15 @@ impl<'a> Device<'a> {
         })
     }
 
-    /// Starts the device on the mailbox in `memory`. Also returns the device's meter.
+    /// Starts the device on the mailbox in `memory`.
     pub fn start(
         self,
         memory: File,
         group: &Arc<ProcessGroup>,
-    ) -> Result<(GuestEnds, File), Error> {
+    ) -> Result<(GuestEnds, HostEnds), Error> {
         let meter = platform::shared_memory("meter", size_of::<Meter>() as u64)?;
         let (doorbell, far_end) = UnixStream::pair()?;
+        let (offers, its_offers) = UnixStream::pair()?;
         let (its_memory, its_meter) = (memory.try_clone()?, meter.try_clone()?);
         let command = crate::worker::command(self.engine, |command| {
             for path in (self.files.iter()).flat_map(|file| file.pack.iter().chain([&file.path])) {
@@ -95,9 +103,10 @@ impl<'a> Device<'a> {
                 control: self.control.map(|end| command.inherit(end.into())),
                 resumes: self.resumes,
                 scheduler: self.scheduler.map(|end| command.inherit(end.into())),
+                offers: command.inherit(its_offers.into()),
             }
         })?;
         group.spawn(log::DEVICE, command)?;
-        Ok((GuestEnds { memory, doorbell }, meter))
+        Ok((GuestEnds { memory, doorbell }, HostEnds { meter, offers }))
     }
 }

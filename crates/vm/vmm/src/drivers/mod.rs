@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use files::At;
 use home::{DriverKind, Home, Settings};
 use parking_lot::Mutex;
+use prompts::Content;
 use tempfile::NamedTempFile;
 
 use crate::launch::Launch;
@@ -53,6 +54,8 @@ pub struct SaveOptions {
     pub limit: u64,
     /// Whether the guest runs again afterwards.
     pub resumes: bool,
+    /// What each of the server's slots holds.
+    pub slots: Vec<Content>,
 }
 
 #[derive(Debug)]

@@ -16,7 +16,7 @@ use crate::gpu::{Effort, Hardware};
 use crate::launch::Launch;
 use crate::placement::Placement;
 use crate::process::{ProcessGroup, Stop};
-use crate::{BootInfo, Error, arguments, weights};
+use crate::{BootInfo, Error, SlotPort, arguments, origin, weights};
 
 pub(crate) struct Process;
 
@@ -31,18 +31,21 @@ impl Driver for Process {
         let kernels = placement.kernels(launch.settings);
         let files = weights::attachments(launch, placement.uses_cpu().then_some(kernels))?;
         placement.explain(launch, kernels);
-        let (socket, meter) = Device::new(launch, placement.gpu(), kernels, files)?
+        let (socket, ends) = Device::new(launch, placement.gpu(), kernels, files)?
             .start(mailbox()?, launch.group)?;
         let mut command = server_command(launch)?;
         let names: Vec<_> = arguments::files(launch).map(|(name, _)| name).collect();
         command.args(arguments::for_device(launch, &placement));
         connect_driver(&mut command, socket, &names)?;
         launch.group.spawn("server", command)?;
-        Ok(BootInfo {
-            meter: Some(meter),
+        let mut info = BootInfo {
+            meter: Some(ends.meter),
+            slot_port: SlotPort::new(Some(ends.offers)),
             kernels,
             ..launch.boot_info()
-        })
+        };
+        info.origin = Some(origin::of(launch, &placement, &info)?);
+        Ok(info)
     }
 }
 

@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use engine::CacheKey;
 use home::{Home, Target, pins};
 use models::Model;
+use plan::Capacity;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::Gpu;
 use crate::{Accel, Error};
 
+const CTX: &str = "--ctx";
+const PARALLEL: &str = "--parallel";
 const MODEL_HASH: &str = "the model's SHA-256";
 const MODEL_STAMP: &str = "the stamp of the model's files";
 
@@ -36,8 +39,7 @@ impl Conditions {
             ("--driver", settings.driver.to_string()),
             ("--kernels", settings.kernels.to_string()),
             ("--arch", settings.arch().to_string()),
-            ("--ctx", shown(settings.ctx)),
-            ("--parallel", settings.parallel().to_string()),
+            (CTX, shown(settings.ctx)),
             (
                 "--kernel",
                 shown(settings.kernel.as_ref().map(|it| it.display())),
@@ -46,7 +48,27 @@ impl Conditions {
             ("--device-memory", shown(settings.device_memory)),
             ("what follows --", format!("{:?}", settings.flags)),
         ];
-        Ok(Self(all.map(|(name, value)| (name.into(), value)).into()))
+        let conditions = Self(all.map(|(name, value)| (name.into(), value)).into());
+        // Unless a number of slots is given, a guest resumes with those that it has.
+        Ok(settings
+            .parallel
+            .into_iter()
+            .fold(conditions, Self::with_slots))
+    }
+
+    pub(crate) fn with_slots(mut self, slots: u16) -> Self {
+        self.0.insert(PARALLEL.into(), slots.to_string());
+        self
+    }
+
+    /// The capacity of a guest whose snapshot records no other.
+    pub(crate) fn capacity(&self, trained: Option<u64>) -> Capacity {
+        let default = Capacity::stored_default().within(trained);
+        let text = |name| self.0.get(name).map_or("", String::as_str);
+        Capacity {
+            ctx: text(CTX).parse().unwrap_or(default.ctx),
+            parallel: text(PARALLEL).parse().unwrap_or(default.parallel),
+        }
     }
 
     pub(crate) fn with_gpu(mut self, gpu: Option<&Gpu>) -> Self {

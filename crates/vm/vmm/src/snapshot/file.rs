@@ -13,6 +13,8 @@ use std::time::SystemTime;
 use control::Kernels;
 use files::{At, Format};
 use home::{Record, Target};
+use plan::Capacity;
+use prompts::{Content, Prompt, Tenant};
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -80,6 +82,27 @@ pub struct Manifest {
 pub struct SavedState {
     pub conditions: Conditions,
     pub guest: VirtualHardware,
+    /// What each of the server's slots holds. `None` if that was not recorded.
+    pub slots: Option<Vec<Content>>,
+}
+
+impl SavedState {
+    /// The guest's capacity, whatever today's defaults are. The model was `trained` for that context.
+    pub fn capacity(&self, trained: Option<u64>) -> Capacity {
+        (self.guest.capacity).unwrap_or_else(|| self.conditions.capacity(trained))
+    }
+
+    /// What each slot holds. Prompts whose tenants were not recorded serve only a home that has no keys.
+    pub fn slots(&self, capacity: Capacity) -> Vec<Content> {
+        let unrecorded = Content::Prompt(Prompt::unknown(Tenant::keyless()));
+        let count = capacity.parallel.into();
+        let mut slots = self
+            .slots
+            .clone()
+            .unwrap_or_else(|| vec![unrecorded; count]);
+        slots.resize(count, Content::Unusable);
+        slots
+    }
 }
 
 /// The virtual hardware. A saved guest runs only on the same hardware.
@@ -93,6 +116,8 @@ pub struct VirtualHardware {
     /// The kernels that computed the KV cache. The guest resumes on the same kernels.
     #[serde(default = "Kernels::stored_default")]
     pub kernels: Kernels,
+    /// `None` for a guest that has its conditions' capacity, and whose driver cannot save a slot.
+    pub capacity: Option<Capacity>,
 }
 
 impl Manifest {

@@ -1,10 +1,15 @@
 //! `key`.
 
-use anyhow::Result;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use api::Client;
 use clap::{Args, Subcommand};
+use fleet::Fleet;
 use home::{Config, Home, Settings};
-use keys::{Key, KeyStore, Name, Permissions, RateLimit};
+use keys::{Key, KeyStore, Keyring, Name, Permissions, RateLimit};
 use serde::Serialize;
+use vmm::blocking;
 
 use crate::output::{self, OutputFormat, or_dash};
 use crate::settings::{OrNone, or_none};
@@ -75,7 +80,33 @@ fn full_name(home: &Home, target: &str) -> String {
     })
 }
 
-pub fn run(home: &Home, command: Command) -> Result<()> {
+pub async fn run(home: Home, command: Command) -> Result<()> {
+    let (revokes, its_home) = (matches!(command, Command::Rm { .. }), home.clone());
+    blocking(move || change(&its_home, command)).await?;
+    if revokes {
+        let dropped = drop_revoked_prompts(home).await;
+        dropped.map_err(|cause| {
+            anyhow!("the key is revoked, but its cached prompts remain: {cause}")
+        })?;
+    }
+    Ok(())
+}
+
+/// Drops them through the gateway if that is running, as it has some in memory.
+async fn drop_revoked_prompts(home: Home) -> Result<()> {
+    if let Some(client) = Client::if_running(&home).await? {
+        return Ok(client.drop_revoked_prompts().await?);
+    }
+    blocking(move || {
+        let keyring = Keyring::open(&home.dir)?;
+        let fleet = Fleet::private(home, Config::default());
+        fleet.watch_revocations(Arc::new(keyring));
+        Ok(fleet.drop_revoked_prompts()?)
+    })
+    .await
+}
+
+fn change(home: &Home, command: Command) -> Result<()> {
     let store = KeyStore::new(&home.dir);
     match command {
         Command::Add(args) => add(home, &store, args),

@@ -27,7 +27,7 @@ pub enum Command {
 
 pub async fn run(home: Home, command: Command) -> Result<()> {
     match command {
-        Command::Key(command) => blocking(move || key::run(&home, command)).await,
+        Command::Key(command) => key::run(home, command).await,
         Command::Usage(args) => blocking(move || usage::run(&home, *args)).await,
         Command::Mcp { verbose } => stdio::serve(home, verbose).await,
     }

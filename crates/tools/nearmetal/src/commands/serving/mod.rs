@@ -21,7 +21,7 @@ pub enum Command {
     Serve(serve::Serve),
     /// List the gateway's VMs
     Ps(OutputFormat),
-    /// Stop a VM, or forget the state of a suspended one; the next request starts it again
+    /// Stop a VM, and forget its suspended state and its cached prompts; the next request starts it again
     Stop { target: String },
     /// Print what a VM's processes have logged
     Logs {

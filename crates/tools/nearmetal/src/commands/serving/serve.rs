@@ -12,6 +12,7 @@ use serde_json::json;
 use vmm::blocking;
 
 use crate::settings::SettingsArgs;
+use crate::signals::Signals;
 
 #[derive(Debug, Args)]
 pub struct Serve {
@@ -25,7 +26,22 @@ pub struct Serve {
     pub settings: SettingsArgs,
 }
 
+/// Serves until a signal, and then saves the cached prompts. A second signal cuts that short.
 pub async fn serve(home: Home, args: Serve) -> Result<()> {
+    let mut signals = Signals::listen()?;
+    let gateway = tokio::select! {
+        gateway = start(home, args) => gateway?,
+        _ = signals.next() => return Ok(()),
+    };
+    signals.next().await;
+    tokio::select! {
+        () = gateway.close() => {}
+        _ = signals.next() => {}
+    }
+    Ok(())
+}
+
+async fn start(home: Home, args: Serve) -> Result<Gateway> {
     let settings: Settings = args.settings.try_into()?;
     let mut config = Config::load(&home)?;
     config.listen = args.listen.unwrap_or(config.listen);
@@ -49,7 +65,7 @@ pub async fn serve(home: Home, args: Serve) -> Result<()> {
             models::DEFAULT_MODEL
         ),
     }
-    std::future::pending().await
+    Ok(gateway)
 }
 
 /// Builds and downloads whatever the targets lack.

@@ -52,12 +52,15 @@ pub struct Bench {
     /// Decode with this many tokens in the context, such as 4000 or 8k
     #[arg(long, default_value = "0", value_name = "N", value_parser = length, help_heading = "Workload")]
     pub depth: u32,
-    /// Streams that decode at once [default: --parallel]
+    /// Streams that decode at once [default: --parallel if that is given, or else 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256), help_heading = "Workload")]
     pub clients: Option<u16>,
     /// Run this many VMs at once, beside as many native servers, one VM alone and an audio thread
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(1..=64), conflicts_with = "url", help_heading = "Workload")]
     pub vms: u16,
+    /// Also have this many clients take turns, each with its own system prompt of --prompt-tokens, before and after a restart
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256), conflicts_with_all = ["url", "vms"], help_heading = "Workload")]
+    pub agents: Option<u16>,
     /// Sample at this temperature, with a fixed seed
     #[arg(long, default_value = "0.8", value_name = "T", value_parser = temperature, help_heading = "Workload")]
     pub temperature: f64,
@@ -149,12 +152,18 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
             "--vms runs two more VMs than it names, and macOS runs only two macOS guests; use --driver qemu"
         ));
     }
+    if args.agents.is_some() && args.prompt_tokens == 0 {
+        bail!(usage_error(
+            "--agents needs a system prompt; give its length with --prompt-tokens"
+        ));
+    }
     let workload = Workload {
         rounds: args.rounds,
         tokens: args.tokens,
         prompt_tokens: args.prompt_tokens,
         depth: args.depth,
-        clients: args.clients.unwrap_or(settings.parallel()),
+        clients: args.clients.or(settings.parallel).unwrap_or(1),
+        agents: args.agents.unwrap_or(0),
         vms: args.vms,
         schema: args.schema,
         temperature: args.temperature,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use home::Target;
+use prompts::Content;
 use wire::boot::Wake;
 use zerocopy::IntoBytes;
 
@@ -52,7 +53,7 @@ impl Guest for QemuGuest {
             }
             std::thread::sleep(IDLE_POLL);
         }
-        let mut state = self.write_state(&mut draft);
+        let mut state = self.write_state(&mut draft, options.slots);
         if options.resumes {
             state = state.and_then(|state| self.resume().map(|()| state));
         }
@@ -70,7 +71,11 @@ impl QemuGuest {
     /// Writes the state, and leaves the guest paused. `None` if the guest was in the middle of an
     /// exchange with its device. The draft keeps its own errors, so after an error from here the guest
     /// cannot go on.
-    fn write_state(&mut self, draft: &mut Draft) -> Result<Option<SavedState>, Error> {
+    fn write_state(
+        &mut self,
+        draft: &mut Draft,
+        slots: Vec<Content>,
+    ) -> Result<Option<SavedState>, Error> {
         self.monitor.pause()?;
         let frames = draft.part(Part::Device, |out| {
             copy_frames(&self.device, self.max_device_bytes, out)
@@ -86,6 +91,7 @@ impl QemuGuest {
         Ok(Some(SavedState {
             conditions: self.conditions.clone(),
             guest: self.hardware.clone(),
+            slots: Some(slots),
         }))
     }
 

@@ -2,6 +2,8 @@
 
 use engine::Arch;
 use home::host_memory;
+use models::gguf::Header;
+use plan::Setup;
 
 use crate::launch::Launch;
 use crate::{MEDIA_BYTES, text_budget};
@@ -15,6 +17,24 @@ pub const SHARED: u64 = 32 * MIB;
 /// The guest size that is allowed on any host.
 const ALWAYS_ALLOWED: u64 = 416 * MIB;
 
+/// Whether a guest of the `given` size, or else of one that the host allows, has room for `setup`.
+pub fn has_room(header: &Header, setup: &Setup, given: Option<u64>, host: u64) -> bool {
+    needed(header, setup, false) <= given.unwrap_or(most(host))
+}
+
+fn needed(header: &Header, setup: &Setup, has_media: bool) -> u64 {
+    let allowance = plan::RequestLimits {
+        text_bytes: text_budget(setup.ctx, setup.parallel),
+        media_bytes: if has_media { MEDIA_BYTES } else { 0 },
+    };
+    plan::guest_bytes(header, setup, allowance)
+}
+
+/// The largest default guest. A header is untrusted, so it cannot ask for more than a part of the host.
+fn most(host: u64) -> u64 {
+    (host / 4).max(ALWAYS_ALLOWED)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryLayout {
     pub private: u64,
@@ -22,15 +42,8 @@ pub struct MemoryLayout {
 
 impl MemoryLayout {
     pub fn for_launch(launch: &Launch<'_>) -> Self {
-        // A header is untrusted, so it cannot ask for more than a part of the host.
-        let most = (host_memory() / 4).max(ALWAYS_ALLOWED);
-        let setup = launch.setup();
         let has_media = launch.model.projector.is_some();
-        let allowance = plan::RequestLimits {
-            text_bytes: text_budget(setup.ctx, setup.parallel),
-            media_bytes: if has_media { MEDIA_BYTES } else { 0 },
-        };
-        let needed = || plan::guest_bytes(launch.header, &setup, allowance).min(most);
+        let needed = || needed(launch.header, &launch.setup(), has_media).min(most(host_memory()));
         Self::of(launch.settings.guest_memory.unwrap_or_else(needed))
     }
 

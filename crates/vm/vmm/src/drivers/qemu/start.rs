@@ -20,12 +20,12 @@ use super::guest::{self, QemuGuest};
 use super::memory::{MemoryLayout, SHARED};
 use super::monitor::{Monitor, with_timeout};
 use crate::drivers::GuestSlot;
-use crate::drivers::device::Device;
+use crate::drivers::device::{Device, HostEnds};
 use crate::launch::Launch;
 use crate::placement::Placement;
 use crate::process::ProcessGroup;
 use crate::snapshot::{Conditions, Part, Snapshot, VirtualHardware, pages};
-use crate::{BootInfo, Error, accel, arguments, weights};
+use crate::{BootInfo, Error, SlotPort, accel, arguments, origin, weights};
 
 pub struct Starter<'a> {
     launch: &'a Launch<'a>,
@@ -41,7 +41,7 @@ struct Spawned {
     hardware: VirtualHardware,
     private: File,
     shared: File,
-    meter: File,
+    ends: HostEnds,
     link: UnixStream,
     wake: UnixStream,
     monitor: UnixStream,
@@ -91,6 +91,7 @@ impl<'a> Starter<'a> {
                 private_bytes: self.memory.private,
                 is_packed: self.placement.uses_cpu(),
                 kernels: self.placement.kernels(self.launch.settings),
+                capacity: Some(self.launch.options.capacity),
             };
             let spawned = self.spawn(hardware, shared_memory("mailbox", SHARED)?, Some(image))?;
             await_greeting(&spawned.link, group, deadline)?;
@@ -148,7 +149,7 @@ impl<'a> Starter<'a> {
         let files = weights::attachments(launch, hardware.is_packed.then_some(kernels))?;
         self.placement.explain(launch, kernels);
         let (device, control) = UnixStream::pair()?;
-        let (socket, meter) = Device {
+        let (socket, ends) = Device {
             control: Some(control),
             resumes: image.is_none(),
             ..Device::new(launch, self.placement.gpu(), kernels, files)?
@@ -181,7 +182,7 @@ impl<'a> Starter<'a> {
             hardware,
             private,
             shared,
-            meter,
+            ends,
             link: link.0,
             wake: with_timeout(wake.0)?,
             monitor: monitor.0,
@@ -190,8 +191,22 @@ impl<'a> Starter<'a> {
     }
 
     fn finish(&self, spawned: Spawned, snapshot: Option<&Snapshot>) -> Result<BootInfo, Error> {
-        let (accel, kernels) = (spawned.hardware.accel, spawned.hardware.kernels.resolved());
-        let guest_memory = Some(spawned.hardware.private_bytes + SHARED);
+        let mut info = BootInfo {
+            accel: spawned.hardware.accel,
+            kernels: spawned.hardware.kernels.resolved(),
+            guest_memory: Some(spawned.hardware.private_bytes + SHARED),
+            meter: Some(spawned.ends.meter),
+            is_resumed: snapshot.is_some(),
+            ..self.launch.boot_info()
+        };
+        if let Some(saved) = snapshot.and_then(|it| it.manifest.state.as_ref()) {
+            info.capacity = saved.capacity(self.launch.header.context_length());
+            info.slots = saved.slots(info.capacity);
+        }
+        if spawned.hardware.capacity.is_some() {
+            info.origin = Some(origin::of(self.launch, &self.placement, &info)?);
+            info.slot_port = SlotPort::new(Some(spawned.ends.offers));
+        }
         let gpu = self.placement.gpu();
         let quota = self.launch.settings.host_quota(gpu.is_some());
         let mut guest = QemuGuest {
@@ -201,7 +216,11 @@ impl<'a> Starter<'a> {
             // The rest is for its graphs, and the commands around its pages.
             max_device_bytes: quota + gpu.map_or(0, |gpu| gpu.info.free_bytes) + (1 << 30),
             hardware: spawned.hardware,
-            conditions: self.conditions.clone().with_cpu(accel),
+            conditions: self
+                .conditions
+                .clone()
+                .with_cpu(info.accel)
+                .with_slots(info.capacity.parallel),
             private: spawned.private,
             shared: spawned.shared,
             monitor: Monitor::new(spawned.monitor)?,
@@ -214,14 +233,7 @@ impl<'a> Starter<'a> {
         }
         relay_http(spawned.link, self.launch)?;
         *self.slot.lock() = Some(Box::new(guest));
-        Ok(BootInfo {
-            accel,
-            guest_memory,
-            meter: Some(spawned.meter),
-            kernels,
-            is_resumed: snapshot.is_some(),
-            ..self.launch.boot_info()
-        })
+        Ok(info)
     }
 }
 

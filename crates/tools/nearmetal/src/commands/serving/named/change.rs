@@ -57,7 +57,7 @@ pub async fn set(home: Home, change: VmArgs) -> Result<String> {
     }
     let outcome = execute(home, &name, VmCommand::Set { record }).await?;
     Ok(match outcome.running {
-        true => format!("Changed {name}; it is serving, without the prompts that it had cached"),
+        true => format!("Changed {name}; it is serving"),
         false => format!("Changed {name}"),
     })
 }

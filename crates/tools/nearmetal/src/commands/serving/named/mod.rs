@@ -133,7 +133,14 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
             let cloned = format!("Cloned {} as {new}", from.name);
             let (tag, cold) = (from.tag, state.cold);
             let command = VmCommand::Clone { tag, to: new, cold };
-            cloned + &describe(&execute(home, &from.name, command).await?)
+            let outcome = execute(home, &from.name, command).await?;
+            let prompts = match outcome.state {
+                true => {
+                    ". The prompts in it are copied too, and each still serves only the key that sent it; --cold leaves them out"
+                }
+                false => "",
+            };
+            cloned + &describe(&outcome) + prompts
         }
     };
     tracing::info!("{message}");

@@ -82,3 +82,10 @@ fn milliseconds(text: &str) -> Result<f64, &'static str> {
         "it must be a time with its unit, such as 1.2ms or 500us",
     ))
 }
+
+impl MachineArgs {
+    /// Whether the plan is for this host and its memory.
+    pub fn is_this_host(&self) -> bool {
+        self.hardware.is_none() && self.bandwidth.is_none() && self.memory.is_none()
+    }
+}

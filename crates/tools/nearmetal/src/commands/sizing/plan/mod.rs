@@ -4,13 +4,14 @@ mod args;
 mod text;
 
 use anyhow::{Context, Result};
-use home::{Home, Settings};
-use models::Model;
+use home::{Config, Home, Settings};
+use models::{Model, Task};
 use plan::{
-    Alternative, Batched, DriverKind, Forecast, HostMemory, Load, Machine, ModelProfile, Processor,
-    Setup, Source, SpeedCheck,
+    Alternative, Batched, Capacity, DriverKind, Forecast, HostMemory, Load, Machine, ModelProfile,
+    Processor, Setup, Source, SpeedCheck,
 };
 use serde::Serialize;
+use vmm::{Footprint, Footprints, ModelSize};
 
 pub use args::Args;
 
@@ -35,6 +36,11 @@ struct Report {
     driver: DriverKind,
     ctx: u32,
     parallel: u16,
+    /// Why the context and the slots are what they are.
+    #[serde(skip)]
+    footprint: Footprint,
+    /// The most memory that cached prompts would take, besides `host_bytes`.
+    prompt_cache_bytes: u64,
     #[serde(flatten)]
     load: Load,
     machine: Machine,
@@ -56,22 +62,53 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         Some((model, header)) => ModelProfile::new(model, header),
         None => ModelProfile::of_size(args.model_size.unwrap_or(USUAL_MODEL_BYTES)),
     };
-    let mut setup = settings.setup(header.as_ref());
+    let least = settings.setup(header.as_ref(), Capacity::LEAST);
+    let machine = machine(home, &args.machine, &settings, &least)?;
+    let size = ModelSize {
+        profile: &profile,
+        header: header.as_ref(),
+        generates: model.as_ref().is_none_or(|it| it.task == Task::Generation),
+    };
+    // `memory_limit` is for this host, and not for one that the flags describe.
+    let limit = args
+        .machine
+        .is_this_host()
+        .then(|| Config::load(home))
+        .transpose()?;
+    let free = machine.memory.map(HostMemory::free).into_iter();
+    let free = free
+        .chain(limit.and_then(|config| config.memory_limit))
+        .min();
+    let total = machine.memory.map_or(u64::MAX, |it| it.total_bytes);
+    let gpu = machine.gpu_bytes().map(|bytes| bytes / u64::from(args.vms));
+    let footprint = Footprints::new(size, &settings, gpu, total)
+        .share(free.unwrap_or(u64::MAX), args.vms.into());
+    let mut setup = settings.setup(header.as_ref(), footprint.capacity);
     let (vms, depth, ctx) = (args.vms, args.depth, setup.ctx);
     if depth > ctx {
         let cause = format!("--depth {depth} is past the context of {ctx} tokens; raise --ctx");
         return Err(usage_error(cause).into());
     }
-    let machine = machine(home, &args.machine, &settings, &setup)?;
     // Metal reads the weights as the file has them.
     setup.repacks &= args.machine.hardware.is_none() || machine.processor != Processor::Unified;
 
     let load = Load { vms, depth };
     let plan = Forecast::new(&profile, &setup, &machine, load);
     let full = Forecast::new(&profile, &setup, &machine, Load { vms, depth: ctx });
+    // Cached prompts give way to VMs, and have half of what those leave.
+    let left = free.map_or(u64::MAX, |free| {
+        free.saturating_sub(plan.memory.host_bytes) / 2
+    });
     let report = Report {
+        prompt_cache_bytes: settings.prompt_cache().saturating_mul(vms.into()).min(left),
+        footprint,
         full_context_tok_s: full.decode_tok_s,
-        batched: Batched::new(&profile, &setup, &machine, load),
+        batched: Batched::new(
+            &profile,
+            &setup.with_slots(settings.parallel.unwrap_or(1)),
+            &machine,
+            load,
+        ),
         quantizations: match model {
             Some(_) => Alternative::all(&profile, &setup, &machine, load),
             None => Vec::new(),

@@ -85,7 +85,7 @@ fn answer(report: &Report) -> String {
 
 fn memory(report: &Report) -> Vec<[String; 3]> {
     let (memory, vms) = (&report.plan.memory, report.load.vms);
-    let cache = format!("--ctx {} --parallel {}", report.ctx, report.parallel);
+    let cache = report.footprint.to_string();
     let all = match vms {
         1 => String::new(),
         _ => format!("{vms} VMs, "),
@@ -101,6 +101,11 @@ fn memory(report: &Report) -> Vec<[String; 3]> {
         ("compute buffers", memory.compute_bytes, String::new()),
         ("guest and programs", memory.guest_bytes, String::new()),
         ("on the host", memory.host_bytes, host_note),
+        (
+            "prompt cache",
+            report.prompt_cache_bytes,
+            "at most, besides that; it gives way to VMs".into(),
+        ),
         ("on the GPU", memory.gpu_bytes.unwrap_or(0), gpu_note),
     ];
     let rows = rows.into_iter().filter(|&(_, bytes, _)| bytes > 0);
