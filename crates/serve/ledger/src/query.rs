@@ -108,6 +108,8 @@ pub struct Figures {
     /// The median duration of answered requests. An unstreamed answer may have no other time.
     pub duration_p50_ms: Option<f64>,
     pub duration_p95_ms: Option<f64>,
+    /// The share of the input that was cached.
+    pub hit_rate: Option<f64>,
 }
 
 fn as_fields<S: Serializer>(names: &[(By, Arc<str>)], out: S) -> Result<S::Ok, S::Error> {

@@ -197,7 +197,13 @@ impl Accumulator {
     fn finish(&mut self) -> Figures {
         let [first_token_p50_ms, first_token_p95_ms] = take_percentiles(&mut self.first_tokens_us);
         let [duration_p50_ms, duration_p95_ms] = take_percentiles(&mut self.durations_us);
+        let Figures {
+            input_tokens,
+            cached_tokens,
+            ..
+        } = self.figures;
         Figures {
+            hit_rate: (input_tokens > 0).then(|| cached_tokens as f64 / input_tokens as f64),
             first_token_p50_ms,
             first_token_p95_ms,
             duration_p50_ms,

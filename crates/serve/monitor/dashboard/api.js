@@ -39,6 +39,7 @@
  * @property {number} input_tokens
  * @property {number} output_tokens
  * @property {?number} device_seconds
+ * @property {?number} hit_rate
  * @property {?number} first_token_p50_ms
  * @property {?number} first_token_p95_ms
  *

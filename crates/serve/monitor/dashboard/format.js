@@ -11,6 +11,7 @@ const measured = (format) => (value) =>
   value === null || value === undefined ? NONE : format(value);
 
 export const count = measured(whole.format);
+export const percent = measured((share) => `${count(share * 100)}%`);
 export const speed = measured((tokens) => rounded.format(Math.round(tokens * 10) / 10));
 export const gigabytes = measured((bytes) => rounded.format(Math.round(bytes / 1e7) / 100));
 export const memory = measured((bytes) => `${count(bytes / 2 ** 20)} MiB`);

@@ -61,6 +61,7 @@ function showUsage({ groups, more, total }, name) {
     ["Tokens", (of) => make("div", "share", bar(of.input_tokens), bar(of.output_tokens))],
     ["Requests", (group) => format.count(group.requests), "number"],
     ["Input", (group) => format.count(group.input_tokens), "number"],
+    ["Hit rate", (group) => format.percent(group.hit_rate), "number"],
     ["Output", (group) => format.count(group.output_tokens), "number"],
     ["Device", (group) => format.seconds(group.device_seconds), "number"],
     ["First p50", (group) => format.time(group.first_token_p50_ms), "number"],

@@ -30,6 +30,7 @@ pub struct Requests {
     ended: CounterVec,
     input: CounterVec,
     cached: CounterVec,
+    hit_rate: GaugeVec,
     output: CounterVec,
     device: CounterVec,
     first_token: HistogramVec,
@@ -49,6 +50,11 @@ impl Requests {
             cached: set.counter(
                 "cached_tokens_total",
                 "Tokens of prompts that were already in the cache.",
+                labels,
+            ),
+            hit_rate: set.gauge(
+                "cache_hit_ratio",
+                "The share of the tokens of prompts that were cached.",
                 labels,
             ),
             output: set.counter("output_tokens_total", "Tokens of answers.", labels),
@@ -82,6 +88,11 @@ impl Requests {
             (&self.output, record.output_tokens),
         ] {
             counter.with_label_values(labels).inc_by(tokens as f64);
+        }
+        let [input, cached] =
+            [&self.input, &self.cached].map(|it| it.with_label_values(labels).get());
+        if input > 0.0 {
+            self.hit_rate.with_label_values(labels).set(cached / input);
         }
         if let Some(time) = record.device {
             let device = self.device.with_label_values(labels);
@@ -161,6 +172,11 @@ impl MetricSet {
             "Weights that the host has taken back, and must read from the disk again.",
             &["vm"],
         );
+        let prompts = self.gauge(
+            "vm_prompt_cache_bytes",
+            "The prompts that are cached outside the slots.",
+            &["vm"],
+        );
         for vm in vms {
             let name = &[vm.name.as_str()];
             state
@@ -168,6 +184,9 @@ impl MetricSet {
                 .set(1.0);
             active.with_label_values(name).add(vm.active as f64);
             queued.with_label_values(name).add(vm.queued as f64);
+            prompts
+                .with_label_values(name)
+                .set(vm.prompt_cache_bytes as f64);
             paged_out
                 .with_label_values(name)
                 .add(vm.paged_out_bytes as f64);

@@ -11,12 +11,13 @@ use serde::Serialize;
 use serde_json::json;
 use terminal::{align, one_line};
 
-const FIGURES: [&str; 9] = [
+const FIGURES: [&str; 10] = [
     "REQUESTS",
     "ERRORS",
     "INPUT",
     "CACHED",
     "OUTPUT",
+    "HIT RATE",
     "DEVICE",
     "FIRST P50",
     "FIRST P95",
@@ -108,7 +109,8 @@ fn cells<'a>(
         of.cached_tokens,
         of.output_tokens,
     ];
-    let times = [
+    let measured = [
+        of.hit_rate.map(|share| format!("{:.0}%", share * 100.0)),
         of.device_seconds.map(|time| format!("{time:.1} s")),
         of.first_token_p50_ms.map(|time| format!("{time:.0} ms")),
         of.first_token_p95_ms.map(|time| format!("{time:.0} ms")),
@@ -116,7 +118,7 @@ fn cells<'a>(
     ];
     names
         .chain(counts.map(|count| thousands(count).into()))
-        .chain(times.map(|time| time.map_or("-".into(), Cow::from)))
+        .chain(measured.map(|figure| figure.map_or("-".into(), Cow::from)))
         .chain(saving.map(|saving| Money(saving.cloud_cost).to_string().into()))
         .collect()
 }
