@@ -143,9 +143,9 @@ class Server:
             yield lines
 
     @contextlib.contextmanager
-    def meanwhile(self, body):
+    def meanwhile(self, body, headers=None):
         """Sends a completion request, and hangs up without reading the answer."""
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
         with contextlib.closing(connection):
-            connection.request("POST", "/v1/completions", json.dumps(body))
+            connection.request("POST", "/v1/completions", json.dumps(body), headers or {})
             yield

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from clients import add_key, bearer
 from harness import BINARY, ENGINE, MODEL, NAME, Home, is_alive, wait_until
 
 PROMPT = "The quick brown fox jumps over the lazy dog. " * 12 + "Then"
@@ -156,6 +157,38 @@ def forget_kernels(value):
             value.pop(key, None)
         for inner in value.values():
             forget_kernels(inner)
+
+
+def forget_slots(index, _):
+    """The first release had one slot of 4,096 tokens by default, and stored nothing about it."""
+    state, settings = index["manifest"]["state"], index["manifest"]["record"]["settings"]
+    del (
+        state["slots"],
+        state["guest"]["capacity"],
+        settings["most_capacity"],
+        settings["prompt_cache"],
+    )
+    state["conditions"]["--ctx"] = "the default"
+    settings["ctx"] = settings["parallel"] = None
+
+
+def test_a_snapshot_that_names_no_slots_keeps_its_size_and_serves_no_key(home):
+    home.run("vm", "create", "old", "--model", MODEL, "--ctx", "4096", "--parallel", "1")
+    with home.serve("old") as server:
+        then, _ = continuation(server, "old")
+        home.run("vm", "snapshot", "old", "t")
+        rewrite(home.path / "vms/old/snapshots/t.snapshot", forget_slots)
+        for name in ("keyless", "keyed"):
+            home.run("vm", "clone", "old@t", name)
+        home.run("vm", "clone", "old@t", "cold", "--cold")
+        assert continuation(server, "keyless") == (then, 1)
+        server.http.headers.update(bearer(add_key(home, "b")))
+        assert continuation(server, "keyed")[1] > 100
+        assert continuation(server, "keyed") == (then, 1)
+        assert server.http.get("/v1/models/cold").json()["context_length"] == 4096
+        assert [row(home, "keyed")[it] for it in ("resumed", "ctx", "parallel")] == [True, 4096, 1]
+        home.run("vm", "set", "cold", "--reset")
+        assert server.http.get("/v1/models/cold").json()["context_length"] == 8192
 
 
 def test_a_snapshot_that_names_no_kernels_keeps_the_engines_until_it_is_moved(home, expected):

@@ -47,6 +47,8 @@ pub enum Action {
     Allocate,
     MapFile,
     Query,
+    StorePrompt,
+    LoadPrompt,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -75,7 +77,19 @@ impl CaseStep {
     pub fn action(&self) -> Action {
         use Action::*;
         let all = [
-            Define, Run, Write, Fill, Copy, Read, Free, SetUsage, Allocate, MapFile, Query,
+            Define,
+            Run,
+            Write,
+            Fill,
+            Copy,
+            Read,
+            Free,
+            SetUsage,
+            Allocate,
+            MapFile,
+            Query,
+            StorePrompt,
+            LoadPrompt,
         ];
         all[self.action as usize % all.len()]
     }

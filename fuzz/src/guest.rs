@@ -5,13 +5,15 @@
 //! some node's result must be as it was, since the checks on indices rest on that.
 
 use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
 
-use control::{DeviceConfig, Kernels};
+use control::{DeviceConfig, Kernels, Offer};
 use device::{Error, Session};
 use ggml_sys::{FLAG_COMPUTE, Op};
 use wire::message::{
-    Address, AllocSize, Allocate, CopyBytes, Define, Fill, Fixed, Free, Handle, MapFile, Optimize,
-    Read, Request, Run, SetUsage, SupportsOp, Tensor, Write,
+    Address, AllocSize, Allocate, CopyBytes, Define, Fill, Fixed, Free, Handle, LoadPrompt,
+    MapFile, OpenPrompt, Optimize, Read, Request, Run, SetUsage, StorePrompt, SupportsOp, Tensor,
+    Write,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -30,6 +32,7 @@ const FILL_BYTE: u64 = 0x2d;
 
 pub struct Guest {
     session: Session,
+    offers: UnixStream,
     request: Request,
     file: Handle,
     /// The sizes of the present case's buffers.
@@ -47,8 +50,12 @@ impl Guest {
             memory_quota: QUOTA,
             gpu: None,
         };
+        let mut session = Session::new(&config, None).unwrap();
+        let (offers, its_offers) = UnixStream::pair().unwrap();
+        session.take_offers(its_offers);
         Self {
-            session: Session::new(&config, None).unwrap(),
+            session,
+            offers,
             request: Request::default(),
             file: Handle::NONE,
             buffers: BTreeMap::new(),
@@ -158,6 +165,24 @@ impl Guest {
         }
     }
 
+    /// Has the host offer a prompt file of zeros, and opens it.
+    fn open_prompt(&mut self, writes: bool) -> Result<(), Error> {
+        let offer = Offer {
+            file: tempfile::tempfile().unwrap(),
+            bytes: 64 << 10,
+            writes,
+        };
+        offer.file.set_len(offer.bytes).unwrap();
+        offer.send(&self.offers).unwrap();
+        self.send(
+            OpenPrompt {
+                writes: writes.into(),
+            },
+            &[],
+        )
+        .map(drop)
+    }
+
     fn take(&mut self, step: &CaseStep, entries: &[Entry]) -> Result<(), Error> {
         let tensors: Vec<_> = entries.iter().map(|entry| entry.tensor).collect();
         let [subject, other] =
@@ -190,6 +215,28 @@ impl Guest {
                 },
                 &[],
             ),
+            Action::StorePrompt => {
+                self.open_prompt(true)?;
+                self.send(
+                    StorePrompt {
+                        from: to,
+                        offset: step.other.into(),
+                        size,
+                    },
+                    &[],
+                )
+            }
+            Action::LoadPrompt => {
+                self.open_prompt(false)?;
+                self.send(
+                    LoadPrompt {
+                        to,
+                        offset: step.other.into(),
+                        size,
+                    },
+                    &[],
+                )
+            }
             Action::Read => self.send(Read { from: to, size }, &[]),
             Action::Free => self.send(Free { buffer }, &[]),
             Action::SetUsage => self.send(

@@ -55,3 +55,20 @@ fn only_a_team_that_needs_every_cpu_is_pinned() {
     platform::pin_thread(0, 1);
     assert_eq!(cpus(), all);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn only_the_pages_that_were_written_are_touched() {
+    let page = rustix::param::page_size();
+    // So large a block is fresh from the kernel, and only its first page has the allocator's header.
+    let mut block = vec![0u8; 64 << 20];
+    let skip = page + block.as_ptr().align_offset(page);
+    let memory = &mut block[skip..skip + 4096 * page];
+    platform::avoid_huge_pages(memory.as_mut_ptr(), memory.len());
+    for at in [2000 * page, 2002 * page - 1, 3000 * page + 7] {
+        memory[at] = 1;
+    }
+    let mut runs = platform::touched_pages(std::hint::black_box(memory));
+    runs.retain(|run| run.start >= 1000 * page);
+    assert_eq!(runs, [2000 * page..2002 * page, 3000 * page..3001 * page]);
+}

@@ -9,7 +9,6 @@ use crate::rounds::alternate;
 use crate::samples::{FirstToken, Sides};
 use crate::side::{Request, Server, Servers};
 use crate::stats::{Comparison, median};
-use crate::table::{Table, percent};
 use crate::{Error, Local, Workload};
 
 const QUESTION_TOKENS: u32 = 16;
@@ -123,36 +122,5 @@ impl Turns {
             }),
             samples,
         }
-    }
-
-    fn cells(&self) -> [Option<String>; 6] {
-        let ms = self
-            .first_token_ms
-            .map(|ms| ms.map(|ms| format!("{ms:.1} ms")));
-        [
-            ms.native,
-            ms.vm,
-            self.ratio.map(|ratio| format!("{ratio:.3}")),
-            self.ratio_ci95
-                .map(|[low, high]| format!("{low:.3} to {high:.3}")),
-            Some(percent(self.hit_rate.native)),
-            Some(percent(self.hit_rate.vm)),
-        ]
-    }
-}
-
-impl Agents {
-    pub(crate) fn table(&self) -> Table {
-        Table::new(&[
-            "AGENTS' FIRST TOKEN",
-            "NATIVE",
-            "VM",
-            "RATIO",
-            "95% INTERVAL",
-            "NATIVE HITS",
-            "VM HITS",
-        ])
-        .row("in turn", self.in_turn.cells())
-        .row("after a restart", self.restarted.cells())
     }
 }

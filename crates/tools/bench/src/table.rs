@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::agents::Agents;
+use crate::agents::{Agents, Turns};
 use crate::completion::quote;
 use crate::report::{Report, Speeds};
 use crate::samples::Sides;
@@ -200,9 +200,10 @@ impl Report {
             }
             text
         });
-        let agents = (work.agents > 0)
-            .then(|| format!(" --agents {}", work.agents))
-            .unwrap_or_default();
+        let agents = match work.agents {
+            0 => String::new(),
+            count => format!(" --agents {count}"),
+        };
         let workload = format!(
             "--rounds {} --tokens {} --prompt-tokens {} --depth {} --clients {} --vms {} --temperature {}{}{agents}",
             work.rounds,
@@ -233,6 +234,39 @@ impl Report {
             .row("settings", [settings])
             .row("native", [c.native_command.clone()])
             .row("workload", [Some(workload)])
+    }
+}
+
+impl Turns {
+    fn cells(&self) -> [Option<String>; 6] {
+        let ms = self
+            .first_token_ms
+            .map(|ms| ms.map(|ms| format!("{ms:.1} ms")));
+        [
+            ms.native,
+            ms.vm,
+            self.ratio.map(|ratio| format!("{ratio:.3}")),
+            self.ratio_ci95
+                .map(|[low, high]| format!("{low:.3} to {high:.3}")),
+            Some(percent(self.hit_rate.native)),
+            Some(percent(self.hit_rate.vm)),
+        ]
+    }
+}
+
+impl Agents {
+    fn table(&self) -> Table {
+        Table::new(&[
+            "AGENTS' FIRST TOKEN",
+            "NATIVE",
+            "VM",
+            "RATIO",
+            "95% INTERVAL",
+            "NATIVE HITS",
+            "VM HITS",
+        ])
+        .row("in turn", self.in_turn.cells())
+        .row("after a restart", self.restarted.cells())
     }
 }
 

@@ -45,6 +45,7 @@ impl Link {
                     control: None,
                     resumes: false,
                     scheduler: None,
+                    offers: None,
                 };
                 device::serve(&config, links)
             }),

@@ -12,6 +12,7 @@ mod guest;
 mod indices;
 mod mailbox;
 mod memory;
+mod prompt_file;
 mod properties;
 mod queries;
 #[cfg(target_os = "linux")]

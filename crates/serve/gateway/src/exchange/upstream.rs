@@ -50,7 +50,7 @@ impl ErrorHead {
 }
 
 enum Permit {
-    Vm(ActiveRequest),
+    Vm(Box<ActiveRequest>),
     Remote { _permit: OwnedSemaphorePermit },
 }
 
@@ -79,7 +79,7 @@ impl Upstream {
                     admitted.map_err(|refusal| Failure::refused(target.name(), refusal))?;
                 let body = request.for_vm(active.slot()).await;
                 let head = net::unix::send(stream, Method::POST, route.path(), body);
-                (head.boxed(), Permit::Vm(active))
+                (head.boxed(), Permit::Vm(active.into()))
             }
             Destination::Remote(remote) => {
                 let path = route.remote_path().ok_or_else(|| {

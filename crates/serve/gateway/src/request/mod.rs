@@ -28,7 +28,7 @@ use crate::failure::Failure;
 
 const MAX_PROMPTS_BYTES: usize = 4 << 20;
 
-/// The field of Anthropic's route whose own fields llama-server takes as if they were at the top.
+/// The field whose own fields llama-server takes, on some routes, as if they were at the top.
 const EXTRA: &str = "extra_params";
 
 pub const BETA: &str = "anthropic-beta";
@@ -105,11 +105,10 @@ impl Request {
 
     /// What the request wants of a VM's slots, if it generates text.
     pub async fn slot_request(&self, tenant: Tenant) -> Option<SlotRequest> {
-        let (body, route) = (self.body.clone(), self.summary.route);
-        route.generates().then_some(())?;
+        let body = self.summary.route.generates().then(|| self.body.clone())?;
         blocking_if_large(body.len(), move || {
             let fields = Fields::of_checked(&body);
-            let extra = extra(route, &fields).ok().flatten();
+            let extra = extra(&fields).ok().flatten();
             let values = |name| {
                 [Some(&fields), extra.as_ref()]
                     .into_iter()
@@ -131,14 +130,13 @@ impl Request {
 
     /// The body for a VM. It names the `slot`, if there is one, wherever the client could have named another.
     pub async fn for_vm(&self, slot: Option<usize>) -> Bytes {
-        let (body, route) = (self.body.clone(), self.summary.route);
+        let body = self.body.clone();
         let Some(slot) = slot else { return body };
         blocking_if_large(body.len(), move || {
             let mut changes = vec![("id_slot", slot.to_string())];
-            if route == Endpoint::Messages
-                && let Some(extra) = Fields::of_checked(&body)
-                    .get(EXTRA)
-                    .filter(|it| it.starts_with('{'))
+            if let Some(extra) = Fields::of_checked(&body)
+                .get(EXTRA)
+                .filter(|it| it.starts_with('{'))
             {
                 changes.push((EXTRA, rewrite(extra.as_bytes(), &changes)));
             }
@@ -162,7 +160,7 @@ impl Request {
 impl Summary {
     fn of(route: Endpoint, body: &[u8]) -> serde_json::Result<Self> {
         let fields: Fields<'_> = serde_json::from_slice(body)?;
-        extra(route, &fields)?;
+        extra(&fields)?;
         let streams = route.generates() && fields.get("stream") == Some("true");
         let options = fields.small::<Map<String, Value>>("stream_options", "a small object")?;
         let options = options.unwrap_or_default();
@@ -188,11 +186,9 @@ impl Summary {
     }
 }
 
-/// The extra fields of a request, if its route has them.
-fn extra<'a>(route: Endpoint, fields: &Fields<'a>) -> serde_json::Result<Option<Fields<'a>>> {
-    let json = fields
-        .get(EXTRA)
-        .filter(|json| route == Endpoint::Messages && json.starts_with('{'));
+/// The extra fields of a request, if it has any.
+fn extra<'a>(fields: &Fields<'a>) -> serde_json::Result<Option<Fields<'a>>> {
+    let json = fields.get(EXTRA).filter(|json| json.starts_with('{'));
     let extra = json.map(serde_json::from_str).transpose();
     extra.map_err(|cause| serde_json::Error::custom(format!("{EXTRA}: {cause}")))
 }

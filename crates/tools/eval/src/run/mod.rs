@@ -101,6 +101,8 @@ async fn start_clones(
     // With the engine's kernels, an answer would otherwise depend on how many other clones were busy.
     let each = target.settings.threads() / u16::try_from(wanted).unwrap_or(u16::MAX);
     target.settings.threads.get_or_insert(each.max(1));
+    // No case uses an earlier one's prompt.
+    target.settings.prompt_cache = Some(0);
     let (its_fleet, its_target) = (Arc::clone(fleet), target.clone());
     let capacity = vmm::blocking(move || its_fleet.clone_capacity(&its_target, wanted));
     let options = CloneOptions {

@@ -1,6 +1,8 @@
 //! A driver whose VMs are only a state and a timer.
 
+use std::collections::HashMap;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -9,15 +11,22 @@ use control::Kernels;
 use fleet::Launcher;
 use futures_util::future::BoxFuture;
 use home::{Home, Target};
-use plan::HostMemory;
+use plan::{Capacity, HostMemory};
+use prompts::{Content, Origin};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
+use vmm::gpu::Effort;
 use vmm::snapshot::{Conditions, Draft, Manifest, SavedState, VirtualHardware};
-use vmm::{Accel, BootInfo, Error, Footprint, Instance, Log, SaveOptions, Saved, StartOptions};
+use vmm::{
+    Accel, BootInfo, Error, Footprint, Footprints, Instance, Log, SaveOptions, Saved, SlotAction,
+    Source, StartOptions,
+};
 
 pub const BOOT: Duration = Duration::from_secs(10);
 pub const GB: u64 = 1_000_000_000;
+/// The size of a saved slot.
+pub const STATE: u64 = 1_000_000;
 
 /// Each VM needs 3 GB, of which 2 are weights, and the host has room for 18.
 #[derive(Debug, Default)]
@@ -25,6 +34,8 @@ pub struct FakeDriver {
     vms: Mutex<Vec<Arc<FakeVm>>>,
     /// Whether the VMs that are created from now on fail at the end of their boot.
     pub is_broken: AtomicBool,
+    /// The larger VMs that could be chosen, each as its context, its slots and its gigabytes.
+    pub larger: Mutex<Vec<(u32, u16, u64)>>,
 }
 
 impl FakeDriver {
@@ -49,16 +60,33 @@ impl Launcher for FakeDriver {
             end: watch::Sender::new(None),
             info: OnceLock::new(),
             log: Log::default(),
+            slots: Mutex::default(),
         });
         self.vms.lock().unwrap().push(Arc::clone(&vm));
         vm
     }
 
-    fn footprint(&self, _: &Home, _: &Target) -> Result<Footprint, Error> {
-        Ok(Footprint {
-            bytes: 3 * GB,
+    fn footprints(
+        &self,
+        _: &Home,
+        _: &Target,
+        _: &[Source],
+        _: Effort,
+    ) -> Result<Footprints, Error> {
+        let footprint = |&(ctx, parallel, gigabytes)| Footprint {
+            capacity: Capacity { ctx, parallel },
+            bytes: gigabytes * GB,
             shared_bytes: 2 * GB,
-        })
+            ..Footprint::default()
+        };
+        let larger = self.larger.lock().unwrap();
+        Ok(Footprints(
+            larger
+                .iter()
+                .chain([&(4096, 1, 3)])
+                .map(footprint)
+                .collect(),
+        ))
     }
 
     fn host_memory(&self) -> Option<HostMemory> {
@@ -80,11 +108,22 @@ pub struct FakeVm {
     end: watch::Sender<Option<End>>,
     info: OnceLock<BootInfo>,
     log: Log,
+    /// The text that each slot holds.
+    slots: Mutex<HashMap<usize, String>>,
 }
 
 impl FakeVm {
     pub fn crash(&self) {
         self.end.send_replace(Some(End::Crashed));
+    }
+
+    /// Computes `text` in a slot, and returns what was there.
+    pub fn compute(&self, slot: usize, text: &str) -> String {
+        self.slots
+            .lock()
+            .unwrap()
+            .insert(slot, text.into())
+            .unwrap_or_default()
     }
 
     pub fn is_alive(&self) -> bool {
@@ -113,7 +152,9 @@ impl Instance for FakeVm {
             }
             let is_resumed = options.snapshots.iter().any(|source| source.path.exists());
             self.info.get_or_init(|| BootInfo {
-                ctx: 4096,
+                capacity: options.capacity,
+                slots: vec![Content::Empty; options.capacity.parallel.into()],
+                origin: Some(Origin::default()),
                 is_resumed,
                 ..BootInfo::default()
             });
@@ -134,6 +175,27 @@ impl Instance for FakeVm {
         })
     }
 
+    fn act_on_slot(&self, slot: usize, action: SlotAction) -> BoxFuture<'_, bool> {
+        let mut slots = self.slots.lock().unwrap();
+        let text = slots.entry(slot).or_default();
+        match action {
+            SlotAction::Erase => text.clear(),
+            SlotAction::Copy(offer) if offer.writes => {
+                offer.file.write_all_at(text.as_bytes(), 0).unwrap();
+                offer.file.set_len(STATE).unwrap();
+            }
+            SlotAction::Copy(offer) => {
+                let mut state = vec![0; offer.bytes.try_into().unwrap()];
+                offer.file.read_exact_at(&mut state, 0).unwrap();
+                *text = String::from_utf8(state)
+                    .unwrap()
+                    .trim_end_matches('\0')
+                    .into();
+            }
+        }
+        Box::pin(std::future::ready(self.is_alive()))
+    }
+
     fn save(&self, options: SaveOptions) -> Result<Saved, Error> {
         let guest = VirtualHardware {
             accel: Accel::Emulated,
@@ -141,10 +203,12 @@ impl Instance for FakeVm {
             private_bytes: 0,
             is_packed: false,
             kernels: Kernels::Auto,
+            capacity: None,
         };
         let state = SavedState {
             conditions: Conditions::default(),
             guest,
+            slots: Some(options.slots),
         };
         let draft = Draft::new(&options.folder, options.limit)?;
         Ok(Saved::Memory(

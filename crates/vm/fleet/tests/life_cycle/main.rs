@@ -3,15 +3,17 @@
 mod fake;
 mod memory;
 mod named;
+mod prompt_cache;
 mod queueing;
 mod restarts;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleet::{ActiveRequest, Catalog, Fleet, Refusal, RequestSize};
+use fleet::{ActiveRequest, Catalog, Fleet, Refusal, RequestSize, SlotRequest};
 use home::{Config, Home, Settings, Target};
 use models::{Model, Task};
+use prompts::{Fingerprint, Tenant, Wanted};
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 
@@ -22,6 +24,18 @@ const SIZE: RequestSize = RequestSize {
     media_bytes: 0,
     computes: true,
 };
+
+fn request(tenant: &str, text: &str) -> Option<SlotRequest> {
+    let wanted = Wanted {
+        tenant: Tenant(tenant.into()),
+        text: Fingerprint::of(text),
+    };
+    Some(SlotRequest {
+        wanted,
+        reuses: true,
+        spreads: false,
+    })
+}
 
 /// The public fleet of an empty home.
 struct World {
@@ -59,13 +73,14 @@ impl World {
     }
 
     async fn ask(&self, target: &Target) -> Result<ActiveRequest, Refusal> {
-        Ok(self.fleet.admit(target, SIZE).await?.0)
+        Ok(self.fleet.admit(target, SIZE, request("", "")).await?.0)
     }
 
     /// Asks in the background, and returns once the request is in a queue or has been refused.
     async fn ask_later(&self, target: &Target) -> JoinHandle<Result<ActiveRequest, Refusal>> {
         let (fleet, target) = (Arc::clone(&self.fleet), target.clone());
-        let request = tokio::spawn(async move { Ok(fleet.admit(&target, SIZE).await?.0) });
+        let request =
+            tokio::spawn(async move { Ok(fleet.admit(&target, SIZE, request("", "")).await?.0) });
         tokio::task::yield_now().await;
         request
     }

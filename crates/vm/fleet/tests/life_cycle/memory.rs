@@ -1,7 +1,8 @@
 //! Eviction, draining, the limits on memory, and clones.
 
 use fleet::{CloneOptions, Refusal};
-use home::Config;
+use home::{Config, Record, Registry, Target};
+use plan::Capacity;
 
 use crate::fake::GB;
 use crate::{World, pass};
@@ -123,4 +124,42 @@ async fn under_pressure_idle_vms_are_suspended_and_none_is_started() {
     pass(10.0).await;
     assert_eq!(world.ps(), "a suspended, b running");
     assert!(matches!(world.ask(&c).await, Err(Refusal::NoRoom(_))));
+}
+
+/// The context and the slots of the target's VM, once a request has started it.
+async fn capacity(world: &World, target: &Target) -> (u32, u16) {
+    let Capacity { ctx, parallel } = world.ask(target).await.unwrap().vm().capacity().unwrap();
+    (ctx, parallel)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_takes_half_of_the_spare_memory_and_evicts_for_context_but_not_for_slots() {
+    let world = limited(11);
+    *world.driver.larger.lock().unwrap() = vec![(32768, 4, 8), (32768, 2, 6), (32768, 1, 5)];
+    let [a, b, c] = ["a", "b", "c"].map(|name| world.target(name));
+    assert_eq!(capacity(&world, &a).await, (32768, 2));
+    assert_eq!(capacity(&world, &b).await, (32768, 1));
+    assert_eq!(world.ps(), "a running, b running");
+    assert_eq!(capacity(&world, &c).await, (32768, 2));
+    assert_eq!(world.ps(), "a suspended, b running, c running");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_vms_that_serve_is_given_leave_room_for_each_other() {
+    let world = limited(7);
+    *world.driver.larger.lock().unwrap() = vec![(32768, 1, 5)];
+    for name in ["a", "b"] {
+        let Target {
+            model, settings, ..
+        } = world.target(name);
+        let record = Record::new(world.fleet.home(), name, model, settings).unwrap();
+        Registry::new(world.fleet.home())
+            .write(&Record {
+                autostart: true,
+                ..record
+            })
+            .unwrap();
+    }
+    world.fleet.start_given().await.unwrap();
+    assert_eq!(world.ps(), "a running, b running");
 }

@@ -9,7 +9,7 @@ use home::{Config, Record, Registry, Target};
 use tokio::time::Instant;
 
 use crate::fake::BOOT;
-use crate::{SIZE, World, pass};
+use crate::{SIZE, World, pass, request};
 
 impl World {
     async fn with_vm(max_queue: u16) -> Self {
@@ -63,7 +63,7 @@ async fn a_set_under_load_fails_no_request_and_makes_none_wait_for_the_boot() {
                     fleet.home().named_vm("vm").unwrap().unwrap(),
                     Instant::now(),
                 );
-                let (active, _) = fleet.admit(&target, SIZE).await.unwrap();
+                let (active, _) = fleet.admit(&target, SIZE, request("", "")).await.unwrap();
                 assert!(asked.elapsed() < BOOT / 2);
                 pass(0.5).await;
                 assert_eq!(active.vm().status().error, None);
