@@ -1,4 +1,4 @@
-//! The fleet itself: it starts, lists and stops VMs.
+//! The fleet itself: it makes, lists and stops VMs.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,13 +9,12 @@ use plan::Pressure;
 use scheduler::Scheduler;
 use vmm::{OnFailure, Source};
 
-use crate::context::Contexts;
+use crate::capacity::Contexts;
 use crate::prompt_caches::PromptCaches;
 use crate::table::VmTable;
 use crate::vm::{AfterDrain, Failure, StartReason};
 use crate::{
     Catalog, CloneOptions, Error, HostLauncher, Launcher, Phase, SnapshotCache, Status, Vm,
-    supervisor,
 };
 
 #[derive(Debug)]
@@ -84,15 +83,6 @@ impl Fleet {
             reason,
             after,
         )
-    }
-
-    /// Lists `vm`, and starts its supervisor. It returns at once.
-    pub(crate) fn start(self: &Arc<Self>, table: &mut VmTable, vm: &Arc<Vm>) {
-        if table.is_closed {
-            return vm.stop();
-        }
-        table.insert(Arc::clone(vm));
-        tokio::spawn(supervisor::supervise(Arc::clone(self), Arc::clone(vm)));
     }
 
     pub(crate) fn vms(&self) -> Vec<Arc<Vm>> {

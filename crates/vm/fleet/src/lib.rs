@@ -7,9 +7,9 @@
 #![forbid(unsafe_code)]
 
 mod admission;
+mod capacity;
 mod catalog;
 mod clones;
-mod context;
 mod device_time;
 mod edit;
 mod error;
@@ -22,6 +22,7 @@ mod prompt_life;
 mod prune;
 mod public;
 mod request;
+mod room;
 mod slots;
 mod snapshot_cache;
 mod status;

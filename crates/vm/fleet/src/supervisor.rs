@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use vmm::{Error, Reason, SaveOptions, Saved, StartOptions, blocking};
 
 use crate::admission::Admission;
+use crate::table::VmTable;
 use crate::vm::{AfterDrain, Failure, Serving, StartReason, State};
 use crate::{Fleet, SnapshotCache, Vm, memory, slots, tags};
 
@@ -19,7 +20,18 @@ use crate::{Fleet, SnapshotCache, Vm, memory, slots, tags};
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const LAST_BACK_OFF: Duration = Duration::from_secs(60);
 
-pub async fn supervise(fleet: Arc<Fleet>, vm: Arc<Vm>) {
+impl Fleet {
+    /// Lists `vm`, and starts its supervisor. It returns at once.
+    pub(crate) fn start(self: &Arc<Self>, table: &mut VmTable, vm: &Arc<Vm>) {
+        if table.is_closed {
+            return vm.stop();
+        }
+        table.insert(Arc::clone(vm));
+        tokio::spawn(supervise(Arc::clone(self), Arc::clone(vm)));
+    }
+}
+
+async fn supervise(fleet: Arc<Fleet>, vm: Arc<Vm>) {
     let idle_timeout = fleet.catalog.idle_timeout(&vm.target);
     let started = tokio::select! {
         biased;

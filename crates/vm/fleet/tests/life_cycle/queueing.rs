@@ -59,13 +59,13 @@ async fn a_request_that_needs_no_slot_passes_the_queue_and_a_huge_one_is_refused
         computes: false,
         ..SIZE
     };
-    assert!(world.fleet.admit(&a, tokenize).await.is_ok());
+    assert!(world.fleet.admit(&a, tokenize, None).await.is_ok());
     let huge = RequestSize {
         text_bytes: 2 << 20,
         ..SIZE
     };
     assert!(matches!(
-        world.fleet.admit(&a, huge).await,
+        world.fleet.admit(&a, huge, None).await,
         Err(Refusal::TooLarge(_))
     ));
 }

@@ -1,0 +1,148 @@
+//! The memory that the VMs hold, and what that leaves of the host and of `memory_limit`.
+
+use std::sync::Arc;
+
+use home::Target;
+use plan::HostMemory;
+use plan::units::show;
+use platform::Resident;
+use vmm::Footprint;
+
+use crate::{Fleet, Vm};
+
+/// The VMs that have memory.
+pub fn holders(fleet: &Fleet) -> Vec<Arc<Vm>> {
+    let mut vms = fleet.vms();
+    vms.retain(|vm| vm.footprint.get().is_some() && !vm.has_ended());
+    vms
+}
+
+/// Splits `vms` into those that may be evicted, and those that stay.
+pub fn evictable(fleet: &Fleet, vms: &[Arc<Vm>]) -> (Vec<Arc<Vm>>, Vec<Arc<Vm>>) {
+    // A VM that is being replaced stays until its successor has started.
+    let all = fleet.vms();
+    let is_being_replaced = |vm: &Vm| {
+        all.iter()
+            .any(|it| it.is_candidate() && it.target.id() == vm.target.id())
+    };
+    vms.iter().cloned().partition(|vm| {
+        vm.demand().draining.is_some() || !(vm.target.stays_up() || is_being_replaced(vm))
+    })
+}
+
+/// The memory that a new VM could have. Cached prompts give way, so theirs counts as free.
+pub struct Room {
+    host: Option<HostMemory>,
+    limit: Option<u64>,
+    held: Usage,
+}
+
+impl Room {
+    pub fn beside(fleet: &Fleet, others: &[Arc<Vm>]) -> Self {
+        let without_prompts = |host: HostMemory| HostMemory {
+            used_bytes: host.used_bytes.saturating_sub(fleet.prompts.memory_bytes()),
+            ..host
+        };
+        Self {
+            host: fleet.launcher.host_memory().map(without_prompts),
+            limit: fleet.config.memory_limit,
+            held: Usage::of(others),
+        }
+    }
+
+    /// The memory that cached prompts may have once the VMs are full. Of the host's they get half of what
+    /// is left, so that there is always room to save one more.
+    pub fn for_prompts(&self) -> Option<u64> {
+        let on_host = self
+            .host
+            .map(|host| host.free().saturating_sub(self.held.untouched) / 2);
+        let by_limit = self
+            .limit
+            .map(|limit| limit.saturating_sub(self.held.planned));
+        on_host.into_iter().chain(by_limit).min()
+    }
+
+    /// What is lacking for a VM and for `more` bytes, if only `kept` stay.
+    pub fn shortfall(
+        &self,
+        target: &Target,
+        footprint: Footprint,
+        more: u64,
+        kept: &[Arc<Vm>],
+    ) -> Option<String> {
+        let (name, planned) = (target.name(), Usage::of(kept).planned);
+        let needs = added(footprint, target, kept).saturating_add(more);
+        let on_host = || {
+            let (host, freed) = (self.host?, self.held.planned.saturating_sub(planned));
+            let used_bytes = host
+                .used_bytes
+                .saturating_add(self.held.untouched)
+                .saturating_sub(freed);
+            past_host(HostMemory { used_bytes, ..host }, name, needs)
+        };
+        past_limit(self.limit, name, needs, planned).or_else(on_host)
+    }
+}
+
+/// The memory that a VM of `target` adds. Weights that one of `others` has mapped cost nothing more.
+fn added(footprint: Footprint, target: &Target, others: &[Arc<Vm>]) -> u64 {
+    let is_shared = others
+        .iter()
+        .any(|other| other.target.shares_weights(target));
+    footprint.bytes - if is_shared { footprint.shared_bytes } else { 0 }
+}
+
+/// The memory that VMs need together.
+#[derive(Default)]
+struct Usage {
+    planned: u64,
+    /// The part of `planned` that is not resident yet. A KV cache takes its pages as it fills.
+    untouched: u64,
+}
+
+impl Usage {
+    fn of(vms: &[Arc<Vm>]) -> Self {
+        let mut usage = Self::default();
+        for (index, vm) in vms.iter().enumerate() {
+            let Some(&footprint) = vm.footprint.get() else {
+                continue;
+            };
+            let planned = added(footprint, &vm.target, &vms[..index]);
+            let processes = Vec::from_iter(vm.instance.pids().into_iter().filter_map(Resident::of));
+            let mut resident: u64 = processes.iter().map(|it| it.all).sum();
+            // The first process is the one that maps the weights.
+            if let Some(device) = processes.first().filter(|_| planned < footprint.bytes) {
+                resident -= device.files.unwrap_or(0).min(device.all);
+            }
+            usage.planned = usage.planned.saturating_add(planned);
+            usage.untouched = usage
+                .untouched
+                .saturating_add(planned.saturating_sub(resident));
+        }
+        usage
+    }
+}
+
+fn past_limit(limit: Option<u64>, name: &str, needs: u64, held: u64) -> Option<String> {
+    let limit = limit.filter(|&limit| needs.saturating_add(held) > limit)?;
+    let [needs, held, limit] = [needs, held, limit].map(show);
+    Some(format!(
+        "{name} needs {needs} of memory, other VMs hold {held}, and memory_limit in config.toml is {limit}; \
+         raise that, or use a smaller model or --ctx"
+    ))
+}
+
+/// Refuses a start that would take the host, or our cgroup, past 90% of its memory.
+fn past_host(room: HostMemory, name: &str, needs: u64) -> Option<String> {
+    let whose = if room.is_cgroup {
+        "this cgroup's limit"
+    } else {
+        "the host's"
+    };
+    let [shown, used, limit] = [needs, room.used_bytes, room.limit()].map(show);
+    (needs > room.free()).then(|| format!(
+        "{name} needs {shown} of memory, and {used} is in use; together they pass {limit}, which is 90% of {whose}. \
+         Stop something else, lower --ctx or --parallel, choose a quantisation with `nearmetal plan`, \
+         or start it anyway with --force"
+    ))
+}
