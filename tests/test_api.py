@@ -1,5 +1,6 @@
 """The endpoint, on a real VM, through the official clients and plain HTTP."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -65,7 +66,7 @@ def test_the_engines_refusal_of_a_stream_keeps_its_status_and_message(vm):
     claude = anthropic.Anthropic(base_url=vm.url, api_key="none", max_retries=0)
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         claude.messages.create(
-            model=NAME, messages=[{"role": "user", "content": "word " * 5_000}], max_tokens=1
+            model=NAME, messages=[{"role": "user", "content": "word " * 9_000}], max_tokens=1
         )
 
 
@@ -112,7 +113,7 @@ def test_anthropics_messages_streamed_and_not(vm):
         assert counts(record(vm.home, tag)) == (tokens, message.usage.cache_read_input_tokens, 7)
 
     assert [model.id for model in claude.models.list()] == [NAME]
-    ask["messages"] = [{"role": "user", "content": "word " * 5000}]
+    ask["messages"] = [{"role": "user", "content": "word " * 9000}]
     with pytest.raises(anthropic.BadRequestError, match="context size") as refusal:
         claude.messages.create(**ask, stream=True)
     assert refusal.value.body["type"] == "error"
@@ -190,7 +191,7 @@ def test_the_largest_requests_do_not_bring_the_guest_down(vm):
         body = start + (filler * size)[: (size - len(start + end)) // len(filler) * len(filler)]
         return vm.http.post("/v1/completions", content=(body + end).ljust(size)).status_code
 
-    pids, limit = vm.status()["pids"], 2**20 + 16 * 4096
+    pids, limit = vm.status()["pids"], 2**20 + 16 * 8192
     words = (b'{"prompt": "', b"1 ", b'"}')
     objects = (b'{"prompt": "Hi", "max_tokens": 1, "unused": [', b"{},", b"{}]}")
     # Eight requests exhaust the guest if the server's threads keep the memory that they used.
@@ -219,16 +220,19 @@ def test_a_client_that_leaves_stops_the_work_and_what_was_done_is_counted(vm, st
     row, made = record(vm.home, tag), graphs(vm) - before
     assert (row["outcome"], row["input_tokens"]) == ("cancelled", 9)
     assert max(made - 10, 1) <= row["output_tokens"] <= made < (30 if stream else 1000)
-    # There is one slot, so this is answered only once it has been given up.
+    # No graph runs for it any more.
     vm.greedy([100], 1)
     assert graphs(vm) - before == made + 1
 
 
 def test_a_client_that_leaves_the_queue_costs_nothing(vm):
-    with vm.endless_stream(), pytest.raises(httpx.ReadTimeout):
-        vm.http.post(
-            "/v1/completions", json={"prompt": "Hi"}, headers=tagged("queued"), timeout=0.5
-        )
+    with contextlib.ExitStack() as streams:
+        for _ in range(vm.status()["parallel"]):
+            streams.enter_context(vm.endless_stream())
+        with pytest.raises(httpx.ReadTimeout):
+            vm.http.post(
+                "/v1/completions", json={"prompt": "Hi"}, headers=tagged("queued"), timeout=0.5
+            )
     row = record(vm.home, "queued")
     assert (row["outcome"], counts(row), row["device_seconds"]) == ("cancelled", (0, 0, 0), None)
     wait_until(lambda: vm.status()["active"] + vm.status()["queued"] == 0, "the VM to be free")

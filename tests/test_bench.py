@@ -295,7 +295,10 @@ def test_an_endpoints_refusal_names_the_next_step(home, mock):
         ([MODEL, "--min-share", "90"], 2, "such as 0.9 or 90%"),
         ([MODEL, "--html", "no/such/folder.html"], 2, "a folder that exists"),
         ([MODEL, "--model", "name"], 2, "--url"),
-        ([MODEL, "--depth", "4k", "--driver", "native"], 1, "raise --ctx"),
+        ([MODEL, "--depth", "8k", "--driver", "native"], 1, "raise --ctx"),
+        ([MODEL, "--depth", "4k", "--clients", "2"], 1, "raise --ctx"),
+        ([MODEL, "--agents", "2", "--prompt-tokens", "0"], 2, "--prompt-tokens"),
+        ([MODEL, "--agents", "2", "--vms", "2"], 2, "--agents"),
         (["--url", "URL", "--min-share", "0.9"], 2, "name a TARGET"),
         (["--url", "URL", "--key-env", "NOT_SET"], 2, "holds no key"),
         (["--url", "URL", "--schema"], 2, "--schema"),
@@ -322,3 +325,23 @@ def test_llama_bench_results_are_compared(home, tmp_path):
     home.run("bench", "compare", native, vm, "--min-share", "0.81", status=1)
     unlike = home.run("bench", "compare", native, save("other.jsonl", [40], threads=8), status=1)
     assert "n_threads is 4 for native and 8 for the VM" in unlike.stderr
+
+
+def test_agents_take_turns_beside_plain_llama_server(home):
+    small = ["--rounds", "2", "--tokens", "4", "--prompt-tokens", "64", "--driver", "process"]
+    report = home.json("bench", MODEL, "--agents", "5", *small, "--", "--top-k", "20")
+    command = "llama-server --model model-00001-of-00001.gguf --host server.sock --top-k 20"
+    assert report["conditions"]["native_command"] == command
+    agents = report["agents"]
+    assert [len(samples) for samples in agents["samples"]["vm"]] == [5, 5]
+    assert min(agents["hit_rate"].values()) > 0.6
+    assert agents["ratio"] == pytest.approx(
+        agents["first_token_ms"]["vm"] / agents["first_token_ms"]["native"]
+    )
+    assert (
+        agents["restarted"]["hit_rate"]["native"]
+        < 0.2
+        < 0.6
+        < agents["restarted"]["hit_rate"]["vm"]
+    )
+    assert list(home.path.rglob("*.prompt")) == []

@@ -120,7 +120,7 @@ def test_a_crashed_vm_comes_back_by_itself_each_time_later(home):
         wait_until(lambda: server.status()["state"] == "running", "it to serve")
         return pause
 
-    with home.serve(MODEL, *QUICK) as server, ThreadPoolExecutor() as pool:
+    with home.serve(MODEL, *QUICK, "--parallel", "1") as server, ThreadPoolExecutor() as pool:
         assert crash() >= 1
         assert "again, after: the device ended" in server.logs()
         # One that was only waiting when the VM crashed is answered by the next.
@@ -144,7 +144,8 @@ def test_a_full_queue_refuses_or_falls_back_where_the_user_says_so(own_store, mo
     home.run("remote", "add", "mock", "--url", mock.url, "--model", "big")
     configure(home, "max_queue = 1\nallow_anonymous_loopback = true\n[fallback]\nb = 'mock'")
     only_b = home.run("key", "add", "local", "--target", "b").stdout.strip()
-    with home.serve("a", "b", *QUICK, "--threads", "1") as server, ThreadPoolExecutor() as pool:
+    settings = [*QUICK, "--threads", "1", "--parallel", "1"]
+    with home.serve("a", "b", *settings) as server, ThreadPoolExecutor() as pool:
         with endless("a"), endless("b"):
             waiting = [pool.submit(chat, model, "waits") for model in "ab"]
             wait_until(lambda: [row["queued"] for row in home.json("ps")] == [1, 1], "full queues")

@@ -48,9 +48,9 @@ def test_the_cache_is_counted_layer_by_layer(bare, made_up):
     def cache(*flags):
         return json.loads(bare.run("plan", model, "--json", *IDEAL, *flags).stdout)["kv_bytes"]
 
-    assert cache("--ctx", "4096") == 4 * MIB
+    assert cache("--ctx", "4096") == 4 * 4 * MIB
     assert cache("--ctx", "8k", "--parallel", "3") == 24 * MIB
-    assert cache("--", "-ctk", "q8_0", "-ctv", "q8_0") == 4 * MIB * 34 / 64
+    assert cache("--", "-ctk", "q8_0", "-ctv", "q8_0") == 4 * 4 * MIB * 34 / 64
     shallow, deep = (bare.json("plan", model, *IDEAL, "--depth", depth) for depth in ("0", "2k"))
     assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 2 * MIB
 
@@ -68,13 +68,13 @@ def test_a_window_holds_only_itself_and_a_batch(bare, made_up, architecture, pat
     keys = HEADS | {"block_count": 24, "attention.sliding_window": 128}
     keys |= {"attention.sliding_window_pattern": pattern} if pattern else {}
     model = made_up(keys, architecture=architecture)
-    assert bare.json("plan", model, *IDEAL, "--ctx", "32768")["kv_bytes"] == mib * MIB
+    assert bare.json("plan", model, *IDEAL, "--ctx", "32768")["kv_bytes"] == 4 * mib * MIB
 
 
 def test_a_recurrent_layer_holds_a_state_whatever_the_context(bare, made_up):
     keys = {"block_count": 1, "ssm.inner_size": 1024, "ssm.state_size": 16, "ssm.conv_kernel": 4}
     model = made_up(HEADS | keys, {"blk.0.ssm_in": (8, 256)}, "mamba")
-    assert bare.json("plan", model, *IDEAL, "--ctx", "64k")["kv_bytes"] == 1024 * (16 + 3) * 4
+    assert bare.json("plan", model, *IDEAL, "--ctx", "64k")["kv_bytes"] == 4 * 1024 * (16 + 3) * 4
 
 
 def test_memory_counts_all_experts_and_speed_the_active_ones(bare, made_up):
@@ -132,9 +132,26 @@ def test_a_claim_above_the_physical_limit_is_flagged(bare):
         assert ("above the physical limit of 100.0" in done.stderr) == (used > 1)
 
 
+def test_the_context_is_the_models_own_up_to_32k_as_far_as_memory_allows(bare, made_up):
+    def chosen(*flags, trained=131072):
+        """A context of 32k takes 4.3 GB."""
+        model = made_up(HEADS | {"block_count": 64, "context_length": trained})
+        plan = bare.json("plan", model, *flags)
+        return plan["ctx"], plan["parallel"]
+
+    sizes = [chosen(*IDEAL, "--memory", size) for size in ("64GB", "24GB", "12GB", "6GB", "1GB")]
+    assert sizes == [(32768, 4), (32768, 2), (32768, 1), (16384, 1), (4096, 1)]
+    assert chosen(*IDEAL, "--memory", "64GB", trained=2048) == (2048, 4)
+    assert chosen(*IDEAL, "--memory", "24GB", "--parallel", "4") == (16384, 4)
+    assert chosen(*IDEAL, "--memory", "64GB", "--device-memory", "3GB") == (16384, 1)
+    assert chosen("--hardware", "rtx-4090") == (32768, 2)
+
+
 def test_the_best_quantisation_that_fits_is_recommended(home, model_file):
     def compare(memory):
-        plan = home.json("plan", MODEL, *IDEAL, "--memory", f"{memory:.0f}B")
+        plan = home.json(
+            "plan", MODEL, *IDEAL, "--ctx", "4096", "--parallel", "1", "--memory", f"{memory:.0f}B"
+        )
         return {row["quantization"]: row for row in plan["quantizations"]}
 
     def best(rows):

@@ -203,6 +203,42 @@ def test_a_second_key_gets_no_hit_while_the_first_still_does(home, driver):
         assert [hits(server, "t", key) for key in (a, c)] == ["", ""]
 
 
+def test_a_request_that_is_refused_costs_no_one_a_prompt(home):
+    with home.serve(MODEL, *PROCESS, "--prompt-cache", "0") as server:
+        hits(server, "ab")
+        many = server.complete("Hi", 1, n=5)
+        assert (many.status_code, "4 slots" in many.text) == (400, True)
+        assert server.complete("Hi", 1, samplers="k" * 5000).status_code == 400
+        assert server.http.post("/v1/embeddings", json={"input": "Hi"}).status_code != 200
+        assert hits(server, "ab") == "ab"
+
+
+def test_no_guest_that_has_served_a_revoked_key_is_kept_on_disk(home):
+    def state():
+        return [row["state"] for row in home.json("ps")]
+
+    a, b, c = (add_key(home, name) for name in "abc")
+    with home.serve("--idle", "1s") as server:
+        for key in (a, c):
+            hits(server, "s", key)
+        wait_until(lambda: state() == ["suspended"], "the suspension")
+        home.run("key", "rm", "a")
+        assert (state(), len(stored(home))) == ([], 1)
+        body = {"model": NAME, "prompt": system("t"), "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=body, headers=bearer(b)):
+            home.run("key", "rm", "b")
+        wait_until(lambda: state() == [], "the VM to stop")
+        assert (len(stored(home)), hits(server, "s", c)) == (1, "s")
+
+
+def test_a_suspended_vm_gets_the_slots_that_it_would_boot_with(home):
+    with home.serve("--idle", "1s", "--parallel", "2") as server:
+        ask(server, "a")
+        wait_until(lambda: server.status()["state"] == "suspended", "the suspension")
+    with home.serve(MODEL) as server:
+        assert (server.status()["parallel"], server.status()["warnings"]) == (4, [])
+
+
 def test_keys_that_ask_at_once_and_hang_up_never_hit_each_others(home):
     keys = [add_key(home, f"key {number}") for number in range(5)]
     with home.serve(MODEL, *PROCESS, "--parallel", "2") as server, ThreadPoolExecutor(5) as pool:

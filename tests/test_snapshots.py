@@ -74,11 +74,12 @@ def test_a_restored_vm_and_its_clones_go_on_where_it_was(home, expected):
         assert answers[0]["id"] != answers[1]["id"]
         assert answers[0]["choices"] != answers[1]["choices"]
 
-        # That has pushed the prompt out of both caches.
+        server.greedy("Another prompt, which is not in the snapshot", 1, model="a")
         assert "it is serving" in home.run("vm", "restore", "a", "warm").stderr
         home.run("vm", "clone", "a", "c")
         assert [continuation(server, name) for name in "ac"] == [expected] * 2
-        assert continuation(server, "b")[1] > 100
+        again = server.complete("Another prompt, which is not in the snapshot", 1, model="a")
+        assert again.json()["timings"]["cache_n"] == 0
 
 
 def test_a_snapshot_lets_requests_finish_and_queues_new_ones(home):
@@ -163,7 +164,7 @@ def forget_slots(index, _):
     """The first release had one slot of 4,096 tokens by default, and stored nothing about it."""
     state, settings = index["manifest"]["state"], index["manifest"]["record"]["settings"]
     del (
-        state["slots"],
+        state["contents"],
         state["guest"]["capacity"],
         settings["most_capacity"],
         settings["prompt_cache"],

@@ -44,11 +44,12 @@ def weigh(site, client):
         answers(client, name)
     time.sleep(2)
     (steady,) = (row for row in site.home.json("ps") if row["name"] == "steady")
-    found = {}
+    found, cached = {}, sum(row["cached_prompts"] for row in site.home.json("ps"))
     pids = [site.server.process.pid, *steady["pids"]]
     for name, pid in zip(["gateway", "device", "qemu"], pids, strict=True):
         memory = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
         fds = Counter(descriptors(pid))
+        assert fds.pop("/memfd:prompt (deleted)", 0) <= cached, f"the {name} keeps prompts"
         print(f"{name}: {fds.total()} descriptors, {memory[1]} KiB")
         found[name] = {"pid": pid, "fds": fds, "kib": int(memory[1])}
     return found

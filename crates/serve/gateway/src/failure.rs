@@ -106,6 +106,7 @@ impl Failure {
             }
             Refusal::NoRoom(cause) => unavailable("out_of_memory", cause),
             Refusal::Failed(cause) => Self::vm(name, &cause),
+            Refusal::TooManyAnswers { .. } => Self::bad_request(refusal),
             Refusal::TooLarge(cause) => Self::too_large(cause),
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use home::Target;
 use parking_lot::Mutex;
+use plan::Capacity;
 use vmm::gpu::Effort;
 use vmm::{Error, Footprint, Footprints};
 
@@ -44,6 +45,7 @@ pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Footprint, Error> {
         &vm.reason,
         &own,
         least.fold(0, u64::saturating_add),
+        fleet.open_prompts(target).slots(),
     ))
 }
 
@@ -55,13 +57,14 @@ fn choose(
     reason: &StartReason,
     footprints: &Footprints,
     wanted: u64,
+    cached_slots: Option<u16>,
 ) -> Footprint {
     let others = holders(fleet);
     let room = Room::beside(fleet, &others);
     let (_, kept) = evictable(fleet, &others);
     let least = footprints.least();
     let fits_beside_all = room.shortfall(target, least, 0, &others).is_none();
-    footprints.choose(|footprint, spare| {
+    let chosen = footprints.choose(|footprint, spare| {
         let has_more_slots = footprint.capacity.parallel > least.capacity.parallel;
         let evicts = reason.may_evict() && !(has_more_slots && fits_beside_all);
         let staying = if evicts { &kept } else { &others };
@@ -72,7 +75,21 @@ fn choose(
             && room
                 .shortfall(target, footprint, wanted.saturating_add(spare), &lasting)
                 .is_none()
-    })
+    });
+    // A change of the number of slots loses the cached prompts, which one slot more or less is not worth.
+    let keeps_prompts = |it: &Footprint| {
+        let Capacity { ctx, parallel } = it.capacity;
+        Some(parallel) == cached_slots
+            && ctx == chosen.capacity.ctx
+            && parallel.abs_diff(chosen.capacity.parallel) == 1
+            && room.shortfall(target, *it, wanted, &others).is_none()
+    };
+    footprints
+        .0
+        .iter()
+        .copied()
+        .find(keeps_prompts)
+        .unwrap_or(chosen)
 }
 
 /// What has been read of each target's model. Clients list the models often, and a header is megabytes.
@@ -95,19 +112,33 @@ impl Fleet {
         let known = self.known(target)?;
         let running = self.table.lock().current(&target.id(), None);
         let running = running.filter(|vm| !vm.has_ended() && !vm.target.is_outdated_by(target));
-        let expected =
-            || choose(self, target, &StartReason::Request, &known.footprints, 0).capacity;
+        let expected = || {
+            choose(
+                self,
+                target,
+                &StartReason::Request,
+                &known.footprints,
+                0,
+                None,
+            )
+            .capacity
+        };
         let ctx = u64::from(
             running
                 .and_then(|vm| vm.capacity())
                 .unwrap_or_else(expected)
                 .ctx,
         );
-        // llama-server gives no request more than the model was trained for.
+        // llama-server gives no request more than the model was trained for, unless YaRN stretches that.
+        let is_stretched = target
+            .settings
+            .flags
+            .iter()
+            .any(|flag| flag.contains("yarn"));
         Some(
             known
                 .trained
-                .filter(|&it| it > 0)
+                .filter(|&it| it > 0 && !is_stretched)
                 .map_or(ctx, |it| it.min(ctx)),
         )
     }

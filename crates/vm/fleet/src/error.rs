@@ -70,6 +70,10 @@ pub enum Refusal {
     NoRoom(String),
     #[error("{0}")]
     Failed(String),
+    #[error(
+        "n is {answers}, and each answer takes one of its {slots} slots; lower n, or raise --parallel"
+    )]
+    TooManyAnswers { answers: u64, slots: u16 },
     #[error(transparent)]
     TooLarge(#[from] TooLarge),
 }

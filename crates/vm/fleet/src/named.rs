@@ -324,7 +324,7 @@ impl NamedVm<'_> {
             folder: folder.into(),
             limit: u64::MAX,
             resumes: true,
-            slots: vm.slot_contents(),
+            contents: vm.contents(),
         }) {
             Err(vmm::Error::Stopped) => Err(Error::EndedUnsaved(self.name.into())),
             saved => Ok(Some(saved?)),
@@ -396,7 +396,9 @@ impl NamedVm<'_> {
     fn drain_before(self, revision: u64, why: &str) -> Result<(), Error> {
         for vm in self.fleet.vms_of(self.name) {
             if vm.target.revision() < Some(revision) {
-                vm.drop_prompts(|_| !self.keeps_prompts);
+                if !self.keeps_prompts {
+                    vm.detach_prompts();
+                }
                 vm.drain(AfterDrain::Stop, why);
                 if vm.is_drained().is_some() {
                     // It first hands on the prompts in its slots.

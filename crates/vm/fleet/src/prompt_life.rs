@@ -10,17 +10,14 @@ use vmm::blocking;
 use crate::{Error, Fleet, Vm, slots};
 
 impl Fleet {
-    /// The prompt cache for a VM that has started, with what earlier VMs of its name have left. It blocks.
+    /// The prompt cache for a VM, with what earlier VMs of its name have left. It blocks.
     pub(crate) fn open_prompts(&self, target: &Target) -> Arc<Cache> {
         let id = target.id();
         let own = self
             .suspended_path(&id)
             .map(|_| self.prompts.disk.prompts_of(&id));
-        let cache = self
-            .prompts
-            .open(&id, self.clone_options(&id).prompts_folder.or(own));
-        cache.shrink_to(target.settings.prompt_cache());
-        cache
+        self.prompts
+            .open(&id, self.clone_options(&id).prompts_folder.or(own))
     }
 
     /// Takes the prompts of a VM that ends out of memory, unless a successor has a use for them. It blocks.

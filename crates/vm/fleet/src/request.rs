@@ -31,7 +31,9 @@ impl Fleet {
             let queued = self.enqueue(target)?;
             let vm = Arc::clone(queued.vm());
             let is_alone = is_alone(&vm.target, size, slot.as_ref());
-            let active = queued.activate(size, is_alone).await?;
+            let active = queued
+                .activate(size, slot.as_ref().map_or(1, |it| it.answers), is_alone)
+                .await?;
             // A task of its own, as a slot must not be given back while the server may still act on it.
             let prepared = tokio::spawn(active.prepare(Arc::clone(self), slot.clone(), is_alone));
             let symptom = match prepared.await.ok().flatten() {
@@ -86,8 +88,17 @@ impl Fleet {
 /// expect it. An embedder's inputs go in any slot, but use nothing that they find there.
 fn is_alone(target: &Target, size: RequestSize, slot: Option<&SlotRequest>) -> bool {
     let is_unusual = match (slot, target.model.task) {
-        (Some(request), Task::Generation) => request.spreads,
-        (None, Task::Generation) | (Some(_), _) => true,
+        (Some(request), Task::Generation) => request.answers > 1,
+        // Without such a flag, the server refuses to embed.
+        (None, Task::Generation) => {
+            let enables = |flag: &String| {
+                ["embed", "embd", "rerank"]
+                    .iter()
+                    .any(|it| flag.contains(it))
+            };
+            target.settings.flags.iter().any(enables)
+        }
+        (Some(_), _) => true,
         (None, _) => false,
     };
     size.computes && is_unusual && !target.settings.is_plain
@@ -124,10 +135,19 @@ impl QueuedRequest {
     }
 
     /// Waits until the VM runs, and then for room in its server.
-    async fn activate(self, size: RequestSize, is_alone: bool) -> Result<ActiveRequest, Refusal> {
+    async fn activate(
+        self,
+        size: RequestSize,
+        answers: u64,
+        is_alone: bool,
+    ) -> Result<ActiveRequest, Refusal> {
         let place = self.0.start_queue.lock().await;
         self.0.ready().await?;
         drop(place);
+        let slots = self.0.capacity().map_or(1, |it| it.parallel);
+        if answers > slots.into() {
+            return Err(Refusal::TooManyAnswers { answers, slots });
+        }
         let permits = self.0.serving().admission.admit(size, is_alone).await?;
         let busy = self.0.device_time().unwrap_or_default();
         Ok(ActiveRequest {

@@ -22,8 +22,8 @@ pub struct SlotRequest {
     pub wanted: Wanted,
     /// Whether it lets the server reuse a prompt.
     pub reuses: bool,
-    /// Whether it asks for several answers. The server computes the others in slots of its own choice.
-    pub spreads: bool,
+    /// How many answers it asks for. The server computes all but one in slots of its own choice.
+    pub answers: u64,
 }
 
 /// A slot that is taken. Dropping it gives the slot back.
@@ -38,6 +38,7 @@ impl Lease {
     /// Takes the slot for `request`, and returns the cached prompt that should go there, if any.
     pub fn take(vm: &Arc<Vm>, request: &SlotRequest) -> (Self, Option<Arc<Entry>>) {
         let (mut slots, cache) = (vm.serving().slots.lock(), vm.prompt_cache());
+        slots.serve(&request.wanted.tenant);
         let best = slots.best_for(&request.wanted, cache.is_some());
         let in_slot = best.map_or(0, |(_, tokens)| tokens);
         let entry = (cache.filter(|_| request.reuses))

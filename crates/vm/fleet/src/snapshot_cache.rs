@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use engine::CacheKey;
 use files::{At, Error, Freed};
 use home::Home;
-use prompts::{Content, Tenant};
+use prompts::Tenant;
 use tempfile::NamedTempFile;
 use vmm::SnapshotError;
 use vmm::snapshot::{Manifest, Snapshot, sweep};
@@ -43,14 +43,13 @@ impl SnapshotCache {
         self.prompts.join(file_name(target))
     }
 
-    /// Removes the cached prompts of some tenants, and the suspended VMs that have one in a slot.
+    /// Removes the cached prompts of some tenants, and the suspended VMs that have served one of them.
     pub fn remove_tenants(&self, is_dropped: impl Fn(&Tenant) -> bool) -> Result<(), Error> {
         for path in files_in(&self.suspended, EXTENSION) {
-            let slots = Snapshot::open(&path)
+            let contents = Snapshot::open(&path)
                 .ok()
-                .and_then(|it| it.manifest.state?.slots);
-            let mut prompts = slots.iter().flatten().filter_map(Content::prompt);
-            if prompts.any(|prompt| is_dropped(&prompt.tenant)) {
+                .and_then(|it| it.manifest.state?.contents);
+            if contents.is_some_and(|it| it.tenants.iter().any(&is_dropped)) {
                 files::remove(&path)?;
             }
         }

@@ -115,10 +115,15 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
         drop(blocking(move || files::remove(&path)).await);
     }
     let (its_fleet, its_target) = (fleet.clone(), target.clone());
-    let prompts = blocking(move || its_fleet.open_prompts(&its_target)).await;
+    let prompts = blocking(move || {
+        let cache = its_fleet.open_prompts(&its_target);
+        cache.shrink_to(its_target.settings.prompt_cache());
+        cache
+    })
+    .await;
     vm.serving.get_or_init(|| Serving {
         admission: Admission::new(info.capacity),
-        slots: Slots::new(info.slots.clone()).into(),
+        slots: Slots::new(info.contents.clone()).into(),
         prompts,
     });
     vm.drop_prompts(|tenant| fleet.prompts.is_revoked(tenant));
@@ -161,6 +166,8 @@ async fn serve(fleet: &Arc<Fleet>, vm: &Arc<Vm>, idle_timeout: Option<Duration>)
     let (its_fleet, its_vm) = (fleet.clone(), vm.clone());
     blocking(move || its_fleet.release_prompts(&its_vm)).await;
     if (after, vm.target.settings.driver) == (AfterDrain::Suspend, DriverKind::Qemu)
+        // A snapshot would put what is left of a revoked key's prompts on disk.
+        && !vm.contents().tenants.iter().any(|it| fleet.prompts.is_revoked(it))
         && let Some(path) = fleet.suspended_path(&vm.target.id())
         && let Err(error) = save(fleet, vm, path, false).await
     {
@@ -185,7 +192,7 @@ async fn save(fleet: &Arc<Fleet>, vm: &Arc<Vm>, path: PathBuf, resumes: bool) ->
             folder,
             limit,
             resumes,
-            slots: vm.slot_contents(),
+            contents: vm.contents(),
         }) {
             Ok(Saved::Memory(file)) => cache.insert(file, &path, limit)?,
             Ok(Saved::Disk(_)) | Err(Error::Stopped) => return Ok(()),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use home::Target;
 use parking_lot::Mutex;
 use plan::Capacity;
-use prompts::{Cache, Content, Origin, Slots, Tenant};
+use prompts::{Cache, Contents, Origin, Slots, Tenant};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use vmm::{Footprint, Instance};
@@ -119,6 +119,7 @@ pub struct Vm {
     pub(crate) serving: OnceLock<Serving>,
     /// Whether the VM is a replacement that has not been accepted yet, and so gets no requests.
     pub(crate) is_candidate: AtomicBool,
+    is_detached: AtomicBool,
     /// Held while an automatic snapshot is taken, so that none appears after a stop.
     pub(crate) saving: Mutex<()>,
 }
@@ -147,6 +148,7 @@ impl Vm {
             footprint: OnceLock::new(),
             start_queue: tokio::sync::Mutex::default(),
             serving: OnceLock::new(),
+            is_detached: false.into(),
             saving: Mutex::default(),
         })
     }
@@ -169,20 +171,27 @@ impl Vm {
     /// The prompt cache, and the origin of this VM's prompts. `None` if it has no use of one.
     pub(crate) fn prompt_cache(&self) -> Option<(&Arc<Cache>, &Origin)> {
         let origin = self.instance.info()?.origin.as_ref()?;
-        (self.target.settings.prompt_cache() > 0).then_some((&self.serving.get()?.prompts, origin))
+        let is_on =
+            self.target.settings.prompt_cache() > 0 && !self.is_detached.load(Ordering::SeqCst);
+        is_on.then_some((&self.serving.get()?.prompts, origin))
     }
 
-    /// What each slot holds, as a snapshot records it.
-    pub(crate) fn slot_contents(&self) -> Vec<Content> {
+    /// What the guest holds of its tenants.
+    pub(crate) fn contents(&self) -> Contents {
         let at_start = || {
             self.instance
                 .info()
-                .map(|info| info.slots.clone())
+                .map(|info| info.contents.clone())
                 .unwrap_or_default()
         };
         self.serving
             .get()
             .map_or_else(at_start, |it| it.slots.lock().contents())
+    }
+
+    /// Keeps the VM from adding to the prompt cache, also from the requests that it still has.
+    pub(crate) fn detach_prompts(&self) {
+        self.is_detached.store(true, Ordering::SeqCst);
     }
 
     /// Keeps the prompts that some tenants have in the free slots from being used or saved.
@@ -249,7 +258,7 @@ impl Vm {
 
     /// Stops the VM now, and blocks until its processes are gone.
     pub(crate) fn stop(&self) {
-        self.drop_prompts(|_| true);
+        self.detach_prompts();
         self.drain(AfterDrain::Stop, "it is being stopped");
         self.end(State::Stopped);
         // Also if it had failed, so that it leaves the list.

@@ -19,7 +19,9 @@ const MAX_ENTRIES: usize = 256;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     pub model: PathBuf,
-    /// A hash of all that the state's layout and values depend on.
+    /// The VM's number of slots, which a state names.
+    pub slots: u16,
+    /// A hash of all else that the state's layout and values depend on.
     pub key: String,
 }
 
@@ -166,6 +168,11 @@ impl Cache {
 
     pub fn drop_prompts(&self, is_dropped: impl Fn(&Tenant) -> bool) {
         self.remove(|entry| is_dropped(&entry.prompt.tenant));
+    }
+
+    /// The number of slots that the latest entry needs its VM to have.
+    pub fn slots(&self) -> Option<u16> {
+        Some(self.entries.lock().last()?.1.origin.slots)
     }
 
     /// The number of entries, and their bytes.

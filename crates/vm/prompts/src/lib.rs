@@ -16,4 +16,4 @@ pub use cache::{Cache, Entry, Origin};
 pub use file::{EXTENSION, prune, remove_tenants};
 pub use fingerprint::Fingerprint;
 pub use prompt::{Prompt, Revocations, Tenant, Wanted};
-pub use slots::{Content, Slots};
+pub use slots::{Content, Contents, Slots};

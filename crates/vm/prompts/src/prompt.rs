@@ -14,7 +14,7 @@ const EXPENDABLE: u32 = 64;
 const COPIES_PER_TOKEN: u32 = 64;
 
 /// Whose a prompt is: one key's, or that of callers who have none. The id is part of file names.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Tenant(pub String);
 
 impl Tenant {

@@ -1,10 +1,30 @@
 //! What each of a VM's slots holds, and which one a request gets.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Prompt, Tenant, Wanted};
 
-/// What a slot holds. A snapshot has this for each slot.
+/// What a guest holds of its tenants, as a snapshot records it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Contents {
+    pub slots: Vec<Content>,
+    /// All the tenants that it has served. Their text may be anywhere in its freed memory.
+    pub tenants: BTreeSet<Tenant>,
+}
+
+impl Contents {
+    /// So many slots, which all hold the same.
+    pub fn all(content: Content, slots: u16) -> Self {
+        Self {
+            slots: vec![content; slots.into()],
+            tenants: BTreeSet::new(),
+        }
+    }
+}
+
+/// What a slot holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Content {
@@ -40,28 +60,38 @@ struct Slot {
 #[derive(Debug)]
 pub struct Slots {
     slots: Vec<Slot>,
+    tenants: BTreeSet<Tenant>,
     clock: u64,
 }
 
 impl Slots {
-    pub fn new(contents: Vec<Content>) -> Self {
+    pub fn new(contents: Contents) -> Self {
         let slot = |content| Slot {
             content,
             ..Slot::default()
         };
         Self {
-            slots: contents.into_iter().map(slot).collect(),
+            slots: contents.slots.into_iter().map(slot).collect(),
+            tenants: contents.tenants,
             clock: 0,
         }
     }
 
     /// What each slot holds. A slot that is taken may hold anything.
-    pub fn contents(&self) -> Vec<Content> {
+    pub fn contents(&self) -> Contents {
         let content = |slot: &Slot| match slot.is_taken {
             true => Content::Unusable,
             false => slot.content.clone(),
         };
-        self.slots.iter().map(content).collect()
+        Contents {
+            slots: self.slots.iter().map(content).collect(),
+            tenants: self.tenants.clone(),
+        }
+    }
+
+    /// Records that the guest is about to see a request of `tenant`.
+    pub fn serve(&mut self, tenant: &Tenant) {
+        self.tenants.insert(tenant.clone());
     }
 
     /// The free slot that `wanted` should be computed in, unless the cache has a better prompt, and the

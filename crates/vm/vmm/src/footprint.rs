@@ -10,7 +10,7 @@ use plan::{Capacity, GpuSplit, HostMemory, Memory, ModelProfile};
 use crate::drivers::qemu;
 use crate::gpu::{Effort, Hardware};
 use crate::snapshot::{Conditions, Snapshot};
-use crate::{Error, Source, engine};
+use crate::{Error, OnFailure, Source, engine};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
@@ -58,36 +58,39 @@ impl Footprints {
         effort: Effort,
     ) -> Result<Self, Error> {
         let (settings, header) = (&target.settings, target.model.header()?);
-        let saved = snapshots.iter().find_map(|source| {
-            let snapshot = Snapshot::open(&source.path).ok()?;
-            snapshot.check(&Conditions::of(home, target).ok()?).ok()?;
-            Some(snapshot.manifest.state?.capacity(header.context_length()))
-        });
         let profile = ModelProfile::new(&target.model, &header);
         let model = ModelSize {
             profile: &profile,
             header: Some(&header),
             generates: target.model.task == Task::Generation,
         };
+        let largest = Self::new(model, settings, None, host_memory()).0[0];
+        let saved = snapshots.iter().find_map(|source| {
+            let snapshot = Snapshot::open(&source.path).ok()?;
+            snapshot.check(&Conditions::of(home, target).ok()?).ok()?;
+            let state = snapshot.manifest.state?;
+            let capacity = state.capacity(header.context_length());
+            let reasons = if capacity == largest.capacity {
+                largest.reasons
+            } else {
+                [Reason::Snapshot; 2]
+            };
+            // A suspended VM has its prompts in the cache too, so it boots if it can have another capacity now.
+            let may_change =
+                source.on_failure == OnFailure::Discard && state.guest.capacity.is_some();
+            (capacity == largest.capacity || !may_change).then_some((capacity, reasons))
+        });
         let on = |gpu| match saved {
-            Some(capacity) => Self(vec![model.footprint(
-                settings,
-                capacity,
-                gpu,
-                [Reason::Snapshot; 2],
-            )]),
+            Some((capacity, reasons)) => {
+                Self(vec![model.footprint(settings, capacity, gpu, reasons)])
+            }
             None => Self::new(model, settings, gpu, host_memory()),
         };
-        let on_cpu = on(None);
         // Asking a GPU takes a second or two. A small model with nothing to choose is counted as if there were none.
-        let is_small = |host: HostMemory| on_cpu.0[0].bytes <= host.free() / 8;
-        if on_cpu.0[0]
-            .reasons
-            .iter()
-            .all(|it| matches!(it, Reason::Given | Reason::Snapshot))
-            && HostMemory::here().is_none_or(is_small)
-        {
-            return Ok(on_cpu);
+        let is_chosen = saved.is_some() || largest.reasons == [Reason::Given; 2];
+        let is_small = |host: HostMemory| on(None).0[0].bytes <= host.free() / 8;
+        if is_chosen && HostMemory::here().is_none_or(is_small) {
+            return Ok(on(None));
         }
         let hardware = match effort {
             Effort::Look => Hardware::without_building(home, settings, effort).ok(),
@@ -100,7 +103,7 @@ impl Footprints {
             .ok(),
         };
         let gpu = hardware.as_ref().and_then(Hardware::gpu);
-        Ok(gpu.map_or(on_cpu, |gpu| on(Some(gpu.info.free_bytes))))
+        Ok(on(gpu.map(|gpu| gpu.info.free_bytes)))
     }
 
     /// The footprints on a host with `total` bytes of memory, and a GPU with `gpu` bytes free.

@@ -113,7 +113,7 @@ impl Processes {
             group.log.warn(format_args!("{drift}; {set} pins it anew"));
         }
         if !settings.is_plain && arguments::asks_for_own_cache(&settings.flags) {
-            group.log.warn("--cache-ram would share prompts among keys, so a VM that boots ignores it; use --prompt-cache");
+            group.log.warn("--cache-ram shares prompts among keys, so it holds only for a snapshot that was taken with it; use --prompt-cache");
         }
         group.cpus.get_or_init(|| options.scheduler.cpus().into());
         let dir = RunDir::new(&home.dir)?;

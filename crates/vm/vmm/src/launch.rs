@@ -13,7 +13,7 @@ use models::Model;
 use models::gguf::Header;
 use parking_lot::Mutex;
 use plan::{Capacity, ModelProfile, Setup};
-use prompts::{Content, Origin};
+use prompts::{Content, Contents, Origin};
 use scheduler::Scheduler;
 
 use crate::gpu::{Effort, Hardware};
@@ -58,8 +58,8 @@ pub struct BootInfo {
     pub accel: Accel,
     pub guest_memory: Option<u64>,
     pub capacity: Capacity,
-    /// What each slot held at the start.
-    pub slots: Vec<Content>,
+    /// What the guest held at the start.
+    pub contents: Contents,
     /// The origin of the VM's prompts. `None` if the VM cannot save and restore them.
     pub origin: Option<Origin>,
     pub slot_port: SlotPort,
@@ -113,7 +113,7 @@ impl Launch<'_> {
     pub fn boot_info(&self) -> BootInfo {
         BootInfo {
             capacity: self.options.capacity,
-            slots: vec![Content::Empty; self.options.capacity.parallel.into()],
+            contents: Contents::all(Content::Empty, self.options.capacity.parallel),
             kernels: Kernels::Engine,
             ..BootInfo::default()
         }

@@ -33,13 +33,13 @@ pub fn of(launch: &Launch<'_>, placement: &Placement, info: &BootInfo) -> Result
         placement
             .gpu()
             .map_or(String::new(), |gpu| gpu.info.name.clone()),
-        info.capacity.parallel.to_string(),
         format!("{:?}", has_long_rope.then_some(info.capacity.ctx)),
         format!("{:?}", computing_flags(&launch.settings.flags)),
     ];
     key = parts.into_iter().fold(key, CacheKey::bytes);
     Ok(Origin {
         model: launch.model.path.clone(),
+        slots: info.capacity.parallel,
         key: key.bytes(engine::cpu_flags()).name(),
     })
 }

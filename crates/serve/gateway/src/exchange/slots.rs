@@ -19,7 +19,9 @@ use super::tally::Counts;
 const HEAD_START: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(25);
 const DEADLINE: Duration = Duration::from_secs(60);
-const MAX_LIST_BYTES: usize = 1 << 20;
+const MAX_LIST_BYTES: usize = 64 << 20;
+/// How often a list of slots is asked for before it is given up. Only a broken guest that lives on takes them all.
+const ATTEMPTS: usize = 30;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -69,9 +71,16 @@ async fn cancel_in_own_slots(
     body: impl Send,
 ) -> Option<Counts> {
     let own_slots = async || {
-        let mut slots = busy_slots(active.vm()).await.unwrap_or_default();
-        slots.retain(|slot| active.owns(slot.id));
-        slots
+        for _ in 0..ATTEMPTS {
+            if let Some(mut slots) = busy_slots(active.vm()).await {
+                slots.retain(|slot| active.owns(slot.id));
+                return slots;
+            }
+            if active.vm().exit_reason().await.is_some() {
+                break;
+            }
+        }
+        Vec::new()
     };
     // A request that is still being tokenised would start after it has been cancelled, and after its
     // slot has been seen to be idle. So the connection stays until the request has started.
@@ -97,6 +106,10 @@ async fn cancel_in_own_slots(
         tasks.extend(slots.into_iter().map(|slot| (slot.id_task, slot.counts())));
         sleep(POLL).await;
         slots = own_slots().await;
+        // Between two prompts of a list the slots are idle for a moment, and our question may come first.
+        if slots.is_empty() {
+            slots = own_slots().await;
+        }
     }
     tasks.into_values().reduce(|sum, task| Counts {
         input: sum.input + task.input,

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use fleet::{RequestSize, SlotRequest};
 use home::Target;
 use prompts::{Tenant, Wanted};
-use serde::de::Error as _;
+use serde::de::{Error as _, IgnoredAny};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use tokio::sync::OwnedSemaphorePermit;
@@ -116,9 +116,11 @@ impl Request {
             };
             Some(SlotRequest {
                 reuses: !values("cache_prompt").any(|value| value == "false"),
-                spreads: values("n")
+                answers: values("n")
                     .chain(values("n_cmpl"))
-                    .any(|value| !matches!(value, "1" | "null")),
+                    .map(answers)
+                    .max()
+                    .unwrap_or(1),
                 wanted: Wanted {
                     tenant,
                     text: text::fingerprint(&fields),
@@ -160,7 +162,15 @@ impl Request {
 impl Summary {
     fn of(route: Endpoint, body: &[u8]) -> serde_json::Result<Self> {
         let fields: Fields<'_> = serde_json::from_slice(body)?;
-        extra(&fields)?;
+        // llama-server repeats these in its list of slots, which we must be able to read.
+        for fields in [Some(&fields), extra(&fields)?.as_ref()]
+            .into_iter()
+            .flatten()
+        {
+            for name in ["samplers", "lora"] {
+                fields.small::<IgnoredAny>(name, "at most 4 KiB")?;
+            }
+        }
         let streams = route.generates() && fields.get("stream") == Some("true");
         let options = fields.small::<Map<String, Value>>("stream_options", "a small object")?;
         let options = options.unwrap_or_default();
@@ -183,6 +193,14 @@ impl Summary {
             }),
             media: Media::find(&fields.0),
         })
+    }
+}
+
+/// The number of answers that `json` asks for. What llama-server might read as any number counts as several.
+fn answers(json: &str) -> u64 {
+    match serde_json::from_str::<Option<f64>>(json) {
+        Ok(None | Some(..=1.0)) => 1,
+        _ => json.parse().unwrap_or(2),
     }
 }
 

@@ -12,7 +12,7 @@ use fleet::Launcher;
 use futures_util::future::BoxFuture;
 use home::{Home, Target};
 use plan::{Capacity, HostMemory};
-use prompts::{Content, Origin};
+use prompts::{Content, Contents, Origin};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -153,8 +153,11 @@ impl Instance for FakeVm {
             let is_resumed = options.snapshots.iter().any(|source| source.path.exists());
             self.info.get_or_init(|| BootInfo {
                 capacity: options.capacity,
-                slots: vec![Content::Empty; options.capacity.parallel.into()],
-                origin: Some(Origin::default()),
+                contents: Contents::all(Content::Empty, options.capacity.parallel),
+                origin: Some(Origin {
+                    slots: options.capacity.parallel,
+                    ..Origin::default()
+                }),
                 is_resumed,
                 ..BootInfo::default()
             });
@@ -208,7 +211,7 @@ impl Instance for FakeVm {
         let state = SavedState {
             conditions: Conditions::default(),
             guest,
-            slots: Some(options.slots),
+            contents: Some(options.contents),
         };
         let draft = Draft::new(&options.folder, options.limit)?;
         Ok(Saved::Memory(

@@ -33,7 +33,7 @@ fn request(tenant: &str, text: &str) -> Option<SlotRequest> {
     Some(SlotRequest {
         wanted,
         reuses: true,
-        spreads: false,
+        answers: 1,
     })
 }
 

@@ -155,10 +155,7 @@ async fn a_request_that_spreads_waits_for_all_slots_and_leaves_none_usable() {
     let (vm, own) = (world.target("vm"), turn("own", ""));
     world.compute(&vm, "a", &own).await;
     let busy = world.ask(&vm).await.unwrap();
-    let spreading = request("b", "secret").map(|it| SlotRequest {
-        spreads: true,
-        ..it
-    });
+    let spreading = request("b", "secret").map(|it| SlotRequest { answers: 2, ..it });
     let (fleet, target) = (Arc::clone(&world.fleet), vm.clone());
     let waiting = tokio::spawn(async move { fleet.admit(&target, SIZE, spreading).await });
     pass(1.0).await;
@@ -170,4 +167,22 @@ async fn a_request_that_spreads_waits_for_all_slots_and_leaves_none_usable() {
     drop(active);
     assert_eq!(world.compute(&vm, "c", "secret").await, "");
     assert_eq!(world.compute(&vm, "a", &own).await, own);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_slot_more_is_not_worth_the_cached_prompts() {
+    let world = World::new(Config::default());
+    let vm = world.target("vm");
+    world.hits(&vm, "a").await;
+    for (slots, expected) in [(2, (true, Some(1))), (3, (false, Some(3)))] {
+        pass(400.0).await;
+        *world.driver.larger.lock().unwrap() = vec![(4096, slots, 3)];
+        assert_eq!(
+            (
+                world.hits(&vm, "a").await,
+                world.fleet.statuses()[0].parallel
+            ),
+            expected
+        );
+    }
 }

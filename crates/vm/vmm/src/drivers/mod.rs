@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use files::At;
 use home::{DriverKind, Home, Settings};
 use parking_lot::Mutex;
-use prompts::Content;
+use prompts::Contents;
 use tempfile::NamedTempFile;
 
 use crate::launch::Launch;
@@ -54,8 +54,7 @@ pub struct SaveOptions {
     pub limit: u64,
     /// Whether the guest runs again afterwards.
     pub resumes: bool,
-    /// What each of the server's slots holds.
-    pub slots: Vec<Content>,
+    pub contents: Contents,
 }
 
 #[derive(Debug)]

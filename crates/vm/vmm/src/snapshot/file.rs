@@ -14,7 +14,7 @@ use control::Kernels;
 use files::{At, Format};
 use home::{Record, Target};
 use plan::Capacity;
-use prompts::{Content, Prompt, Tenant};
+use prompts::{Content, Contents, Prompt, Tenant};
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -82,8 +82,8 @@ pub struct Manifest {
 pub struct SavedState {
     pub conditions: Conditions,
     pub guest: VirtualHardware,
-    /// What each of the server's slots holds. `None` if that was not recorded.
-    pub slots: Option<Vec<Content>>,
+    /// What the guest holds of its tenants. `None` if that was not recorded.
+    pub contents: Option<Contents>,
 }
 
 impl SavedState {
@@ -92,16 +92,13 @@ impl SavedState {
         (self.guest.capacity).unwrap_or_else(|| self.conditions.capacity(trained))
     }
 
-    /// What each slot holds. Prompts whose tenants were not recorded serve only a home that has no keys.
-    pub fn slots(&self, capacity: Capacity) -> Vec<Content> {
-        let unrecorded = Content::Prompt(Prompt::unknown(Tenant::keyless()));
-        let count = capacity.parallel.into();
-        let mut slots = self
-            .slots
-            .clone()
-            .unwrap_or_else(|| vec![unrecorded; count]);
-        slots.resize(count, Content::Unusable);
-        slots
+    /// What the guest holds. Prompts whose tenants were not recorded serve only a home that has no keys.
+    pub fn contents(&self, slots: u16) -> Contents {
+        let unrecorded =
+            || Contents::all(Content::Prompt(Prompt::unknown(Tenant::keyless())), slots);
+        let mut contents = self.contents.clone().unwrap_or_else(unrecorded);
+        contents.slots.resize(slots.into(), Content::Unusable);
+        contents
     }
 }
 

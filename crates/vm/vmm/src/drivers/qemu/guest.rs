@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use home::Target;
-use prompts::Content;
+use prompts::Contents;
 use wire::boot::Wake;
 use zerocopy::IntoBytes;
 
@@ -53,7 +53,7 @@ impl Guest for QemuGuest {
             }
             std::thread::sleep(IDLE_POLL);
         }
-        let mut state = self.write_state(&mut draft, options.slots);
+        let mut state = self.write_state(&mut draft, options.contents);
         if options.resumes {
             state = state.and_then(|state| self.resume().map(|()| state));
         }
@@ -74,7 +74,7 @@ impl QemuGuest {
     fn write_state(
         &mut self,
         draft: &mut Draft,
-        slots: Vec<Content>,
+        contents: Contents,
     ) -> Result<Option<SavedState>, Error> {
         self.monitor.pause()?;
         let frames = draft.part(Part::Device, |out| {
@@ -91,7 +91,7 @@ impl QemuGuest {
         Ok(Some(SavedState {
             conditions: self.conditions.clone(),
             guest: self.hardware.clone(),
-            slots: Some(slots),
+            contents: Some(contents),
         }))
     }
 

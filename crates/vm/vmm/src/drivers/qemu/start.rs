@@ -201,7 +201,7 @@ impl<'a> Starter<'a> {
         };
         if let Some(saved) = snapshot.and_then(|it| it.manifest.state.as_ref()) {
             info.capacity = saved.capacity(self.launch.header.context_length());
-            info.slots = saved.slots(info.capacity);
+            info.contents = saved.contents(info.capacity.parallel);
         }
         if spawned.hardware.capacity.is_some() {
             info.origin = Some(origin::of(self.launch, &self.placement, &info)?);
