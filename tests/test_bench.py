@@ -329,7 +329,8 @@ def test_llama_bench_results_are_compared(home, tmp_path):
 
 def test_agents_take_turns_beside_plain_llama_server(home):
     small = ["--rounds", "2", "--tokens", "4", "--prompt-tokens", "64", "--driver", "process"]
-    report = home.json("bench", MODEL, "--agents", "5", *small, "--", "--top-k", "20")
+    call = ["bench", MODEL, "--json", "--agents", "5", *small, "--", "--top-k", "20"]
+    report = json.loads(home.run(*call).stdout)
     command = "llama-server --model model-00001-of-00001.gguf --host server.sock --top-k 20"
     assert report["conditions"]["native_command"] == command
     agents = report["agents"]
