@@ -104,14 +104,14 @@ impl Admission {
             .expect("the runtime has one thread")
     }
 
-    /// Waits for room, in turn. A request that `is_alone` waits for all the slots.
-    pub async fn admit(&self, size: RequestSize, is_alone: bool) -> Result<Permits, TooLarge> {
+    /// Waits for room, in turn. A request that `is_exclusive` waits for all the slots.
+    pub async fn admit(&self, size: RequestSize, is_exclusive: bool) -> Result<Permits, TooLarge> {
         let text = self.text.part(size.text_bytes, TooLarge::Text)?;
         let media = self.media.part(size.media_bytes, TooLarge::Media)?;
         Ok(Permits {
             _parts: [
                 self.slots
-                    .take(if is_alone {
+                    .take(if is_exclusive {
                         self.slots.largest
                     } else {
                         size.computes.into()

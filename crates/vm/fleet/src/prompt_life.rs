@@ -28,10 +28,7 @@ impl Fleet {
         if vm.target.record.is_some() && !Registry::new(self.home()).exists(vm.target.name()) {
             return serving.prompts.drop_prompts(|_| true);
         }
-        let successor = || {
-            let is_open = |it: &Arc<Vm>| !it.has_ended() && it.demand().draining.is_none();
-            self.vms_of(&id).into_iter().rfind(is_open)
-        };
+        let successor = || self.vms_of(&id).into_iter().rfind(|it| it.is_open());
         loop {
             if let Some(successor) = successor() {
                 return serving

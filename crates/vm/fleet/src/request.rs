@@ -30,12 +30,13 @@ impl Fleet {
         loop {
             let queued = self.enqueue(target)?;
             let vm = Arc::clone(queued.vm());
-            let is_alone = is_alone(&vm.target, size, slot.as_ref());
+            let is_exclusive = is_exclusive(&vm.target, size, slot.as_ref());
             let active = queued
-                .activate(size, slot.as_ref().map_or(1, |it| it.answers), is_alone)
+                .activate(size, slot.as_ref().map_or(1, |it| it.answers), is_exclusive)
                 .await?;
             // A task of its own, as a slot must not be given back while the server may still act on it.
-            let prepared = tokio::spawn(active.prepare(Arc::clone(self), slot.clone(), is_alone));
+            let prepared =
+                tokio::spawn(active.prepare(Arc::clone(self), slot.clone(), is_exclusive));
             let symptom = match prepared.await.ok().flatten() {
                 Some(active) => match vm.instance.connect().await {
                     Ok(stream) => return Ok((active, stream)),
@@ -86,7 +87,7 @@ impl Fleet {
 
 /// Whether a request needs all of a VM's slots, as the server would put it where other requests do not
 /// expect it. An embedder's inputs go in any slot, but use nothing that they find there.
-fn is_alone(target: &Target, size: RequestSize, slot: Option<&SlotRequest>) -> bool {
+fn is_exclusive(target: &Target, size: RequestSize, slot: Option<&SlotRequest>) -> bool {
     let is_unusual = match (slot, target.model.task) {
         (Some(request), Task::Generation) => request.answers > 1,
         // Without such a flag, the server refuses to embed.
@@ -139,7 +140,7 @@ impl QueuedRequest {
         self,
         size: RequestSize,
         answers: u64,
-        is_alone: bool,
+        is_exclusive: bool,
     ) -> Result<ActiveRequest, Refusal> {
         let place = self.0.start_queue.lock().await;
         self.0.ready().await?;
@@ -148,7 +149,7 @@ impl QueuedRequest {
         if answers > slots.into() {
             return Err(Refusal::TooManyAnswers { answers, slots });
         }
-        let permits = self.0.serving().admission.admit(size, is_alone).await?;
+        let permits = self.0.serving().admission.admit(size, is_exclusive).await?;
         let busy = self.0.device_time().unwrap_or_default();
         Ok(ActiveRequest {
             number: size
@@ -195,10 +196,10 @@ impl ActiveRequest {
         mut self,
         fleet: Arc<Fleet>,
         request: Option<SlotRequest>,
-        is_alone: bool,
+        is_exclusive: bool,
     ) -> Option<Self> {
         let vm = Arc::clone(self.vm());
-        if vm.target.model.task != Task::Generation && is_alone {
+        if vm.target.model.task != Task::Generation && is_exclusive {
             // The inputs that it has embedded are in its slots.
             Lease::take_rest(&vm).iter_mut().for_each(Lease::forget);
         }
@@ -210,7 +211,7 @@ impl ActiveRequest {
                 .then_some(())?;
             self.slot = Some((lease, request.wanted));
         }
-        if is_alone {
+        if is_exclusive {
             self.other_slots = Lease::take_rest(&vm);
             for lease in &mut self.other_slots {
                 lease.save(&fleet).await;

@@ -71,8 +71,9 @@ impl Lease {
         wanted: &Wanted,
         entry: Option<Arc<Entry>>,
     ) -> bool {
-        let is_own = |it: &Prompt| it.tenant == wanted.tenant && it.gives_way_to(&wanted.text);
-        if entry.is_some() || !self.content.prompt().is_some_and(is_own) {
+        let is_superseded =
+            |it: &Prompt| it.tenant == wanted.tenant && it.gives_way_to(&wanted.text);
+        if entry.is_some() || !self.content.prompt().is_some_and(is_superseded) {
             self.save(fleet).await;
         }
         if let Some(entry) = entry {

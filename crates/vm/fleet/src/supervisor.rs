@@ -80,7 +80,8 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
         tracing::warn!("{name} has failed, and is started again; `nearmetal logs {name}` says why");
         sleep(failure.wait()).await;
     }
-    // Its snapshot decides how much memory it needs. And one may begin to be saved while that is found.
+    // The snapshot decides how much memory the VM needs, so wait for a suspension that is under way.
+    // Another suspension may begin during the reservation, so wait again after it.
     fleet.wait_for_suspension(&target.id()).await;
     let mut footprint = memory::reserve(fleet, vm).await?;
     fleet.wait_for_suspension(&target.id()).await;

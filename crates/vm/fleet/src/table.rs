@@ -23,10 +23,7 @@ impl VmTable {
         let counts = |vm: &&Arc<Vm>| {
             vm.target.id() == id && (!vm.is_candidate() || vm.target.revision() == revision)
         };
-        let rank = |vm: &&Arc<Vm>| {
-            let is_open = vm.demand().draining.is_none() && !vm.has_ended();
-            is_open.then(|| vm.target.revision())
-        };
+        let rank = |vm: &&Arc<Vm>| vm.is_open().then(|| vm.target.revision());
         self.vms.iter().filter(counts).max_by_key(rank).cloned()
     }
 

@@ -309,6 +309,11 @@ impl Vm {
         !matches!(*self.state.borrow(), State::Starting | State::Running)
     }
 
+    /// Whether the VM takes new requests: it is not draining, and has not ended.
+    pub(crate) fn is_open(&self) -> bool {
+        self.demand().draining.is_none() && !self.has_ended()
+    }
+
     pub(crate) fn is_candidate(&self) -> bool {
         self.is_candidate.load(Ordering::SeqCst)
     }

@@ -8,6 +8,7 @@ use crate::Error;
 use crate::arguments::flag_name;
 use crate::launch::{BootInfo, Launch};
 use crate::placement::Placement;
+use crate::snapshot::stamp;
 
 /// llama-server's flags that only choose or format tokens, each of which takes one value. Any other flag
 /// may change how a prompt is computed.
@@ -16,10 +17,7 @@ const HARMLESS: &str = "--temp --temperature --top-k --top-p --min-p --typical -
     -n --predict --n-predict --chat-template --chat-template-kwargs --reasoning-format --reasoning-budget";
 
 pub fn of(launch: &Launch<'_>, placement: &Placement, info: &BootInfo) -> Result<Origin, Error> {
-    let mut key = launch
-        .model
-        .files()
-        .try_fold(CacheKey::default(), CacheKey::file)?;
+    let mut key = stamp(launch.model)?;
     // Such a model rotates its keys differently once the context is longer than it was trained for.
     let tensors = &launch.header.tensors;
     let has_long_rope = tensors

@@ -105,6 +105,6 @@ impl Conditions {
     }
 }
 
-fn stamp(model: &Model) -> Result<CacheKey, engine::Error> {
+pub(crate) fn stamp(model: &Model) -> Result<CacheKey, engine::Error> {
     model.files().try_fold(CacheKey::default(), CacheKey::file)
 }

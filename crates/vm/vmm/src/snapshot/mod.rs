@@ -6,5 +6,6 @@ mod file;
 pub(crate) mod pages;
 
 pub use conditions::Conditions;
+pub(crate) use conditions::stamp;
 pub use draft::{Draft, link, sweep};
 pub use file::{Manifest, Part, SavedState, Snapshot, VirtualHardware};
