@@ -1,7 +1,7 @@
 //! The ledger records every request. No prompt or answer is ever stored.
 //!
 //! A [`Ledger`] takes [`Record`]s and writes them to SQLite on a thread of its own. A [`Reader`]
-//! sums them up, in any process, and [`Prices`] say what they were worth.
+//! finds them and sums them up, in any process, and [`Prices`] say what they were worth.
 
 #![forbid(unsafe_code)]
 
@@ -12,6 +12,7 @@ mod reader;
 mod record;
 mod saving;
 mod schema;
+mod search;
 mod time;
 mod usage;
 mod writer;
@@ -20,7 +21,8 @@ pub use error::Error;
 pub use price::{Money, Price, count, thousands};
 pub use query::{By, Figures, Group, Query, Usage};
 pub use reader::{Reader, RequestUsage};
-pub use record::{Outcome, Record};
+pub use record::{Outcome, Record, Times};
 pub use saving::{Prices, Saving};
+pub use search::Search;
 pub use time::{Day, parse_time};
 pub use writer::{Health, Ledger, Receipt};

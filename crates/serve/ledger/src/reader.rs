@@ -7,7 +7,7 @@ use rusqlite::{Connection, params};
 use tokio::sync::Mutex;
 
 use crate::time::{from_nanos, nanos};
-use crate::{Error, Outcome, Query, Usage, schema, usage};
+use crate::{Error, Outcome, Query, Record, Search, Usage, schema, search, usage};
 
 /// A connection for reading the ledger. Its methods block.
 #[derive(Debug)]
@@ -50,6 +50,11 @@ impl Reader {
                 .ok()
         });
         (usage.await.ok().flatten()).ok_or("the ledger cannot be read; `nearmetal usage` says why")
+    }
+
+    /// The latest requests that pass the search's filters, oldest first.
+    pub fn requests(&self, search: &Search) -> Result<Vec<Record>, Error> {
+        self.read(|db| search::find(db, search))
     }
 
     /// Calls `each` for the client's requests from `since`, oldest first, except refused ones.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use rusqlite::{Connection, Row, params};
-use strum::VariantArray;
 
 use crate::time::nanos;
 use crate::{By, Day, Figures, Group, Outcome, Query, Usage};
@@ -141,11 +140,7 @@ fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, KindR
                 all.push(names.clone());
                 all.len() - 1
             }),
-            outcome: Outcome::VARIANTS
-                .iter()
-                .copied()
-                .find(|known| known.into_str() == outcome)
-                .unwrap_or(Outcome::Failed),
+            outcome: Outcome::from_stored(outcome),
             remote: row.get(2)?,
         };
         kinds.insert(row.get(0)?, kind);

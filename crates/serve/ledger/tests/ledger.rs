@@ -195,12 +195,12 @@ fn the_file_is_private_and_a_newer_one_is_refused() {
     let stat = home.path().join("ledger.sqlite").metadata().unwrap();
     assert_eq!(stat.permissions().mode() & 0o777, 0o600);
     connect(&home)
-        .execute_batch("PRAGMA user_version = 2")
+        .execute_batch("PRAGMA user_version = 3")
         .unwrap();
     for error in [
         Ledger::open(home.path()).unwrap_err(),
         Reader::open(home.path()).unwrap_err(),
     ] {
-        assert!(error.to_string().contains("has version 2"), "{error}");
+        assert!(error.to_string().contains("has version 3"), "{error}");
     }
 }

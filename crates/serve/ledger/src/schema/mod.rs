@@ -5,21 +5,26 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use files::{At, Format, Lock};
-use rusqlite::{Connection, OpenFlags, OptionalExtension, Transaction, params};
+use rusqlite::{
+    Connection, OpenFlags, OptionalExtension, Transaction, TransactionBehavior, params,
+};
 
 use crate::time::{micros, nanos};
 use crate::{Error, Record};
 
 const FORMAT: Format = Format {
-    version: 1,
+    version: 2,
     remedy: "restore it from a backup, or move it away to begin a new one",
 };
+
+/// For each version, the script that makes it from the one before.
+const MIGRATIONS: [&str; FORMAT.version as usize] = [include_str!("1.sql"), include_str!("2.sql")];
 
 pub fn path(home: &Path) -> PathBuf {
     home.join("ledger.sqlite")
 }
 
-/// Opens the ledger, unless nothing has been recorded yet.
+/// Opens the ledger at whichever version it has, unless nothing has been recorded yet.
 pub fn open(path: &Path) -> Result<Option<Connection>, Error> {
     if !path.try_exists().at("read", path)? {
         return Ok(None);
@@ -27,16 +32,17 @@ pub fn open(path: &Path) -> Result<Option<Connection>, Error> {
     // Even a reader may have to recover the log of a gateway that was killed.
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let db = Connection::open_with_flags(path, flags).map_err(Error::at(path))?;
-    let version = db.pragma_query_value(None, "user_version", |row| row.get(0));
-    let version: u32 = version.map_err(Error::at(path))?;
+    let version = version(&db).map_err(Error::at(path))?;
     FORMAT.check_version(path, version.into())?;
     Ok((version > 0).then_some(db))
 }
 
+/// Opens the ledger for writing, at the latest version.
 pub fn open_or_create(path: &Path) -> Result<Connection, Error> {
     // SQLite does not wait for another writer while it changes the journal's mode.
     let _lock = Lock::acquire(&path.with_extension("lock"), "the ledger")?;
-    let db = open(path)?.map_or_else(|| create(path), Ok)?;
+    let mut db = open(path)?.map_or_else(|| create(path), Ok)?;
+    migrate(&mut db).map_err(Error::at(path))?;
     // A commit then outlives the process without waiting for the disk. A power cut may take the
     // last commits, and leaves the rest whole.
     db.pragma_update(None, "synchronous", "NORMAL")
@@ -52,14 +58,36 @@ fn create(path: &Path) -> Result<Connection, Error> {
         .mode(0o600)
         .open(path)
         .at("create", path)?;
-    let tables = include_str!("schema.sql");
-    let script = format!(
-        "PRAGMA journal_mode = WAL; BEGIN; {tables} PRAGMA user_version = {}; COMMIT",
-        FORMAT.version
-    );
     Connection::open(path)
-        .and_then(|db| db.execute_batch(&script).map(|()| db))
+        .and_then(|db| db.execute_batch("PRAGMA journal_mode = WAL").map(|()| db))
         .map_err(Error::at(path))
+}
+
+fn version(db: &Connection) -> rusqlite::Result<u32> {
+    db.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
+/// Brings the ledger to the latest version, in one transaction. The caller holds the lock file.
+fn migrate(db: &mut Connection) -> rusqlite::Result<()> {
+    let scripts = &MIGRATIONS[version(db)? as usize..];
+    if scripts.is_empty() {
+        return Ok(());
+    }
+    let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    db.execute_batch(&scripts.concat())?;
+    db.pragma_update(None, "user_version", FORMAT.version)?;
+    db.commit()
+}
+
+/// The table `details`, as a query names it. A reader migrates nothing, so version 1 has an empty one.
+pub fn details(db: &Connection) -> rusqlite::Result<&'static str> {
+    Ok(match version(db)? {
+        1 => {
+            "(SELECT NULL AS started_ns, NULL AS id, NULL AS error, NULL AS cause, NULL AS queue_us,
+              NULL AS start_us, NULL AS prompt_us, NULL AS decode_us WHERE false)"
+        }
+        _ => "details",
+    })
 }
 
 pub fn insert(db: &Transaction, record: &Record) -> rusqlite::Result<()> {
@@ -80,10 +108,25 @@ pub fn insert(db: &Transaction, record: &Record) -> rusqlite::Result<()> {
             micros(record.duration),
         ])?;
         if inserted > 0 {
-            break;
+            return insert_details(db, started, record);
         }
     }
     Ok(())
+}
+
+fn insert_details(db: &Transaction, started: i64, record: &Record) -> rusqlite::Result<()> {
+    db.prepare_cached("INSERT OR REPLACE INTO details VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?
+        .execute(params![
+            started,
+            record.id,
+            record.error,
+            record.cause,
+            record.times.queue.map(micros),
+            record.times.start.map(micros),
+            record.times.prompt.map(micros),
+            record.times.decode.map(micros),
+        ])
+        .map(drop)
 }
 
 fn kind(db: &Transaction, record: &Record) -> rusqlite::Result<i64> {

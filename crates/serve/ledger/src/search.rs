@@ -1,0 +1,102 @@
+//! Finds single requests, and turns their rows back into records.
+
+use std::time::{Duration, SystemTime};
+
+use rusqlite::{Connection, Row, named_params};
+
+use crate::time::{from_nanos, nanos};
+use crate::{Outcome, Record, Times, schema};
+
+/// A search for the latest requests that pass every filter.
+#[derive(Clone, Debug)]
+pub struct Search {
+    pub id: Option<String>,
+    pub client: Option<String>,
+    /// Whether to keep only the refused and the failed requests.
+    pub only_errors: bool,
+    pub since: Option<SystemTime>,
+    /// The most requests to return.
+    pub limit: u32,
+}
+
+impl Search {
+    /// A search with no filters.
+    pub fn latest(limit: u32) -> Self {
+        Self {
+            id: None,
+            client: None,
+            only_errors: false,
+            since: None,
+            limit,
+        }
+    }
+}
+
+/// The requests that `search` finds, oldest first.
+pub fn find(db: &Connection, search: &Search) -> rusqlite::Result<Vec<Record>> {
+    let details = schema::details(db)?;
+    // SQLite uses the index of ids only for a plain comparison.
+    let has_id = match search.id {
+        Some(_) => "details.id = :id",
+        None => ":id IS NULL",
+    };
+    // `CROSS JOIN` keeps `kinds` out of the outer loop, so that the scan can stop at the limit.
+    let mut select = db.prepare(&format!(
+        "SELECT entries.*, client, tag, target, vm, remote, model, route, status, outcome,
+             details.id, error, cause, queue_us, start_us, prompt_us, decode_us
+         FROM entries LEFT JOIN {details} AS details USING (started_ns)
+         CROSS JOIN kinds ON kinds.id = entries.kind
+         WHERE {has_id} AND entries.started_ns >= :since AND +kind IN (
+             SELECT id FROM kinds WHERE client = coalesce(:client, client)
+             AND (NOT :only_errors OR outcome IN (:refused, :failed)))
+         ORDER BY entries.started_ns DESC LIMIT :limit"
+    ))?;
+    let values = named_params! {
+        ":id": search.id,
+        ":since": search.since.map_or(0, nanos),
+        ":client": search.client,
+        ":only_errors": search.only_errors,
+        ":refused": Outcome::Refused.into_str(),
+        ":failed": Outcome::Failed.into_str(),
+        ":limit": search.limit,
+    };
+    let mut records: Vec<_> = select.query_map(values, read)?.collect::<Result<_, _>>()?;
+    records.reverse();
+    Ok(records)
+}
+
+fn read(row: &Row) -> rusqlite::Result<Record> {
+    let text = |column| row.get(column).map(Option::<String>::unwrap_or_default);
+    let count = |column| row.get(column).map(i64::unsigned_abs);
+    let time = |column| {
+        let micros = row.get::<_, Option<i64>>(column);
+        micros.map(|micros| micros.map(i64::unsigned_abs).map(Duration::from_micros))
+    };
+    Ok(Record {
+        started: from_nanos(row.get("started_ns")?),
+        id: text("id")?,
+        client: text("client")?,
+        tag: text("tag")?,
+        target: text("target")?,
+        vm: text("vm")?,
+        remote: row.get("remote")?,
+        model: text("model")?,
+        route: text("route")?,
+        input_tokens: count("input_tokens")?,
+        cached_tokens: count("cached_tokens")?,
+        output_tokens: count("output_tokens")?,
+        first_token: time("first_token_us")?,
+        duration: time("duration_us")?.unwrap_or_default(),
+        device: time("device_us")?,
+        times: Times {
+            queue: time("queue_us")?,
+            start: time("start_us")?,
+            prompt: time("prompt_us")?,
+            decode: time("decode_us")?,
+        },
+        status: row.get("status")?,
+        outcome: Outcome::from_stored(&text("outcome")?),
+        error: text("error")?,
+        cause: text("cause")?,
+    })
+}
