@@ -11,10 +11,11 @@ export PATH := $(CURDIR)/target/tools:$(HOME)/.cargo/bin:/opt/homebrew/opt/rustu
 
 NEARMETAL := target/release/nearmetal
 VENV := target/venv
+CLIENTS := target/clients
 DASHBOARD := crates/serve/monitor/dashboard
 SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/data/engine/src/cross/*.sh crates/base/jail/tests/support/sandbox-exec)
 
-.PHONY: run build install test check lint conformance accuracy test-neon dist soak setup-test
+.PHONY: run build install test check lint conformance accuracy test-neon test-clients dist soak setup-test
 .NOTPARALLEL:
 
 run:
@@ -61,6 +62,9 @@ accuracy: build
 test-neon:
 	scripts/test-neon
 
+test-clients: build $(CLIENTS)/venv/installed $(CLIENTS)/node_modules/installed
+	cd tests && ../$(CLIENTS)/venv/bin/python -m real_clients
+
 dist: build
 	scripts/dist $(NEARMETAL) target/dist
 
@@ -77,4 +81,15 @@ $(VENV)/installed: tests/requirements.txt
 
 $(DASHBOARD)/node_modules/installed: $(DASHBOARD)/package-lock.json
 	cd $(DASHBOARD) && npm ci --ignore-scripts --no-audit --no-fund
+	touch $@
+
+$(CLIENTS)/venv/installed: tests/real_clients/requirements.txt | setup-test
+	python3 -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(CLIENTS)/node_modules/installed: $(addprefix tests/real_clients/,package.json package-lock.json) | setup-test
+	mkdir -p $(CLIENTS)
+	cp $^ $(CLIENTS)
+	cd $(CLIENTS) && npm ci --ignore-scripts --no-audit --no-fund
 	touch $@

@@ -6,6 +6,9 @@ import pytest
 
 from harness import MODEL, Home, pinned_engine, share_builds
 
+# `make test-clients` runs these, with packages of their own.
+collect_ignore = ["real_clients"]
+
 
 @pytest.fixture(scope="session")
 def engine():
