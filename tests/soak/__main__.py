@@ -16,7 +16,7 @@ from pathlib import Path
 from harness import MODEL
 
 from . import checks
-from .faults import FAULTS, Operator, kill_gateway
+from .faults import FAULTS, Operator, drain_gateway, kill_gateway
 from .load import Client, Crew, references
 from .site import Site
 
@@ -33,28 +33,31 @@ def inflict(site, faults, rng, pause):
 
 def soak(site, minutes, seed):
     rng = random.Random(seed)
-    clients = [Client(site, *it, seed) for it in enumerate(references(site, CLIENTS))]
+    known = references(site, CLIENTS)
+    clients = [Client(site, number, known, seed) for number in range(CLIENTS)]
     operator, pause = Operator(site, seed), min(10, 2 * minutes)
     site.start()
     start = time.monotonic()
 
-    def until(share, faults):
+    def until(share, faults, if_time_allows=()):
         with Crew([*clients, operator]):
             inflict(site, faults, rng, pause)
             while time.monotonic() - start < share * minutes * 60:
-                inflict(site, faults, rng, pause)
+                inflict(site, [*if_time_allows, *faults], rng, pause)
         return checks.weigh(site, clients[0])
 
     # The last gateway lives for two thirds of the run, or its leaks would die with it.
-    early = until(1 / 3, [kill_gateway, *FAULTS])
+    early = until(1 / 3, [kill_gateway, *FAULTS], [drain_gateway])
     late = until(1, FAULTS)
-    checks.is_flat(early, late)
+    checks.is_flat(early, late, was_warm=minutes >= 5)
     checks.all_opens(site, clients[0])
     site.stop()
     checks.ledger_agrees(site, clients)
     checks.nothing_is_left(site)
-    print("requests:", checks.tally(client.outcomes.values() for client in clients))
-    print("changes:", checks.tally([operator.outcomes]))
+    requests = [request for client in clients for request in client.requests]
+    print("requests:", checks.tally(it.outcome for it in requests))
+    print("of them lists:", checks.tally(it.outcome for it in requests if it.references[1:]))
+    print("changes:", checks.tally(operator.outcomes))
 
 
 def main():

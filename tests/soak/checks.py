@@ -11,15 +11,22 @@ from pathlib import Path
 from harness import is_alive, wait_until
 
 from .faults import CHANGED
-from .load import TOKENS
 from .site import STORED, VMS
 
 # An allocator keeps some of what a burst needed.
 SLACK_KIB = 8192
+# The device grows by this much in its first half minute of requests, and then stays level.
+WARM_UP_KIB = 24576
+# What the ledger may call a request, by what its client was told.
+RECORDED_AS = {
+    "invalid": ["refused"],
+    "shutting_down": ["failed"],
+    "vm_failed": ["failed", "refused"],
+}
 
 
-def tally(lists):
-    return dict(sorted(Counter(item for items in lists for item in items).items()))
+def tally(items):
+    return dict(sorted(Counter(items).items()))
 
 
 def answers(client, name):
@@ -55,13 +62,14 @@ def weigh(site, client):
     return found
 
 
-def is_flat(early, late):
+def is_flat(early, late, was_warm):
     for name, then in early.items():
         assert late[name]["pid"] == then["pid"], f"the {name} that was left alone has ended"
         more = late[name]["fds"] - then["fds"]
         assert late[name]["fds"].total() <= then["fds"].total(), f"the {name} leaks {more}"
+        slack = SLACK_KIB + (WARM_UP_KIB if name == "device" and not was_warm else 0)
         # QEMU's cache of translated code grows, up to its fixed size.
-        assert name == "qemu" or late[name]["kib"] <= then["kib"] + SLACK_KIB, f"the {name} grows"
+        assert name == "qemu" or late[name]["kib"] <= then["kib"] + slack, f"the {name} grows"
 
 
 def all_opens(site, client):
@@ -76,20 +84,46 @@ def all_opens(site, client):
             site.home.run("vm", "rm", "copy")
 
 
+def is_charged_fairly(site, request, row):
+    if row is None:
+        # A request may not have arrived, and its row dies with a gateway that is killed mid-way.
+        unseen = request.outcome in ("cancelled", "no gateway")
+        return unseen and (not request.pieces or request.epoch != site.epoch)
+    cost = row["input_tokens"], row["output_tokens"]
+    if request.outcome == "ok":
+        return row["outcome"] == "ok" and cost == request.usage
+    if request.manner == "malformed" and cost != (0, 0):
+        return False
+    (least_in, least_out), (most_in, most_out) = request.received(), request.asked()
+    # A VM that dies takes its count of the input with it.
+    least_in *= request.vm == "steady" and request.epoch == site.epoch
+    is_between = least_in <= cost[0] <= most_in and least_out <= cost[1] <= most_out
+    return is_between and row["outcome"] in RECORDED_AS.get(request.outcome, [row["outcome"]])
+
+
 def ledger_agrees(site, clients):
     with contextlib.closing(sqlite3.connect(site.home.path / "ledger.sqlite")) as ledger:
         assert ledger.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-        query = "SELECT tag, outcome, output_tokens FROM requests WHERE tag != ''"
-        rows = ledger.execute(query).fetchall()
-    recorded = {tag: rest for tag, *rest in rows}
+        ledger.row_factory = sqlite3.Row
+        rows = [dict(row) for row in ledger.execute("SELECT * FROM requests WHERE tag != ''")]
+    recorded = {row["tag"]: row for row in rows}
     assert len(recorded) == len(rows), "a request is in the ledger twice"
+    totals = {row["client"]: row for row in site.home.json("usage", "--by", "client")}
     for client in clients:
-        assert "ok" in client.outcomes.values()
-        for tag, outcome in client.outcomes.items():
-            if outcome == "ok":
-                assert recorded.get(tag) == ["ok", TOKENS], (tag, recorded.get(tag))
-            elif outcome == "vm_failed":
-                assert recorded.get(tag, [None])[0] in ("failed", "refused"), tag
+        outcomes = tally(request.outcome for request in client.requests)
+        assert "ok" in outcomes, f"{client.name} never got an answer: {outcomes}"
+        own = []
+        for request in client.requests:
+            row = recorded.pop(request.tag, None)
+            facts = request, request.outcome, request.received(), request.asked(), row
+            assert is_charged_fairly(site, request, row), facts
+            own += [row] if row else []
+        assert {row["client"] for row in own} == {client.name}
+        total = totals[client.name]
+        assert total["requests"] == len(own), total
+        for tokens in ("input_tokens", "cached_tokens", "output_tokens"):
+            assert total[tokens] == sum(row[tokens] for row in own), (total, tokens)
+    assert not recorded, f"nobody asked for {recorded}"
 
 
 def nothing_is_left(site):

@@ -43,14 +43,21 @@ def kill_qemu(site, rng):
     kill(site, rng, [rng.choice(["first", "second"])], "qemu-system")
 
 
-def kill_gateway(site, _):
+def replace_gateway(site, how):
     pids = [pid for row in site.home.json("ps") for pid in row["pids"]]
     site.epoch += 1
-    site.server.process.kill()
-    site.server.process.wait()
+    site.stop(how)
     wait_until(lambda: not any(map(is_alive, pids)), "the gateway's processes to end", timeout=10)
     site.start()
     site.epoch += 1
+
+
+def kill_gateway(site, _):
+    replace_gateway(site, signal.SIGKILL)
+
+
+def drain_gateway(site, _):
+    replace_gateway(site, signal.SIGTERM)
 
 
 def fill_disk(site, rng):

@@ -1,93 +1,176 @@
-"""The clients. Each has a prompt of its own, and knows what a lone server answers to it."""
+"""The clients. Each has a key and a prompt of its own, and knows a lone server's answers."""
 
 import json
 import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import httpx
+
+from clients import add_key, bearer
 
 from .site import STORED, VMS
 
 TOKENS = 6
 WORDS = "Paris Water Dogs Music Iron Bread Mars Snow Gold Chess Trees Bees Rome Fire Salt Ships"
 HANG_S = 240
+# What a request may be told while VMs and the gateway come and go.
+TROUBLES = ("vm_failed", "starting", "queue_full", "out_of_memory", "shutting_down")
+MANNERS = ["whole", "whole", "stream", "stream", "cancel", "impatient", "malformed"]
+STREAMED = ("stream", "cancel")
+# The longest list has more prompts than a VM has slots.
+LIST_SIZES = [1] * 9 + [2, 2, 3, 5]
+# Changes that spoil a good request. None stands for JSON that is cut off.
+FLAWS = [
+    None,
+    {"prompt": None},
+    {"prompt": []},
+    {"prompt": ["Rome", {"text": "Salt"}]},
+    {"prompt": ["Rome", [10**9]]},
+    {"prompt": "1 " * 1000},
+    {"max_tokens": "six"},
+    {"temperature": "hot"},
+    {"n": 0},
+    {"n": 10**6},
+    {"grammar": "root ::= ("},
+]
+
+
+class Reference(NamedTuple):
+    prompt: str
+    answer: str
+    input_tokens: int
 
 
 def references(site, count):
     prompts = [f"{word} 1 {word} 2 {word} 3 {word} 4 {word} 5" for word in WORDS.split()[:count]]
     with site.home.serve(STORED, "--driver", "process", "--ctx", "512") as alone:
-        known = [(it, alone.greedy(it, TOKENS)) for it in prompts]
-    texts = [text for _, text in known]
-    assert len(set(texts)) == len(texts), f"two clients have the same answer: {known}"
+        answers = [alone.complete(it, TOKENS).json() for it in prompts]
+    known = [
+        Reference(prompt, it["choices"][0]["text"], it["usage"]["prompt_tokens"])
+        for prompt, it in zip(prompts, answers, strict=True)
+    ]
+    assert len({it.answer for it in known}) == count, f"two clients have the same answer: {known}"
     return known
 
 
 class Refusal(Exception):
-    pass
+    """Holds the status and the body. The status of an error event is 200."""
+
+
+class Request:
+    """What a client asked for and what it got. Costs are pairs of input and output tokens."""
+
+    def __init__(self, tag, vm, manner, references, epoch):
+        self.tag, self.vm, self.manner, self.epoch = tag, vm, manner, epoch
+        self.references, self.texts = references, [""] * len(references)
+        self.outcome, self.usage, self.pieces = None, None, 0
+
+    def __repr__(self):
+        return f"request {self.tag} ({self.manner}, {len(self.texts)} prompts, to {self.vm})"
+
+    def asked(self):
+        return sum(it.input_tokens for it in self.references), TOKENS * len(self.references)
+
+    def received(self):
+        """At least: a piece of text may have several tokens."""
+        begun = [it for it, text in zip(self.references, self.texts, strict=True) if text]
+        return sum(it.input_tokens for it in begun), self.pieces
+
+    def take(self, part):
+        """Takes a whole answer, or an event of a stream."""
+        for choice in part["choices"]:
+            index = choice["index"]
+            self.texts[index] += choice["text"]
+            self.pieces += bool(choice["text"])
+            assert self.references[index].answer.startswith(self.texts[index]), (self, self.texts)
+        if usage := part.get("usage"):
+            self.usage = usage["prompt_tokens"], usage["completion_tokens"]
+
+    def verify(self):
+        assert self.texts == [it.answer for it in self.references], (self, self.texts)
+        assert self.usage == self.asked(), f"{self} used {self.usage}, not {self.asked()}"
+        return "ok"
 
 
 class Client:
-    def __init__(self, site, number, reference, seed):
-        self.site, self.number, (self.prompt, self.answer) = site, number, reference
+    def __init__(self, site, number, known, seed):
+        self.site, self.name, self.own, self.known = site, f"c{number}", known[number], known
         self.rng = random.Random(f"{seed} {number}")
         # A connection for each request, so that an idle gateway has none.
         limits = httpx.Limits(max_keepalive_connections=0)
-        self.http = httpx.Client(timeout=HANG_S, limits=limits, trust_env=False)
-        self.outcomes = {}
+        key = bearer(add_key(site.home, self.name))
+        self.http = httpx.Client(timeout=HANG_S, limits=limits, headers=key, trust_env=False)
+        self.requests = []
 
     def step(self):
-        manner = self.rng.choice(["whole", "whole", "stream", "stream", "cancel", "impatient"])
-        if self.ask(self.rng.choice(list(VMS)), manner) != "ok":
+        vm, manner = self.rng.choice(list(VMS)), self.rng.choice(MANNERS)
+        # Or a short run could end before this client has once waited for an answer.
+        if not any(request.outcome == "ok" for request in self.requests):
+            manner = "whole"
+        others = self.rng.sample(self.known, self.rng.choice(LIST_SIZES) - 1)
+        if self.ask(vm, manner, others) not in ("ok", "invalid"):
             time.sleep(0.5)
 
-    def ask(self, vm, manner="whole"):
-        tag, epoch = f"{self.number}-{len(self.outcomes)}", self.site.epoch
+    def ask(self, vm, manner="whole", others=()):
+        """With other clients' references, it sends a list of its own prompt and theirs."""
+        tag, epoch = f"{self.name}-{len(self.requests)}", self.site.epoch
+        request = Request(tag, vm, manner, [self.own, *others], epoch)
+        self.requests.append(request)
         try:
-            outcome = self.exchange(vm, manner, tag)
+            request.outcome = self.exchange(request)
         except Refusal as refusal:
-            error = refusal.args[0]["error"]
+            status, error = refusal.args[0], refusal.args[1]["error"]
             assert error["message"], error
-            outcome = error["code"]
-            assert outcome in ("vm_failed", "starting", "queue_full", "out_of_memory"), error
+            is_invalid = manner == "malformed" and status == 400
+            assert is_invalid or error["code"] in TROUBLES, (request, status, error)
+            request.outcome = "invalid" if is_invalid else error["code"]
         except httpx.TimeoutException:
-            assert manner == "impatient", f"request {tag} to {vm} hangs"
-            outcome = "cancelled"
+            assert manner == "impatient", f"{request} hangs"
+            request.outcome = "cancelled"
         except httpx.TransportError:
-            assert epoch % 2 or epoch != self.site.epoch, f"request {tag} was cut off"
-            outcome = "no gateway"
-        self.outcomes[tag] = outcome
-        return outcome
+            assert epoch % 2 or epoch != self.site.epoch, f"{request} was cut off"
+            request.outcome = "no gateway"
+        return request.outcome
 
-    def exchange(self, vm, manner, tag):
-        body = {"model": vm, "prompt": self.prompt, "max_tokens": TOKENS, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": manner in ("stream", "cancel")}
-        url, text, deadline = f"http://{self.site.address}/v1/completions", "", time.time() + HANG_S
-        timeout = 0.3 if manner == "impatient" else HANG_S
-        headers = {"X-Nearmetal-Tag": tag}
-        with self.http.stream("POST", url, json=body, headers=headers, timeout=timeout) as response:
-            if response.status_code != 200:
-                raise Refusal(json.loads(response.read()))
-            if not body["stream"]:
-                return self.verify(json.loads(response.read())["choices"][0]["text"])
-            for line in response.iter_lines():
-                assert time.time() < deadline, f"stream {tag} hangs"
+    def body(self, request):
+        prompts = [it.prompt for it in request.references]
+        body = {"model": request.vm, "prompt": prompts if prompts[1:] else prompts[0]}
+        body |= {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+        if request.manner in STREAMED:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if request.manner != "malformed":
+            return json.dumps(body)
+        flaw = self.rng.choice(FLAWS)
+        return json.dumps(body | flaw) if flaw else json.dumps(body)[:-9]
+
+    def exchange(self, request):
+        url, body = f"http://{self.site.address}/v1/completions", self.body(request)
+        headers = {"X-Nearmetal-Tag": request.tag, "Content-Type": "application/json"}
+        timeout = 0.3 if request.manner == "impatient" else HANG_S
+        deadline, enough = time.time() + HANG_S, self.rng.randint(1, request.asked()[1] // 2)
+        with self.http.stream("POST", url, content=body, headers=headers, timeout=timeout) as reply:
+            if reply.status_code != 200:
+                raise Refusal(reply.status_code, json.loads(reply.read()))
+            assert request.manner != "malformed", f"{body} was accepted"
+            if request.manner not in STREAMED:
+                request.take(json.loads(reply.read()))
+                return request.verify()
+            for line in reply.iter_lines():
+                assert time.time() < deadline, f"{request} hangs"
                 if line == "data: [DONE]":
-                    return self.verify(text)
+                    return request.verify()
                 if line.startswith("data: "):
                     event = json.loads(line.removeprefix("data: "))
+                    assert isinstance(event, dict), f"{request} has the event {line}"
                     if "error" in event:
-                        raise Refusal(event)
-                    text += "".join(choice["text"] for choice in event["choices"])
-                    assert self.answer.startswith(text), text
-                    if manner == "cancel":
+                        raise Refusal(200, event)
+                    request.take(event)
+                    if request.manner == "cancel" and request.pieces >= enough:
                         return "cancelled"
-        raise AssertionError(f"stream {tag} ended with neither its end nor an error")
-
-    def verify(self, text):
-        assert text == self.answer, f"{self.prompt!r} got {text!r}, not {self.answer!r}"
-        return "ok"
+        raise AssertionError(f"{request} ended with neither its end nor an error")
 
 
 class Crew:

@@ -1,12 +1,17 @@
 """A home on a small disk, its four VMs and its gateway."""
 
+import functools
+import signal
 import subprocess
 
+from clients import add_key, bearer
 from harness import BINARY, Home, Server, share_builds
 
 # Only with the process driver is the engine a process of the host's, which can be killed alone.
 VMS = {"steady": [], "first": [], "second": [], "plain": ["--driver", "process"]}
 STORED = "small"
+# The default of `shutdown_grace`.
+GRACE_S = 20
 
 
 class Site:
@@ -37,14 +42,20 @@ class Site:
             self.stop()
         subprocess.run(["umount", "--lazy", self.disk], check=True)
 
+    @functools.cached_property
+    def monitor(self):
+        """Made late, since the first key shuts out those who have none."""
+        return bearer(add_key(self.home, "monitor", "--monitor"))
+
     def start(self):
         assert not self.log.exists() or "panicked" not in self.log.read_text()
         with open(self.log, "w") as log:
             command = [BINARY, "serve", "--listen", self.address, *VMS]
             process = subprocess.Popen(command, env=self.home.env, stderr=log)
         self.server = Server(self.home, process, self.log)
+        self.server.http.headers.update(self.monitor)
         self.address = self.server.url.removeprefix("http://")
 
-    def stop(self):
-        self.server.process.terminate()
-        self.server.process.wait(timeout=30)
+    def stop(self, how=signal.SIGTERM):
+        self.server.process.send_signal(how)
+        self.server.process.wait(timeout=GRACE_S + 30)
