@@ -71,9 +71,9 @@ def split(source, path, count):
     finish(out)
 
 
-def write_bert(path, context=128, pooling=gguf.PoolingType.MEAN, classifier=False):
+def write_bert(path, context=128, pooling=gguf.PoolingType.MEAN, classifier=False, width=64):
     """llama.cpp's suite cannot generate one."""
-    width, hidden, words = 64, 128, ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "▁a", "▁b"]
+    hidden, words = 128, ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "▁a", "▁b"]
     out = gguf.GGUFWriter(path, "bert")
     out.add_context_length(context)
     out.add_embedding_length(width)

@@ -10,7 +10,7 @@ use hyper::header::{HeaderValue, USER_AGENT};
 use hyper_util::client::legacy;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 
-use crate::connector::Connector;
+use crate::connector::{Connector, Proxy};
 use crate::{MAX_BUFFER, Response};
 
 /// Many servers close an idle connection after 5 s, and a request sent just then would be lost.
@@ -21,13 +21,12 @@ const KEEP_ALIVE: Duration = Duration::from_secs(4);
 pub struct Client(legacy::Client<Connector, Full<Bytes>>);
 
 impl Client {
-    /// With `uses_proxy`, requests go through the proxy that the environment names.
-    pub fn new(uses_proxy: bool) -> Self {
+    pub fn new(proxy: Proxy) -> Self {
         let mut pool = legacy::Client::builder(TokioExecutor::new());
         pool.pool_timer(TokioTimer::new())
             .pool_idle_timeout(KEEP_ALIVE)
             .http1_max_buf_size(MAX_BUFFER);
-        Self(pool.build(Connector::new(uses_proxy)))
+        Self(pool.build(Connector::new(proxy)))
     }
 
     /// The error is the root cause.

@@ -1,5 +1,6 @@
 //! Opens a connection: TCP, then a proxy's tunnel if there is one, then TLS for `https`.
 
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -26,19 +27,32 @@ type Opening<T> = Pin<Box<dyn Future<Output = Result<T, BoxError>> + Send>>;
 #[derive(Clone, Debug)]
 pub struct Connector {
     proxy: Option<Intercept>,
+    scope: Proxy,
     /// The hosts that are reached directly, with commas between.
     no_proxy: Arc<str>,
 }
 
+/// Which requests go through the proxy that the environment names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proxy {
+    ForAll,
+    /// Those to other hosts whose contents the proxy cannot read.
+    ForTls,
+}
+
 impl Connector {
-    pub fn new(uses_proxy: bool) -> Self {
+    pub fn new(scope: Proxy) -> Self {
         let values =
             |name: &str| [name.into(), name.to_lowercase()].map(|name: String| std::env::var(name));
         let proxies = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"].map(values);
-        let proxies = proxies.into_iter().flatten().flatten();
         let no_proxy = values("NO_PROXY").into_iter().flatten().next();
         Self {
-            proxy: proxies.filter(|_| uses_proxy).find_map(|url| proxy(&url)),
+            proxy: proxies
+                .into_iter()
+                .flatten()
+                .flatten()
+                .find_map(|url| proxy(&url)),
+            scope,
             no_proxy: no_proxy.unwrap_or_default().to_lowercase().into(),
         }
     }
@@ -46,6 +60,11 @@ impl Connector {
     /// A rule is a host, or its end as in `.lan` or `*.lan`, or its start as in `10.` or `10.*`.
     fn is_direct(&self, server: &Uri) -> bool {
         let host = server.host().unwrap_or_default().to_lowercase();
+        let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+        let is_local = host == "localhost" || address.is_ok_and(|it| it.is_loopback());
+        if self.scope == Proxy::ForTls && (is_local || server.scheme_str() != Some("https")) {
+            return true;
+        }
         self.no_proxy.split(',').map(str::trim).any(|rule| {
             (rule.starts_with(['.', '*']) && host.ends_with(rule.trim_start_matches('*')))
                 || (rule.ends_with(['.', '*']) && host.starts_with(rule.trim_end_matches('*')))
@@ -177,6 +196,7 @@ mod tests {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy = proxy(&format!("socks5h://{}", listener.local_addr().unwrap()));
         let connector = Connector {
+            scope: Proxy::ForAll,
             proxy,
             no_proxy: "*.lan, 10.*,box".into(),
         };

@@ -178,7 +178,7 @@ impl Download {
 
     /// Asks for the bytes from `start` on, and goes where redirects lead if it `follows`.
     fn request(&self, method: Method, start: u64, follows: bool) -> Result<Response, Failure> {
-        static CLIENT: LazyLock<Client> = LazyLock::new(|| Client::new(true));
+        static CLIENT: LazyLock<Client> = LazyLock::new(|| Client::new(crate::Proxy::ForAll));
         let first = Url::parse(&self.url).map_err(|cause| self.network(cause))?;
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {

@@ -18,6 +18,7 @@ use tokio::runtime::{Builder, Handle};
 
 pub use bytes::Bytes;
 pub use client::Client;
+pub use connector::Proxy;
 pub use download::{Document, Download, Head};
 pub use error::Error;
 pub use hyper::body::Incoming;

@@ -35,6 +35,9 @@ pub struct Meter {
     /// Queries answered with no, which leave a node to the guest's own CPU.
     pub ops_declined: u64,
     pub busy_ns: u64,
+    /// The part of `busy_ns` spent on graphs of over [`Meter::STEP_TOKENS`] tokens, and their tokens.
+    pub prompt_ns: u64,
+    pub prompt_tokens: u64,
     /// Time that the device had work and waited for its turn. It is not in `busy_ns`.
     pub waiting_ns: u64,
     /// The part of `busy_ns` spent on checking graphs and indices.
@@ -59,6 +62,9 @@ pub struct Meter {
 }
 
 impl Meter {
+    /// The most tokens of a graph that counts as a step of decoding. Up to here, each costs little more than one.
+    pub const STEP_TOKENS: u64 = 16;
+
     /// Reads the counters, which are all zero until the device has had a request.
     pub fn read(file: &File) -> Self {
         let mut meter = Self::default();
@@ -85,8 +91,10 @@ impl Meter {
         file.write_all_at(u64::from(is_waiting).as_bytes(), at)
     }
 
-    pub fn add_busy(&mut self, since: Instant, waited: Duration) {
-        self.busy_ns += nanoseconds(since.elapsed().saturating_sub(waited));
+    pub fn add_busy(&mut self, since: Instant, waited: Duration, is_prompt: bool) {
+        let busy = nanoseconds(since.elapsed().saturating_sub(waited));
+        self.busy_ns += busy;
+        self.prompt_ns += if is_prompt { busy } else { 0 };
         self.waiting_ns += nanoseconds(waited);
     }
 

@@ -81,6 +81,9 @@ impl Program {
                 work.bytes = work.bytes.saturating_sub(segment.bytes);
             }
         }
+        if work.tokens > Meter::STEP_TOKENS {
+            meter.prompt_tokens = meter.prompt_tokens.saturating_add(work.tokens);
+        }
         meter.kernel_steps += plan.kernels() as u64;
         meter.engine_steps += (plan.steps().len() - plan.kernels()) as u64;
         meter.bytes_read = meter.bytes_read.saturating_add(plan.bytes());

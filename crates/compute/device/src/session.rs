@@ -77,14 +77,14 @@ impl Session {
     }
 
     pub fn handle(&mut self, request: &Request, reply: Reply<'_>) -> Result<(), Error> {
-        let start = Instant::now();
+        let (start, prompt_tokens) = (Instant::now(), self.state.meter.prompt_tokens);
         self.state.meter.requests += 1;
         self.publish()?;
         let outcome = match &mut self.speculator {
             Some(speculator) => speculator.handle(&mut self.state, request, reply),
             None => self.state.execute_all(request, reply),
         };
-        self.end_work(start);
+        self.end_work(start, self.state.meter.prompt_tokens > prompt_tokens);
         self.state.meter.replies += 1;
         outcome.and(self.publish())
     }
@@ -96,7 +96,7 @@ impl Session {
         }
         let start = Instant::now();
         self.state.prompt.finish_loads(&mut self.state.buffers)?;
-        self.end_work(start);
+        self.end_work(start, false);
         self.worked = start.elapsed();
         self.publish()
     }
@@ -113,16 +113,16 @@ impl Session {
             speculator.run(&mut self.state)?;
         }
         self.state.meter.is_speculating = 0;
-        self.end_work(start);
+        self.end_work(start, false);
         self.worked = start.elapsed();
         self.publish()
     }
 
     /// Finishes queued work, ends the turn and meters the time. Waiting for turns is not busy time.
-    fn end_work(&mut self, since: Instant) {
+    fn end_work(&mut self, since: Instant, is_prompt: bool) {
         self.state.buffers.finish();
         let waited = self.state.turns.release();
-        self.state.meter.add_busy(since, waited);
+        self.state.meter.add_busy(since, waited, is_prompt);
     }
 
     fn publish(&self) -> Result<(), Error> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use files::{At, Format};
 use plan::units;
@@ -30,8 +31,11 @@ pub struct Config {
     #[serde(deserialize_with = "origins")]
     pub allowed_origins: Vec<String>,
     pub allow_anonymous_loopback: bool,
-    /// The length of each VM's queue. Active requests do not count.
+    /// The requests of one key that may wait for one VM. Active requests do not count.
     pub max_queue: u16,
+    /// The time that requests have to finish after SIGTERM.
+    #[serde(deserialize_with = "duration")]
+    pub shutdown_grace: Duration,
     /// The most memory that a fleet's VMs may need together.
     #[serde(deserialize_with = "size")]
     pub memory_limit: Option<u64>,
@@ -58,6 +62,7 @@ impl Default for Config {
             allowed_origins: Vec::new(),
             allow_anonymous_loopback: false,
             max_queue: 64,
+            shutdown_grace: Duration::from_secs(20),
             memory_limit: None,
             reserve_cores: 0,
             reserve_bandwidth: None,
@@ -153,6 +158,14 @@ fn budget<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
         "0" => Ok(0),
         size => units::size(size).map_err(D::Error::custom),
     }
+}
+
+fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let text = string_or_number(from)?;
+    let seconds = text.parse().map(Duration::from_secs);
+    seconds
+        .or_else(|_| humantime::parse_duration(&text))
+        .map_err(D::Error::custom)
 }
 
 fn existing<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use models::Model;
+use models::{Model, Task};
 
 use crate::{DriverKind, Record, Settings};
 
@@ -48,6 +48,21 @@ impl Target {
         let name = self.name();
         self.clone
             .map_or_else(|| name.into(), |number| format!("{name}#{number}"))
+    }
+
+    /// Whether the target's VM does `task`: the model's own, or one that llama-server's flags have turned on.
+    pub fn serves(&self, task: Task) -> bool {
+        let flags: &[&str] = match task {
+            Task::Generation => &[],
+            Task::Embedding => &["--embedding", "--embeddings"],
+            Task::Reranking => &["--rerank", "--reranking"],
+        };
+        task == self.model.task
+            || self
+                .settings
+                .flags
+                .iter()
+                .any(|flag| flags.contains(&flag.as_str()))
     }
 
     pub fn autostarts(&self) -> bool {

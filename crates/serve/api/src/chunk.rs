@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use hyper::body::Body;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::sse::{self, Events};
 
@@ -135,14 +135,4 @@ pub fn error_message(body: &Value) -> String {
     ];
     let message = places.into_iter().find_map(Value::as_str);
     terminal::printable(message.unwrap_or("the server gave no reason"))
-}
-
-/// The `messages` of a chat that has one prompt.
-pub fn messages(system: Option<&str>, prompt: &str) -> Value {
-    let all = system
-        .map(|text| ("system", text))
-        .into_iter()
-        .chain([("user", prompt)]);
-    all.map(|(role, content)| json!({"role": role, "content": content}))
-        .collect()
 }

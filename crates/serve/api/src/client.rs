@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use fleet::{Fleet, Outcome, Phase, Status, VmCommand};
@@ -15,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
-use crate::{Chunks, error_message};
+use crate::{ChatRequest, Chunks, error_message};
 
 pub const CONTROL_SOCKET: &str = "gateway.sock";
 
@@ -159,6 +160,18 @@ impl Client {
             .call(Method::POST, path, request.to_string().into())
             .await?;
         Ok(Chunks::new(response.into_body()))
+    }
+
+    /// Sends a chat, and again for as long as it can be [adapted](ChatRequest::adapt) to a refusal. Also returns
+    /// when the request that is answered was sent.
+    pub async fn chat(&self, mut chat: ChatRequest) -> Result<(Chunks<Incoming>, Instant), Error> {
+        loop {
+            let sent = Instant::now();
+            match self.stream(ChatRequest::PATH, chat.body()).await {
+                Err(Error::Refused(message)) if chat.adapt(&message) => {}
+                chunks => return Ok((chunks?, sent)),
+            }
+        }
     }
 
     /// Calls any route: as the owner, unless the request has a key.

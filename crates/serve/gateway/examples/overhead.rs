@@ -130,7 +130,7 @@ impl Client {
     fn new(address: SocketAddr, key: &str) -> Self {
         let (url, key) = (format!("http://{address}/v1/chat/completions"), key.into());
         Self {
-            pool: net::Client::new(false),
+            pool: net::Client::new(net::Proxy::ForTls),
             url,
             key,
         }

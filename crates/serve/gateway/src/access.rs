@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use fleet::Catalog;
-use home::{Destination, Remotes, Target};
+use home::{Destination, Remote, Remotes, Target};
 use keys::Caller;
 use vmm::blocking;
 
@@ -65,7 +65,7 @@ pub async fn fallback(
     state: &Arc<GatewayState>,
     caller: &Caller,
     target: &Target,
-) -> Option<Destination> {
+) -> Option<Remote> {
     let own = target.record.as_ref().and_then(|it| it.fallback.clone());
     if own.is_none() && state.config.fallback.is_empty() {
         return None;
@@ -79,7 +79,7 @@ pub async fn fallback(
             Some(remote.get_ref().clone())
         })?;
         let remote = Remotes::new(&catalog.home).get(&remote).ok()??;
-        Some(Destination::Remote(remote)).filter(|remote| may_use(catalog, &caller, remote))
+        may_use(catalog, &caller, &Destination::Remote(remote.clone())).then_some(remote)
     })
     .await
 }

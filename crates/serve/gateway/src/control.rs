@@ -12,7 +12,7 @@ use axum::middleware::{Next, from_fn};
 use axum::response::Response;
 use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
-use fleet::{Error, Outcome, Status, Vm, VmCommand};
+use fleet::{Cause, Error, Outcome, Status, Vm, VmCommand};
 use futures_util::stream;
 use home::Destination;
 use keys::Caller;
@@ -108,8 +108,14 @@ async fn start(
             "{name} is a remote, and has no VM"
         )));
     };
-    let refused = |refusal| Failure::refused(target.name(), refusal);
-    let vm = Arc::clone(state.fleet.enqueue(&target).map_err(refused)?.vm());
+    let refused = |refusal| Failure::refused(target.name(), refusal).for_admin();
+    let vm = Arc::clone(
+        state
+            .fleet
+            .enqueue(&target, caller.tenant())
+            .map_err(refused)?
+            .vm(),
+    );
     vm.ready().await.map_err(refused)?;
     Ok(Json(blocking(move || vm.status()).await))
 }
@@ -120,7 +126,7 @@ async fn stop(
 ) -> Result<(), Failure> {
     blocking(move || match state.fleet.stop(&name) {
         Ok(was_there) => was_there.then_some(()).ok_or_else(|| no_vm(&name)),
-        Err(error) => Err(Failure::vm(&name, &error.to_string())),
+        Err(error) => Err(Failure::vm(&name, Cause::public(error.to_string()))),
     })
     .await
 }

@@ -1,21 +1,24 @@
 //! The HTTP API in front of the VMs and remotes, and the owner's control socket. It trusts no VM.
 //!
 //! A request passes the `gate`, is read as a `request`, is given a destination by `access`, and becomes
-//! an `exchange`, which relays the answer and records its usage.
+//! an `exchange`, which has a VM or a remote answer it, and records its usage.
 
 #![forbid(unsafe_code)]
 
 mod access;
+mod connections;
 mod control;
-mod endpoint;
 mod exchange;
 mod failure;
 mod gate;
-mod remote;
+mod history;
+mod paths;
+mod quota;
 mod request;
 mod reservation;
 mod routes;
 mod server;
+mod shutdown;
 mod state;
 mod text;
 
@@ -51,16 +54,4 @@ pub enum Error {
     Fleet(#[from] fleet::Error),
     #[error(transparent)]
     Files(#[from] files::Error),
-}
-
-/// Does `work` on `bytes` of input: on this thread, if that is quicker than waking another thread.
-async fn blocking_if_large<T: Send + 'static>(
-    bytes: usize,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> T {
-    if bytes <= 128 << 10 {
-        work()
-    } else {
-        vmm::blocking(work).await
-    }
 }

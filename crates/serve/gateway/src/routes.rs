@@ -4,21 +4,22 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::UNIX_EPOCH;
 
+use api::{Dialect, Endpoint};
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
-use home::Destination;
+use home::{Destination, Target};
 use keys::Caller;
+use models::Task;
 use serde_json::{Value, json};
 use strum::VariantArray;
 use vmm::blocking;
 
 use crate::access;
-use crate::endpoint::Endpoint;
 use crate::exchange;
-use crate::failure::{Dialect, Failure};
+use crate::failure::{self, Failure};
 use crate::state::GatewayState;
 use crate::text::quoted;
 
@@ -40,6 +41,9 @@ pub fn keyed() -> Router<Arc<GatewayState>> {
 
 pub fn health() -> Router<Arc<GatewayState>> {
     let health = |State(state): State<Arc<GatewayState>>| async move {
+        if state.shutdown.has_begun() {
+            return Err(Failure::shutting_down());
+        }
         let is_up = state.is_up.load(Ordering::Relaxed);
         is_up
             .then(|| Json(json!({"status": "ok"})))
@@ -52,12 +56,9 @@ pub fn with_fallbacks(router: Router) -> Router {
     router
         .fallback(|uri: Uri| async move {
             let path = uri.path();
-            // These come of a base URL with no /v1, or with one too many.
-            let meant = [format!("/v1{path}"), path.replacen("/v1", "", 1)];
-            let known = Endpoint::VARIANTS.iter().map(|route| route.path());
             let mut message = format!("there is no route {}", quoted(path));
-            if let Some(known) = known.chain([MODELS]).find(|&it| meant.contains(&it.into())) {
-                message += &format!("; check the client's base URL, as there is {known}");
+            if path.starts_with("/api/") || path.starts_with("/v1/api/") {
+                message += "; that is Ollama's API, so set the client to OpenAI's, with a base URL that ends in /v1";
             }
             Failure::new(StatusCode::NOT_FOUND, "unknown_url", message)
         })
@@ -72,7 +73,7 @@ async fn models(
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
 ) -> Json<Value> {
-    let dialect = Dialect::of(MODELS, &headers);
+    let dialect = failure::dialect(MODELS, &headers);
     let data: Vec<_> = blocking(move || {
         let all = access::list(&state, &caller);
         all.iter()
@@ -97,7 +98,7 @@ async fn model(
 ) -> Result<Json<Value>, Failure> {
     let Path(name) = name.map_err(Failure::bad_request)?;
     let found = access::find(&state, &caller, &name).await?;
-    let dialect = Dialect::of(MODELS, &headers);
+    let dialect = failure::dialect(MODELS, &headers);
     Ok(Json(
         blocking(move || describe(&state, &found, dialect)).await,
     ))
@@ -114,9 +115,27 @@ fn describe(state: &GatewayState, destination: &Destination, dialect: Dialect) -
     };
     let age = file.and_then(|file| file.modified().ok()?.duration_since(UNIX_EPOCH).ok());
     let (id, created) = (destination.name(), age.unwrap_or_default());
+    let target = destination.clone().target();
+    let task = target.as_ref().map(|target| target.model.task);
     if dialect == Dialect::Anthropic {
         let created = humantime::format_rfc3339_seconds(UNIX_EPOCH + created).to_string();
-        return json!({"id": id, "type": "model", "display_name": id, "created_at": created, "lifecycle": "active", "context_length": context});
+        return json!({"id": id, "type": "model", "display_name": id, "created_at": created, "lifecycle": "active", "max_input_tokens": context, "context_length": context, "task": task});
     }
-    json!({"id": id, "object": "model", "created": created.as_secs(), "owned_by": owner, "context_length": context})
+    json!({
+        "id": id, "object": "model", "created": created.as_secs(), "owned_by": owner,
+        "context_length": context, "task": task, "capabilities": target.as_ref().map(capabilities),
+    })
+}
+
+fn capabilities(target: &Target) -> Vec<&'static str> {
+    let all = [
+        ("chat", target.serves(Task::Generation)),
+        ("completion", target.serves(Task::Generation)),
+        ("embedding", target.serves(Task::Embedding)),
+        ("rerank", target.serves(Task::Reranking)),
+        ("multimodal", target.model.projector.is_some()),
+    ];
+    all.into_iter()
+        .filter_map(|(name, has)| has.then_some(name))
+        .collect()
 }

@@ -3,21 +3,14 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use api::{CONTROL_SOCKET, Client};
 use axum::Router;
-use axum::http::Request;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::serve::{Listener, ListenerExt};
 use files::{At, Lock};
 use fleet::Fleet;
 use home::{Config, Home, RunDir, SocketPath};
-use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use ledger::Ledger;
 use monitor::Monitor;
 use tokio::net::UnixListener;
@@ -26,11 +19,7 @@ use tokio::task::JoinSet;
 use crate::gate::{self, Peer};
 use crate::reservation::raise_descriptor_limit;
 use crate::state::GatewayState;
-use crate::{Error, Reservation, control, routes};
-
-/// How long a connection may go without a request. Clients close idle connections sooner, so none sends
-/// a request just as we close.
-const KEEP_ALIVE: Duration = Duration::from_secs(120);
+use crate::{Error, Reservation, connections, control, routes};
 
 /// A process's gateway, in front of its fleet. It serves in the background, and dropping it stops the VMs.
 #[derive(Debug)]
@@ -104,24 +93,9 @@ impl Gateway {
         Ok(gateway)
     }
 
-    fn listen<L: Listener>(&mut self, mut listener: L, peer: fn(&L::Io, L::Addr) -> Peer) {
-        let routes = TowerToHyperService::new(self.router.clone());
-        self.listeners.spawn(async move {
-            loop {
-                let (stream, address) = listener.accept().await;
-                let (peer, routes) = (peer(&stream, address), routes.clone());
-                let service = service_fn(move |mut request: Request<Incoming>| {
-                    request.extensions_mut().insert(peer);
-                    routes.call(request)
-                });
-                let connection = http1::Builder::new()
-                    .timer(TokioTimer::new())
-                    .header_read_timeout(KEEP_ALIVE)
-                    .max_buf_size(net::MAX_BUFFER)
-                    .serve_connection(TokioIo::new(stream), service);
-                tokio::spawn(connection);
-            }
-        });
+    fn listen<L: Listener>(&mut self, listener: L, peer: fn(&L::Io, L::Addr) -> Peer) {
+        self.listeners
+            .spawn(connections::serve(listener, self.router.clone(), peer));
     }
 
     /// Starts the VMs that come up with the gateway, and then reports itself healthy.
@@ -135,7 +109,20 @@ impl Gateway {
         Ok(())
     }
 
-    /// Takes no more connections, and saves the prompts that are in memory.
+    /// Refuses new requests, and lets the others finish until the grace time is over, or `hurry` ends.
+    /// Those that are left get an error.
+    pub async fn drain(&self, hurry: impl Future) {
+        let (shutdown, grace) = (&self.state.shutdown, self.state.config.shutdown_grace);
+        if !shutdown.is_idle() {
+            let grace = humantime::format_duration(grace);
+            tracing::info!(
+                "Requests have {grace} to finish; another Ctrl-C or SIGTERM ends them now"
+            );
+        }
+        shutdown.drain(tokio::time::timeout(grace, hurry)).await;
+    }
+
+    /// Closes the connections, and saves the prompts that are in memory.
     pub async fn close(mut self) {
         self.listeners.abort_all();
         self.state.fleet.save_prompts().await;
@@ -171,4 +158,5 @@ fn router(state: &Arc<GatewayState>) -> Router {
     let keyed = keyed.route_layer(from_fn_with_state(Arc::clone(state), gate::identify));
     routes::with_fallbacks(keyed.merge(open))
         .layer(from_fn_with_state(Arc::clone(state), gate::check_origin))
+        .layer(from_fn(gate::request_id::assign))
 }

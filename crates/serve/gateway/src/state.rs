@@ -9,22 +9,25 @@ use keys::Keyring;
 use ledger::Ledger;
 use monitor::Monitor;
 
-use crate::remote::RemoteClient;
-use crate::request::BodyReader;
+use crate::history::Responses;
+use crate::quota::Quotas;
+use crate::shutdown::Shutdown;
 
 #[derive(Debug)]
 pub struct GatewayState {
     pub fleet: Arc<Fleet>,
     /// The gateway's own settings. A private gateway has the defaults, and so no fallback of a model.
     pub config: Config,
-    pub remotes: RemoteClient,
-    pub body_reader: BodyReader,
+    pub remotes: net::Client,
+    pub quotas: Quotas,
+    pub responses: Arc<Responses>,
     /// A private gateway has none of these three, or only the ledger.
     pub keyring: Option<Arc<Keyring>>,
     pub ledger: Option<Ledger>,
     pub monitor: Option<Monitor>,
     /// Whether the targets that `serve` was given have come up.
     pub is_up: AtomicBool,
+    pub shutdown: Shutdown,
 }
 
 impl GatewayState {
@@ -32,12 +35,14 @@ impl GatewayState {
         Self {
             fleet,
             config: Config::default(),
-            remotes: RemoteClient::default(),
-            body_reader: BodyReader::default(),
+            remotes: net::Client::new(net::Proxy::ForTls),
+            quotas: Quotas::new(crate::connections::most()),
+            responses: Arc::default(),
             keyring: None,
             ledger,
             monitor: None,
             is_up: false.into(),
+            shutdown: Shutdown::default(),
         }
     }
 }

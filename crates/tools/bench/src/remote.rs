@@ -75,7 +75,12 @@ impl Remote {
             .body(json.into());
         let request = request.map_err(|cause| self.unreachable(cause))?;
         // A new connection each time, as our own sides make one for each request too.
-        let response = net::Client::new(!self.is_local).send(request).await;
+        let proxy = if self.is_local {
+            net::Proxy::ForTls
+        } else {
+            net::Proxy::ForAll
+        };
+        let response = net::Client::new(proxy).send(request).await;
         response.map_err(|cause| self.unreachable(cause))
     }
 

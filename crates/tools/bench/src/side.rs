@@ -3,7 +3,7 @@
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
-use api::{Chunk, Client};
+use api::{Chunk, Client, Message, Role};
 use fleet::Status;
 use serde_json::{Value, json};
 
@@ -129,7 +129,10 @@ impl Server {
         match request.system {
             None => body["prompt"] = request.prompt.into(),
             Some(system) => {
-                body["messages"] = json!([{"role": "system", "content": system}, {"role": "user", "content": request.prompt}]);
+                body["messages"] = json!([
+                    Message::new(Role::System, system),
+                    Message::new(Role::User, request.prompt)
+                ]);
             }
         }
         match self {

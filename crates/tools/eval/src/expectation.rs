@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use api::Schema;
 use regex::Regex;
 use serde_json::Value;
 use unicode_normalization::UnicodeNormalization;
 
 use crate::excerpt;
-use crate::schema::Schema;
 
 /// One check of an answer. Its text is [canonical].
 #[derive(Debug)]
@@ -36,7 +36,11 @@ impl Expectation {
             Self::Regex(regex) if regex.is_match(answer) => return Ok(()),
             // Quoting would double its backslashes.
             Self::Regex(regex) => return Err(format!("does not match the regex {regex}")),
-            Self::Schema(schema) => return schema.check(&json(sent)?),
+            Self::Schema(schema) => {
+                return schema
+                    .check(&json(sent)?)
+                    .map_err(|misfit| misfit.to_string());
+            }
         };
         if holds {
             Ok(())

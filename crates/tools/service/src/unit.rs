@@ -54,7 +54,7 @@ WantedBy=default.target
         let environment: String = (self.environment.iter())
             .map(|(name, value)| format!("<key>{name}</key>{}", string(value)))
             .collect();
-        // Any other type of process is throttled.
+        // Any other type of process is throttled. The time to exit is systemd's, and leaves room for requests to finish.
         format!(
             r#"<?xml version="1.0" encoding="UTF-8"?>
 <plist version="1.0">
@@ -65,6 +65,7 @@ WantedBy=default.target
   <key>StandardErrorPath</key>{}
   <key>RunAtLoad</key><true/>
   <key>KeepAlive</key><dict><key>SuccessfulExit</key><false/></dict>
+  <key>ExitTimeOut</key><integer>90</integer>
   <key>ProcessType</key><string>Interactive</string>
 </dict>
 </plist>

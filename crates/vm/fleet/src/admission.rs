@@ -1,18 +1,16 @@
-//! Keeps requests from filling the guest. llama-server parses and tokenises each one as it arrives,
-//! before it knows that the prompt is too long, and that takes many times the request's size.
+//! A VM's queue. It is fair between tenants, and keeps requests from filling the guest.
 //!
+//! llama-server parses and tokenises each request as it arrives, which takes many times the request's size.
 //! A request that finds no free slot waits here too, where cancelling it costs nothing.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use plan::Capacity;
-use tokio::sync::{
-    OwnedRwLockReadGuard, OwnedSemaphorePermit, RwLock, RwLockWriteGuard, Semaphore,
-};
+use prompts::Tenant;
+use tokio::sync::{OwnedRwLockReadGuard, RwLock, RwLockWriteGuard, oneshot};
 use vmm::{MEDIA_BYTES, text_budget};
-
-/// A request also takes a thread, so it counts as at least this much.
-const LEAST_BYTES: u32 = 16 << 10;
 
 /// What a request takes in a server.
 #[derive(Clone, Copy, Debug)]
@@ -23,70 +21,72 @@ pub struct RequestSize {
     pub computes: bool,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum TooLarge {
+    #[error("the request, images aside, is over this VM's limit of {0} bytes")]
+    Text(usize),
+    #[error("the images are over the limit of {0} bytes")]
+    Media(usize),
+}
+
+/// An amount of each resource: slots, the one place for a request that only tokenises, the bytes of text beyond
+/// those that come with a slot, and the bytes of media.
+type Amounts = [usize; 4];
+
 #[derive(Debug)]
 pub(crate) struct Admission {
-    slots: Pool,
-    text: Pool,
-    media: Pool,
+    queue: Arc<Mutex<Queue>>,
+    total: Amounts,
+    /// The bytes of text that come with a slot. A request within them waits for nothing but the slot.
+    slot_bytes: usize,
     /// A lock that each request in the server shares. It is fair, so a pause cannot be starved.
     running: Arc<RwLock<()>>,
 }
 
-/// A request's part of each pool, until it is dropped.
+/// A request's place in the server, until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Permits {
-    _parts: [OwnedSemaphorePermit; 3],
+    _ticket: Ticket,
     _running: OwnedRwLockReadGuard<()>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum TooLarge {
-    #[error(
-        "the body, images aside, is over this VM's limit of {0} bytes, which is 1 MiB and 16 for each token of --ctx"
-    )]
-    Text(u32),
-    #[error("the images are over the limit of {0} bytes")]
-    Media(u32),
+/// An entry of the queue, which ends when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    queue: Arc<Mutex<Queue>>,
+    number: u64,
+}
+
+#[derive(Debug, Default)]
+struct Queue {
+    free: Amounts,
+    /// The requests that wait and those that have been let in, in their order of arrival.
+    entries: Vec<Entry>,
+    /// When each tenant was last let in, by `clock`.
+    served: HashMap<Option<Tenant>, u64>,
+    clock: u64,
 }
 
 #[derive(Debug)]
-struct Pool {
-    free: Arc<Semaphore>,
-    /// The most that one request may take.
-    largest: u32,
-}
-
-impl Pool {
-    fn new(size: u32, largest: u32) -> Self {
-        Self {
-            free: Arc::new(Semaphore::new(size as usize)),
-            largest,
-        }
-    }
-
-    fn part(&self, size: usize, error: fn(u32) -> TooLarge) -> Result<u32, TooLarge> {
-        let size = u32::try_from(size).ok();
-        size.filter(|&size| size <= self.largest)
-            .ok_or(error(self.largest))
-    }
-
-    async fn take(&self, part: u32) -> OwnedSemaphorePermit {
-        let taken = Arc::clone(&self.free).acquire_many_owned(part).await;
-        taken.expect("the semaphore is never closed")
-    }
+struct Entry {
+    number: u64,
+    tenant: Option<Tenant>,
+    need: Amounts,
+    /// `None` once the request has been let in.
+    wake: Option<oneshot::Sender<()>>,
 }
 
 impl Admission {
-    pub fn new(
-        Capacity {
-            ctx,
-            parallel: slots,
-        }: Capacity,
-    ) -> Self {
+    pub fn new(Capacity { ctx, parallel }: Capacity) -> Self {
+        let shared = text_budget(ctx, 0) as usize;
+        let total = [parallel.into(), 1, shared, MEDIA_BYTES as usize];
         Self {
-            slots: Pool::new(slots.into(), slots.into()),
-            text: Pool::new(text_budget(ctx, slots), text_budget(ctx, 1)),
-            media: Pool::new(MEDIA_BYTES, MEDIA_BYTES),
+            queue: Arc::new(Mutex::new(Queue {
+                free: total,
+                ..Queue::default()
+            })),
+            total,
+            slot_bytes: text_budget(ctx, 1) as usize - shared,
             running: Arc::default(),
         }
     }
@@ -96,31 +96,130 @@ impl Admission {
         self.running.blocking_write()
     }
 
-    /// Takes the slots that no request has, without waiting.
-    pub fn take_free_slots(&self) -> OwnedSemaphorePermit {
-        let free = Arc::clone(&self.slots.free);
-        let count = free.available_permits().try_into().unwrap_or(0);
-        free.try_acquire_many_owned(count)
-            .expect("the runtime has one thread")
+    /// Takes the slots that no request has, without waiting, and returns their number.
+    pub fn take_free_slots(&self) -> (Ticket, usize) {
+        let mut queue = self.queue.lock();
+        let count = std::mem::take(&mut queue.free[0]);
+        let number = queue.push(None, [count, 0, 0, 0], None);
+        (self.ticket(number), count)
     }
 
     /// Waits for room, in turn. A request that `is_exclusive` waits for all the slots.
-    pub async fn admit(&self, size: RequestSize, is_exclusive: bool) -> Result<Permits, TooLarge> {
-        let text = self.text.part(size.text_bytes, TooLarge::Text)?;
-        let media = self.media.part(size.media_bytes, TooLarge::Media)?;
+    pub async fn admit(
+        &self,
+        tenant: Option<Tenant>,
+        size: RequestSize,
+        is_exclusive: bool,
+    ) -> Result<Permits, TooLarge> {
+        let [all_slots, _, shared, media] = self.total;
+        let slots = if is_exclusive {
+            all_slots
+        } else {
+            size.computes.into()
+        };
+        let own = if size.computes { self.slot_bytes } else { 0 };
+        if size.text_bytes > own + shared {
+            return Err(TooLarge::Text(own + shared));
+        }
+        if size.media_bytes > media {
+            return Err(TooLarge::Media(media));
+        }
+        let need = [
+            slots,
+            (!size.computes).into(),
+            size.text_bytes.saturating_sub(own),
+            size.media_bytes,
+        ];
+        let (wake, turn) = oneshot::channel();
+        let ticket = self.ticket(self.queue.lock().push(tenant, need, Some(wake)));
+        turn.await.expect("an entry lasts as long as its ticket");
         Ok(Permits {
-            _parts: [
-                self.slots
-                    .take(if is_exclusive {
-                        self.slots.largest
-                    } else {
-                        size.computes.into()
-                    })
-                    .await,
-                self.media.take(media).await,
-                self.text.take(text.max(LEAST_BYTES)).await,
-            ],
+            _ticket: ticket,
             _running: Arc::clone(&self.running).read_owned().await,
         })
+    }
+
+    fn ticket(&self, number: u64) -> Ticket {
+        Ticket {
+            queue: Arc::clone(&self.queue),
+            number,
+        }
+    }
+}
+
+impl Queue {
+    fn push(
+        &mut self,
+        tenant: Option<Tenant>,
+        need: Amounts,
+        wake: Option<oneshot::Sender<()>>,
+    ) -> u64 {
+        self.clock += 1;
+        let number = self.clock;
+        self.entries.push(Entry {
+            number,
+            tenant,
+            need,
+            wake,
+        });
+        self.dispatch();
+        number
+    }
+
+    fn dispatch(&mut self) {
+        while let Some(index) = self.next() {
+            let entry = &mut self.entries[index];
+            (self.free.iter_mut().zip(entry.need)).for_each(|(free, need)| *free -= need);
+            self.clock += 1;
+            self.served.insert(entry.tenant.clone(), self.clock);
+            entry.wake.take().map(|wake| wake.send(()));
+        }
+    }
+
+    /// The next request to let in: the oldest of the tenant that has the fewest slots, and was served longest
+    /// ago. If it does not fit, only those that need nothing of what it lacks may pass it.
+    fn next(&self) -> Option<usize> {
+        let mut slots = HashMap::<_, usize>::new();
+        for entry in self.entries.iter().filter(|entry| entry.wake.is_none()) {
+            *slots.entry(&entry.tenant).or_default() += entry.need[0];
+        }
+        let mut waiting = Vec::from_iter(
+            self.entries
+                .iter()
+                .enumerate()
+                .filter(|(_, it)| it.wake.is_some()),
+        );
+        waiting.sort_by_cached_key(|(_, it)| {
+            (
+                slots.get(&it.tenant).copied().unwrap_or(0),
+                self.served.get(&it.tenant),
+            )
+        });
+        let mut free = self.free;
+        let fits = |(_, entry): &(usize, &Entry)| {
+            let lacking = free
+                .iter_mut()
+                .zip(entry.need)
+                .filter(|(free, need)| **free < *need);
+            lacking.map(|(free, _)| *free = 0).count() == 0
+        };
+        waiting.into_iter().find(fits).map(|(index, _)| index)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut queue = self.queue.lock();
+        let index = queue
+            .entries
+            .iter()
+            .position(|entry| entry.number == self.number);
+        let entry = queue
+            .entries
+            .remove(index.expect("an entry lasts as long as its ticket"));
+        if entry.wake.is_none() {
+            (queue.free.iter_mut().zip(entry.need)).for_each(|(free, need)| *free += need);
+        }
+        queue.dispatch();
     }
 }

@@ -115,7 +115,14 @@ impl Catalog {
         }
         // A stored model has several names, and `serve` may have been given it by another.
         let found = self.home.resolve(name, &self.settings)?;
-        Ok(found.map(|found| self.resolve_own(found.name()).map_or(found, Into::into)))
+        match (found, name.strip_suffix(":latest")) {
+            (Some(found), _) => Ok(Some(
+                self.resolve_own(found.name()).map_or(found, Into::into),
+            )),
+            // Clients that were made for Ollama add this tag.
+            (None, Some(bare)) if !bare.ends_with(":latest") => self.resolve(bare),
+            (None, _) => Ok(None),
+        }
     }
 
     /// All that a name can stand for, with what `serve` was given first. It blocks.

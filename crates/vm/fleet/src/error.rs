@@ -54,26 +54,55 @@ pub enum Error {
     UnusableState(vmm::SnapshotError),
 }
 
+/// Why a VM has ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error)]
+#[error("{full}")]
+pub struct Cause {
+    /// What any client may be told.
+    pub summary: String,
+    /// What only an admin may be told, as it may quote the VM's log or a path of the host.
+    pub full: String,
+}
+
+impl Cause {
+    /// A cause that is all in our own words.
+    pub fn public(text: String) -> Self {
+        Self {
+            summary: text.clone(),
+            full: text,
+        }
+    }
+}
+
+impl From<vmm::Error> for Cause {
+    fn from(error: vmm::Error) -> Self {
+        use vmm::Error::{Deadline, DeviceUnused, Ended, NoRoom, Overrun, Stopped};
+        let full = error.to_string();
+        let summary = match error {
+            Deadline { .. } | DeviceUnused | NoRoom(_) | Overrun(_) | Stopped => &full,
+            Ended(_) => "its VM has ended",
+            _ => "its VM could not be run",
+        };
+        Self {
+            summary: summary.into(),
+            full,
+        }
+    }
+}
+
 /// Why a request did not reach a VM.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error(
-        "{waiting} requests are waiting for it already; try again later, or raise --parallel, or max_queue in config.toml"
+        "{waiting} requests of this key are waiting for it already; try again later, or raise --parallel, or max_queue in config.toml"
     )]
     Full { waiting: u16, retry_after: Duration },
     #[error("it keeps failing, and is not started again for {} s: {cause}", .retry_after.as_secs() + 1)]
-    BackingOff {
-        cause: String,
-        retry_after: Duration,
-    },
+    BackingOff { cause: Cause, retry_after: Duration },
     #[error("{0}")]
     NoRoom(String),
     #[error("{0}")]
-    Failed(String),
-    #[error(
-        "n is {answers}, and each answer takes one of its {slots} slots; lower n, or raise --parallel"
-    )]
-    TooManyAnswers { answers: u64, slots: u16 },
+    Failed(Cause),
     #[error(transparent)]
     TooLarge(#[from] TooLarge),
 }

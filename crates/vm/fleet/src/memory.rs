@@ -60,7 +60,7 @@ fn try_reserve(
             let demand = other.demand();
             (
                 demand.draining.is_none(),
-                demand.requests > 0,
+                demand.requests() > 0,
                 demand.last_used,
             )
         });

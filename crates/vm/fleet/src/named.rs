@@ -11,8 +11,9 @@ use tokio::runtime::Handle;
 use vmm::snapshot::{self, Conditions, Draft, Manifest, Snapshot};
 use vmm::{SaveOptions, Saved};
 
+use crate::request::QueuedRequest;
 use crate::vm::{AfterDrain, StartReason};
-use crate::{Error, Fleet, QueuedRequest, SnapshotCache, tags};
+use crate::{Error, Fleet, SnapshotCache, tags};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "lowercase")]
@@ -338,7 +339,7 @@ impl NamedVm<'_> {
     /// A place in the VM's queue, if the VM serves, or is starting and then does. None is started.
     fn serving(self) -> Option<QueuedRequest> {
         let vm = self.fleet.table.lock().current(self.name, None)?;
-        let queued = QueuedRequest::new(&vm, u16::MAX)?.ok()?;
+        let queued = QueuedRequest::new(&vm, None, u16::MAX)?.ok()?;
         Handle::current().block_on(vm.ready()).ok().map(|()| queued)
     }
 
@@ -350,7 +351,7 @@ impl NamedVm<'_> {
             let vm = self
                 .fleet
                 .create(&Target::from(record.clone()), reason, None);
-            let _queued = QueuedRequest::new(&vm, 0);
+            let _queued = QueuedRequest::new(&vm, None, 0);
             self.fleet.start(&mut self.fleet.table.lock(), &vm);
             let ready = Handle::current().block_on(vm.ready());
             let ready = ready.map_err(|refusal| Error::NotReplaced {

@@ -44,7 +44,7 @@ impl Fleet {
         let given = given.filter_map(|name| self.catalog.resolve(name).ok()??.target());
         let named = Registry::new(self.home()).list().into_iter().flatten();
         let start = |target: Target| {
-            let queued = self.enqueue_for(&target, StartReason::Command);
+            let queued = self.enqueue_for(&target, StartReason::Command, None);
             async move {
                 let ready = async { queued?.vm().ready().await }.await;
                 ready.map_err(|refusal| Error::Start {
@@ -122,6 +122,6 @@ fn is_idle(vm: &Vm) -> bool {
     let demand = vm.demand();
     is_running
         && !vm.target.stays_up()
-        && demand.requests == 0
+        && demand.requests() == 0
         && demand.last_used.elapsed() >= LEAST_IDLE
 }

@@ -22,8 +22,6 @@ pub struct SlotRequest {
     pub wanted: Wanted,
     /// Whether it lets the server reuse a prompt.
     pub reuses: bool,
-    /// How many answers it asks for. The server computes all but one in slots of its own choice.
-    pub answers: u64,
 }
 
 /// A slot that is taken. Dropping it gives the slot back.
@@ -190,10 +188,10 @@ pub(crate) async fn save_all(fleet: &Arc<Fleet>, vm: &Arc<Vm>) {
     let Some(serving) = vm.serving.get().filter(|_| !vm.has_ended()) else {
         return;
     };
-    let permits = serving.admission.take_free_slots();
+    let (_ticket, free) = serving.admission.take_free_slots();
     let mut leases = Lease::take_rest(vm);
     // A request may have its permit, and not yet its slot.
-    leases.drain(..leases.len().saturating_sub(permits.num_permits()));
+    leases.drain(..leases.len().saturating_sub(free));
     for lease in leases {
         if timeout(LAST_SAVE_TIMEOUT, lease.save(fleet)).await.is_err() {
             return;

@@ -82,7 +82,7 @@ impl Vm {
         );
         let (active, requests) = {
             let demand = self.demand();
-            (demand.computing.len(), demand.requests)
+            (demand.computing.len(), demand.requests())
         };
         let cached = self.serving.get().map(|it| it.prompts.size());
         let (cached_prompts, prompt_cache_bytes) = cached.unwrap_or_default();
@@ -108,7 +108,7 @@ impl Vm {
             guest_memory_bytes: info.and_then(|info| info.guest_memory),
             device_seconds: meter.map(|meter| meter.busy_ns as f64 / 1e9),
             pids: self.instance.pids(),
-            error: state.cause(),
+            error: state.cause().map(|cause| cause.full),
             device: meter,
             resumed: info.is_some_and(|info| info.is_resumed),
             paged_out_bytes: self.instance.paged_out(),

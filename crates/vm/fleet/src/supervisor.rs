@@ -217,7 +217,7 @@ fn end_state(vm: &Vm, error: Error, served_for: Option<Duration>) -> State {
         Error::Stopped => State::Stopped,
         Error::NoRoom(cause) => State::NoRoom(cause),
         error => State::Failed(Failure {
-            cause: error.to_string(),
+            cause: error.into(),
             count,
             retry_at: Instant::now() + back_off.min(LAST_BACK_OFF),
         }),

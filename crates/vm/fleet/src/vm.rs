@@ -1,5 +1,6 @@
 //! One VM as the fleet sees it: its state, and the requests that want it.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -13,9 +14,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use vmm::{Footprint, Instance};
 
-use crate::Refusal;
 use crate::admission::Admission;
 use crate::device_time::DeviceTimeSplit;
+use crate::{Cause, Refusal};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum State {
@@ -29,18 +30,19 @@ pub(crate) enum State {
 
 impl State {
     /// Why the VM has ended, if it has.
-    pub fn cause(&self) -> Option<String> {
+    pub fn cause(&self) -> Option<Cause> {
         match self {
             Self::Starting | Self::Running => None,
-            Self::NoRoom(cause) | Self::Failed(Failure { cause, .. }) => Some(cause.clone()),
-            Self::Stopped => Some(vmm::Error::Stopped.to_string()),
+            Self::NoRoom(cause) => Some(Cause::public(cause.clone())),
+            Self::Failed(failure) => Some(failure.cause.clone()),
+            Self::Stopped => Some(vmm::Error::Stopped.into()),
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Failure {
-    pub cause: String,
+    pub cause: Cause,
     /// How many of the target's VMs have failed in a row, this one included.
     pub count: u32,
     /// When the next may start.
@@ -82,8 +84,8 @@ pub(crate) enum AfterDrain {
 /// The requests for a VM. One lock covers them all, so none is let into a VM that is about to stop.
 #[derive(Debug)]
 pub(crate) struct Demand {
-    /// The queued requests and the active ones.
-    pub requests: usize,
+    /// The number of each tenant's requests, queued and active.
+    pub by_tenant: HashMap<Option<Tenant>, usize>,
     /// The active requests that compute.
     pub computing: DeviceTimeSplit,
     pub last_used: Instant,
@@ -91,6 +93,12 @@ pub(crate) struct Demand {
     pub last_duration: Duration,
     /// Set once the VM takes no new requests.
     pub draining: Option<AfterDrain>,
+}
+
+impl Demand {
+    pub fn requests(&self) -> usize {
+        self.by_tenant.values().sum()
+    }
 }
 
 /// What a VM has once it serves.
@@ -139,7 +147,7 @@ impl Vm {
             after,
             state: watch::Sender::new(State::Starting),
             demand: watch::Sender::new(Demand {
-                requests: 0,
+                by_tenant: HashMap::new(),
                 computing: DeviceTimeSplit::default(),
                 last_used: Instant::now(),
                 last_duration: Duration::ZERO,
@@ -230,7 +238,7 @@ impl Vm {
     /// What is due, if the VM is draining and has no request left.
     pub(crate) fn is_drained(&self) -> Option<AfterDrain> {
         let demand = self.demand();
-        demand.draining.filter(|_| demand.requests == 0)
+        demand.draining.filter(|_| demand.requests() == 0)
     }
 
     /// Waits until the VM has drained. Going without a request for `idle_timeout` drains it too.
@@ -240,7 +248,7 @@ impl Vm {
             if let Some(after) = self.is_drained() {
                 return after;
             }
-            let idle = Some(self.demand()).filter(|demand| demand.requests == 0);
+            let idle = Some(self.demand()).filter(|demand| demand.requests() == 0);
             let idle_for = idle.map(|demand| demand.last_used.elapsed());
             let Some((limit, idle_for)) = idle_timeout.zip(idle_for) else {
                 drop(changes.changed().await);
@@ -289,13 +297,13 @@ impl Vm {
     }
 
     /// Waits until the VM has ended, and says why.
-    pub(crate) async fn ended(&self) -> String {
+    pub(crate) async fn ended(&self) -> Cause {
         let state = self.wait_for(|state| state.cause().is_some()).await;
         state.cause().unwrap_or_default()
     }
 
     /// Why the VM has ended, for a caller that lost its connection and so may know a moment early.
-    pub async fn exit_reason(&self) -> Option<String> {
+    pub async fn exit_reason(&self) -> Option<Cause> {
         timeout(Duration::from_secs(2), self.ended()).await.ok()
     }
 
@@ -323,10 +331,5 @@ impl Vm {
             State::Failed(failure) => Some(failure.clone()),
             _ => None,
         }
-    }
-
-    /// How long the VM's device has worked.
-    pub(crate) fn device_time(&self) -> Option<Duration> {
-        Some(Duration::from_nanos(self.instance.meter()?.busy_ns))
     }
 }

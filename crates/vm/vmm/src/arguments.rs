@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use models::Task;
-use models::gguf::ShardName;
+use models::gguf::{Header, ShardName};
 use plan::{CHECKPOINTS, Capacity};
 use wire::boot::{SERVER_SOCKET, SLOT_FOLDER};
 
@@ -175,6 +175,17 @@ pub fn asks_for_own_cache(flags: &[String]) -> bool {
     flags
         .iter()
         .any(|flag| matches!(flag_name(flag).as_str(), "-cram" | "--cache-ram"))
+}
+
+/// Whether the model's file or a flag gives a chat template.
+pub fn has_chat_template(header: &Header, flags: &[String]) -> bool {
+    let is_given = |flag: &String| {
+        matches!(
+            flag_name(flag).as_str(),
+            "--chat-template" | "--chat-template-file"
+        )
+    };
+    header.metadata.contains_key("tokenizer.chat_template") || flags.iter().any(is_given)
 }
 
 fn task_arguments(launch: &Launch<'_>) -> String {

@@ -10,6 +10,7 @@ use control::Meter;
 use files::Lock;
 use futures_util::future::BoxFuture;
 use home::{Home, RunDir, Target};
+use models::Task;
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
 
@@ -120,6 +121,10 @@ impl Processes {
         let server = Server::in_folder(dir.path())?;
         let (server, dir) = self.endpoint.get_or_init(|| (server, dir));
         let (engine, header) = (&engine(home, settings.engine.as_deref())?, &model.header()?);
+        if model.task == Task::Generation && !arguments::has_chat_template(header, &settings.flags)
+        {
+            group.log.warn("the model has no chat template, so chats are put in ChatML, which it may not know; give it one with `-- --chat-template`");
+        }
         let (dir, locks) = (dir.path(), &self.locks);
         locks.lock().extend(
             model

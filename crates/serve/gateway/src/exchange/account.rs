@@ -1,17 +1,19 @@
-//! Accounting for a request: its record in the ledger, and its charge against the caller's limits.
+//! Accounting for a request: its record in the ledger and in the log, and its charge against the caller's limits.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use axum::http::{HeaderMap, StatusCode};
+use api::{Endpoint, Tokens};
+use axum::extract::Request;
+use axum::http::StatusCode;
 use home::Destination;
 use keys::Caller;
 use ledger::{Outcome, Receipt, Record};
-use terminal::printable;
+use terminal::{one_line, printable};
 
-use super::tally::TokenCounter;
-use crate::endpoint::Endpoint;
+use super::clock::{Clock, Phase};
 use crate::failure::Failure;
+use crate::gate::request_id::RequestId;
 use crate::state::GatewayState;
 
 /// nginx's status for a client that has left.
@@ -23,36 +25,46 @@ pub struct Account {
     caller: Caller,
     since: Instant,
     record: Record,
-    pub counter: TokenCounter,
-    /// The output tokens that the monitor has been told of.
-    reported: u64,
+    tokens: Tokens,
+    pub clock: Clock,
     is_open: bool,
 }
 
 impl Account {
-    pub fn open(state: Arc<GatewayState>, caller: Caller, route: Endpoint) -> Self {
+    pub fn open(
+        state: Arc<GatewayState>,
+        caller: Caller,
+        route: Endpoint,
+        request: &Request,
+    ) -> Self {
         let mut record = Record::new(SystemTime::now());
+        // A request of an MCP tool's has not passed the gate.
+        let id = request
+            .extensions()
+            .get()
+            .cloned()
+            .unwrap_or_else(RequestId::new);
+        record.id = (*id.0).into();
         record.client = caller.name().into();
         record.route = route.path().into();
+        record.tag = request
+            .headers()
+            .get("x-nearmetal-tag")
+            .map(printable)
+            .unwrap_or_default();
         Self {
             state,
             caller,
             since: Instant::now(),
             record,
-            counter: TokenCounter::default(),
-            reported: 0,
+            tokens: Tokens::default(),
+            clock: Clock::default(),
             is_open: true,
         }
     }
 
     pub fn caller(&self) -> &Caller {
         &self.caller
-    }
-
-    pub fn tag(&mut self, headers: &HeaderMap) {
-        if let Some(tag) = headers.get("x-nearmetal-tag") {
-            self.record.tag = printable(tag);
-        }
     }
 
     pub fn set_target(&mut self, target: &str) {
@@ -70,37 +82,66 @@ impl Account {
     }
 
     /// Counts the request against its key's limits.
-    pub fn admit(&self) -> Result<(), Failure> {
+    pub async fn admit(&self) -> Result<(), Failure> {
         let Some(keyring) = &self.state.keyring else {
             return Ok(());
         };
-        keyring.admit(&self.caller).map_err(|limited| {
+        keyring.admit(&self.caller).await.map_err(|limited| {
             let status = StatusCode::TOO_MANY_REQUESTS;
             Failure::new(status, "rate_limit_exceeded", &limited).retry_after(limited.retry_after)
         })
     }
 
-    pub fn charge(&mut self, device: Option<Duration>) {
-        self.record.device = device;
+    pub fn tokens(&self) -> Tokens {
+        self.tokens
     }
 
-    pub fn report_progress(&mut self) {
-        let output = self.counter.counts().output;
+    /// Sets the tokens so far.
+    pub fn set_tokens(&mut self, tokens: Tokens) {
         if let Some(monitor) = &self.state.monitor
-            && output > self.reported
+            && tokens.output > self.tokens.output
         {
-            monitor.produced(&self.record.vm, output - self.reported);
-            self.reported = output;
+            monitor.produced(&self.record.vm, tokens.output - self.tokens.output);
+        }
+        self.tokens = tokens;
+    }
+
+    pub fn add_device_time(&mut self, time: Option<Duration>) {
+        if let Some(time) = time {
+            self.record.device = Some(self.record.device.unwrap_or_default().saturating_add(time));
         }
     }
 
-    pub async fn fail(self, failure: &Failure) {
-        let outcome = if failure.status.is_client_error() {
-            Outcome::Refused
+    /// Notes that a prompt was done at `at`.
+    pub fn begin_decoding(&mut self, at: Instant) {
+        self.clock.switch(Some(Phase::Decode), at);
+        self.record.first_token = self
+            .record
+            .first_token
+            .or(at.checked_duration_since(self.since));
+    }
+
+    /// Records the request as failed or refused, and returns the failure as the caller may see it.
+    pub async fn fail(mut self, failure: Failure) -> Failure {
+        // A refused request does not count against a key's limits, so it must have cost nothing.
+        let is_refused = failure.status.is_client_error() && self.tokens == Tokens::default();
+        self.record.error = failure.for_ledger();
+        self.record.cause = failure.details.cause.clone().unwrap_or_default();
+        let is_admin = self.caller.is_admin();
+        self.close(
+            failure.status,
+            if is_refused {
+                Outcome::Refused
+            } else {
+                Outcome::Failed
+            },
+        )
+        .await;
+        if is_admin {
+            failure.for_admin()
         } else {
-            Outcome::Failed
-        };
-        self.close(failure.status, outcome).await;
+            failure
+        }
     }
 
     /// Records the request, and returns when the record would survive the gateway being killed.
@@ -114,22 +155,28 @@ impl Account {
         if !std::mem::take(&mut self.is_open) {
             return None;
         }
-        self.report_progress();
-        let (counts, first_token) = (self.counter.counts(), self.counter.first_token);
+        let Tokens {
+            input,
+            cached,
+            output,
+        } = self.tokens;
         let record = Record {
-            input_tokens: counts.input,
-            cached_tokens: counts.cached.min(counts.input),
-            output_tokens: counts.output,
-            first_token: first_token.and_then(|at| at.checked_duration_since(self.since)),
+            input_tokens: input,
+            cached_tokens: cached.min(input),
+            output_tokens: output,
+            times: self.clock.stop(),
             duration: self.since.elapsed(),
             status,
             outcome,
             ..self.record.clone()
         };
-        // Only figures and our own names: no prompt, and nothing else that the caller wrote.
-        tracing::debug!(client = record.client, vm = record.vm, route = record.route, status, ?counts, duration = ?record.duration, "answered");
-        if let Some(keyring) = &self.state.keyring {
-            keyring.spend(&self.caller, counts.input + counts.output);
+        match &self.state.keyring {
+            Some(keyring) => {
+                keyring.spend(&self.caller, input + output);
+                tracing::info!("{}", log_line(&record));
+            }
+            // The terminal is the command's.
+            None => tracing::debug!("{}", log_line(&record)),
         }
         if let Some(monitor) = &self.state.monitor {
             monitor.observe(&record);
@@ -142,4 +189,35 @@ impl Drop for Account {
     fn drop(&mut self) {
         self.record_once(CLIENT_LEFT, Outcome::Cancelled);
     }
+}
+
+/// Figures and our own names. Of what the caller wrote it has only the id.
+fn log_line(record: &Record) -> String {
+    let Record {
+        id,
+        client,
+        route,
+        status,
+        input_tokens,
+        cached_tokens,
+        output_tokens,
+        ..
+    } = record;
+    let (started, outcome) = (
+        humantime::format_rfc3339_millis(record.started),
+        record.outcome.into_str(),
+    );
+    let (vm, ms) = (one_line(&record.vm), record.duration.as_millis());
+    let mut line = format!(
+        "{started} {status} {outcome} {route} id={id:?} client={client:?} vm={vm:?} \
+         input={input_tokens} cached={cached_tokens} output={output_tokens} ms={ms}"
+    );
+    line.extend(
+        record
+            .error
+            .split_once(": ")
+            .into_iter()
+            .flat_map(|(code, _)| [" error=", code]),
+    );
+    line
 }

@@ -4,6 +4,7 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
+use api::{Dialect, Writer};
 use axum::body::Body;
 use axum::http::HeaderValue;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
@@ -14,7 +15,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::Interrupt;
-use crate::failure::{Dialect, Failure};
+use crate::failure::Failure;
+use crate::shutdown::InFlight;
+use crate::text::escape_controls;
 
 pub const EVENT_STREAM: &str = "text/event-stream";
 
@@ -22,8 +25,9 @@ pub const EVENT_STREAM: &str = "text/event-stream";
 /// nginx after 60 s. If the response has to begin for the comment, any later error is an event.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(20);
 const COMMENT: &[u8] = b": waiting\n\n";
-/// The time after which a client that reads nothing is dropped, as it holds a slot that others may want.
+/// The time for which a client may hold its stream up, in all. It has a slot that others may want.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+const TURN: Duration = Duration::from_millis(10);
 
 enum Chunk {
     More(Bytes),
@@ -40,6 +44,9 @@ pub struct Reply {
     dialect: Dialect,
     streams: bool,
     destination: Option<HeaderValue>,
+    in_flight: InFlight,
+    /// What is left of [`WRITE_TIMEOUT`].
+    patience: Duration,
     /// The keep-alive timer. It is reset only when it fires, so that a token costs no work on the timer.
     timer: Pin<Box<Sleep>>,
     last_sent: Instant,
@@ -48,13 +55,19 @@ pub struct Reply {
 impl Reply {
     /// A reply, and the receiver of its response. The client is taken to have left when the receiver is
     /// dropped, or later the response.
-    pub fn new(dialect: Dialect, streams: bool) -> (Self, oneshot::Receiver<Response>) {
+    pub fn new(
+        dialect: Dialect,
+        streams: bool,
+        in_flight: InFlight,
+    ) -> (Self, oneshot::Receiver<Response>) {
         let (head, response) = oneshot::channel();
         let reply = Self {
             channel: Channel::Head(head),
             dialect,
             streams,
             destination: None,
+            in_flight,
+            patience: WRITE_TIMEOUT,
             timer: Box::pin(sleep(KEEP_ALIVE_INTERVAL)),
             last_sent: Instant::now(),
         };
@@ -63,16 +76,39 @@ impl Reply {
 
     /// Names the VM or remote that has answered.
     pub fn name(&mut self, destination: &str) {
-        let name = utf8_percent_encode(destination, CONTROLS).to_string();
-        self.destination = name.try_into().ok();
+        if !self.is_named() {
+            let name = utf8_percent_encode(destination, CONTROLS).to_string();
+            self.destination = name.try_into().ok();
+        }
     }
 
-    /// Waits for `work`, unless the client leaves first.
+    /// Whether a VM or a remote has begun to answer.
+    pub fn is_named(&self) -> bool {
+        self.destination.is_some()
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.in_flight.is_interrupted()
+    }
+
+    /// Waits for `work` even if the client leaves, unless the gateway ends first.
+    pub(super) async fn outlast<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Interrupt> {
+        tokio::select! {
+            done = work => Ok(done),
+            () = self.in_flight.interrupted() => Err(Failure::shutting_down().into()),
+        }
+    }
+
+    /// Waits for `work`, unless the client leaves or the gateway ends first.
     pub(super) async fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Interrupt> {
         let mut work = pin!(work);
         loop {
             tokio::select! {
                 biased;
+                () = self.in_flight.interrupted() => return Err(Failure::shutting_down().into()),
                 () = self.channel.closed() => return Err(Interrupt::ClientLeft),
                 done = &mut work => return Ok(done),
                 () = &mut self.timer, if self.streams => {}
@@ -103,26 +139,39 @@ impl Reply {
             ("x-accel-buffering", "no"),
         ];
         let head = std::mem::replace(&mut self.channel, Channel::Events(events));
-        head.respond(self.destination.take(), (headers, body(chunks)))
+        head.respond(self.destination.clone(), (headers, body(chunks)))
     }
 
     pub(super) async fn send(&mut self, events: Bytes) -> Result<(), Interrupt> {
-        self.pass(Chunk::More(events)).await
-    }
-
-    async fn pass(&mut self, chunk: Chunk) -> Result<(), Interrupt> {
         self.begin()?;
-        if let Channel::Events(events) = &self.channel {
-            (events.send_timeout(chunk, WRITE_TIMEOUT).await).map_err(|_| Interrupt::ClientLeft)?;
+        if let Channel::Events(channel) = &self.channel
+            && !events.is_empty()
+        {
+            let start = Instant::now();
+            tokio::select! {
+                biased;
+                sent = channel.send_timeout(Chunk::More(events), self.patience) => sent.map_err(|_| Interrupt::ClientLeft)?,
+                () = self.in_flight.interrupted() => return Err(Failure::shutting_down().into()),
+            }
+            // A shorter wait is for the runtime's own turn.
+            self.patience = self
+                .patience
+                .saturating_sub(start.elapsed().saturating_sub(TURN));
+            self.last_sent = Instant::now();
         }
-        self.last_sent = Instant::now();
         Ok(())
     }
 
     // From here on the request is in the ledger, and a client that has left changes nothing.
 
     pub async fn end(mut self, events: Bytes) {
-        drop(self.pass(Chunk::Last(events)).await);
+        if let (Ok(()), Channel::Events(channel)) = (self.begin(), &self.channel) {
+            drop(
+                channel
+                    .send_timeout(Chunk::Last(events), WRITE_TIMEOUT)
+                    .await,
+            );
+        }
     }
 
     pub fn whole(self, json: Bytes) {
@@ -130,10 +179,12 @@ impl Reply {
         drop(self.channel.respond(self.destination, response));
     }
 
-    pub async fn fail(self, failure: Failure) {
+    pub async fn fail(self, failure: Failure, writer: Option<Box<dyn Writer>>) {
         let dialect = self.dialect;
         if self.has_begun() {
-            self.end(failure.event(dialect).into()).await;
+            let own = writer.and_then(|mut writer| writer.fail(&failure.body(dialect)["error"]));
+            let events = own.unwrap_or_else(|| failure.event(dialect).into());
+            self.end(escape_controls(events.into())).await;
         } else {
             let response = failure.respond(dialect);
             drop(self.channel.respond(self.destination, response));
@@ -189,7 +240,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_client_that_stops_reading_is_dropped_and_sees_no_clean_end() {
-        let (mut reply, response) = Reply::new(Dialect::OpenAi, true);
+        let shutdown = crate::shutdown::Shutdown::default();
+        let (mut reply, response) = Reply::new(Dialect::OpenAi, true, shutdown.track());
         reply.send("one".into()).await.unwrap();
         let body = response.await.unwrap().into_body();
         assert!(matches!(

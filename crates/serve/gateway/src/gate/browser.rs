@@ -17,7 +17,7 @@ use home::Config;
 use crate::failure::Failure;
 use crate::text::quoted;
 
-const EXPOSED: &str = "retry-after, x-should-retry, x-nearmetal-answered-by, mcp-session-id";
+const EXPOSED: &str = "retry-after, x-should-retry, x-request-id, request-id, x-nearmetal-answered-by, mcp-session-id";
 
 /// Checks `Host` and `Origin`, and returns the origin, if any. `local` is the address that the request came to.
 pub fn check(

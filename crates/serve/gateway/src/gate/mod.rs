@@ -1,23 +1,35 @@
 //! The checks that every request passes first: where it comes from, and who sent it.
 
 pub mod browser;
+pub mod request_id;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use api::Dialect;
 use axum::Extension;
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
+use http_body_util::BodyExt;
 use keys::{Anonymous, Caller, Denied};
 
-use crate::failure::{Dialect, Failure};
+use crate::connections::Connection;
+use crate::failure::{self, Failure};
 use crate::state::GatewayState;
 
-/// The headers of which a reverse proxy adds one.
-const FORWARDED: [&str; 3] = ["forwarded", "x-forwarded-for", "x-real-ip"];
+/// The starts of the names of headers that a reverse proxy or a tunnel adds.
+const FORWARDED: [&str; 6] = [
+    "forwarded",
+    "x-forwarded-",
+    "x-real-ip",
+    "via",
+    "cf-connecting-ip",
+    "true-client-ip",
+];
 
 /// The other end of a connection.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +49,7 @@ pub async fn check_origin(
     request: Request,
     next: Next,
 ) -> Response {
-    let dialect = Dialect::of(request.uri().path(), request.headers());
+    let dialect = failure::dialect(request.uri().path(), request.headers());
     let origin = match peer {
         Peer::Owner => Ok(None),
         Peer::Network { to, .. } => browser::check(&state.config, request.headers(), to),
@@ -59,10 +71,11 @@ pub async fn check_origin(
     response
 }
 
-/// Puts the [`Caller`] in the request's extensions.
+/// Puts the [`Caller`] in the request's extensions, and counts the request as open until its answer is sent.
 pub async fn identify(
     State(state): State<Arc<GatewayState>>,
     Extension(peer): Extension<Peer>,
+    Extension(connection): Extension<Arc<Connection>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
@@ -72,8 +85,16 @@ pub async fn identify(
         }
         _ => Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "keys_unreadable", denied),
     })?;
+    let place = state.quotas.of(&caller).enter()?;
+    // A shutdown does not wait for one who follows a log.
+    let in_flight = (request.method() == Method::POST).then(|| state.shutdown.track());
+    let open = (place, connection.occupy(), in_flight);
     request.extensions_mut().insert(caller);
-    Ok(next.run(request).await)
+    let hold = move |error| (&open, error).1;
+    Ok(next
+        .run(request)
+        .await
+        .map(|body| Body::new(body.map_err(hold))))
 }
 
 fn caller(state: &GatewayState, peer: Peer, headers: &HeaderMap) -> Result<Caller, Denied> {
@@ -82,18 +103,24 @@ fn caller(state: &GatewayState, peer: Peer, headers: &HeaderMap) -> Result<Calle
     };
     let anonymous = match peer {
         Peer::Owner if secret.is_none() => return Ok(Caller::Owner),
-        Peer::Network { from, .. } if from.is_loopback() => {
-            // Behind a proxy on this host, the whole world is on loopback.
-            let is_proxied = FORWARDED.iter().any(|&name| headers.contains_key(name));
-            if state.config.allow_anonymous_loopback && !is_proxied {
-                Anonymous::Always
-            } else {
-                Anonymous::UntilAKeyExists
+        // Behind a proxy on this host, the whole world is on loopback.
+        Peer::Network { from, .. } if from.is_loopback() && !is_forwarded(headers) => {
+            match state.config.allow_anonymous_loopback {
+                true => Anonymous::Always,
+                false => Anonymous::UntilAKeyExists,
             }
         }
         _ => Anonymous::Never,
     };
     keyring.identify(secret, anonymous)
+}
+
+fn is_forwarded(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| {
+        FORWARDED
+            .iter()
+            .any(|start| name.as_str().starts_with(start))
+    })
 }
 
 /// The caller's secret. OpenAI's clients send it as a bearer token and Anthropic's as `x-api-key`. Some

@@ -1,7 +1,6 @@
-//! Reads a request's body, within a size limit for each body and a memory budget for all.
+//! Reads a request's body, within a size limit for each body and its client's quota.
 
 use std::io::{self, Read};
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -12,85 +11,51 @@ use bytes::Bytes;
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use http_body_util::BodyExt;
 use ruzstd::decoding::StreamingDecoder;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use vmm::blocking;
 
 use crate::failure::Failure;
+use crate::quota::Memory;
 use crate::text::quoted;
 
 /// The limit on a body, both as it is sent and once it is decompressed. A VM has a limit of its own.
 const MAX_BYTES: usize = 32 << 20;
-const MEMORY_BUDGET: usize = 16 * MAX_BYTES;
 /// The most of an oversized body that is read. Most clients read no answer until they have sent everything.
 const MAX_DISCARDED_BYTES: usize = 4 * MAX_BYTES;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Debug)]
-pub struct BodyReader {
-    budget: Arc<Semaphore>,
-    /// Permits to decompress. A small body may grow to the limit, so only a few are decompressed at once.
-    decoders: Arc<Semaphore>,
+/// Reads a body, and counts it in `memory`.
+pub async fn read(request: Request, memory: &mut Memory) -> Result<Bytes, Failure> {
+    let (head, body) = request.into_parts();
+    let most = if head.headers.contains_key(EXPECT) {
+        MAX_BYTES
+    } else {
+        MAX_DISCARDED_BYTES
+    };
+    if body.size_hint().lower() > most as u64 {
+        return Err(too_large());
+    }
+    let mut bytes = receive(body, memory).await?;
+    if let Some(encoding) = ContentEncoding::of(&head.headers)? {
+        bytes = memory.heavy(move || encoding.decode(&bytes)).await?;
+        memory.grow(bytes.len())?;
+    }
+    let bytes = Bytes::from(bytes);
+    // Some editors begin a saved file with a byte-order mark.
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    Ok(bytes.slice_ref(text))
 }
 
-impl Default for BodyReader {
-    fn default() -> Self {
-        Self {
-            budget: Arc::new(Semaphore::new(MEMORY_BUDGET)),
-            decoders: Arc::new(Semaphore::new(2)),
+async fn receive(mut body: Body, memory: &mut Memory) -> Result<Vec<u8>, Failure> {
+    let (mut bytes, mut count) = (Vec::new(), 0);
+    while count <= MAX_DISCARDED_BYTES
+        && let Some(data) = next(&mut body).await?
+    {
+        count += data.len();
+        if count <= MAX_BYTES {
+            memory.grow(data.len())?;
+            bytes.extend_from_slice(&data);
         }
     }
-}
-
-impl BodyReader {
-    /// Reads a body. Also returns the permit for its part of the memory budget.
-    pub async fn read(&self, request: Request) -> Result<(Bytes, OwnedSemaphorePermit), Failure> {
-        let (head, body) = request.into_parts();
-        let most = if head.headers.contains_key(EXPECT) {
-            MAX_BYTES
-        } else {
-            MAX_DISCARDED_BYTES
-        };
-        if body.size_hint().lower() > most as u64 {
-            return Err(too_large());
-        }
-        let (mut bytes, mut permit) = self.receive(body).await?;
-        if let Some(encoding) = ContentEncoding::of(&head.headers)? {
-            let decoder = Arc::clone(&self.decoders).acquire_owned().await;
-            (bytes, _) =
-                blocking(move || encoding.decode(&bytes).map(|plain| (plain, decoder))).await?;
-            permit = self.reserve(bytes.len())?;
-        }
-        let bytes = Bytes::from(bytes);
-        // Some editors begin a saved file with a byte-order mark.
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        Ok((bytes.slice_ref(text), permit))
-    }
-
-    async fn receive(&self, mut body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit), Failure> {
-        let (mut bytes, mut permit, mut count) = (Vec::new(), self.reserve(0)?, 0);
-        while count <= MAX_DISCARDED_BYTES
-            && let Some(data) = next(&mut body).await?
-        {
-            count += data.len();
-            if count <= MAX_BYTES {
-                permit.merge(self.reserve(data.len())?);
-                bytes.extend_from_slice(&data);
-            }
-        }
-        (count <= MAX_BYTES)
-            .then_some((bytes, permit))
-            .ok_or_else(too_large)
-    }
-
-    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
-        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
-        let permit = Arc::clone(&self.budget).try_acquire_many_owned(bytes);
-        permit.map_err(|_| {
-            let message =
-                format!("waiting requests hold {MEMORY_BUDGET} bytes already; try again later");
-            Failure::busy(message, Duration::ZERO)
-        })
-    }
+    (count <= MAX_BYTES).then_some(bytes).ok_or_else(too_large)
 }
 
 async fn next(body: &mut Body) -> Result<Option<Bytes>, Failure> {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use api::Invalid;
 use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -32,15 +33,15 @@ pub fn rewrite(body: &[u8], changes: &[(&str, String)]) -> String {
 }
 
 /// An object's fields, in order and unparsed.
-pub struct Fields<'a>(pub Vec<(String, &'a RawValue)>);
+pub struct Fields<'a>(Vec<(String, &'a RawValue)>);
 
 impl<'a> Fields<'a> {
     /// The fields of an object that has been parsed before.
-    pub fn of_checked(json: &'a [u8]) -> Self {
+    fn of_checked(json: &'a [u8]) -> Self {
         serde_json::from_slice(json).expect("it was parsed when it was read")
     }
 
-    /// A field's JSON. Of two fields with one name the last counts, as it does in llama-server.
+    /// A field's JSON. Of two fields with one name the last counts.
     pub fn get(&self, name: &str) -> Option<&'a str> {
         let field = self.0.iter().rfind(|(other, _)| other == name);
         field.map(|(_, value)| value.get())
@@ -50,11 +51,11 @@ impl<'a> Fields<'a> {
         &self,
         name: &str,
         what: &str,
-    ) -> serde_json::Result<Option<T>> {
+    ) -> Result<Option<T>, Invalid> {
         let json = Some(self.get(name).unwrap_or("null"));
         json.filter(|json| json.len() <= MAX_OPTIONS_BYTES)
             .and_then(|json| serde_json::from_str(json).ok())
-            .ok_or_else(|| serde_json::Error::custom(format!("{name} must be {what}")))
+            .ok_or_else(|| Invalid::new(name, format!("must be {what}")))
     }
 }
 

@@ -1,11 +1,12 @@
 //! The one request that is behind every tool that runs a model.
 
+use api::ChatRequest;
 use axum::http::Method;
 use bytes::Bytes;
 use http_body_util::Full;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::gateway::GatewayHandle;
 
@@ -27,7 +28,7 @@ pub struct Chat {
     pub system: Option<String>,
     pub prompt: String,
     pub temperature: Option<f64>,
-    /// The JSON Schema that the answer is held to.
+    /// The JSON Schema that the answer is held to. Such an answer is greedy.
     pub schema: Option<Value>,
 }
 
@@ -57,26 +58,26 @@ impl Chat {
     /// Sends the chat. It asks for a stream, so that the ledger has the first token's time, and the
     /// tokens of a call that is cancelled.
     pub async fn ask(self, mut gateway: GatewayHandle, options: Options) -> Result<Reply, String> {
-        let mut request = json!({
-            "messages": api::messages(self.system.as_deref(), &self.prompt),
-            "max_tokens": options.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
-            "stream": true,
-            "stream_options": {"include_usage": true},
-        });
-        if let Some(target) = options.target {
-            request["model"] = target.into();
-        }
+        let chat = ChatRequest::of_prompt(
+            options.target.as_deref(),
+            self.system.as_deref(),
+            &self.prompt,
+        );
+        let mut chat = chat.max_tokens(options.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
         if let Some(temperature) = self.temperature {
-            request["temperature"] = temperature.into();
+            chat = chat.temperature(temperature);
         }
         if let Some(schema) = self.schema {
-            request["response_format"] =
-                json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
+            chat = chat.schema(schema).greedy();
         }
         gateway.tag = options.tag.unwrap_or(gateway.tag);
-        let body = request.to_string().into();
-        let events = gateway.send(Method::POST, "/v1/chat/completions", body);
-        Reply::from_events(events.await?).await
+        loop {
+            let body = chat.body().to_string().into();
+            match gateway.send(Method::POST, ChatRequest::PATH, body).await {
+                Err(refusal) if chat.adapt(&refusal) => {}
+                events => return Reply::from_events(events?).await,
+            }
+        }
     }
 }
 
@@ -115,6 +116,8 @@ impl Reply {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     const BEGUN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Par\"}}]}\r\n\r\n";

@@ -140,7 +140,7 @@ fn to_schema(task: String, instructions: Option<String>, text: String, schema: V
     Chat {
         system: Some(task + &instructions.unwrap_or_default()),
         prompt: text,
-        temperature: Some(0.0),
+        temperature: None,
         schema: Some(schema),
     }
 }

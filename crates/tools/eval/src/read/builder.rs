@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use api::Schema;
 use regex::Regex;
 use serde_json::Value;
 
 use super::Suite;
 use super::field::{Field, FieldValue};
 use crate::expectation::{Expectation, canonical};
-use crate::schema::Schema;
 use crate::{Case, Fault, MAX_CASES, Problem, excerpt};
 
 const MAX_PROBLEMS: usize = 10;
@@ -138,7 +138,7 @@ impl Builder {
                 excerpt(&text)
             ))
         })?;
-        let schema = Arc::new(Schema::new(value)?);
+        let schema = Arc::new(crate::schema::compile(value)?);
         self.schemas.insert(text, Arc::clone(&schema));
         Ok(schema)
     }

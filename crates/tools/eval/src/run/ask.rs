@@ -1,9 +1,8 @@
 //! One case's request, timed as a client sees it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use api::Client;
-use serde_json::{Value, json};
+use api::{ChatRequest, Client};
 
 use crate::Case;
 
@@ -37,20 +36,14 @@ pub async fn ask(
     case: &Case,
     max_tokens: u32,
 ) -> Answer {
-    let mut body = json!({
-        "messages": api::messages(case.system.as_deref(), &case.prompt),
-        "max_tokens": case.max_tokens.unwrap_or(max_tokens),
-        "temperature": 0,
-        "stream": true,
-        "stream_options": {"include_usage": true},
-        "model": model,
-    });
-    if is_local {
-        // With the engine's kernels, the answer would depend on which case the clone had before.
-        body["cache_prompt"] = false.into();
-    }
+    let chat = ChatRequest::of_prompt(Some(model), case.system.as_deref(), &case.prompt);
+    let chat = chat
+        .max_tokens(case.max_tokens.unwrap_or(max_tokens))
+        .greedy();
+    // With the engine's kernels, the answer would depend on which case the clone had before.
+    let chat = if is_local { chat.uncached() } else { chat };
     let mut answer = Answer::default();
-    answer.error = stream(client, &body, &mut answer)
+    answer.error = stream(client, chat, &mut answer)
         .await
         .err()
         .map(|it| it.to_string());
@@ -59,11 +52,10 @@ pub async fn ask(
 
 async fn stream(
     client: &Client,
-    body: &Value,
+    chat: ChatRequest,
     answer: &mut Answer,
 ) -> Result<(), Box<dyn std::error::Error>> {
-    let asked = Instant::now();
-    let mut chunks = client.stream("/v1/chat/completions", body).await?;
+    let (mut chunks, asked) = client.chat(chat).await?;
     let (mut first, mut last, mut tokens) = (None, Duration::ZERO, None);
     while let Some(chunk) = chunks.next().await? {
         let (now, count) = (

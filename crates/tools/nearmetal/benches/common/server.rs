@@ -87,7 +87,7 @@ impl Server {
         let request = net::http::Request::post(format!("http://{}/v1/completions", self.address));
         let request = request.body(body.to_string().into())?;
         let stream = async {
-            let response = net::Client::new(false).send(request).await;
+            let response = net::Client::new(net::Proxy::ForTls).send(request).await;
             let response = response.map_err(anyhow::Error::msg)?;
             let status = response.status();
             ensure!(status == 200, "{target} answered {status}");

@@ -41,6 +41,11 @@ pub enum Command {
         #[arg(long)]
         portable: bool,
     },
+    /// Print the table of request fields, as docs/fields.md has it
+    Fields {
+        #[arg(long)]
+        json: bool,
+    },
     /// Say whether llama.cpp's log shows a capped, an unlocked or a native Metal GPU
     Metal { log: PathBuf },
     /// Run one of llama.cpp's test programs against the device
@@ -76,6 +81,8 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
             };
             output::line(Engine::pinned(&home.cache, programs)?.dir().display())?;
         }
+        Command::Fields { json: false } => output::write(api::fields::manual())?,
+        Command::Fields { json: true } => output::line(api::fields::json())?,
         Command::Kernel => output::line(Kernel::default(&home.cache, Arch::HOST)?.dir().display())?,
         Command::Image { arch } => {
             let arch = arch.unwrap_or(Arch::HOST);

@@ -33,8 +33,20 @@ fn request(tenant: &str, text: &str) -> Option<SlotRequest> {
     Some(SlotRequest {
         wanted,
         reuses: true,
-        answers: 1,
     })
+}
+
+/// Waits for a place in the target's VM.
+async fn admit(
+    fleet: &Arc<Fleet>,
+    target: &Target,
+    size: RequestSize,
+    slot: Option<SlotRequest>,
+) -> Result<ActiveRequest, Refusal> {
+    let tenant = slot
+        .as_ref()
+        .map_or(Tenant::keyless(), |slot| slot.wanted.tenant.clone());
+    Ok(fleet.enqueue(target, tenant)?.admit(size, slot).await?.0)
 }
 
 /// The public fleet of an empty home.
@@ -73,14 +85,22 @@ impl World {
     }
 
     async fn ask(&self, target: &Target) -> Result<ActiveRequest, Refusal> {
-        Ok(self.fleet.admit(target, SIZE, request("", "")).await?.0)
+        admit(&self.fleet, target, SIZE, request("", "")).await
     }
 
     /// Asks in the background, and returns once the request is in a queue or has been refused.
     async fn ask_later(&self, target: &Target) -> JoinHandle<Result<ActiveRequest, Refusal>> {
+        self.admit_later(target, SIZE, request("", "")).await
+    }
+
+    async fn admit_later(
+        &self,
+        target: &Target,
+        size: RequestSize,
+        slot: Option<SlotRequest>,
+    ) -> JoinHandle<Result<ActiveRequest, Refusal>> {
         let (fleet, target) = (Arc::clone(&self.fleet), target.clone());
-        let request =
-            tokio::spawn(async move { Ok(fleet.admit(&target, SIZE, request("", "")).await?.0) });
+        let request = tokio::spawn(async move { admit(&fleet, &target, size, slot).await });
         tokio::task::yield_now().await;
         request
     }

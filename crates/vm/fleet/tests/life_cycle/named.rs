@@ -63,7 +63,9 @@ async fn a_set_under_load_fails_no_request_and_makes_none_wait_for_the_boot() {
                     fleet.home().named_vm("vm").unwrap().unwrap(),
                     Instant::now(),
                 );
-                let (active, _) = fleet.admit(&target, SIZE, request("", "")).await.unwrap();
+                let active = crate::admit(&fleet, &target, SIZE, request("", ""))
+                    .await
+                    .unwrap();
                 assert!(asked.elapsed() < BOOT / 2);
                 pass(0.5).await;
                 assert_eq!(active.vm().status().error, None);

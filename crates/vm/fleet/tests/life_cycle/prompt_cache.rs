@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use fleet::SlotRequest;
 use home::{Config, Target};
 
 use crate::fake::{GB, STATE};
-use crate::{SIZE, World, pass, request};
+use crate::{SIZE, World, admit, pass, request};
 
 /// An agent's system prompt of 200 words, and then `rest`.
 fn turn(agent: &str, rest: &str) -> String {
@@ -16,15 +15,14 @@ fn turn(agent: &str, rest: &str) -> String {
 impl World {
     /// Computes `text`, and returns what the request has found in its slot.
     async fn compute(&self, target: &Target, tenant: &str, text: &str) -> String {
-        let (mut active, _) = self
-            .fleet
-            .admit(target, SIZE, request(tenant, text))
+        let active = admit(&self.fleet, target, SIZE, request(tenant, text))
             .await
             .unwrap();
-        active.record(text.split(' ').count().try_into().unwrap(), 10);
         let mut vms = self.driver.started().into_iter();
         let vm = vms.rfind(|vm| vm.target.id() == target.id()).unwrap();
-        vm.compute(active.slot().unwrap(), text)
+        let found = vm.compute(active.slot().unwrap(), text);
+        active.finish(text.split(' ').count().try_into().unwrap(), 0, 10);
+        found
     }
 
     async fn hits(&self, target: &Target, agent: &str) -> bool {
@@ -149,20 +147,18 @@ async fn the_disk_keeps_the_latest_prompts_that_fit_its_budget() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_request_that_spreads_waits_for_all_slots_and_leaves_none_usable() {
+async fn an_embedding_in_a_chat_model_waits_for_all_slots_and_leaves_none_usable() {
     let world = World::new(Config::default());
     *world.driver.larger.lock().unwrap() = vec![(4096, 2, 3)];
     let (vm, own) = (world.target("vm"), turn("own", ""));
     world.compute(&vm, "a", &own).await;
     let busy = world.ask(&vm).await.unwrap();
-    let spreading = request("b", "secret").map(|it| SlotRequest { answers: 2, ..it });
-    let (fleet, target) = (Arc::clone(&world.fleet), vm.clone());
-    let waiting = tokio::spawn(async move { fleet.admit(&target, SIZE, spreading).await });
+    let waiting = world.admit_later(&vm, SIZE, None).await;
     pass(1.0).await;
     assert!(!waiting.is_finished());
 
     drop(busy);
-    let (active, _) = waiting.await.unwrap().unwrap();
+    let active = waiting.await.unwrap().unwrap();
     (0..2).for_each(|slot| drop(world.driver.last().compute(slot, "secret")));
     drop(active);
     assert_eq!(world.compute(&vm, "c", "secret").await, "");

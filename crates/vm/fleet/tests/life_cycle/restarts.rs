@@ -31,7 +31,9 @@ async fn the_back_off_doubles_up_to_a_minute_and_a_long_one_refuses_requests() {
         .map(|pair| (pair[1] - pair[0] - BOOT).as_secs());
     assert_eq!(Vec::from_iter(pauses), [1, 2, 4, 8, 16, 32, 60, 60]);
     let refusal = world.ask(&a).await.unwrap_err();
-    assert!(matches!(refusal, Refusal::BackingOff { cause, .. } if cause == "the model is broken"));
+    assert!(
+        matches!(refusal, Refusal::BackingOff { cause, .. } if cause.full == "the model is broken" && !cause.summary.contains("broken"))
+    );
     assert_eq!(world.ps(), "a failed");
 }
 
@@ -57,7 +59,7 @@ async fn a_queued_request_goes_on_to_the_next_vm_after_a_crash() {
     let (active, queued) = (world.ask(&a).await.unwrap(), world.ask_later(&a).await);
     world.driver.last().crash();
     assert_eq!(
-        active.vm().exit_reason().await.unwrap(),
+        active.vm().exit_reason().await.unwrap().full,
         "the guest crashed"
     );
     drop(active);

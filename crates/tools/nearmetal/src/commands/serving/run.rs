@@ -3,12 +3,11 @@
 use std::io::{IsTerminal, Write};
 
 use anyhow::{Result, anyhow, bail};
-use api::Client;
+use api::{ChatRequest, Client, Message, Role};
 use clap::Args;
 use fleet::{CloneOptions, VmClone};
 use gateway::Gateway;
 use home::{Destination, Home, Settings};
-use serde_json::{Value, json};
 use terminal::printable;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, stdin};
 
@@ -52,7 +51,7 @@ pub async fn run(home: Home, args: Run) -> Result<()> {
     }
     let (client, target, _private) = connect(home, args.target, settings, may_share).await?;
     match prompt {
-        Some(prompt) => _ = answer(&client, &target, &[message("user", &prompt)]).await?,
+        Some(prompt) => _ = answer(&client, &target, &[Message::new(Role::User, &prompt)]).await?,
         None => chat(&client, &target).await?,
     }
     Ok(())
@@ -119,9 +118,9 @@ async fn chat(client: &Client, target: &str) -> Result<()> {
             Some("") => {}
             Some("/clear") => messages.clear(),
             Some(line) => {
-                messages.push(message("user", line));
+                messages.push(Message::new(Role::User, line));
                 match answer(client, target, &messages).await {
-                    Ok(text) => messages.push(message("assistant", &text)),
+                    Ok(text) => messages.push(Message::new(Role::Assistant, &text)),
                     // The conversation so far is worth keeping.
                     Err(error) => {
                         tracing::error!("{error}");
@@ -134,9 +133,10 @@ async fn chat(client: &Client, target: &str) -> Result<()> {
 }
 
 /// Prints the answer as it comes, and returns it.
-async fn answer(client: &Client, target: &str, messages: &[Value]) -> Result<String> {
-    let request = json!({"model": target, "messages": messages, "stream": true});
-    let mut chunks = client.stream("/v1/chat/completions", &request).await?;
+async fn answer(client: &Client, target: &str, messages: &[Message]) -> Result<String> {
+    let (mut chunks, _) = client
+        .chat(ChatRequest::new(Some(target), messages))
+        .await?;
     let (mut whole, mut is_cut_short) = (String::new(), false);
     while let Some(chunk) = chunks.next().await? {
         is_cut_short |= chunk.is_cut_short();
@@ -156,8 +156,4 @@ async fn answer(client: &Client, target: &str, messages: &[Value]) -> Result<Str
         );
     }
     Ok(whole)
-}
-
-fn message(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
 }

@@ -26,7 +26,7 @@ pub struct Serve {
     pub settings: SettingsArgs,
 }
 
-/// Serves until a signal, and then saves the cached prompts. A second signal cuts that short.
+/// Serves until a signal, lets requests finish, and saves the cached prompts. Each further signal cuts one of those short.
 pub async fn serve(home: Home, args: Serve) -> Result<()> {
     let mut signals = Signals::listen()?;
     let gateway = tokio::select! {
@@ -34,6 +34,7 @@ pub async fn serve(home: Home, args: Serve) -> Result<()> {
         _ = signals.next() => return Ok(()),
     };
     signals.next().await;
+    gateway.drain(signals.next()).await;
     tokio::select! {
         () = gateway.close() => {}
         _ = signals.next() => {}

@@ -1,6 +1,15 @@
 //! The routes that reach a model. llama-server's other routes are not exposed.
 
-use crate::failure::Dialect;
+use models::Task;
+
+/// The family of APIs whose errors have one shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    OpenAi,
+    /// OpenAI's shape, but with events of its own.
+    Responses,
+    Anthropic,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
 pub enum Endpoint {
@@ -43,11 +52,17 @@ impl Endpoint {
         }
     }
 
-    pub fn computes(self) -> bool {
-        !matches!(self, Self::CountTokens | Self::Tokenize)
+    /// The kind of model that this route needs. Any model can tokenise.
+    pub fn task(self) -> Option<Task> {
+        match self {
+            Self::Tokenize => None,
+            Self::Embeddings => Some(Task::Embedding),
+            Self::Rerank => Some(Task::Reranking),
+            _ => Some(Task::Generation),
+        }
     }
 
     pub fn generates(self) -> bool {
-        self.computes() && !matches!(self, Self::Embeddings | Self::Rerank)
+        self.task() == Some(Task::Generation) && self != Self::CountTokens
     }
 }

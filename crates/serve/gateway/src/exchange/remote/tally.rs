@@ -1,28 +1,25 @@
-//! Counts an answer's tokens as it passes. An event is scanned once, and parsed only if it has
+//! Counts a remote's tokens as it passes. An event is scanned once, and parsed only if it has
 //! counts in it.
 
 use std::time::{Duration, Instant};
 
+use api::Tokens;
 use axum::http::StatusCode;
 use bytes::Bytes;
 use ledger::Outcome;
 use memchr::{memchr_iter, memrchr};
 use serde_json::value::RawValue;
 
-pub use super::report::Counts;
 use super::report::ReportedUsage;
 use crate::failure::Failure;
 
-/// The longest list of answers that is split. Only a batch of prompts gets a list, and each answer is a
-/// few kilobytes.
-const MAX_LIST_BYTES: usize = 4 << 20;
 /// The cap on a token count. No real count comes near it, and the ledger can sum billions of these.
 const MAX_COUNT: u64 = u32::MAX as u64;
 
 #[derive(Debug, Default)]
 pub struct TokenCounter {
     /// The counts that the server has reported.
-    counts: Counts,
+    counts: Tokens,
     /// The number of events with a token since that report.
     tokens: u64,
     pub first_token: Option<Instant>,
@@ -71,7 +68,6 @@ impl EventFlags {
                 (b"usage" | b"timings", [b'{', ..]) => flags.counts = true,
                 (b"error", [b'{' | b'"', ..]) => flags.error = true,
                 (b"finish_reason", [b'"', first, ..]) => flags.finish |= *first != b'"',
-                (b"stop", [b't', ..]) => flags.finish = true,
                 (b"type", [b'"', rest @ ..]) => match rest.split(|&byte| byte == b'"').next() {
                     Some(b"message_stop" | b"response.completed" | b"response.incomplete") => {
                         flags.end = Some(Outcome::Ok);
@@ -96,20 +92,14 @@ impl TokenCounter {
 
     /// Counts an answer that was not streamed. `None` if it is not JSON.
     pub fn of_whole(json: &[u8]) -> Option<Self> {
-        let answers: Vec<&RawValue> = match json.trim_ascii_start() {
-            [b'[', ..] if json.len() <= MAX_LIST_BYTES => serde_json::from_slice(json).ok()?,
-            _ => vec![serde_json::from_slice(json).ok()?],
-        };
-        let mut counter = Self::default();
-        for answer in answers {
-            let report = ReportedUsage::of(answer.get().as_bytes());
-            counter.add(&report, true);
-            // The first token came as long before the end as the rest took.
-            let decoding = report
-                .decode_ms()
-                .map(|ms| Duration::try_from_secs_f64(ms / 1e3));
-            counter.first_token = decoding.and_then(|time| Instant::now().checked_sub(time.ok()?));
-        }
+        serde_json::from_slice::<&RawValue>(json).ok()?;
+        let (mut counter, report) = (Self::default(), ReportedUsage::of(json));
+        counter.add(&report, true);
+        // The first token came as long before the end as the rest took.
+        let decoding = report
+            .decode_ms()
+            .map(|ms| Duration::try_from_secs_f64(ms / 1e3));
+        counter.first_token = decoding.and_then(|time| Instant::now().checked_sub(time.ok()?));
         Some(counter)
     }
 
@@ -170,17 +160,13 @@ impl TokenCounter {
         self.tokens = 0;
     }
 
-    pub fn replace(&mut self, counts: Counts) {
-        (self.counts, self.tokens) = (counts, 0);
-    }
-
     /// Whether the stream may end here, though it has had no closing event.
     pub fn is_finished(&self) -> bool {
         self.is_finished
     }
 
-    pub fn counts(&self) -> Counts {
-        Counts {
+    pub fn counts(&self) -> Tokens {
+        Tokens {
             output: (self.counts.output + self.tokens).min(MAX_COUNT),
             ..self.counts
         }
@@ -241,11 +227,11 @@ mod tests {
         let timings = r#""timings": {"cache_n": 2, "prompt_n": 3, "predicted_n": 4}"#;
         let (going, last) = (
             format!("{{{timings}}}"),
-            format!(r#"{{"stop": true, {timings}}}"#),
+            format!(r#"{{"choices": [{{"finish_reason": "stop"}}], {timings}}}"#),
         );
         let mut counter = TokenCounter::default();
         feed(&mut counter, &[&going, &last, &last]);
-        let Counts {
+        let Tokens {
             input,
             cached,
             output,

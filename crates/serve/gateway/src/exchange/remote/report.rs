@@ -1,15 +1,8 @@
 //! Where each API puts its token counts.
 
+use api::Tokens;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counts {
-    /// The input tokens, including the cached ones.
-    pub input: u64,
-    pub cached: u64,
-    pub output: u64,
-}
 
 /// An answer or an event. Its parts are parsed one by one, so that a malformed part spoils no other.
 #[derive(Default, Deserialize)]
@@ -63,7 +56,7 @@ impl<'a> ReportedUsage<'a> {
         serde_json::from_slice(json).unwrap_or_default()
     }
 
-    pub fn usage(&self) -> Option<Counts> {
+    pub fn usage(&self) -> Option<Tokens> {
         let inner = || parse::<Self>(self.message.or(self.response))?.usage;
         let usage: Usage = parse(self.usage.or_else(inner))?;
         let number = |count: Option<u32>| count.map_or(0, u64::from);
@@ -72,7 +65,7 @@ impl<'a> ReportedUsage<'a> {
             number(usage.cache_read_input_tokens) + number(usage.cache_creation_input_tokens);
         let details = usage.prompt_tokens_details.or(usage.input_tokens_details);
         let cached = details.and_then(|details| details.cached_tokens);
-        Some(Counts {
+        Some(Tokens {
             input: match (usage.prompt_tokens, usage.input_tokens) {
                 (Some(all), _) => all.into(),
                 (None, Some(fresh)) => u64::from(fresh) + apart,
@@ -83,8 +76,8 @@ impl<'a> ReportedUsage<'a> {
         })
     }
 
-    pub fn timings(&self) -> Option<Counts> {
-        parse(self.timings).map(|timings: Timings| Counts {
+    pub fn timings(&self) -> Option<Tokens> {
+        parse(self.timings).map(|timings: Timings| Tokens {
             input: u64::from(timings.cache_n) + u64::from(timings.prompt_n),
             cached: timings.cache_n.into(),
             output: timings.predicted_n.into(),

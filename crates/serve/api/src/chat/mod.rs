@@ -1,0 +1,154 @@
+//! A conversation to continue: what chat completions, responses and Anthropic's messages have in common.
+
+pub mod anthropic;
+mod message;
+pub mod openai;
+mod passes;
+pub mod responses;
+mod template;
+mod tool;
+
+use serde_json::{Map, Value, json};
+
+pub use message::{Message, Role};
+pub use passes::Passes;
+pub use template::Template;
+pub(crate) use tool::{Tool, ToolMode};
+
+use crate::{Invalid, Options, Schema, schema};
+
+#[derive(Debug)]
+pub struct Chat {
+    pub(crate) messages: Vec<Message>,
+    pub(crate) tools: Vec<Tool>,
+    tool_mode: ToolMode,
+    format: Option<Format>,
+    /// Whether old turns give way when the context is full.
+    may_truncate: bool,
+    pub options: Options,
+}
+
+/// The JSON that an answer must be.
+#[derive(Debug)]
+struct Format {
+    schema: Value,
+    /// There is none for a recursive schema, as a check might take any time.
+    validator: Option<Schema>,
+}
+
+impl Chat {
+    fn new(
+        messages: Vec<Message>,
+        tools: Vec<Tool>,
+        options: Map<String, Value>,
+    ) -> Result<Self, Invalid> {
+        let mut chat = Self {
+            messages,
+            tools,
+            tool_mode: ToolMode::Auto,
+            format: None,
+            may_truncate: false,
+            options: Options::new(options)?,
+        };
+        tool::check_names(&chat.tools)?;
+        let schema = chat.options.engine.remove("json_schema");
+        chat.set_format("json_schema", schema)?;
+        Ok(chat)
+    }
+
+    /// Holds the answer to `schema`, which is from the request's `field`.
+    fn set_format(&mut self, field: &str, schema: Option<Value>) -> Result<(), Invalid> {
+        let Some(mut schema) = schema else {
+            return Ok(());
+        };
+        if self.options.engine.contains_key("grammar") {
+            return Err(Invalid::new(
+                "grammar",
+                format!("cannot be used with {field}"),
+            ));
+        }
+        if schema == json!({}) {
+            schema["type"] = "object".into();
+        }
+        let validator = schema::check_size(&schema)?
+            .then(|| Schema::new(schema.clone()))
+            .transpose();
+        let validator = validator.map_err(|cause| {
+            Invalid::quoting(
+                field,
+                "has a schema that cannot be used",
+                format!("it {cause}"),
+            )
+        })?;
+        self.format = Some(Format { schema, validator });
+        Ok(())
+    }
+
+    /// Sets how tools are used. If there are `names`, only those tools are left.
+    fn choose_tools(&mut self, mode: ToolMode, names: Option<&[String]>) -> Result<(), Invalid> {
+        if let Some(names) = names {
+            if !names
+                .iter()
+                .all(|name| self.tools.iter().any(|tool| tool.answers_to(name)))
+            {
+                return Err(Invalid::new(
+                    "tool_choice",
+                    "names a tool that is not in tools",
+                ));
+            }
+            self.tools
+                .retain(|tool| names.iter().any(|name| tool.answers_to(name)));
+            self.tools
+                .iter_mut()
+                .for_each(|tool| tool.is_deferred = false);
+        }
+        if mode == ToolMode::Required && self.tools.is_empty() {
+            return Err(Invalid::new(
+                "tool_choice",
+                "asks for a tool, and there is none in tools",
+            ));
+        }
+        self.tool_mode = mode;
+        Ok(())
+    }
+
+    /// Has the model call one tool, once.
+    fn force_tool(&mut self, name: String) -> Result<(), Invalid> {
+        self.set("parallel_tool_calls", false);
+        self.choose_tools(ToolMode::Required, Some(&[name]))
+    }
+
+    fn set(&mut self, option: &str, value: impl Into<Value>) {
+        self.options.engine.insert(option.into(), value.into());
+    }
+
+    /// The body for one choice, in a VM whose context is `ctx`.
+    pub fn body(&self, choice: usize, ctx: usize) -> Map<String, Value> {
+        let mut body = self.options.body(choice, ctx);
+        body.insert("messages".into(), json!(self.messages));
+        if !self.tools.is_empty() {
+            body.insert(
+                "tools".into(),
+                self.tools.iter().map(Tool::definition).collect(),
+            );
+            body.insert("tool_choice".into(), json!(self.tool_mode));
+        }
+        body
+    }
+
+    /// Drops the oldest quarter of the exchanges, if the request allows that. The last one always stays.
+    pub fn truncate(&mut self) -> bool {
+        let is_start = |at: &usize| self.messages[*at].role == Role::User;
+        let starts = Vec::from_iter((0..self.messages.len()).filter(is_start));
+        let Some(&end) = starts
+            .get(starts.len().div_ceil(4))
+            .filter(|_| self.may_truncate)
+        else {
+            return false;
+        };
+        let kept = self.messages.split_off(end);
+        self.messages.retain(|message| message.role.is_system());
+        self.messages.extend(kept);
+        true
+    }
+}

@@ -1,0 +1,107 @@
+//! Embeds or ranks many inputs, a few at a time.
+
+use std::ops::Range;
+
+use api::Batch;
+
+use super::{AnswerEnd, Interrupt, Session};
+use crate::text::escape_controls;
+
+/// The most inputs in a piece, and their most bytes, for each of the VM's slots. A longer input is alone.
+const PIECE_INPUTS: usize = 16;
+const PIECE_BYTES: usize = 4 << 10;
+
+impl Session<'_> {
+    pub(super) async fn batch(
+        &mut self,
+        mut batch: Box<dyn Batch>,
+    ) -> Result<AnswerEnd, Interrupt> {
+        if batch.has_tokens() {
+            batch.check_tokens(&self.vocabulary().await?)?;
+        }
+        let (sizes, mut start) = (batch.sizes(), 0);
+        while start < sizes.len() {
+            let inputs = start..start + piece_length(&sizes[start..], self.slots);
+            match self.compute(&mut *batch, inputs.clone()).await {
+                // The error does not say which input is too long, nor what the others have cost.
+                Err(Interrupt::Failed(failure)) if failure.details.overflow.is_some() => {
+                    for input in inputs.clone() {
+                        self.compute_one(&mut *batch, input).await?;
+                    }
+                }
+                done => done?,
+            }
+            if start == 0 {
+                self.exchange.memory.grow(batch.answer_bytes()?)?;
+            }
+            start = inputs.end;
+        }
+        let tokens = self.exchange.account.tokens().input;
+        let write = move || escape_controls(batch.finish(tokens).into());
+        Ok(AnswerEnd::Whole(self.exchange.memory.process(write).await))
+    }
+
+    async fn compute_one(&mut self, batch: &mut dyn Batch, input: usize) -> Result<(), Interrupt> {
+        loop {
+            let mut failure = match self.compute(batch, input..input + 1).await {
+                Err(Interrupt::Failed(failure)) => failure,
+                done => return done,
+            };
+            let Some((tokens, ctx)) = failure.details.overflow else {
+                return Err(failure.into());
+            };
+            if !batch.truncate(input, tokens, ctx) {
+                failure.message = format!(
+                    "{}[{input}]: {}, or set truncate",
+                    batch.field(),
+                    failure.message
+                );
+                return Err(failure.into());
+            }
+        }
+    }
+
+    async fn compute(
+        &mut self,
+        batch: &mut dyn Batch,
+        inputs: Range<usize>,
+    ) -> Result<(), Interrupt> {
+        let piece = self.limits.batch(
+            self.exchange.route.path(),
+            &batch.body(inputs.clone()),
+            inputs.len(),
+        )?;
+        let answer = self.fetch(piece).await?;
+        self.exchange.reply.name(self.name);
+        batch
+            .accept(answer, inputs.len())
+            .ok_or_else(|| self.nonsense())
+    }
+}
+
+/// How many of the inputs with these sizes go in the next piece.
+fn piece_length(sizes: &[usize], slots: usize) -> usize {
+    let mut bytes = 0;
+    let fits = |size: &&usize| {
+        bytes += **size;
+        bytes <= PIECE_BYTES * slots
+    };
+    sizes
+        .iter()
+        .take(PIECE_INPUTS * slots)
+        .take_while(fits)
+        .count()
+        .max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_is_bounded_in_inputs_and_in_bytes_and_is_never_empty() {
+        assert_eq!(piece_length(&[3; 100], 1), PIECE_INPUTS);
+        assert_eq!(piece_length(&[1500; 100], 2), 5);
+        assert_eq!(piece_length(&[1 << 20, 3], 1), 1);
+    }
+}

@@ -1,0 +1,257 @@
+//! Generates text: one piece for each choice of each prompt, one after another.
+
+use std::ops::ControlFlow;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use api::{Chat, Completions, Endpoint, Event, Misfit, Options, Passes, Tokens, Writer};
+use fleet::ActiveRequest;
+use futures_util::StreamExt;
+use ledger::Outcome;
+
+use super::engine::{self, EventStream, Fault};
+use super::piece::Piece;
+use super::{AnswerEnd, Interrupt, Session, slot};
+use crate::text::escape_controls;
+
+/// The time for counting a request's tokens when the gateway is about to end.
+const LAST_COUNT: Duration = Duration::from_secs(2);
+
+/// One piece's place in its request.
+struct Choice<'a> {
+    index: usize,
+    options: &'a Options,
+    /// Whether this is the first piece with its prompt. Only that one is charged for the prompt.
+    is_first: bool,
+    /// Takes llama-server's event, and gives those for the client. With `Break`, the piece is cancelled.
+    filter: Filter<'a>,
+}
+
+type Filter<'a> =
+    &'a mut (dyn FnMut(Event, &mut Vec<Event>) -> Result<ControlFlow<()>, Misfit> + Send);
+
+/// The tokens of a request: those of its earlier pieces, and those of the one that runs.
+struct Tally {
+    earlier: Tokens,
+    piece: Tokens,
+}
+
+impl Session<'_> {
+    pub(super) async fn chat(
+        &mut self,
+        chat: Chat,
+        writer: Box<dyn Writer>,
+    ) -> Result<AnswerEnd, Interrupt> {
+        self.exchange.writer = Some(writer);
+        self.check_biases(&chat.options).await?;
+        let mut chat = Arc::new(self.fit(chat).await?);
+        for index in 0..chat.options.choices {
+            while let Err(interrupt) = self.chat_choice(&chat, index).await {
+                let is_too_long =
+                    matches!(&interrupt, Interrupt::Failed(it) if it.details.overflow.is_some());
+                if !(is_too_long && Arc::get_mut(&mut chat).is_some_and(Chat::truncate)) {
+                    return Err(interrupt);
+                }
+            }
+        }
+        Ok(self.conclude().await)
+    }
+
+    async fn chat_choice(&mut self, chat: &Arc<Chat>, index: usize) -> Result<(), Interrupt> {
+        let mut passes = Passes::new(chat, index);
+        while !passes.is_done() {
+            let (shared, limits) = (Arc::clone(chat), self.limits.clone());
+            let prepare = move || {
+                let body = passes.next_body(&shared, limits.ctx);
+                limits
+                    .generation(Endpoint::Chat.path(), &body)
+                    .map(|piece| (passes, piece))
+            };
+            let piece;
+            (passes, piece) = self.exchange.memory.process(prepare).await?;
+            let (options, is_first) = (&chat.options, passes.is_first());
+            let filter = &mut |event, out: &mut _| passes.feed(chat, event, out);
+            self.generate(
+                piece,
+                Choice {
+                    index,
+                    options,
+                    is_first,
+                    filter,
+                },
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn complete(
+        &mut self,
+        completions: Completions,
+        writer: Box<dyn Writer>,
+    ) -> Result<AnswerEnd, Interrupt> {
+        self.exchange.writer = Some(writer);
+        self.check_biases(&completions.options).await?;
+        let (completions, path) = (Arc::new(completions), self.exchange.route.path());
+        let choices = completions.options.choices;
+        for index in 0..completions.prompts.len() * choices {
+            let (shared, limits) = (Arc::clone(&completions), self.limits.clone());
+            let prepare = move || {
+                limits.generation(
+                    path,
+                    &shared.body(index / choices, index % choices, limits.ctx),
+                )
+            };
+            let piece = self.exchange.memory.process(prepare).await?;
+            let filter = &mut |event, out: &mut Vec<_>| {
+                out.push(event);
+                Ok(ControlFlow::Continue(()))
+            };
+            let (options, is_first) = (&completions.options, index % choices == 0);
+            self.generate(
+                piece,
+                Choice {
+                    index,
+                    options,
+                    is_first,
+                    filter,
+                },
+            )
+            .await?;
+        }
+        Ok(self.conclude().await)
+    }
+
+    async fn check_biases(&mut self, options: &Options) -> Result<(), Interrupt> {
+        if let Some(biases) = options.biases() {
+            self.vocabulary().await?.check_biases(biases)?;
+        }
+        Ok(())
+    }
+
+    /// Runs one piece. However that ends, the piece is charged, and nothing of it is left running.
+    async fn generate(&mut self, piece: Piece, mut choice: Choice<'_>) -> Result<(), Interrupt> {
+        let (active, head) = self.admit(piece).await?;
+        let mut events = engine::events(head);
+        let mut tally = Tally {
+            earlier: self.exchange.account.tokens(),
+            piece: Tokens::default(),
+        };
+        let mut is_over = false;
+        let end = self
+            .relay(&active, &mut events, &mut choice, &mut tally, &mut is_over)
+            .await;
+        if !is_over {
+            let mut stopping = pin!(slot::stop(&active, events, &mut tally.piece));
+            if self.exchange.reply.outlast(&mut stopping).await.is_err() {
+                drop(tokio::time::timeout(LAST_COUNT, stopping).await);
+            }
+        }
+        self.exchange
+            .account
+            .set_tokens(tally.total(choice.is_first));
+        self.finish(active, tally.piece);
+        end
+    }
+
+    /// Passes a piece's events on. Sets `is_over` if the last one has come.
+    async fn relay(
+        &mut self,
+        active: &ActiveRequest,
+        events: &mut EventStream,
+        choice: &mut Choice<'_>,
+        tally: &mut Tally,
+        is_over: &mut bool,
+    ) -> Result<(), Interrupt> {
+        // A whole answer says nothing until its end, and its VM may not last that long.
+        let first = self
+            .exchange
+            .reply
+            .wait(slot::watch_until(active, &mut tally.piece, events.next()))
+            .await?;
+        let (mut next, mut is_decoding, mut passed) = (first, false, Vec::new());
+        loop {
+            let ended = || Err(Fault::Lost("its stream ended before its answer did".into()));
+            let (mut event, bytes) = match next.unwrap_or_else(ended) {
+                Ok(event) => event,
+                Err(fault) => return Err(self.explain(fault).await),
+            };
+            *is_over = event.is_last();
+            event.count(&mut tally.piece);
+            let account = &mut self.exchange.account;
+            account.set_tokens(tally.total(choice.is_first));
+            if event.is_output() && !std::mem::replace(&mut is_decoding, true) {
+                let now = Instant::now();
+                account.begin_decoding(
+                    event
+                        .decode_time()
+                        .and_then(|time| now.checked_sub(time))
+                        .unwrap_or(now),
+                );
+            }
+            self.exchange.reply.name(self.name);
+            // Of a stream only the text is kept, but for a response, which ends with all that it has had.
+            let is_kept = !self.streams || self.exchange.route == Endpoint::Responses;
+            self.exchange.memory.grow(if is_kept && event.is_large() {
+                bytes
+            } else {
+                event.text_bytes()
+            })?;
+            choice.options.trim(&mut event);
+            let flow = (choice.filter)(event, &mut passed)?;
+            self.send(choice.index, &mut passed).await?;
+            if *is_over || flow.is_break() {
+                return Ok(());
+            }
+            next = self.exchange.reply.wait(events.next()).await?;
+        }
+    }
+
+    async fn send(&mut self, choice: usize, events: &mut Vec<Event>) -> Result<(), Interrupt> {
+        let (writer, mut out) = (
+            self.exchange.writer.as_mut().expect("it is set first"),
+            Vec::new(),
+        );
+        events
+            .drain(..)
+            .for_each(|event| writer.write(choice, event, &mut out));
+        match self.streams {
+            true => self.exchange.reply.send(escape_controls(out.into())).await,
+            false => Ok(()),
+        }
+    }
+
+    async fn conclude(&mut self) -> AnswerEnd {
+        let (mut writer, tokens) = (
+            self.exchange.writer.take().expect("it is set first"),
+            self.exchange.account.tokens(),
+        );
+        let write = move || {
+            let mut out = Vec::new();
+            writer.finish(tokens, &mut out);
+            escape_controls(out.into())
+        };
+        let bytes = self.exchange.memory.process(write).await;
+        if self.streams {
+            AnswerEnd::Events(bytes, Outcome::Ok)
+        } else {
+            AnswerEnd::Whole(bytes)
+        }
+    }
+}
+
+impl Tally {
+    fn total(&self, has_prompt: bool) -> Tokens {
+        let mut total = self.earlier;
+        total += if has_prompt {
+            self.piece
+        } else {
+            Tokens {
+                output: self.piece.output,
+                ..Tokens::default()
+            }
+        };
+        total
+    }
+}
