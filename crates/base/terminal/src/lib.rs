@@ -10,4 +10,4 @@ mod text;
 pub use log::init_log;
 pub use progress::Progress;
 pub use table::align;
-pub use text::{one_line, printable};
+pub use text::{one_line, printable, printable_json};

@@ -22,6 +22,12 @@ pub fn micros(time: Duration) -> i64 {
     time.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
+/// A time as 2026-03-01T14:00:00.000Z.
+pub fn utc_text(time: SystemTime) -> String {
+    let time = Timestamp::UNIX_EPOCH + SignedDuration::from_nanos(nanos(time));
+    format!("{time:.3}")
+}
+
 /// A day in UTC, shown as 2026-03-01.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Day(i64);

@@ -56,7 +56,7 @@ fn released_home() -> TempDir {
 fn view(home: &TempDir) -> Vec<Vec<(String, Value)>> {
     let db = Connection::open(path(home)).unwrap();
     let mut select = db.prepare("SELECT * FROM requests").unwrap();
-    let names = Vec::from_iter(select.column_names().into_iter().map(String::from));
+    let names = Vec::from_iter(select.column_names().map(String::from));
     let rows = select.query_map([], |row| {
         let field = |name: &String| Ok((name.clone(), row.get(name.as_str())?));
         names.iter().map(field).collect()

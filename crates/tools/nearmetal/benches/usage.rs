@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ledger::{Ledger, Outcome, Record};
+use ledger::{Ledger, Outcome, Record, Times};
 use serde_json::Value;
 
 use common::home::{BINARY, printed};
@@ -63,6 +63,7 @@ fn fill(home: &Path) -> Result<()> {
         let first_token = Duration::from_micros(random.u64(20_000..2_000_000));
         let duration = first_token + Duration::from_micros(random.u64(..20_000_000));
         ledger.record(Record {
+            id: format!("req_{:024x}", random.u128(..1 << 96)),
             client: format!("client-{client}"),
             tag: format!("tool-{client}-{}", random.u8(..4)),
             target: format!("vm-{vm}"),
@@ -75,6 +76,12 @@ fn fill(home: &Path) -> Result<()> {
             first_token: Some(first_token),
             duration,
             device: Some(duration / 2),
+            times: Times {
+                queue: Some(Duration::ZERO),
+                start: None,
+                prompt: Some(first_token),
+                decode: Some(duration - first_token),
+            },
             outcome: match random.u8(..50) {
                 0 => Outcome::Cancelled,
                 _ => Outcome::Ok,

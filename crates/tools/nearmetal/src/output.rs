@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::Serialize;
-use terminal::one_line;
+use terminal::{one_line, printable_json};
 
 use crate::{UsageError, usage_error};
 
@@ -55,7 +55,7 @@ pub fn line(text: impl Display) -> Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(serde_json::to_string_pretty(value)?)
+    line(printable_json(serde_json::to_string_pretty(value)?))
 }
 
 /// Prints a table. Cells may come from a model file, so they are cleaned.

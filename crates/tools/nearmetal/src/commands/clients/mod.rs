@@ -2,6 +2,7 @@
 
 mod key;
 mod report;
+mod requests;
 mod stdio;
 mod usage;
 
@@ -17,6 +18,8 @@ pub enum Command {
     Key(key::Command),
     /// Report what was used, how fast it was answered, and what that saved
     Usage(Box<usage::Usage>),
+    /// List single requests, with their errors and where their time went
+    Requests(requests::Requests),
     /// Be an MCP server on stdin and stdout, as the owner or as the key in NEARMETAL_KEY
     Mcp {
         /// Log each call on stderr
@@ -29,6 +32,7 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
     match command {
         Command::Key(command) => key::run(home, command).await,
         Command::Usage(args) => blocking(move || usage::run(&home, *args)).await,
+        Command::Requests(args) => blocking(move || requests::run(&home, args)).await,
         Command::Mcp { verbose } => stdio::serve(home, verbose).await,
     }
 }
