@@ -16,8 +16,6 @@ pub enum Error {
     Random(getrandom::Error),
     #[error(transparent)]
     Files(#[from] files::Error),
-    #[error(transparent)]
-    Ledger(#[from] ledger::Error),
 }
 
 /// Why a caller is denied. The messages go to unknown clients, so they reveal nothing of the host.

@@ -6,19 +6,15 @@ use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use files::At;
-use ledger::Reader;
 use parking_lot::Mutex;
 use prompts::{Revocations, Tenant};
 
 use crate::key::{PREFIX, TENANT_PREFIX, hash};
-use crate::limit::SlidingWindow;
-use crate::{Caller, Denied, Error, Key, KeyStore, Name, RateLimit, RateLimited};
-
-/// Extra time to search back: tokens count from a request's end, but rows are keyed by its start.
-const LONGEST_REQUEST: Duration = Duration::from_secs(3600);
+use crate::limiter::{PeriodUsage, RateLimiter};
+use crate::{Caller, Denied, Error, Key, KeyStore, Name, RateLimited};
 
 /// When a caller may do without a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +27,8 @@ pub enum Anonymous {
 #[derive(Debug)]
 pub struct Keyring {
     home: PathBuf,
+    /// The time before which usage is read from the ledger, and from which it is counted in memory.
+    opened: SystemTime,
     store: KeyStore,
     state: Mutex<State>,
 }
@@ -41,7 +39,8 @@ struct State {
     source: Option<(File, FileVersion)>,
     by_hash: HashMap<String, Arc<Key>>,
     tenants: HashSet<Tenant>,
-    limiters: HashMap<Name, RateLimiter>,
+    /// Each key's limiter, by its name and the time of its creation: a new secret does not reset it.
+    limiters: HashMap<(Name, SystemTime), Arc<SharedLimiter>>,
     /// Whether the user has been told that the store cannot be read.
     warned: bool,
 }
@@ -53,27 +52,20 @@ struct FileVersion {
     changed: (i64, i64),
 }
 
-/// A key's rate limiter, for requests and for tokens.
-#[derive(Debug)]
-struct RateLimiter {
-    limits: KeyLimits,
-    requests: SlidingWindow,
-    tokens: SlidingWindow,
-}
-
-/// The settings of a limiter, which is kept until they change: a new secret does not reset it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct KeyLimits {
-    created: SystemTime,
-    rate: Option<RateLimit>,
-    tokens: Option<RateLimit>,
+/// A key's rate limiter, which all of the key's requests share.
+#[derive(Debug, Default)]
+struct SharedLimiter {
+    /// The limiter. This lock is never held while the ledger is read.
+    limiter: Mutex<RateLimiter>,
+    /// The lock that is held while the ledger is read, and whether the latest read failed.
+    reading: Arc<tokio::sync::Mutex<bool>>,
 }
 
 impl Keyring {
-    /// Opens the keyring. Blocks while it reads each key's recent usage from the ledger.
     pub fn open(home: &Path) -> Result<Self, Error> {
         let keyring = Self {
             home: home.into(),
+            opened: SystemTime::now(),
             store: KeyStore::new(home),
             state: Mutex::default(),
         };
@@ -117,30 +109,51 @@ impl Keyring {
     }
 
     /// Counts a request against the caller's rate limit, unless a limit has been reached.
-    pub fn admit(&self, caller: &Caller) -> Result<(), RateLimited> {
-        let admit = |name: &Name, limiter: &mut RateLimiter| limiter.admit(name, SystemTime::now());
-        self.with_limiter(caller, admit).unwrap_or(Ok(()))
+    ///
+    /// When a limit is first used, the key's requests wait while its earlier usage is read from the
+    /// ledger, on another thread. If that fails, the usage in memory decides, and the next request
+    /// tries again.
+    pub async fn admit(&self, caller: &Caller) -> Result<(), RateLimited> {
+        let Some((key, shared)) = self.limiter(caller) else {
+            return Ok(());
+        };
+        let is_restored = || shared.limiter.lock().unrestored().is_none();
+        if !is_restored() {
+            let mut has_failed = Arc::clone(&shared.reading).lock_owned().await;
+            if !is_restored() {
+                let (home, opened) = (self.home.clone(), self.opened);
+                let (key, shared) = (Arc::clone(key), Arc::clone(&shared));
+                // The thread keeps the lock and stores the result, so this request may leave.
+                let restore = move || {
+                    let error = shared.restore(&home, &key, opened).err();
+                    let had_failed = std::mem::replace(&mut *has_failed, error.is_some());
+                    if let Some(error) = error.filter(|_| !had_failed) {
+                        let name = &key.name;
+                        tracing::warn!(
+                            "the limits of {name} count only from the gateway's start, as {error}"
+                        );
+                    }
+                };
+                drop(tokio::task::spawn_blocking(restore).await);
+            }
+        }
+        shared.limiter.lock().admit(&key.name, SystemTime::now())
     }
 
-    /// Counts the tokens of a request that has ended.
+    /// Counts the tokens of a request that has ended. Never waits for the ledger.
     pub fn spend(&self, caller: &Caller, tokens: u64) {
-        self.with_limiter(caller, |_, limiter| {
-            limiter.spend(SystemTime::now(), tokens);
-        });
+        if let Some((_, shared)) = self.limiter(caller) {
+            shared.limiter.lock().spend(SystemTime::now(), tokens);
+        }
     }
 
-    fn with_limiter<T>(
-        &self,
-        caller: &Caller,
-        work: impl FnOnce(&Name, &mut RateLimiter) -> T,
-    ) -> Option<T> {
+    /// The caller's key and its limiter, unless it has no key or the key has been removed.
+    fn limiter<'a>(&self, caller: &'a Caller) -> Option<(&'a Arc<Key>, Arc<SharedLimiter>)> {
         let Caller::Key(key) = caller else {
             return None;
         };
-        Some(work(
-            &key.name,
-            self.state.lock().limiters.get_mut(&key.name)?,
-        ))
+        let identity = (key.name.clone(), key.created());
+        Some((key, Arc::clone(self.state.lock().limiters.get(&identity)?)))
     }
 
     /// Reloads the keys if the store has changed. Otherwise it costs one `stat`.
@@ -161,16 +174,13 @@ impl Keyring {
             }
             None => (None, Vec::new()),
         };
+        let mut old = std::mem::take(&mut state.limiters);
         for key in &keys {
-            let limits = state.limiters.get(&key.name).map(|limiter| limiter.limits);
-            if limits != Some(KeyLimits::of(key)) {
-                let limiter = RateLimiter::restore(&self.home, key)?;
-                state.limiters.insert(key.name.clone(), limiter);
-            }
+            let identity = (key.name.clone(), key.created());
+            let shared = old.remove(&identity).unwrap_or_default();
+            shared.limiter.lock().set_limits(&key.grant);
+            state.limiters.insert(identity, shared);
         }
-        state
-            .limiters
-            .retain(|name, _| keys.iter().any(|key| key.name == *name));
         state.tenants = keys.iter().map(Key::tenant).collect();
         let entry = |key: Key| (key.hash().to_owned(), Arc::new(key));
         state.by_hash = keys.into_iter().map(entry).collect();
@@ -199,63 +209,14 @@ impl FileVersion {
     }
 }
 
-impl KeyLimits {
-    fn of(key: &Key) -> Self {
-        Self {
-            created: key.created(),
-            rate: key.grant.rate,
-            tokens: key.grant.tokens,
+impl SharedLimiter {
+    /// Reads the usage from before `opened`, for each period that the limits need. Blocks.
+    fn restore(&self, home: &Path, key: &Key, opened: SystemTime) -> Result<(), ledger::Error> {
+        let unrestored = || self.limiter.lock().unrestored();
+        while let Some(period) = unrestored() {
+            let earlier = PeriodUsage::read(home, key, period, opened)?;
+            self.limiter.lock().restore(earlier);
         }
-    }
-}
-
-impl RateLimiter {
-    fn restore(home: &Path, key: &Key) -> Result<Self, Error> {
-        let limits = KeyLimits::of(key);
-        let mut limiter = Self {
-            limits,
-            requests: SlidingWindow::default(),
-            tokens: SlidingWindow::default(),
-        };
-        let configured = limits.rate.into_iter().chain(limits.tokens);
-        if let Some(period) = configured.map(RateLimit::period).max() {
-            let since = (SystemTime::now() - period - LONGEST_REQUEST).max(limits.created);
-            Reader::open(home)?.each_request(key.name.as_str(), since, |request| {
-                limiter.count(request.started);
-                limiter.spend(request.ended, request.tokens);
-            })?;
-        }
-        Ok(limiter)
-    }
-
-    fn admit(&mut self, name: &Name, now: SystemTime) -> Result<(), RateLimited> {
-        let reached = |flag, limit: Option<RateLimit>, window: &mut SlidingWindow| {
-            Some(RateLimited {
-                retry_after: Duration::from_secs(window.wait(limit?, now)?.as_secs() + 1),
-                name: name.clone(),
-                flag,
-                limit: limit?,
-            })
-        };
-        let rate = reached("--rate", self.limits.rate, &mut self.requests);
-        let tokens = reached("--tokens", self.limits.tokens, &mut self.tokens);
-        let longest = rate.into_iter().chain(tokens);
-        if let Some(limited) = longest.max_by_key(|limited| limited.retry_after) {
-            return Err(limited);
-        }
-        self.count(now);
         Ok(())
-    }
-
-    fn count(&mut self, started: SystemTime) {
-        if let Some(limit) = self.limits.rate {
-            self.requests.add(limit, started, 1);
-        }
-    }
-
-    fn spend(&mut self, ended: SystemTime, tokens: u64) {
-        if let Some(limit) = self.limits.tokens {
-            self.tokens.add(limit, ended, tokens);
-        }
     }
 }

@@ -10,7 +10,9 @@ mod error;
 mod key;
 mod keyring;
 mod limit;
+mod limiter;
 mod store;
+mod window;
 
 pub use caller::Caller;
 pub use error::{Denied, Error, RateLimited};

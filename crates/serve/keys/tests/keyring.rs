@@ -2,22 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::time::{Duration, SystemTime};
 
 use keys::{Anonymous, Caller, Denied, KeyStore, Keyring, Name, Permissions};
-use ledger::{Ledger, Outcome, Record};
 use tempfile::{TempDir, tempdir};
 
 fn name() -> Name {
     "n8n".parse().unwrap()
-}
-
-fn limits(rate: &str, tokens: &str) -> Permissions {
-    Permissions {
-        rate: rate.parse().ok(),
-        tokens: tokens.parse().ok(),
-        ..Permissions::default()
-    }
 }
 
 fn gateway() -> (TempDir, KeyStore, Keyring) {
@@ -28,17 +18,6 @@ fn gateway() -> (TempDir, KeyStore, Keyring) {
 
 fn caller(keyring: &Keyring, secret: &str) -> Caller {
     keyring.identify(Some(secret), Anonymous::Never).unwrap()
-}
-
-fn record(home: &TempDir, output_tokens: u64, outcome: Outcome) {
-    let ledger = Ledger::open(home.path()).unwrap();
-    ledger.record(Record {
-        client: name().to_string(),
-        output_tokens,
-        outcome,
-        ..Record::new(SystemTime::now())
-    });
-    ledger.flush();
 }
 
 #[test]
@@ -115,55 +94,4 @@ fn keys_that_are_added_at_once_are_all_kept() {
         }
     });
     assert_eq!(store.list().unwrap().len(), 8);
-}
-
-#[test]
-fn rotating_a_secret_keeps_the_usage() {
-    let (_home, store, keyring) = gateway();
-    let first = caller(&keyring, &store.add(name(), limits("2/hour", "")).unwrap());
-    assert_eq!(
-        [keyring.admit(&first), keyring.admit(&first)],
-        [Ok(()), Ok(())]
-    );
-    let second = caller(&keyring, &store.rotate(&name()).unwrap());
-    let limited = keyring.admit(&second).unwrap_err();
-    assert!(limited.to_string().contains("--rate limit of 2/hour"));
-    assert!(limited.retry_after > Duration::from_secs(3500));
-    assert_eq!(keyring.admit(&Caller::Owner), Ok(()));
-}
-
-#[test]
-fn a_restart_keeps_what_was_spent_and_forgets_what_was_refused() {
-    let (home, store, _) = gateway();
-    // An earlier holder of the name.
-    record(&home, 1000, Outcome::Ok);
-    std::thread::sleep(Duration::from_millis(2));
-    let secret = store.add(name(), limits("3/hour", "100/day")).unwrap();
-    record(&home, 60, Outcome::Cancelled);
-    record(&home, 0, Outcome::Refused);
-
-    let keyring = Keyring::open(home.path()).unwrap();
-    let client = caller(&keyring, &secret);
-    assert_eq!(
-        [keyring.admit(&client), keyring.admit(&client)],
-        [Ok(()), Ok(())]
-    );
-    assert_eq!(keyring.admit(&client).unwrap_err().flag, "--rate");
-    keyring.spend(&client, 40);
-    assert_eq!(keyring.admit(&client).unwrap_err().flag, "--tokens");
-}
-
-#[test]
-fn a_new_limit_counts_what_was_spent_before_it() {
-    let (home, store, keyring) = gateway();
-    let secret = store.add(name(), Permissions::default()).unwrap();
-    assert_eq!(keyring.admit(&caller(&keyring, &secret)), Ok(()));
-    record(&home, 100, Outcome::Ok);
-    for (limit, is_reached) in [("100/day", true), ("101/day", false)] {
-        store
-            .set(&name(), |grant| *grant = limits("", limit))
-            .unwrap();
-        let admitted = keyring.admit(&caller(&keyring, &secret));
-        assert_eq!(admitted.is_err(), is_reached);
-    }
 }

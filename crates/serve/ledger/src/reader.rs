@@ -1,5 +1,6 @@
 //! Reads the ledger, whether or not a gateway is writing it.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -57,22 +58,23 @@ impl Reader {
         self.read(|db| search::find(db, search))
     }
 
-    /// Calls `each` for the client's requests from `since`, oldest first, except refused ones.
+    /// Calls `each` for the client's requests that `started` then, oldest first, except refused ones.
     pub fn each_request(
         &self,
         client: &str,
-        since: SystemTime,
+        started: Range<SystemTime>,
         mut each: impl FnMut(RequestUsage),
     ) -> Result<(), Error> {
         self.read(|db| {
             let mut select = db.prepare(
                 "SELECT started_ns, duration_us, input_tokens + output_tokens FROM entries
-                 WHERE started_ns >= ?
+                 WHERE started_ns >= ? AND started_ns < ?
                  AND kind IN (SELECT id FROM kinds WHERE client = ? AND outcome != ?)
                  ORDER BY started_ns",
             )?;
+            let (since, until) = (nanos(started.start), nanos(started.end));
             let mut rows =
-                select.query(params![nanos(since), client, Outcome::Refused.into_str()])?;
+                select.query(params![since, until, client, Outcome::Refused.into_str()])?;
             while let Some(row) = rows.next()? {
                 let started = from_nanos(row.get(0)?);
                 each(RequestUsage {
