@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import types
 
 import anyio
 import httpx2
@@ -136,6 +137,18 @@ async def test_a_revoked_key_stops_at_once(keyed):
         assert "NEARMETAL_KEY is refused" in await refusal(client, "usage")
     for headers in (bearer(key), {}):
         assert keyed.http.post("/mcp", json={}, headers=headers).status_code == 401
+
+
+async def test_only_an_admin_is_shown_a_host_path(home):
+    keys = [add_key(home, "agent"), add_key(home, "ops", "--admin")]
+    (home.path / "ledger.sqlite").write_text("This is not a database.")
+    # A file where the gateway's folder would be, so that looking for the gateway fails.
+    (home.path / "run").touch()
+    no_gateway = types.SimpleNamespace(home=home)
+    for key, is_admin in zip(keys, (False, True), strict=True):
+        async with over_stdio(no_gateway, key) as client:
+            assert (home.path.name in await refusal(client, "list_targets")) == is_admin
+            assert home.path.name not in await refusal(client, "usage")
 
 
 async def test_an_admin_manages_vms_but_downloads_nothing(keyed):

@@ -40,15 +40,19 @@ impl Reader {
     }
 
     /// [`usage`](Self::usage) for a server: off its runtime, and one query at a time, so that many
-    /// callers cannot take the cores from the models. The error names no path of the host.
-    pub async fn usage_async(home: &Path, query: Query) -> Result<Usage, &'static str> {
+    /// callers cannot take the cores from the models. `summarise` runs off the runtime too, as a
+    /// million groups are slow to sort and to free. The error names no path of the host.
+    pub async fn usage_async<T: Send + 'static>(
+        home: &Path,
+        query: Query,
+        summarise: impl FnOnce(Usage) -> T + Send + 'static,
+    ) -> Result<T, &'static str> {
         static QUERY_LOCK: Mutex<()> = Mutex::const_new(());
         let (guard, home) = (QUERY_LOCK.lock().await, home.to_owned());
         let usage = tokio::task::spawn_blocking(move || {
             let _guard = guard;
-            Self::open(&home)
-                .and_then(|reader| reader.usage(&query))
-                .ok()
+            let usage = Self::open(&home).and_then(|reader| reader.usage(&query));
+            usage.ok().map(summarise)
         });
         (usage.await.ok().flatten()).ok_or("the ledger cannot be read; `nearmetal usage` says why")
     }

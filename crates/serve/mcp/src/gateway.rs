@@ -13,6 +13,9 @@ use serde::de::DeserializeOwned;
 
 pub const TAG: &str = "x-nearmetal-tag";
 
+const UNREACHABLE: &str =
+    "no answer came from the gateway; `nearmetal serve` starts it, and `nearmetal ps` checks it";
+
 type Answer = BoxFuture<'static, Result<Response<Bytes>, String>>;
 
 /// A function that sends a request to the gateway. Dropping the future cancels the request.
@@ -67,7 +70,13 @@ impl GatewayHandle {
             request = request.header(AUTHORIZATION, format!("Bearer {secret}"));
         }
         let request = request.body(body).map_err(|cause| cause.to_string())?;
-        let (head, body) = (self.transport.0)(request).await?.into_parts();
+        let answer = (self.transport.0)(request).await;
+        // The transport's errors name the home and its socket.
+        let answer = answer.map_err(|cause| match self.caller.is_admin() {
+            true => cause,
+            false => UNREACHABLE.into(),
+        });
+        let (head, body) = answer?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }

@@ -4,7 +4,7 @@
  * @typedef {object} Vm
  * @property {string} name
  * @property {string} state
- * @property {string} driver
+ * @property {?string} driver
  * @property {string} accel
  * @property {number} active
  * @property {number} queued
@@ -14,28 +14,41 @@
  * @property {?string} error
  *
  * @typedef {object} Ended
- * @property {number} started_ms
+ * @property {string} started
+ * @property {string} id
  * @property {string} client
  * @property {string} tag
  * @property {string} vm
- * @property {boolean} remote
+ * @property {number} status
+ * @property {string} outcome
+ * @property {string} error
+ * @property {string} cause
  * @property {number} input_tokens
  * @property {number} output_tokens
  * @property {?number} first_token_ms
  * @property {number} duration_ms
- * @property {string} outcome
+ * @property {?number} queue_ms
+ * @property {?number} start_ms
+ * @property {?number} prompt_ms
+ * @property {?number} decode_ms
+ *
+ * @typedef {{ms: number, client: string, vm: string, remote: boolean}} FirstToken
  *
  * @typedef {object} State
  * @property {number} now_ms
  * @property {string} client
+ * @property {boolean} has_key
  * @property {boolean} sees_all
  * @property {Vm[]} vms
  * @property {Record<string, number>} produced
  * @property {Ended[]} recent
+ * @property {FirstToken[]} first_tokens
  * @property {{waiting: number, lost: number, error: ?string}} ledger
  *
  * @typedef {object} Figures
  * @property {number} requests
+ * @property {number} refused
+ * @property {number} failed
  * @property {number} input_tokens
  * @property {number} output_tokens
  * @property {?number} device_seconds

@@ -36,27 +36,31 @@ export function show(id, ...children) {
 }
 
 /**
+ * A cell of the class "name" wraps, so that no name is ever cut.
  * @template T
- * @typedef {[title: string, cell: (row: T) => Node | string, className?: "number"]} Column
+ * @typedef {[title: string, cell: (row: T) => Node | string, className?: string]} Column
  */
 
 /**
+ * Each cell has its column's title, which a narrow screen shows in place of the table's head.
  * @template T
  * @param {Column<T>[]} columns
  * @param {T[]} rows
  * @param {string} ifEmpty
+ * @param {(row: T) => Node[]} [notes] what goes under a row, across all columns
  */
-export function table(columns, rows, ifEmpty) {
+export function table(columns, rows, ifEmpty, notes) {
   if (rows.length === 0) return make("p", "empty", ifEmpty);
   const head = columns.map(([title, , className]) => make("th", className ?? "", title));
-  const body = rows.map((row) => {
-    const cells = columns.map(([, cell, className]) => {
+  const bodies = rows.map((row) => {
+    const cells = columns.map(([title, cell, className]) => {
       const node = make("td", className ?? "", cell(row) || "–");
-      // A long name is cut to fit.
-      if (node.textContent.length > 16) node.title = node.textContent;
+      node.dataset.title = title;
       return node;
     });
-    return make("tr", "", ...cells);
+    const under = Object.assign(make("td", "", ...(notes?.(row) ?? [])), { colSpan: cells.length });
+    const extra = under.hasChildNodes() ? [make("tr", "notes", under)] : [];
+    return make("tbody", "", make("tr", "", ...cells), ...extra);
   });
-  return make("table", "", make("thead", "", make("tr", "", ...head)), make("tbody", "", ...body));
+  return make("table", "", make("thead", "", make("tr", "", ...head)), ...bodies);
 }

@@ -1,6 +1,6 @@
-// What is happening now: speeds, VMs and the latest requests.
+// What is happening now: speeds, first-token times and VMs.
 
-/** @import { Ended, State, Vm } from "./api.js" */
+/** @import { FirstToken, State, Vm } from "./api.js" */
 /** @import { Column } from "./dom.js" */
 import { area, dots } from "./chart.js";
 import { badge, make, show, table } from "./dom.js";
@@ -8,7 +8,6 @@ import * as format from "./format.js";
 
 const HISTORY_MS = 120e3;
 const SHORTEST_MS = 10e3;
-const LATEST = 10;
 
 /** For each VM, so much a second. @typedef {Map<string, number>} Rates */
 
@@ -56,26 +55,26 @@ export function showLive(state) {
   /** @param {"tokens" | "bytes"} what */
   const points = (what) =>
     history.map((then) => ({ at: 1 - (state.now_ms - then.ms) / span, value: then[what] }));
-  const isMetered = bytes.size > 0 || state.vms.length === 0;
+  const isMetered = bytes.size > 0 || !state.vms.some((vm) => vm.state === "running");
   show("speed", format.speed(total(tokens)), unit("tok/s"));
   area("speed-chart", points("tokens"), 10, format.speed);
   show("bandwidth", format.gigabytes(isMetered ? total(bytes) : null), unit("GB/s"));
   area("bandwidth-chart", points("bytes"), 1e9, format.gigabytes);
-  showLatency(state.recent);
+  showLatency(state.first_tokens);
   showVms(state.vms, tokens, bytes);
-  showRecent(state.recent);
 }
 
-/** @param {Ended[]} recent */
-function showLatency(recent) {
-  const points = recent.flatMap(({ first_token_ms: value, client, vm, remote }) => {
-    const title = `${format.time(value)}: ${client} on ${vm}`;
-    return value === null ? [] : [{ value, title, className: remote ? "remote" : "" }];
-  });
+/** @param {FirstToken[]} times */
+function showLatency(times) {
+  const points = times.map(({ ms, client, vm, remote }) => ({
+    value: ms,
+    title: `${format.time(ms)}: ${client} on ${vm}`,
+    className: remote ? "remote" : "",
+  }));
   const sorted = points.map(({ value }) => value).sort((a, b) => a - b);
   /** @param {number} percent */
   const rank = (percent) => format.time(sorted[Math.ceil((sorted.length * percent) / 100) - 1]);
-  const rings = recent.some(({ remote }) => remote) ? ", remotes as rings" : "";
+  const rings = times.some(({ remote }) => remote) ? ", remotes as rings" : "";
   show("latency", rank(50), unit("p50"), rank(95), unit("p95"));
   show("latency-count", points.length > 1 ? `last ${points.length} requests${rings}` : "");
   dots("latency-chart", points, 100, format.time);
@@ -85,9 +84,9 @@ function showLatency(recent) {
 function showVms(vms, tokens, bytes) {
   /** @type {Column<Vm>[]} */
   const columns = [
-    ["Name", (vm) => vm.name],
+    ["Name", (vm) => vm.name, "name"],
     ["State", (vm) => badge(vm.state)],
-    ["Driver", (vm) => (vm.accel === "none" ? vm.driver : `${vm.driver}, ${vm.accel}`)],
+    ["Driver", (vm) => (vm.accel === "none" ? (vm.driver ?? "") : `${vm.driver}, ${vm.accel}`)],
     ["Active", (vm) => format.count(vm.active), "number"],
     ["Queued", (vm) => format.count(vm.queued), "number"],
     ["tok/s", (vm) => format.speed(tokens.get(vm.name) ?? 0), "number"],
@@ -95,28 +94,8 @@ function showVms(vms, tokens, bytes) {
     ["Guest memory", (vm) => format.memory(vm.guest_memory_bytes), "number"],
     ["Device time", (vm) => format.seconds(vm.device_seconds), "number"],
   ];
-  const failed = vms.filter((vm) => vm.error);
-  show(
-    "vms",
-    table(columns, vms, "No VM is running. One starts when a request names its model."),
-    ...failed.map((vm) => make("p", "cause", `${vm.name} failed: ${vm.error}`)),
-  );
-}
-
-/** @param {Ended[]} recent */
-function showRecent(recent) {
-  /** @type {Column<Ended>[]} */
-  const columns = [
-    ["Time", (request) => new Date(request.started_ms).toLocaleTimeString()],
-    ["Client", (request) => request.client],
-    ["Tag", (request) => request.tag],
-    ["Answered by", (request) => request.vm],
-    ["Outcome", (request) => badge(request.outcome)],
-    ["Input", (request) => format.count(request.input_tokens), "number"],
-    ["Output", (request) => format.count(request.output_tokens), "number"],
-    ["First token", (request) => format.time(request.first_token_ms), "number"],
-    ["Duration", (request) => format.time(request.duration_ms), "number"],
-  ];
-  const latest = recent.slice(-LATEST).reverse();
-  show("recent", table(columns, latest, "No request has ended since the gateway started."));
+  /** @param {Vm} vm */
+  const notes = (vm) => (vm.error ? [make("p", "bad", vm.error)] : []);
+  const ifEmpty = "No VM is running. One starts when a request names its model.";
+  show("vms", table(columns, vms, ifEmpty, notes));
 }

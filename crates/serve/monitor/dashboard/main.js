@@ -4,12 +4,15 @@
 import { get, key, Refusal, reason } from "./api.js";
 import { find, part, show } from "./dom.js";
 import { showLive } from "./live.js";
-import { listTargets } from "./prompt.js";
+import "./prompt.js";
+import { showRecent } from "./recent.js";
+import { listTargets, preselectTarget } from "./target.js";
 import { followUsage } from "./usage.js";
 
 const PERIOD_MS = 1000;
 /** The list of targets is read from the disk, and seldom changes. */
 const TICKS_FOR_TARGETS = 15;
+const NOT_A_KEY = "That is not a key of this gateway. Each begins with nm-.";
 
 const [login, changeKey] = [part("login"), part("change-key")];
 const secret = find("key", HTMLInputElement);
@@ -24,10 +27,12 @@ login.addEventListener("submit", (event) => {
   event.preventDefault();
   useKey(secret.value);
 });
-changeKey.addEventListener("click", () => (key.get() ? useKey("") : askForKey("")));
+changeKey.addEventListener("click", () => (key.get() ? useKey("") : askForKey("", true)));
+part("no-key").addEventListener("click", () => useKey(""));
 
-/** @param {string} why */
-function askForKey(why) {
+/** @param {string} why @param {boolean} isOptional whether the page also works without a key */
+function askForKey(why, isOptional = false) {
+  part("no-key").hidden = !isOptional;
   part("main").hidden = changeKey.hidden = true;
   login.hidden = false;
   for (const id of ["link", "who"]) show(id);
@@ -55,14 +60,18 @@ async function update(tick) {
   /** @type {State} */
   const state = await get("dashboard/state");
   if (!login.hidden) return;
+  // Where no key is needed, the gateway takes any other text for an SDK's placeholder.
+  if (key.get() && !state.has_key) return askForKey(NOT_A_KEY, true);
   part("main").hidden = false;
   changeKey.hidden = state.sees_all && !key.get();
   show("change-key", key.get() ? "Forget key" : "Use a key");
   show("who", state.sees_all ? "All clients" : `Only ${state.client}`);
   showLink("live", ledgerAlarm(state.ledger));
   showLive(state);
+  showRecent(state.recent);
   followUsage(state);
-  if (tick % TICKS_FOR_TARGETS === 0) await listTargets(state.vms[0]?.name);
+  if (tick % TICKS_FOR_TARGETS === 0) await listTargets();
+  preselectTarget(state.vms);
 }
 
 for (let tick = 0; login.hidden; ) {

@@ -1,35 +1,27 @@
 // The box to try a prompt. Its requests are limited and accounted like any other.
 
-import { call, get, reason } from "./api.js";
+import { call, reason } from "./api.js";
 import { find, part } from "./dom.js";
 import * as format from "./format.js";
+import { target } from "./target.js";
 
 const MAX_TOKENS = 512;
 
 /**
+ * @typedef {{content?: string, reasoning_content?: string}} Delta
+ *
  * @typedef {object} Chunk
  * @property {{message: string}} [error]
- * @property {{delta?: {content?: string, reasoning_content?: string}}[]} [choices]
+ * @property {{delta?: Delta, finish_reason?: ?string}[]} [choices]
  * @property {{completion_tokens: number}} [usage]
  */
 
 const form = find("try", HTMLFormElement);
 const prompt = find("prompt", HTMLTextAreaElement);
-const target = find("target", HTMLSelectElement);
 const [answer, verdict, send] = [part("answer"), part("verdict"), part("send")];
 
 /** @type {AbortController | undefined} */
 let running;
-
-/** @param {string | undefined} preferred chosen if the user has not chosen */
-export async function listTargets(preferred) {
-  /** @type {{data: {id: string}[]}} */
-  const { data } = await get("v1/models");
-  const names = data.map(({ id }) => id);
-  if (names.join("\n") === [...target.options].map(({ value }) => value).join("\n")) return;
-  const chosen = target.value || preferred;
-  target.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
-}
 
 prompt.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -46,7 +38,9 @@ form.addEventListener("submit", async (event) => {
   verdict.textContent = "Waiting for the first token…";
   send.textContent = "Stop";
   try {
-    verdict.textContent = await ask(running.signal);
+    const { cut, figures } = await ask(running.signal);
+    verdict.className = cut ? "cut" : "";
+    verdict.textContent = cut ? `${cut}. ${figures}` : figures;
   } catch (error) {
     verdict.className = running.signal.aborted ? "" : "bad";
     verdict.textContent = running.signal.aborted ? "Stopped" : reason(error);
@@ -55,7 +49,10 @@ form.addEventListener("submit", async (event) => {
   send.textContent = "Send";
 });
 
-/** Shows the answer as it comes, and returns how fast it came. @param {AbortSignal} signal */
+/**
+ * Shows the answer as it comes. Returns how fast it came, and why it is not whole.
+ * @param {AbortSignal} signal
+ */
 async function ask(signal) {
   const started = performance.now();
   const response = await call("v1/chat/completions", {
@@ -70,12 +67,13 @@ async function ask(signal) {
     }),
     signal,
   });
-  let [first, tokens] = [0, 0];
+  let [first, tokens, finish] = [0, 0, ""];
   for await (const chunk of chunks(response)) {
     if (chunk.error) throw new Error(chunk.error.message);
     const delta = chunk.choices?.[0]?.delta;
     const text = delta?.content || delta?.reasoning_content;
     tokens = chunk.usage?.completion_tokens ?? tokens;
+    finish = chunk.choices?.[0]?.finish_reason ?? finish;
     if (!text) continue;
     first ||= performance.now();
     verdict.textContent = "";
@@ -84,8 +82,21 @@ async function ask(signal) {
   }
   const speed = first && tokens > 1 ? ((tokens - 1) * 1e3) / (performance.now() - first) : null;
   const wait = format.time(first ? first - started : null);
-  const count = tokens < MAX_TOKENS ? `${tokens} tokens` : `Cut at ${tokens} tokens`;
-  return `${count} · ${format.speed(speed)} tok/s · first after ${wait}`;
+  const figures = `${tokens} tokens · ${format.speed(speed)} tok/s · first after ${wait}`;
+  return { cut: whyCut(finish, tokens), figures };
+}
+
+/**
+ * Why an answer is not whole. Empty if it is.
+ * @param {string} finish the stream's `finish_reason`, if it gave one
+ * @param {number} tokens
+ */
+function whyCut(finish, tokens) {
+  if (finish === "stop") return "";
+  if (finish === "") return "Cut off: the stream ended before the answer did";
+  if (finish !== "length") return `Cut off: ${finish}`;
+  if (tokens >= MAX_TOKENS) return `Cut off: this box asks for at most ${MAX_TOKENS} tokens`;
+  return "Cut off: the context is full, or the target has a limit of its own";
 }
 
 /** @param {Response} response @returns {AsyncGenerator<Chunk>} */

@@ -47,6 +47,13 @@ async function read() {
 /** @param {Figures} figures */
 const tokens = (figures) => figures.input_tokens + figures.output_tokens;
 
+/** The refused and the failed requests, as in `nearmetal usage`. @param {Figures} figures */
+function errors({ refused, failed }) {
+  const node = make("span", refused + failed ? "bad" : "", format.count(refused + failed));
+  node.title = `${format.count(refused)} refused, ${format.count(failed)} failed`;
+  return node;
+}
+
 /** @param {Usage} usage @param {string} name */
 function showUsage({ groups, more, total }, name) {
   /** @param {number} count */
@@ -57,15 +64,16 @@ function showUsage({ groups, more, total }, name) {
   };
   /** @type {Column<Usage["groups"][0]>[]} */
   const columns = [
-    ["Name", (group) => group[name] ?? ""],
+    ["Name", (group) => group[name] ?? "", "name"],
     ["Tokens", (of) => make("div", "share", bar(of.input_tokens), bar(of.output_tokens))],
     ["Requests", (group) => format.count(group.requests), "number"],
+    ["Errors", errors, "number"],
     ["Input", (group) => format.count(group.input_tokens), "number"],
     ["Hit rate", (group) => format.percent(group.hit_rate), "number"],
     ["Output", (group) => format.count(group.output_tokens), "number"],
     ["Device", (group) => format.seconds(group.device_seconds), "number"],
     ["First p50", (group) => format.time(group.first_token_p50_ms), "number"],
-    ["p95", (group) => format.time(group.first_token_p95_ms), "number"],
+    ["First p95", (group) => format.time(group.first_token_p95_ms), "number"],
   ];
   const rest = more ? [make("p", "empty", `${more} more are in \`nearmetal usage\`.`)] : [];
   show("usage", table(columns, groups, "There were no requests in this period."), ...rest);

@@ -1,18 +1,20 @@
 //! The data behind the dashboard. `dashboard/api.js` has its types.
 
 use std::cmp::Reverse;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use axum::extract::{self, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use fleet::Status;
 use keys::Caller;
-use ledger::{By, Query, Reader, Record};
+use ledger::{By, Query, Reader, Record, Row, Usage};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use crate::{Monitor, may_see};
+use crate::Monitor;
+use crate::visible::{self, Visible};
 
 /// The most groups on a page, which shows the groups with the most tokens.
 const MAX_GROUPS: usize = 50;
@@ -24,57 +26,56 @@ pub async fn state(
     State(monitor): State<Monitor>,
     Extension(caller): Extension<Caller>,
 ) -> Json<Value> {
-    // An error may name paths of the host, which are an admin's business only.
-    let cause = |error: Option<String>, command| {
-        error.map(|error| match caller.is_admin() {
-            true => error,
-            false => format!("{command} says why"),
-        })
-    };
+    Json(vmm::blocking(move || live_state(&monitor, &caller)).await)
+}
+
+fn live_state(monitor: &Monitor, caller: &Caller) -> Value {
     let vm = |vm: Status| {
         json!({
             "name": vm.name,
             "state": vm.phase,
-            "driver": vm.driver,
+            // A VM whose record is damaged has no known model or driver.
+            "driver": (!vm.model.is_empty()).then_some(vm.driver),
             "accel": vm.accel,
             "active": vm.active,
             "queued": vm.queued,
             "guest_memory_bytes": vm.guest_memory_bytes,
             "device_seconds": vm.device_seconds,
             "bytes_read": vm.device.map(|meter| meter.bytes_read),
-            "error": cause(vm.error, "`nearmetal ps`"),
+            "error": vm.error.map(|error| visible::error(caller, error)),
         })
     };
-    let vms: Value = monitor.vms(&caller).await.into_iter().map(vm).collect();
+    let visible = Visible::to(caller, &monitor.0.fleet);
+    let vms: Value = visible.vms().into_iter().map(vm).collect();
     let mut ledger = monitor.0.ledger.health();
-    ledger.error = cause(ledger.error, "the gateway's log");
-    let live = monitor.0.live.lock();
-    let is_shown = |record: &&Record| caller.sees_only().is_none_or(|own| own == record.client);
-    let produced = live.produced.iter().filter(|(vm, _)| may_see(&caller, vm));
-    Json(json!({
-        "now_ms": unix_ms(SystemTime::now()),
+    ledger.error = (ledger.error).map(|error| visible::error(caller, error));
+    let (recent, mut produced) = {
+        let live = monitor.0.live.lock();
+        (live.recent.of(caller.sees_only()), live.produced.clone())
+    };
+    produced.retain(|vm, _| visible.includes(vm));
+    let row = |record: &Arc<Record>| Row::from(visible::request(caller, Record::clone(record)));
+    json!({
+        "now_ms": ms(UNIX_EPOCH.elapsed().unwrap_or_default()).round(),
         "client": caller.name(),
+        "has_key": matches!(caller, Caller::Key(_)),
         "sees_all": caller.sees_only().is_none(),
         "vms": vms,
-        "produced": produced.map(|(vm, &tokens)| (vm.clone(), tokens.into())).collect::<Map<_, _>>(),
-        "recent": live.recent.iter().filter(is_shown).map(request).collect::<Value>(),
+        "produced": produced,
+        "recent": Vec::from_iter(recent.listed.iter().map(row)),
+        "first_tokens": Vec::from_iter(recent.timed.iter().filter_map(|record| first_token(record))),
         "ledger": ledger,
-    }))
+    })
 }
 
-fn request(record: &Record) -> Value {
-    json!({
-        "started_ms": unix_ms(record.started),
+/// A point on the chart of first-token times.
+fn first_token(record: &Record) -> Option<Value> {
+    Some(json!({
+        "ms": ms(record.first_token?),
         "client": record.client,
-        "tag": record.tag,
         "vm": record.vm,
         "remote": record.remote,
-        "input_tokens": record.input_tokens,
-        "output_tokens": record.output_tokens,
-        "first_token_ms": record.first_token.map(ms),
-        "duration_ms": ms(record.duration),
-        "outcome": record.outcome.into_str(),
-    })
+    }))
 }
 
 #[derive(Deserialize)]
@@ -95,14 +96,19 @@ pub async fn usage(
         client: caller.sees_only().map(String::from),
         ..Query::default()
     };
-    let usage = Reader::usage_async(monitor.0.ledger.home(), query).await;
-    let usage = usage.map_err(|cause| error_response(StatusCode::INTERNAL_SERVER_ERROR, cause))?;
-    let mut groups = usage.groups;
+    let usage = Reader::usage_async(monitor.0.ledger.home(), query, summarise).await;
+    usage.map_err(|cause| error_response(StatusCode::INTERNAL_SERVER_ERROR, cause))
+}
+
+fn summarise(
+    Usage {
+        mut groups, total, ..
+    }: Usage,
+) -> Json<Value> {
     groups.sort_by_key(|group| Reverse(group.figures.input_tokens + group.figures.output_tokens));
     let more = groups.len().saturating_sub(MAX_GROUPS);
     groups.truncate(MAX_GROUPS);
-    let answer = json!({"groups": groups, "more": more, "total": usage.total});
-    Ok(Json(answer))
+    Json(json!({"groups": groups, "more": more, "total": total}))
 }
 
 fn error_response(status: StatusCode, message: &str) -> ErrorResponse {
@@ -111,8 +117,4 @@ fn error_response(status: StatusCode, message: &str) -> ErrorResponse {
 
 fn ms(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
-}
-
-fn unix_ms(time: SystemTime) -> f64 {
-    ms(time.duration_since(UNIX_EPOCH).unwrap_or_default()).round()
 }

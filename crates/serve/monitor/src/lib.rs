@@ -7,22 +7,21 @@
 mod dashboard;
 mod metrics;
 mod page;
+mod recent;
+mod visible;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::get;
-use fleet::{Fleet, Status};
-use keys::Caller;
+use fleet::Fleet;
 use ledger::{Ledger, Record};
 use parking_lot::Mutex;
 
 pub use page::page;
-
-/// How many of the latest requests the dashboard shows.
-const RECENT: usize = 200;
+use recent::Recent;
 
 #[derive(Clone)]
 pub struct Monitor(Arc<Inner>);
@@ -36,8 +35,7 @@ struct Inner {
 
 #[derive(Default)]
 struct Live {
-    /// The latest requests, oldest first.
-    recent: VecDeque<Record>,
+    recent: Recent,
     /// Output tokens by VM or remote, including the tokens of unfinished requests.
     produced: BTreeMap<String, u64>,
 }
@@ -56,11 +54,7 @@ impl Monitor {
     pub fn observe(&self, record: &Record) {
         let record = record.clone().bounded();
         self.0.requests.observe(&record);
-        let recent = &mut self.0.live.lock().recent;
-        if recent.len() == RECENT {
-            recent.pop_front();
-        }
-        recent.push_back(record);
+        self.0.live.lock().recent.push(record);
     }
 
     /// Counts output tokens as they are made.
@@ -72,7 +66,7 @@ impl Monitor {
         }
     }
 
-    /// The monitor's routes, for requests that have a [`Caller`] among their extensions.
+    /// The monitor's routes, for requests that have a [`keys::Caller`] among their extensions.
     pub fn routes(&self) -> Router {
         Router::new()
             .route("/metrics", get(metrics::serve))
@@ -80,17 +74,6 @@ impl Monitor {
             .route("/dashboard/usage", get(dashboard::usage))
             .with_state(self.clone())
     }
-
-    async fn vms(&self, caller: &Caller) -> Vec<Status> {
-        let monitor = self.clone();
-        let mut vms = vmm::blocking(move || monitor.0.fleet.statuses()).await;
-        vms.retain(|vm| may_see(caller, &vm.name));
-        vms
-    }
-}
-
-fn may_see(caller: &Caller, vm: &str) -> bool {
-    caller.sees_only().is_none() || caller.may_use(vm)
 }
 
 impl fmt::Debug for Monitor {

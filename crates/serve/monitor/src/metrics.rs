@@ -18,6 +18,7 @@ use prometheus::{
 };
 
 use crate::Monitor;
+use crate::visible::Visible;
 
 const CLIENT: &str = "client";
 const SECONDS: [f64; 14] = [
@@ -129,17 +130,22 @@ pub async fn serve(
     State(monitor): State<Monitor>,
     Extension(caller): Extension<Caller>,
 ) -> Result<impl IntoResponse, (StatusCode, String)> {
+    let text = vmm::blocking(move || encode(&monitor, &caller)).await;
+    text.map(|text| ([(CONTENT_TYPE, TEXT_FORMAT)], text))
+        .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, cause.to_string()))
+}
+
+/// The metrics that `caller` may see, as text. This blocks, and takes longer with each client and VM.
+fn encode(monitor: &Monitor, caller: &Caller) -> prometheus::Result<String> {
     let now = MetricSet::default();
-    now.add_vms(&monitor.vms(&caller).await);
+    now.add_vms(&Visible::to(caller, &monitor.0.fleet).vms());
     let is_short = u8::from(monitor.0.fleet.pressure().is_some());
     let pressure = now.plain_gauge("memory_pressure", "1 while the host is short of memory.");
     pressure.set(is_short.into());
     now.add_ledger(&monitor.0.ledger.health());
     let mut families = monitor.0.requests.gather(caller.sees_only());
     families.extend(now.0.gather());
-    let text = TextEncoder::new().encode_to_string(&families);
-    text.map(|text| ([(CONTENT_TYPE, TEXT_FORMAT)], text))
-        .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, cause.to_string()))
+    TextEncoder::new().encode_to_string(&families)
 }
 
 /// A registry, with constructors that register each metric.

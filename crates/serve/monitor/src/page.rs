@@ -33,6 +33,8 @@ const FILES: &[(&str, &str, &str)] = &[
     asset!("live.js", "text/javascript"),
     asset!("main.js", "text/javascript"),
     asset!("prompt.js", "text/javascript"),
+    asset!("recent.js", "text/javascript"),
+    asset!("target.js", "text/javascript"),
     asset!("usage.js", "text/javascript"),
 ];
 

@@ -1,6 +1,6 @@
 //! Tools that list the targets and report usage.
 
-use ledger::{By, Query, Reader};
+use ledger::{By, Query, Reader, Usage};
 use rmcp::handler::server::common::Extension;
 use rmcp::handler::server::wrapper::{Json, Parameters};
 use rmcp::model::CallToolResult;
@@ -78,15 +78,18 @@ impl Server {
         Parameters(params): Parameters<UsageParams>,
     ) -> Result<CallToolResult, String> {
         let query = params.query(gateway.caller.sees_only())?;
-        let usage = Reader::usage_async(&self.home, query).await?;
-        match usage.groups.len() {
-            ..=MAX_GROUPS => Ok(CallToolResult::structured(
-                json!({"groups": usage.groups, "total": usage.total}),
-            )),
-            count => Err(format!(
-                "that is {count} groups, over the limit of {MAX_GROUPS}; group by less, or give `since`"
-            )),
-        }
+        Reader::usage_async(&self.home, query, report).await?
+    }
+}
+
+fn report(usage: Usage) -> Result<CallToolResult, String> {
+    match usage.groups.len() {
+        ..=MAX_GROUPS => Ok(CallToolResult::structured(
+            json!({"groups": usage.groups, "total": usage.total}),
+        )),
+        count => Err(format!(
+            "that is {count} groups, over the limit of {MAX_GROUPS}; group by less, or give `since`"
+        )),
     }
 }
 
