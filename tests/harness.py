@@ -75,9 +75,9 @@ class Home:
         return json.loads(self.run(*args, "--json").stdout)
 
     @contextlib.contextmanager
-    def serve(self, *args):
+    def serve(self, *args, wrapper=()):
         with tempfile.NamedTemporaryFile("w+") as log:
-            command = [BINARY, "serve", "--listen", "127.0.0.1:0", *args]
+            command = [*wrapper, BINARY, "serve", "--listen", "127.0.0.1:0", *args]
             process = subprocess.Popen(command, env=self.env, stderr=log)
             try:
                 yield Server(self, process, Path(log.name))

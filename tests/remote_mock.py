@@ -39,7 +39,9 @@ class Handler(BaseHTTPRequestHandler):
         self.server.seen[script.get("id")] = seen
         usage = {"prompt_tokens": 11, "completion_tokens": script.get("tokens", 3)}
         time.sleep(script.get("silence", 0))
-        if "status" in script:
+        if body["model"] == "picky" and (unknown := {"max_tokens", "temperature"} & body.keys()):
+            self.answer(400, json.dumps({"error": {"message": f"'{min(unknown)}' is unsupported"}}))
+        elif "status" in script:
             self.answer(script["status"], script["says"])
         elif not body.get("stream"):
             message = {"role": "assistant", "content": "from afar"}
@@ -77,6 +79,18 @@ class Handler(BaseHTTPRequestHandler):
         send("[DONE]")
 
 
+class Tunnel(Handler):
+    """A proxy that is itself the remote at the other end of its tunnel, with the server's `tls`."""
+
+    def do_CONNECT(self):
+        self.server.tunnels.append(self.path)
+        self.send_response(200)
+        self.end_headers()
+        with self.server.tls.wrap_socket(self.connection, server_side=True) as inside:
+            Handler(inside, self.client_address, self.server)
+        self.close_connection = True
+
+
 def ask(stream=False, model="mock", **script):
     """The body of a chat request that the mock answers by `script`."""
     return {"model": model, "messages": QUESTION, "stream": stream, "script": script}
@@ -105,8 +119,8 @@ def events(response):
 
 
 @contextlib.contextmanager
-def serve():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+def serve(handler=Handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.seen = {}
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, daemon=True).start()

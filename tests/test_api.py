@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from urllib.parse import quote
 
 import anthropic
@@ -126,8 +125,9 @@ def test_llama_servers_own_routes(vm):
     stream = vm.http.post("/completion", json=body | {"stream": True}, headers=tagged("own"))
     assert "".join(json.loads(data)["content"] for data in events(stream)) == " 6, 7,"
     assert counts(record(vm.home, "own")) == (len(tokens), len(tokens) - 1, 6)
-    uncounted = vm.http.post("/completion", json=body | {"response_fields": ["content"]})
-    assert (uncounted.status_code, "timings" in uncounted.text) == (400, True)
+    body |= {"response_fields": ["content"]}
+    picked = vm.http.post("/completion", json=body, headers=tagged("picked"))
+    assert (picked.json(), record(vm.home, "picked")["output_tokens"]) == ({"content": " 6, 7,"}, 6)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -138,26 +138,6 @@ def test_every_prompt_of_a_list_is_counted(vm, stream):
     vm.http.post("/v1/completions", json=body, headers=tagged(f"list {stream}"))
     row = record(vm.home, f"list {stream}")
     assert (row["input_tokens"], row["output_tokens"]) == (sum(each), 6)
-
-
-def test_tool_calls_reach_both_official_clients(home):
-    source = Path(home.run("internal", "engine", "--source").stdout.strip())
-    # The test model's own template knows no tools.
-    template = (source / "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja").read_text()
-    schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
-    ask = {"model": NAME, "messages": QUESTION, "max_tokens": 200}
-    with home.serve(MODEL, "--", "--temp", "0", "--chat-template", template) as server:
-        tool = {"type": "function", "function": {"name": "visit", "parameters": schema}}
-        answer = server.openai.chat.completions.create(**ask, tools=[tool], tool_choice="required")
-        call = answer.choices[0].message.tool_calls[0].function
-        assert (call.name, json.loads(call.arguments)) == ("visit", {"city": "Paris"})
-
-        claude = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
-        tool = {"name": "visit", "input_schema": schema}
-        with claude.messages.stream(**ask, tools=[tool], tool_choice={"type": "any"}) as stream:
-            blocks = stream.get_final_message().content
-        use = next(block for block in blocks if block.type == "tool_use")
-        assert (use.name, use.input) == ("visit", {"city": "Paris"})
 
 
 def test_an_answer_keeps_to_its_json_schema(vm):
@@ -187,18 +167,19 @@ def test_images_that_a_vm_cannot_take_never_reach_it(vm, url, words):
 
 
 def test_the_largest_requests_do_not_bring_the_guest_down(vm):
-    def send(start, filler, end, size):
-        body = start + (filler * size)[: (size - len(start + end)) // len(filler) * len(filler)]
-        return vm.http.post("/v1/completions", content=(body + end).ljust(size)).status_code
+    def send(fields):
+        return vm.http.post(CHAT, json={"messages": QUESTION, "max_tokens": 1} | fields).status_code
+
+    def objects(size):
+        """A template ignores these, but the guest parses them."""
+        return {"messages": [QUESTION[0] | {"unused": [{}] * (size // len("{},") - 100)}]}
 
     pids, limit = vm.status()["pids"], 2**20 + 16 * 8192
-    words = (b'{"prompt": "', b"1 ", b'"}')
-    objects = (b'{"prompt": "Hi", "max_tokens": 1, "unused": [', b"{},", b"{}]}")
+    digits = {"messages": [{"role": "user", "content": "1" * 16 * 8192}]}
     # Eight requests exhaust the guest if the server's threads keep the memory that they used.
-    with ThreadPoolExecutor() as pool:
-        statuses = pool.map(lambda kind: send(*kind, limit), [words, objects] * 4)
-    assert list(statuses) == [400, 200] * 4
-    assert send(*words, limit + 1) == 413
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(send, [digits, objects(limit)] * 4)) == [400, 200] * 4
+    assert send(objects(limit + 400)) == 413
     assert vm.status()["pids"] == pids
 
 

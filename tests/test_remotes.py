@@ -1,8 +1,11 @@
 """Remotes, and what the gateway does with slow and faulty answers."""
 
 import json
+import os
 import signal
 import socket
+import ssl
+import subprocess
 import time
 
 import anthropic
@@ -10,7 +13,8 @@ import openai
 import pytest
 
 from harness import NAME, QUESTION, wait_until
-from remote_mock import CHAT, KEY, ask, events, record, records, tagged
+from remote_mock import CHAT, KEY, Tunnel, ask, events, record, records, serve, tagged
+from test_mcp import anyio_backend, over_http  # noqa: F401
 
 pytest_plugins = ["remote_mock"]
 
@@ -161,3 +165,38 @@ def test_90_s_of_silence_time_nothing_out(long_silence):
     response = long_silence.result()
     assert (response.status_code, response.text.startswith(": waiting")) == (200, True)
     assert list(events(response))[-1] == "[DONE]"
+
+
+@pytest.mark.anyio
+async def test_eval_and_the_tools_adapt_to_a_remote_that_refuses_their_settings(home, mock):
+    home.run("remote", "add", "picky", "--url", mock.url, "--model", "picky")
+    cases = home.path / "cases.jsonl"
+    cases.write_text('{"prompt": "Count.", "contains": "0 1 2"}')
+    home.run("eval", cases, "picky", "--max-tokens", "9")
+    assert mock.seen[None]["body"]["max_completion_tokens"] == 9
+
+    with home.serve("picky") as server:
+        async with over_http(server) as client:
+            assert (await client.call_tool("generate", {"prompt": "Hi"})).content[0].text == "0 1 2 "
+            # A temperature that the caller has chosen is not given up in silence.
+            warm = await client.call_tool("generate", {"prompt": "Hi", "temperature": 1})
+            assert (warm.is_error, "temperature" in warm.content[0].text) == (True, True)
+
+
+def test_a_remote_is_reached_through_https_proxy_but_plain_text_is_not(home, mock, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=remote"
+    make += " -addext subjectAltName=DNS:remote.invalid -addext basicConstraints=CA:FALSE"
+    subprocess.run(["openssl", *make.split(), "-keyout", key, "-out", certificate], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    home.run("remote", "add", "far", "--url", "https://remote.invalid/v1", "--model", "big")
+    home.run("remote", "add", "near", "--url", mock.url, "--model", "big")
+    with serve(Tunnel) as proxy:
+        proxy.tls, proxy.tunnels = tls, []
+        env = {name: "" for name in os.environ if name.lower().endswith("_proxy")}
+        env |= {"HTTPS_PROXY": proxy.url.removesuffix("/v1"), "SSL_CERT_FILE": str(certificate)}
+        assert home.run("run", "near", "Hi", env=env).stdout == "0 1 2 \n"
+        assert (proxy.tunnels, proxy.seen) == ([], {})
+        assert home.run("run", "far", "Hi", env=env).stdout == "0 1 2 \n"
+        assert proxy.tunnels == ["remote.invalid:443"]

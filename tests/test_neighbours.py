@@ -1,0 +1,173 @@
+"""One client cannot stall, kill or read another, and a gateway that ends tells each what became of it."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from clients import add_key, bearer
+from harness import MODEL, NAME, QUESTION, wait_until
+from remote_mock import CHAT, ask, events, record, records, tagged
+
+pytest_plugins = ["agent_vms", "remote_mock"]
+
+ENDLESS = {"model": NAME, "prompt": [100] * 9, "ignore_eos": True}
+
+
+def nested(depth, schema):
+    return schema if depth == 0 else {"items": nested(depth - 1, schema)}
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"logprobs": True, "top_logprobs": 49152}, "top_logprobs must be .* to 100"),
+        ({"messages": [{"role": "user", "content": "word " * 200_000}]}, "context size"),
+        ({"messages": [{"role": "user", "content": "a" * 10**6}]}, "context size"),
+        ({"messages": QUESTION * 10_001}, "messages must be a list of up to 10000"),
+        ({"n": 129}, "n must be .* to 128"),
+        ({"repeat_last_n": 2**31 - 1}, "repeat_last_n must be"),
+        ({"stop": ["a"] * 257}, "stop must be a list of up to 256"),
+        ({"json_schema": {"enum": list(range(1001))}}, "over 1000 alternatives"),
+        ({"json_schema": nested(70, {})}, "over 64 levels"),
+        ({"unknown": [0] * 2**20}, "over 1048576 JSON values"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_what_multiplies_a_guests_work_is_refused_before_it_gets_there(agents, fields, words):
+    body = {"model": NAME, "messages": QUESTION} | fields
+    response = agents.http.post(CHAT, json=body)
+    assert response.status_code in (400, 413)
+    assert re.search(words, response.json()["error"]["message"])
+    (row,) = agents.home.json("requests", response.headers["X-Request-Id"])
+    assert (row["outcome"], row["queue_ms"], row["device_seconds"]) == ("refused", None, None)
+
+
+def test_a_request_has_one_id_in_its_answer_the_log_and_the_ledger(agents):
+    made = agents.openai.responses.create(model=NAME, input="Hi", max_output_tokens=3)._request_id
+    (row,) = agents.home.json("requests", made)
+    times = [row[f"{part}_ms"] for part in ("queue", "start", "prompt", "decode")]
+    assert 0 < min(times[2:]) < sum(times) <= row["duration_ms"]
+    assert re.search(f' 200 ok /v1/responses id="{made}" .* output=3 ', agents.log.read_text())
+
+    assert agents.anthropic.messages.create(model=NAME, messages=QUESTION, max_tokens=1)._request_id
+    for path in ("/health", "/nowhere"):
+        answer = agents.http.get(path, headers={"X-Request-Id": "my own"})
+        assert answer.headers["X-Request-Id"] == "my own"
+
+
+@pytest.fixture(scope="module")
+def shared(new_home, mock):
+    """A gateway with few descriptors, a VM, a remote, and the headers of three keys."""
+    home = new_home()
+    home.run("remote", "add", "mock", "--url", mock.url, "--model", "big")
+    grants = {"a": [], "b": [], "admin": ["--admin"], "spent": ["--rate", "1/day"]}
+    keys = {name: bearer(add_key(home, name, *grant)) for name, grant in grants.items()}
+    settings = ("--driver", "process", "--parallel", "4")
+    with home.serve(MODEL, *settings, wrapper=("prlimit", "--nofile=256")) as server:
+        yield server, keys
+
+
+def test_a_stored_response_is_only_for_its_key(shared):
+    server, keys = shared
+    body = {"input": "Hi", "max_output_tokens": 1}
+    stored = server.http.post("/v1/responses", json=body, headers=keys["a"]).json()
+    reference = {"type": "item_reference", "id": stored["output"][0]["id"]}
+    for more in [{"previous_response_id": stored["id"]}, {"input": [reference, *QUESTION]}]:
+        answers = [server.http.post("/v1/responses", json=body | more, headers=keys[it]) for it in "ab"]
+        assert [answer.status_code for answer in answers] == [200, 400]
+
+
+def test_silent_connections_and_unfinished_uploads_keep_nobody_else_out(shared):
+    server, keys = shared
+    host, port = server.url.removeprefix("http://").split(":")
+
+    def others_are_served():
+        with httpx.Client(base_url=server.url, timeout=30, trust_env=False) as fresh:
+            assert fresh.get("/health").status_code == 200
+            assert fresh.post(CHAT, json=ask(), headers=keys["b"]).status_code == 200
+
+    def connect():
+        return sockets.enter_context(socket.create_connection((host, port)))
+
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {32 << 20}\r\n"
+    head = f"{head}Authorization: {keys['spent']['Authorization']}\r\n\r\n".encode()
+    with contextlib.ExitStack() as sockets:
+        for size in [(32 << 20) - 1] * 16 + [1] * 100:
+            with contextlib.suppress(ConnectionError):
+                connect().sendall(head + bytes(size))
+        others_are_served()
+        assert server.http.post(CHAT, json=ask(), headers=keys["spent"]).status_code == 429
+        for _ in range(260):
+            connect()
+        others_are_served()
+
+
+def test_a_crash_is_explained_only_to_an_admin_and_each_is_charged_what_ran(shared):
+    server, keys = shared
+
+    def send(key, stream):
+        headers = keys[key] | tagged(f"crash {key} {stream}")
+        return server.http.post("/v1/completions", json=ENDLESS | {"stream": stream}, headers=headers)
+
+    def graphs():
+        return server.status()["device"]["graphs_run"]
+
+    with ThreadPoolExecutor() as pool:
+        answers = [pool.submit(send, *it) for it in [("b", False), ("b", True), ("admin", False)]]
+        wait_until(lambda: server.status()["active"] == 3, "three requests")
+        since = server.status()["device_seconds"]
+        wait_until(lambda: server.status()["device_seconds"] > since + 1.5, "some work")
+        complaint = {"messages": QUESTION, "grammar": "a secret"}
+        assert server.http.post(CHAT, json=complaint, headers=keys["a"]).status_code == 400
+        pid, ran = server.status()["pids"][-1], graphs()
+        os.kill(pid, signal.SIGKILL)
+        whole, streamed, admins = (answer.result().text for answer in answers)
+    assert "SIGKILL" in admins
+    for text in (whole, streamed):
+        assert ("its VM has ended" in text, "SIGKILL" in text, "secret" in text) == (True, False, False)
+    for stream in (False, True):
+        row = record(server.home, f"crash b {stream}")
+        assert (row["outcome"], row["input_tokens"], "SIGKILL" in row["cause"]) == ("failed", 9, True)
+        assert 0 < row["output_tokens"] < ran + 50
+
+
+@pytest.mark.parametrize("header", ["X-Forwarded-For", "Forwarded", "X-Forwarded-Host", "Via"])
+def test_a_forwarded_request_needs_a_key_even_while_there_is_none(front, header):
+    assert front.http.post(CHAT, json=ask(), headers={header: "for=192.0.2.1"}).status_code == 401
+
+
+def test_sigterm_lets_requests_finish_and_then_fails_the_rest_clearly(home, mock):
+    (home.path / "config.toml").write_text('shutdown_grace = "3s"')
+    home.run("remote", "add", "mock", "--url", mock.url, "--model", "big")
+
+    def send(tag, route, body):
+        return pool.submit(server.http.post, route, json=body, headers=tagged(tag))
+
+    with home.serve(MODEL, "--parallel", "1") as server, ThreadPoolExecutor() as pool:
+        running = send("cut", "/v1/completions", ENDLESS | {"stream": True})
+        wait_until(lambda: server.status()["active"], "the stream")
+        queued = send("cut", "/v1/messages", {"messages": QUESTION})
+        wait_until(lambda: server.status()["queued"], "the queue")
+        short = send("short", CHAT, ask(stream=True, id="short", gap=0.3))
+        wait_until(lambda: "short" in mock.seen, "the remote")
+        server.process.terminate()
+        wait_until(lambda: server.http.get("/health").status_code == 503, "the drain")
+        late = send("cut", CHAT, ask())
+
+        assert list(events(short.result()))[-1] == "[DONE]"
+        *tokens, last = map(json.loads, events(running.result()))
+        assert last["error"]["code"] == late.result().json()["error"]["code"] == "shutting_down"
+        assert (queued.result().status_code, "shutting down" in queued.result().text) == (503, True)
+        assert server.process.wait(30) == 0
+    assert record(home, "short")["outcome"] == "ok"
+    rows = records(home, "cut")
+    assert [(row["outcome"], row["status"]) for row in rows] == [("failed", 503)] * 3
+    assert [row["input_tokens"] for row in rows] == [9, 0, 0]
+    assert rows[0]["output_tokens"] >= len(tokens) > 0
