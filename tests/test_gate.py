@@ -63,7 +63,7 @@ def test_the_limit_and_one_byte_past_it(front, coding):
         (CHAT, {"headers": {"Host": "example.com"}}, 403, "allowed_hosts"),
         ("/tokenize", {"json": {}}, 400, "only VMs"),
         ("/control/vms/mock", {}, 403, "admin key"),
-        ("/chat/completions", {}, 404, "base URL"),
+        ("/api/chat", {}, 404, "base URL"),
         ("/slots/0", {}, 404, "no route"),
         ("/tools", {}, 404, "no route"),
         ("/health", {}, 405, "does not take POST"),

@@ -35,6 +35,10 @@ def nested(depth, schema):
         ({"repeat_last_n": 2**31 - 1}, "repeat_last_n must be"),
         ({"stop": ["a"] * 257}, "stop must be a list of up to 256"),
         ({"json_schema": {"enum": list(range(1001))}}, "over 1000 alternatives"),
+        ({"json_schema": {"anyOf": [{"type": "string"}] * 101}}, "over 1000 alternatives"),
+        ({"grammar": "root ::= " + "[a-z]{0,1999}" * 3000}, "past 250000 repetitions"),
+        ({"samplers": ["infill"]}, "samplers cannot have infill"),
+        ({"messages": [{"role": "user"}] * 9999}, "context size"),
         ({"json_schema": nested(70, {})}, "over 64 levels"),
         ({"unknown": [0] * 2**20}, "over 1048576 JSON values"),
     ],
@@ -136,6 +140,21 @@ def test_a_crash_is_explained_only_to_an_admin_and_each_is_charged_what_ran(shar
         row = record(server.home, f"crash b {stream}")
         assert (row["outcome"], row["input_tokens"], "SIGKILL" in row["cause"]) == ("failed", 9, True)
         assert 0 < row["output_tokens"] < ran + 50
+
+
+def test_a_grammar_that_freezes_a_vm_does_so_once_and_a_waiting_request_is_answered(home):
+    a, b = (bearer(add_key(home, name)) for name in "ab")
+    ambiguous = {"prompt": "Hi", "grammar": 'root ::= "(" root ")" | "(" root "]"'}
+    settings = ("--driver", "process", "--parallel", "1", "--ctx", "512", "--graph-timeout", "3s")
+    with home.serve(MODEL, *settings) as server, ThreadPoolExecutor() as pool:
+        frozen = pool.submit(server.http.post, "/completion", json=ambiguous, headers=a)
+        wait_until(lambda: server.status()["active"], "the grammar")
+        plain = {"prompt": "Hi", "max_tokens": 1, "grammar": 'root ::= "a"'}
+        assert server.http.post("/completion", json=plain, headers=b).json()["content"] == "a"
+        assert "has frozen" in frozen.result().text
+        again = server.http.post("/completion", json=ambiguous, headers=a)
+        assert (again.status_code, again.json()["error"]["code"]) == (429, "grammar_failed")
+        assert server.http.post("/completion", json=plain | {"grammar": ""}, headers=a).is_success
 
 
 @pytest.mark.parametrize("header", ["X-Forwarded-For", "Forwarded", "X-Forwarded-Host", "Via"])

@@ -156,9 +156,12 @@ def test_the_ledger_outlives_the_gateway(home, mock, how):
             for stream in (False, True):
                 server.http.post(CHAT, json=ask(stream), headers=tagged("done"))
             server.process.send_signal(how)
-            server.process.wait()
+            if how == signal.SIGTERM:
+                wait_until(lambda: "to finish" in server.log.read_text(), "the grace time")
+                server.process.send_signal(how)
+            server.process.wait(15)
     assert [row["outcome"] for row in records(home, "done")] == ["ok", "ok"]
-    assert len(records(home, "cut")) == (how == signal.SIGTERM)
+    assert [row["outcome"] for row in records(home, "cut")] == ["failed"] * (how == signal.SIGTERM)
 
 
 def test_90_s_of_silence_time_nothing_out(long_silence):

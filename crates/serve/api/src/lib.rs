@@ -18,6 +18,7 @@ mod completions;
 mod endpoint;
 mod event;
 pub mod fields;
+mod grammar;
 mod history;
 mod invalid;
 pub mod json;

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::grammar::GrammarCost;
 use crate::{Event, Invalid, json};
 
 /// The most log-probabilities that llama-server is asked for in one body. It builds each of them as a tree.
@@ -17,6 +18,7 @@ pub struct Options {
     pub(crate) top_logprobs: Option<usize>,
     /// Whether a stream ends with the counts of tokens.
     pub(crate) has_usage: bool,
+    pub(crate) grammar_cost: GrammarCost,
     /// The fields that go to llama-server as they are.
     pub(crate) engine: Map<String, Value>,
 }
@@ -28,6 +30,25 @@ impl Options {
         json::extend(&mut engine, extra);
         if let Some(penalty) = engine.remove("repetition_penalty") {
             engine.entry("repeat_penalty").or_insert(penalty);
+        }
+        if engine.get("samplers").is_some_and(has_infill) {
+            return Err(Invalid::new(
+                "samplers",
+                "cannot have infill, whose time grows with the square of the vocabulary",
+            ));
+        }
+        let mut grammar_cost = GrammarCost::default();
+        if let Some(grammar) = engine
+            .get("grammar")
+            .and_then(Value::as_str)
+            .filter(|it| !it.is_empty())
+        {
+            grammar_cost.add("grammar", GrammarCost::of_gbnf(grammar))?;
+        } else {
+            engine.remove("grammar");
+        }
+        if let Some(schema) = engine.get("json_schema") {
+            grammar_cost.add("json_schema", GrammarCost::of_schema(schema)?)?;
         }
         // The first that is given counts.
         let mut take = |names: &str| {
@@ -53,8 +74,14 @@ impl Options {
                 .filter(|top| *top > 0)
                 .or(top_logprobs),
             has_usage: take("stream_options")["include_usage"] == true,
+            grammar_cost,
             engine,
         })
+    }
+
+    /// Whether the request has a grammar whose time no limit can bound.
+    pub fn has_unbounded_grammar(&self) -> bool {
+        self.grammar_cost.is_unbounded
     }
 
     pub fn biases(&self) -> Option<&Value> {
@@ -114,6 +141,18 @@ impl Options {
         {
             token.insert("top_logprobs".into(), json!([]));
         }
+    }
+}
+
+/// Whether `samplers`, which is a list of names or a word of their initials, has the one for infilling.
+fn has_infill(samplers: &Value) -> bool {
+    match samplers {
+        Value::String(initials) => initials.contains('i'),
+        names => names
+            .to_string()
+            .to_lowercase()
+            .replace(['-', '_'], "")
+            .contains("infill"),
     }
 }
 

@@ -1,11 +1,13 @@
 //! What one client may hold of the gateway at once: requests, memory, and a thread for heavy work.
+//! And whether it may send the grammars that can freeze a VM.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use axum::http::StatusCode;
 use keys::Caller;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -17,6 +19,7 @@ const MAX_BYTES: usize = 256 << 20;
 /// The limit on all clients together. Each has [`SURE_BYTES`] even past it.
 const MAX_TOTAL_BYTES: usize = 1 << 30;
 const SURE_BYTES: usize = 8 << 20;
+const GRAMMAR_BAN: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub struct Quotas {
@@ -32,6 +35,8 @@ pub struct Quota {
     bytes: AtomicUsize,
     total_bytes: Arc<AtomicUsize>,
     thread: Arc<Semaphore>,
+    /// When a VM last failed under an unbounded grammar of this client's.
+    grammar_fault: Mutex<Option<Instant>>,
 }
 
 /// Memory that is counted against a client, until this is dropped.
@@ -58,6 +63,7 @@ impl Quotas {
             bytes: 0.into(),
             total_bytes: Arc::clone(&self.total_bytes),
             thread: Semaphore::new(1).into(),
+            grammar_fault: Mutex::default(),
         };
         Arc::clone(
             self.by_client
@@ -78,6 +84,28 @@ impl Quota {
             );
             Failure::busy(message, Duration::ZERO)
         })
+    }
+
+    pub fn note_grammar_fault(&self) {
+        *self.grammar_fault.lock() = Some(Instant::now());
+    }
+
+    /// Fails for a while after a [fault](Self::note_grammar_fault), so that a client that tries again does
+    /// not end the next VM too.
+    pub fn check_grammar(&self) -> Result<(), Failure> {
+        let Some(left) = self
+            .grammar_fault
+            .lock()
+            .and_then(|at| GRAMMAR_BAN.checked_sub(at.elapsed()))
+        else {
+            return Ok(());
+        };
+        let message = "a VM has failed under a grammar or a recursive schema of this key's, so those are refused for 10 minutes; \
+            alternatives that begin alike and then nest take exponential time";
+        Err(
+            Failure::new(StatusCode::TOO_MANY_REQUESTS, "grammar_failed", message)
+                .retry_after(left),
+        )
     }
 
     pub fn memory(self: &Arc<Self>) -> Memory {

@@ -101,7 +101,7 @@ impl Request {
             let vm = Arc::clone(self.vm());
             let has_crashed = matches!(refusal, Refusal::Failed(_))
                 && vm.serving.get().is_some()
-                && vm.failure().is_some();
+                && vm.has_failed();
             if !(has_crashed && std::mem::take(&mut self.may_move)) {
                 return Err(refusal);
             }

@@ -326,6 +326,11 @@ impl Vm {
         self.is_candidate.load(Ordering::SeqCst)
     }
 
+    /// Whether the VM has crashed or frozen, or has not started.
+    pub fn has_failed(&self) -> bool {
+        self.failure().is_some()
+    }
+
     pub(crate) fn failure(&self) -> Option<Failure> {
         match &*self.state.borrow() {
             State::Failed(failure) => Some(failure.clone()),

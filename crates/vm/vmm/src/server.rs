@@ -13,7 +13,7 @@ use wire::boot::SERVER_SOCKET;
 
 /// How long a start may take. Loading reads all the weights once, perhaps from a slow disk.
 pub const START_TIMEOUT: Duration = Duration::from_secs(15 * 60);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 /// The encoded images and sound that may be in a server at once. They are never tokenised.
@@ -47,17 +47,19 @@ impl Server {
         self.get("/health").is_some()
     }
 
-    /// Whether the server has finished every request, also the cancelled ones. Its main loop answers
-    /// this itself, so it is not in the middle of a graph either.
+    /// Whether the server has finished every request, also the cancelled ones, and is not in a graph either.
     pub fn is_idle(&self) -> bool {
+        self.slots_are_busy() == Some(false)
+    }
+
+    /// `None` if the server's main loop does not answer. Any other thread can answer for its health.
+    pub fn slots_are_busy(&self) -> Option<bool> {
         #[derive(Deserialize)]
         struct Slot {
             is_processing: bool,
         }
-        let slots = self
-            .get("/slots")
-            .and_then(|json| serde_json::from_slice(&json).ok());
-        slots.is_some_and(|slots: Vec<Slot>| !slots.iter().any(|slot| slot.is_processing))
+        let slots: Vec<Slot> = serde_json::from_slice(&self.get("/slots")?).ok()?;
+        Some(slots.iter().any(|slot| slot.is_processing))
     }
 
     /// Sends a GET request. It blocks, but only until a timeout, whatever the guest does.

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use control::Meter;
 use plan::units::show;
@@ -10,9 +10,11 @@ use platform::Resident;
 
 use crate::Error;
 use crate::process::ProcessGroup;
-use crate::server::Server;
+use crate::server::{ANSWER_TIMEOUT, Server};
 
 const TICK: Duration = Duration::from_millis(500);
+/// The longest that llama-server's main loop may neither use the device nor answer. All its slots wait meanwhile.
+const MAX_FREEZE: Duration = Duration::from_secs(30);
 
 /// Code and headers that were read once at the start are mapped from files too, and a host may take
 /// those back at no cost.
@@ -48,21 +50,23 @@ impl Watchdog<'_> {
                 Duration::ZERO
             };
             request = meter.requests;
-            if stuck_for < self.limit {
-                continue;
-            }
-            if meter.is_busy() {
+            if meter.is_busy() && stuck_for >= self.limit {
                 return Err(Error::Overrun(self.limit));
             }
-            // A client that reads slowly also keeps the device idle, but the server then still answers.
-            if !self.server.is_up() {
-                let what = "llama-server has frozen: it made no progress";
-                return Err(Error::Deadline {
-                    what,
-                    deadline: self.limit,
-                });
+            let deadline = self.limit.min(MAX_FREEZE);
+            if meter.is_busy() || stuck_for < deadline / 2 {
+                continue;
             }
-            stuck_for = Duration::ZERO;
+            // A client that reads slowly also keeps the device idle, but the server then still answers.
+            let asked = Instant::now();
+            stuck_for = match self.server.slots_are_busy() {
+                Some(_) => Duration::ZERO,
+                None => stuck_for + asked.elapsed().min(ANSWER_TIMEOUT),
+            };
+            if stuck_for >= deadline {
+                let what = "llama-server has frozen: it made no progress";
+                return Err(Error::Deadline { what, deadline });
+            }
         }
     }
 

@@ -15,7 +15,8 @@ pub use passes::Passes;
 pub use template::Template;
 pub(crate) use tool::{Tool, ToolMode};
 
-use crate::{Invalid, Options, Schema, schema};
+use crate::grammar::GrammarCost;
+use crate::{Invalid, Options, Schema};
 
 #[derive(Debug)]
 pub struct Chat {
@@ -51,6 +52,15 @@ impl Chat {
             options: Options::new(options)?,
         };
         tool::check_names(&chat.tools)?;
+        for schema in chat
+            .tools
+            .iter()
+            .filter_map(|tool| tool.parameters.as_ref())
+        {
+            chat.options
+                .grammar_cost
+                .add("tools", GrammarCost::of_schema(schema)?)?;
+        }
         let schema = chat.options.engine.remove("json_schema");
         chat.set_format("json_schema", schema)?;
         Ok(chat)
@@ -70,7 +80,12 @@ impl Chat {
         if schema == json!({}) {
             schema["type"] = "object".into();
         }
-        let validator = schema::check_size(&schema)?
+        let cost = GrammarCost::of_schema(&schema)?;
+        // `Options` has counted its own field.
+        if field != "json_schema" {
+            self.options.grammar_cost.add(field, cost)?;
+        }
+        let validator = (!cost.is_unbounded)
             .then(|| Schema::new(schema.clone()))
             .transpose();
         let validator = validator.map_err(|cause| {

@@ -3,9 +3,10 @@
 use serde_json::{Map, Value};
 
 use super::{Field, Kind, Object, Outcome};
-use crate::{Invalid, schema};
+use crate::Invalid;
+use crate::grammar::GrammarCost;
 
-const MAX_KEY_BYTES: usize = 256;
+const MAX_KEY_BYTES: usize = 64;
 
 /// Checks `value`, and removes its nulls and the fields that have no bearing.
 pub fn check(object: &Object, value: &mut Value) -> Result<(), Invalid> {
@@ -87,7 +88,7 @@ impl Kind {
                 (map.values_mut()).try_for_each(|it| kind.check(it).map_err(|it| it.inside("*")))
             }
             (Self::Json(most), value) => ensure(value.to_string().len() <= most),
-            (Self::Schema, value) => schema::check_size(value).map(drop),
+            (Self::Schema, value) => GrammarCost::of_schema(value).map(drop),
             (Self::Object(object), Value::Object(map)) => object.check(map),
             (Self::Tagged(variants), Value::Object(map)) => {
                 let variant = choose(variants, map).map_err(|it| it.inside("type"))?;

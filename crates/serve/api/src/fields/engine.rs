@@ -52,7 +52,7 @@ pub const SAMPLING: Group = Group {
             Either(&[
                 Map(&BIAS, MAX_BIASES),
                 List(
-                    &List(&Either(&[Number(-1e6, 1e6), Bool, NAME]), 2),
+                    &List(&Either(&[Number(-1e6, 1e6), Bool, Text(Some(64))]), 2),
                     MAX_BIASES,
                 ),
             ]),
@@ -93,7 +93,8 @@ pub const OPTIONS: Group = Group {
         honoured(
             "samplers",
             Either(&[Text(Some(16)), List(&Text(Some(32)), 16)]),
-        ),
+        )
+        .note("any but infill"),
         honoured("ignore_eos cache_prompt post_sampling_probs", Bool),
         honoured(
             "verbose timings_per_token return_tokens return_progress",

@@ -132,7 +132,15 @@ impl Session<'_> {
 
     /// Runs one piece. However that ends, the piece is charged, and nothing of it is left running.
     async fn generate(&mut self, piece: Piece, mut choice: Choice<'_>) -> Result<(), Interrupt> {
+        let quota = self
+            .exchange
+            .state
+            .quotas
+            .of(self.exchange.account.caller());
         let (active, head) = self.admit(piece).await?;
+        // After the wait, in which an earlier request may have ended a VM.
+        let is_unbounded = choice.options.has_unbounded_grammar();
+        is_unbounded.then(|| quota.check_grammar()).transpose()?;
         let mut events = engine::events(head);
         let mut tally = Tally {
             earlier: self.exchange.account.tokens(),
@@ -147,6 +155,9 @@ impl Session<'_> {
             if self.exchange.reply.outlast(&mut stopping).await.is_err() {
                 drop(tokio::time::timeout(LAST_COUNT, stopping).await);
             }
+        }
+        if is_unbounded && active.vm().has_failed() {
+            quota.note_grammar_fault();
         }
         self.exchange
             .account

@@ -9,6 +9,8 @@ use crate::failure::Failure;
 
 /// No real text has so many bytes for each token. Tokenising takes a guest long, so more is refused unread.
 const MAX_BYTES_PER_TOKEN: usize = 16;
+/// The least that a template puts around a turn.
+const TOKENS_PER_TURN: usize = 2;
 /// The text that may be counted or tokenised, however small the context is.
 const LEAST_QUERY_BYTES: usize = 128 << 10;
 const MAX_MEDIA: usize = 100;
@@ -34,6 +36,7 @@ pub struct Limits {
 #[derive(Debug, Default)]
 struct Prompt<'a> {
     parts: Vec<Part<'a>>,
+    turns: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -99,7 +102,9 @@ impl Limits {
                 .iter()
                 .filter(|part| matches!(part, Part::Token(_)))
                 .count();
-            least = tokens + prompt.texts().flat_map(str::split_ascii_whitespace).count();
+            least = tokens
+                + TOKENS_PER_TURN * prompt.turns
+                + prompt.texts().flat_map(str::split_ascii_whitespace).count();
         }
         (least <= self.ctx)
             .then_some(())
@@ -188,6 +193,7 @@ impl<'a> Prompt<'a> {
     }
 
     fn add_turn(&mut self, turn: &'a Value) {
+        self.turns += 1;
         self.add_data(&turn["reasoning_content"], Part::Aside);
         self.add(&turn["content"]);
         self.add_data(&turn["tool_calls"], Part::Aside);
@@ -303,6 +309,6 @@ mod tests {
                 .contains("at least 9 tokens")
         );
         assert!(piece(json!({"prompt": "a".repeat(129)})).is_err());
-        assert!(piece(json!({"messages": [{"content": "a ".repeat(8), "reasoning_content": "a ".repeat(99)}]})).is_ok());
+        assert!(piece(json!({"messages": [{"content": "a ".repeat(6), "reasoning_content": "a ".repeat(99)}]})).is_ok());
     }
 }
