@@ -1,13 +1,16 @@
 //! Measures the gateway's overhead: the time added to a request and to each token, and memory for many streams.
 //!
-//! It runs the real `nearmetal serve`, with a key and the ledger, in front of a remote that does no
-//! work. The same client also asks that remote directly, in turn. It fails if a target is missed.
+//! The gateway has a key, the ledger and its log in a file, and is in front of a server that does no work: first as
+//! the remote of a real `nearmetal serve`, and then in place of a VM's llama-server. The same client also asks that
+//! server directly, in turn. It fails if a target is missed.
+
+mod stand_in;
 
 use std::convert::Infallible;
-use std::io::{BufRead, BufReader};
+use std::fs::File;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -23,7 +26,7 @@ use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UnixListener};
 
 const ROUNDS: usize = 1000;
 const STREAMS: usize = 500;
@@ -37,15 +40,18 @@ fn now_ms() -> f64 {
     START.elapsed().as_secs_f64() * 1e3
 }
 
-/// The mock remote. Each token has the time at which it was sent, and is about as long as llama-server's.
-async fn remote(Json(request): Json<Value>) -> Response {
-    let tokens = request["max_tokens"].as_u64().unwrap_or_default();
+/// The mock server. Each token has the time at which it was sent, and is about as long as llama-server's.
+/// The seed is the time between tokens.
+async fn mock(Json(request): Json<Value>) -> Response {
+    let tokens = request["max_tokens"].as_u64().or(request["n_predict"].as_u64()).unwrap_or_default();
+    let timings = json!({"cache_n": 999, "prompt_n": 1, "predicted_n": tokens, "predicted_ms": 0});
+    let choice = json!({"finish_reason": "stop", "index": 0, "message": {"content": "a"}});
     let usage = json!({"prompt_tokens": 1000, "completion_tokens": tokens});
+    let last = json!({"choices": [choice], "usage": usage, "timings": timings});
     if request["stream"] != true {
-        return Json(json!({"choices": [{"message": {"content": "a"}}], "usage": usage}))
-            .into_response();
+        return Json(last).into_response();
     }
-    let gap = Duration::from_millis(request["gap_ms"].as_u64().unwrap_or_default());
+    let gap = Duration::from_millis(request["seed"].as_u64().unwrap_or_default());
     let events = stream::iter(0..tokens).then(move |number| async move {
         if number > 0 {
             tokio::time::sleep(gap).await;
@@ -54,10 +60,7 @@ async fn remote(Json(request): Json<Value>) -> Response {
         let event = json!({"choices": [choice], "id": "x".repeat(130), "sent_ms": now_ms()});
         format!("data: {event}\n\n")
     });
-    let end = format!(
-        "data: {}\n\ndata: [DONE]\n\n",
-        json!({"choices": [], "usage": usage})
-    );
+    let end = format!("data: {last}\n\ndata: [DONE]\n\n");
     let body = Body::from_stream(events.chain(stream::iter([end])).map(Ok::<_, Infallible>));
     ([(CONTENT_TYPE, "text/event-stream")], body).into_response()
 }
@@ -69,31 +72,32 @@ struct Gateway {
 }
 
 impl Gateway {
-    fn start(home: &Path, remote: SocketAddr) -> Result<Self> {
+    /// Starts a gateway with the remote `mock`, or else with the stand-ins for VMs.
+    fn start(home: &Path, remote: Option<SocketAddr>) -> Result<Self> {
         let binary = std::env::current_exe()?.with_file_name("../nearmetal");
         let nearmetal = |words: &str| {
             let mut command = Command::new(&binary);
             command.args(words.split(' ')).env("NEARMETAL_HOME", home);
             command
         };
-        let added = nearmetal(&format!("remote add mock --url http://{remote} --model m")).output();
-        let added = added.context("run `cargo build --release` first")?;
-        ensure!(added.status.success());
-        let key = String::from_utf8(nearmetal("key add bench").output()?.stdout)?;
-        let mut process = nearmetal("serve mock --listen 0")
-            .stderr(Stdio::piped())
-            .spawn()?;
-        let mut lines = BufReader::new(process.stderr.take().context("no pipe")?).lines();
-        let address = lines.find_map(|line| {
-            let line = line.ok()?;
-            let rest = line.strip_prefix("Serving on http://")?;
-            rest.split('/').next()?.parse().ok()
-        });
-        Ok(Self {
-            process,
-            address: address.context("the gateway did not start")?,
-            key: key.trim().into(),
-        })
+        let key = nearmetal("key add bench").output().context("run `cargo build --release` first")?;
+        let mut serve = Command::new(std::env::current_exe()?);
+        serve.arg(home);
+        if let Some(remote) = remote {
+            ensure!(nearmetal(&format!("remote add mock --url http://{remote} --model m")).output()?.status.success());
+            serve = nearmetal("serve mock --listen 0");
+        }
+        let log = home.join("log");
+        let mut process = serve.stderr(File::create(&log)?).spawn()?;
+        let address = loop {
+            let text = std::fs::read_to_string(&log)?;
+            match text.split_once("Serving on http://").and_then(|(_, rest)| rest.split_once('/')) {
+                Some((address, _)) => break address.parse()?,
+                None => ensure!(process.try_wait()?.is_none(), "the gateway did not start: {text}"),
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        };
+        Ok(Self { process, address, key: String::from_utf8(key.stdout)?.trim().into() })
     }
 
     /// The gateway's peak resident memory.
@@ -116,6 +120,7 @@ struct Client {
     pool: net::Client,
     url: String,
     key: String,
+    model: &'static str,
 }
 
 /// One answer's times, by [`now_ms`].
@@ -127,12 +132,13 @@ struct Times {
 }
 
 impl Client {
-    fn new(address: SocketAddr, key: &str) -> Self {
+    fn new(address: SocketAddr, key: &str, model: &'static str) -> Self {
         let (url, key) = (format!("http://{address}/v1/chat/completions"), key.into());
         Self {
             pool: net::Client::new(net::Proxy::ForTls),
             url,
             key,
+            model,
         }
     }
 
@@ -140,7 +146,7 @@ impl Client {
     async fn ask(&self, tokens: usize, gap_ms: u64) -> Result<Times> {
         let messages = [json!({"role": "user", "content": "word ".repeat(1000)})];
         let body = json!({
-            "model": "mock", "messages": messages, "stream": tokens > 0, "max_tokens": tokens, "gap_ms": gap_ms,
+            "model": self.model, "messages": messages, "stream": tokens > 0, "max_tokens": tokens, "seed": gap_ms,
         });
         let request = Request::post(&self.url)
             .header(CONTENT_TYPE, "application/json")
@@ -155,7 +161,7 @@ impl Client {
             let (came, data) = (now_ms(), frame?.into_data().unwrap_or_default());
             let stamps = std::str::from_utf8(&data)?.split("\"sent_ms\":").skip(1);
             times.extend(
-                stamps.filter_map(|rest| Some((rest.split('}').next()?.parse().ok()?, came))),
+                stamps.filter_map(|rest| Some((rest.split([',', '}']).next()?.parse().ok()?, came))),
             );
         }
         let count = times.len();
@@ -195,9 +201,9 @@ async fn latency(clients: [Client; 2]) -> Result<f64> {
     Ok(most)
 }
 
-async fn memory(gateway: &Gateway) -> Result<f64> {
+async fn memory(gateway: &Gateway, model: &'static str) -> Result<f64> {
     let before = gateway.peak_megabytes()?;
-    let clients = Vec::from_iter((0..STREAMS).map(|_| Client::new(gateway.address, &gateway.key)));
+    let clients = Vec::from_iter((0..STREAMS).map(|_| Client::new(gateway.address, &gateway.key, model)));
     let streams = try_join_all(clients.iter().map(|client| client.ask(100, 100))).await?;
     let last_begun = streams
         .iter()
@@ -216,6 +222,9 @@ async fn memory(gateway: &Gateway) -> Result<f64> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
+    if let Some(home) = std::env::args_os().nth(1) {
+        return stand_in::serve(home.as_ref()).await;
+    }
     let mut descriptors = getrlimit(Resource::Nofile);
     descriptors.current = descriptors.maximum;
     setrlimit(Resource::Nofile, descriptors)?;
@@ -223,13 +232,20 @@ async fn main() -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let direct = listener.local_addr()?;
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    tokio::spawn(axum::serve(listener, Router::new().fallback(remote)).into_future());
-    let home = tempfile::tempdir()?;
-    let gateway = Gateway::start(home.path(), direct)?;
+    tokio::spawn(axum::serve(listener, Router::new().fallback(mock)).into_future());
 
-    let connect = |address| Client::new(address, &gateway.key);
-    let added = latency([connect(direct), connect(gateway.address)]).await?;
-    let megabytes = memory(&gateway).await?;
+    let [(usual, _), (wide, _)] = stand_in::VMS;
+    let (mut added, mut megabytes) = (0.0, 0.0);
+    for (title, remote, [one, many]) in [("A remote", Some(direct), ["mock"; 2]), ("A VM", None, [usual, wide])] {
+        println!("{title}");
+        let home = tempfile::tempdir()?;
+        let engine = UnixListener::bind(home.path().join(stand_in::SOCKET))?;
+        tokio::spawn(axum::serve(engine, Router::new().fallback(mock)).into_future());
+        let gateway = Gateway::start(home.path(), remote)?;
+        let connect = |address| Client::new(address, &gateway.key, one);
+        added = f64::max(added, latency([connect(direct), connect(gateway.address)]).await?);
+        megabytes = f64::max(megabytes, memory(&gateway, many).await?);
+    }
     ensure!(
         added < MAX_ADDED_MS,
         "the target is under {MAX_ADDED_MS} ms"
