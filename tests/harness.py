@@ -105,6 +105,10 @@ class Server:
         (row,) = self.home.json("ps")
         return row
 
+    def cause(self):
+        """Why the latest request that failed has, in the words that only an admin gets."""
+        return self.home.json("requests", "--failed", "--limit", "1")[0]["cause"]
+
     def logs(self):
         return self.home.run("logs", self.status()["name"]).stdout
 

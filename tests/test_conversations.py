@@ -132,8 +132,15 @@ def test_a_model_that_wants_a_tool_gets_it_though_there_is_a_schema(agents, rout
     assert calls(ask(agents, route, stream, body)) == [("cook", {"dish": "soup"})]
 
 
+def test_a_stop_word_does_not_cut_a_forced_call(agents):
+    body = with_tools(MESSAGES, "required") | {"stop_sequences": ["\n", '"']}
+    ((name, arguments),) = calls(ask(agents, MESSAGES, False, body))
+    assert list(arguments) == TOOLS[name]["required"]
+
+
 def test_an_answer_that_the_grammar_cannot_hold_to_its_schema_is_an_error(agents):
     twins = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+    twins |= {"examples": [{"id": "a"}], "$defs": {"zod": {"pattern": "^(?!a)"}}}
     body = {"model": NAME, "messages": QUESTION} | with_schema(CHAT, twins | {"uniqueItems": True})
     response = agents.http.post(CHAT, json=body, headers=tagged("misfit"))
     assert (response.status_code, response.json()["error"]["code"]) == (422, "schema_not_kept")
@@ -211,8 +218,9 @@ def test_reasoning_has_its_own_place_and_can_be_turned_off(agents, stream):
     off = short | {"messages": QUESTION, "thinking": {"type": "disabled"}}
     assert [block.type for block in ask(agents, MESSAGES, stream, off).content] == ["text"]
 
-    (item,) = ask(agents, RESPONSES, stream, short | {"input": QUESTION}).output
-    assert item.content[0].text == thought[0].thinking
+    response = ask(agents, RESPONSES, stream, short | {"input": QUESTION})
+    assert [item.content[0].text for item in response.output] == [thought[0].thinking]
+    assert response.usage.output_tokens_details.reasoning_tokens == 3
     off = short | {"input": QUESTION, "reasoning": {"effort": "none"}}
     assert [item.type for item in ask(agents, RESPONSES, stream, off).output] == ["message"]
 

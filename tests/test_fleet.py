@@ -105,7 +105,8 @@ def test_a_start_outlasts_its_caller_and_a_failed_one_is_tried_again(own_store):
         good = path.read_bytes()
         path.write_bytes(good.replace(b"llama", b"alpac", 40))
         failed = server.complete("Hi", 1, model="b")
-        assert (failed.status_code, "unknown model architecture" in failed.text) == (502, True)
+        assert (failed.status_code, "architecture" in failed.text) == (502, False)
+        assert "unknown model architecture" in server.cause()
         assert rows(home)["b"]["state"] == "failed"
         path.write_bytes(good)
         server.greedy("Hi", 1, model="b")
@@ -145,15 +146,18 @@ def test_a_full_queue_refuses_or_falls_back_where_the_user_says_so(own_store, mo
     configure(home, "max_queue = 1\nallow_anonymous_loopback = true\n[fallback]\nb = 'mock'")
     only_b = home.run("key", "add", "local", "--target", "b").stdout.strip()
     settings = [*QUICK, "--threads", "1", "--parallel", "1"]
-    with home.serve("a", "b", *settings) as server, ThreadPoolExecutor() as pool:
+    with home.serve("a", "b", *settings) as server, ThreadPoolExecutor(4) as pool:
         with endless("a"), endless("b"):
             waiting = [pool.submit(chat, model, "waits") for model in "ab"]
-            wait_until(lambda: [row["queued"] for row in home.json("ps")] == [1, 1], "full queues")
+            # Each key has a queue of its own.
+            local = {"Authorization": f"Bearer {only_b}"}
+            waiting += [pool.submit(chat, "b", "waits", **local) for _ in range(2)]
+            wait_until(lambda: [row["queued"] for row in home.json("ps")] == [1, 3], "full queues")
             refused = chat("a", "refused")
             assert (refused.status_code, int(refused.headers["Retry-After"]) > 0) == (429, True)
-            assert chat("b", "kept local", Authorization=f"Bearer {only_b}").status_code == 429
+            assert chat("b", "kept local", **local).status_code == 429
             assert chat("b", "fell back").headers["X-Nearmetal-Answered-By"] == "mock"
-        assert [answer.result().json()["model"] for answer in waiting] == ["a", "b"]
+        assert [answer.result().json()["model"] for answer in waiting] == list("abbb")
     assert record(home, "refused")["outcome"] == "refused"
     assert record(home, "fell back").items() >= {"target": "b", "vm": "mock", "remote": 1}.items()
 

@@ -103,6 +103,7 @@ def test_the_guest_has_no_network_card_and_cannot_write_the_model(vm):
     ],
 )
 def test_processes_are_jailed_and_end_with_the_gateway(home, driver, processes, how):
+    (home.path / "config.toml").write_text("shutdown_grace = 0")
     with home.serve(MODEL, "--driver", driver) as server:
         pids = server.status()["pids"]
         assert len(pids) == processes

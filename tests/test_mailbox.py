@@ -119,7 +119,7 @@ def test_a_fault_is_an_error_and_the_next_request_starts_afresh(server, fault, c
         fault(wires, lambda: sent.append(pool.submit(server.complete, "Once upon a time", 20)))
         response = sent[0].result()
     assert response.status_code == 502
-    assert re.search(cause, response.json()["error"]["message"])
+    assert re.search(cause, server.cause())
     assert server.status()["state"] == "failed"
     assert not is_alive(wires.device)
     assert not is_alive(wires.qemu)
@@ -130,5 +130,6 @@ def test_a_device_that_dies_mid_stream_ends_it_with_an_error_event(server):
     server.home.run("stop", MODEL)
     stream = server.endless_stream()
     os.kill(server.status()["pids"][0], signal.SIGKILL)
-    with pytest.raises(openai.APIError, match="the device ended.*SIGKILL"):
+    with pytest.raises(openai.APIError, match="its VM has ended"):
         list(stream)
+    assert re.search("the device ended.*SIGKILL", server.cause())

@@ -198,7 +198,6 @@ def test_a_second_key_gets_no_hit_while_the_first_still_does(home, driver):
             answer = server.http.post("/completion", json=body, headers=bearer(c))
             assert answer.json().get("tokens_cached", 0) < LENGTH
         assert ask(server, "s", c)[0] == 0
-        # The server puts further answers in slots of its own choice.
         ask(server, "t", b, n=2)
         assert [hits(server, "t", key) for key in (a, c)] == ["", ""]
 
@@ -206,8 +205,7 @@ def test_a_second_key_gets_no_hit_while_the_first_still_does(home, driver):
 def test_a_request_that_is_refused_costs_no_one_a_prompt(home):
     with home.serve(MODEL, *PROCESS, "--prompt-cache", "0") as server:
         hits(server, "ab")
-        many = server.complete("Hi", 1, n=5)
-        assert (many.status_code, "4 slots" in many.text) == (400, True)
+        assert server.complete("Hi", 1, n=129).status_code == 400
         assert server.complete("Hi", 1, samplers="k" * 5000).status_code == 400
         assert server.http.post("/v1/embeddings", json={"input": "Hi"}).status_code != 200
         assert hits(server, "ab") == "ab"

@@ -10,6 +10,7 @@ const MAX_VALUES: usize = 20_000;
 const MAX_DEPTH: usize = 64;
 const MAX_PROPERTIES: usize = 500;
 const MAX_PATTERNS: usize = 100;
+const MAX_TEXT_BYTES: usize = 2048;
 const MAX_ALTERNATIVES: usize = 1000;
 /// What an alternative that is not a constant counts as.
 const OPEN_ALTERNATIVE: usize = 10;
@@ -137,7 +138,7 @@ impl<'a> Size<'a> {
                     1
                 }
                 ("$ref", Value::String(reference)) => self.follow(reference, depth)?,
-                ("$dynamicRef" | "$recursiveRef" | "$id" | "id", Value::String(_)) if depth > 0 => {
+                (name, Value::String(_)) if depth > 0 && self.moves_references(name) => {
                     self.cost.is_unbounded = true;
                     1
                 }
@@ -145,6 +146,7 @@ impl<'a> Size<'a> {
             };
             match (name.as_str(), value) {
                 ("pattern", Value::String(pattern)) => {
+                    limit(pattern.len(), MAX_TEXT_BYTES, "bytes in a pattern")?;
                     self.patterns += 1;
                     self.cost.repetitions += repetitions(pattern);
                 }
@@ -166,7 +168,19 @@ impl<'a> Size<'a> {
         Ok(most)
     }
 
+    /// Whether a keyword makes references lead elsewhere than [`follow`](Self::follow) takes them.
+    fn moves_references(&self, keyword: &str) -> bool {
+        let is_draft_4 = || {
+            self.root["$schema"]
+                .as_str()
+                .is_some_and(|it| it.contains("draft-04"))
+        };
+        matches!(keyword, "$dynamicRef" | "$recursiveRef" | "$id")
+            || (keyword == "id" && is_draft_4())
+    }
+
     fn follow(&mut self, reference: &str, depth: usize) -> Result<usize, Invalid> {
+        limit(reference.len(), MAX_TEXT_BYTES, "bytes in a reference")?;
         let target = reference
             .strip_prefix('#')
             .and_then(|it| self.root.pointer(it));

@@ -9,8 +9,6 @@ pub struct Invalid {
     /// The path of the field, such as `messages[2].role`. It is empty for the whole body.
     pub field: String,
     reason: String,
-    /// More for the client, which may quote the request.
-    pub detail: Option<String>,
 }
 
 impl Invalid {
@@ -19,14 +17,6 @@ impl Invalid {
         Self {
             field: field.to_string(),
             reason: reason.to_string(),
-            detail: None,
-        }
-    }
-
-    pub(crate) fn quoting(field: &str, reason: &str, detail: String) -> Self {
-        Self {
-            detail: Some(detail),
-            ..Self::new(field, reason)
         }
     }
 

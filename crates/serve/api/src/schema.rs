@@ -10,6 +10,8 @@ use serde_json::Value;
 /// The URL of our schema, since the validator requires one.
 const ADDRESS: &str = "our:///schema";
 const MAX_CAUSE_CHARS: usize = 200;
+/// The most patterns of a client's that are compiled. Each may take 10 MB.
+const MAX_PATTERNS: usize = 16;
 
 /// A compiled schema. It reaches neither the network nor a file.
 pub struct Schema {
@@ -34,6 +36,20 @@ impl Schema {
         Ok(Self { compiled, root })
     }
 
+    /// Compiles as much of a client's schema as can be. Clients write older drafts without saying so, and
+    /// patterns that look ahead.
+    pub(crate) fn lenient(schema: &Value) -> Option<Self> {
+        let mut bare = schema.clone();
+        let is_cheap = strip_patterns(&mut bare) <= MAX_PATTERNS;
+        let mut candidates = is_cheap.then(|| schema.clone()).into_iter().chain([bare]);
+        candidates.find_map(|mut schema| {
+            Self::new(schema.clone()).ok().or_else(|| {
+                schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+                Self::new(schema).ok()
+            })
+        })
+    }
+
     pub fn check(&self, answer: &Value) -> Result<(), Misfit> {
         (self.compiled.validate(answer, self.root)).map_err(|error| Misfit(first_cause(&error)))
     }
@@ -42,6 +58,27 @@ impl Schema {
 impl fmt::Debug for Schema {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Schema").finish_non_exhaustive()
+    }
+}
+
+/// Takes the patterns out of a schema, and returns how many there were.
+fn strip_patterns(schema: &mut Value) -> usize {
+    match schema {
+        Value::Array(items) => items.iter_mut().map(strip_patterns).sum(),
+        Value::Object(map) => {
+            let mut count = usize::from(
+                map.get("pattern").is_some_and(Value::is_string) && map.remove("pattern").is_some(),
+            );
+            if let Some(Value::Object(patterns)) = map.remove("patternProperties") {
+                count += patterns.len();
+                map.remove("additionalProperties");
+            }
+            let inner = map
+                .iter_mut()
+                .filter(|(name, _)| !matches!(name.as_str(), "const" | "enum"));
+            count + inner.map(|(_, value)| strip_patterns(value)).sum::<usize>()
+        }
+        _ => 0,
     }
 }
 
@@ -66,4 +103,26 @@ fn first_cause(mut error: &ValidationError<'_, '_>) -> String {
         place => format!("at {place}, {}", error.kind),
     };
     cause.chars().take(MAX_CAUSE_CHARS).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn what_cannot_be_compiled_is_left_out_and_the_rest_holds() {
+        let items = json!([{"pattern": "^(?!a)", "maxLength": 1}, {"multipleOf": 7}]);
+        let schema = Schema::lenient(&json!({"items": items})).unwrap();
+        let fits = [json!(["a", 7]), json!(["bb", 7]), json!(["b", 8])]
+            .map(|it| schema.check(&it).is_ok());
+        assert_eq!(fits, [true, false, false]);
+        assert!(
+            Schema::lenient(&json!({"pattern": "^a"}))
+                .unwrap()
+                .check(&json!("b"))
+                .is_err()
+        );
+    }
 }

@@ -4,6 +4,9 @@ use serde_json::Value;
 
 use crate::Invalid;
 
+/// The most tokens that a guest may say one letter is, with its special tokens.
+const MAX_FRAMED_TOKENS: usize = 16;
+
 #[derive(Clone, Debug)]
 pub struct Vocabulary {
     size: u64,
@@ -16,6 +19,7 @@ impl Vocabulary {
     /// Takes llama-server's list of `models`, and one text's tokens without special tokens and with them.
     pub fn new(models: &Value, bare: &Value, framed: &Value) -> Option<Self> {
         let (bare, framed) = (bare["tokens"].as_array()?, framed["tokens"].as_array()?);
+        (framed.len() <= MAX_FRAMED_TOKENS).then_some(())?;
         let start = (0..framed.len())
             .find(|&start| framed[start..].starts_with(bare))
             .unwrap_or(0);
@@ -49,13 +53,30 @@ impl Vocabulary {
             .into_iter()
             .flatten()
             .filter_map(|pair| pair[0].as_i64());
-        let reason = format!(
-            "has a token id that is not one of this model's {}; /tokenize gives its ids",
-            self.size
-        );
-        self.has_all(keys.chain(pairs))
+        self.check("logit_bias", keys.chain(pairs))
+    }
+
+    pub fn check_prompt(&self, prompt: &Value) -> Result<(), Invalid> {
+        self.check(
+            "prompt",
+            prompt
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_i64),
+        )
+    }
+
+    fn check(&self, field: &str, ids: impl Iterator<Item = i64>) -> Result<(), Invalid> {
+        let reason = || {
+            format!(
+                "has a token id that is not one of this model's {}; /tokenize gives its ids",
+                self.size
+            )
+        };
+        self.has_all(ids)
             .then_some(())
-            .ok_or_else(|| Invalid::new("logit_bias", reason))
+            .ok_or_else(|| Invalid::new(field, reason()))
     }
 }
 

@@ -257,10 +257,7 @@ impl Failure {
 
 impl From<Invalid> for Failure {
     fn from(invalid: Invalid) -> Self {
-        let mut failure = match &invalid.detail {
-            Some(detail) => Self::bad_request(format!("{invalid}: {detail}")).quoting(&invalid),
-            None => Self::bad_request(&invalid),
-        };
+        let mut failure = Self::bad_request(&invalid);
         if invalid.field == "previous_response_id" {
             failure.code = "previous_response_not_found".into();
         }

@@ -25,8 +25,9 @@ pub struct ResponseWriter {
     has_begun: bool,
     output: Vec<Value>,
     open: Option<Item>,
-    /// The events that had reasoning. Each is about one token.
-    reasoning_tokens: u64,
+    /// The bytes of the reasoning, and of the whole output. llama-server does not count their tokens apart.
+    reasoning_bytes: u64,
+    bytes: u64,
     is_cut_short: bool,
 }
 
@@ -63,7 +64,8 @@ impl ResponseWriter {
             has_begun: false,
             output: Vec::new(),
             open: None,
-            reasoning_tokens: 0,
+            reasoning_bytes: 0,
+            bytes: 0,
             is_cut_short: false,
         }
     }
@@ -223,8 +225,13 @@ impl ResponseWriter {
             write_json(&mut json, &items);
             history.put(id.as_str().unwrap_or_default(), json.into())
         };
+        let input = items.len();
         items.extend(self.output.iter().cloned());
-        self.output
+        let logprobs = items[input..]
+            .iter_mut()
+            .filter_map(|item| item.pointer_mut("/content/0/logprobs"));
+        logprobs.for_each(|logprobs| *logprobs = Value::Null);
+        items[input..]
             .iter()
             .all(|item| put(&item["id"], std::slice::from_ref(item)))
             && put(&self.response["id"], &items)
@@ -268,11 +275,12 @@ impl Writer for ResponseWriter {
                 out,
             );
         }
+        self.reasoning_bytes += event.reasoning.len() as u64;
+        self.bytes += event.text_bytes() as u64;
         if !event.reasoning.is_empty() {
             let start = |_: &Self| json!({"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []});
             let item = self.take_item(Section::Reasoning, start, out);
             self.add(item, &event.reasoning, Vec::new(), out);
-            self.reasoning_tokens += 1;
         }
         if !event.text.is_empty() {
             let start = |_: &Self| json!({"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []});
@@ -305,7 +313,7 @@ impl Writer for ResponseWriter {
             "input_tokens": tokens.input,
             "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
             "output_tokens": tokens.output,
-            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens.min(tokens.output)},
+            "output_tokens_details": {"reasoning_tokens": tokens.output.saturating_mul(self.reasoning_bytes) / self.bytes.max(1)},
             "total_tokens": tokens.input + tokens.output,
         });
         match self.streams {

@@ -16,7 +16,7 @@ pub use template::Template;
 pub(crate) use tool::{Tool, ToolMode};
 
 use crate::grammar::GrammarCost;
-use crate::{Invalid, Options, Schema};
+use crate::{Invalid, Misfit, Options, Schema};
 
 #[derive(Debug)]
 pub struct Chat {
@@ -26,6 +26,8 @@ pub struct Chat {
     format: Option<Format>,
     /// Whether old turns give way when the context is full.
     may_truncate: bool,
+    /// The memory of the turns that are from stored responses, and not from the request.
+    pub stored_bytes: usize,
     pub options: Options,
 }
 
@@ -33,8 +35,8 @@ pub struct Chat {
 #[derive(Debug)]
 struct Format {
     schema: Value,
-    /// There is none for a recursive schema, as a check might take any time.
-    validator: Option<Schema>,
+    /// Whether answers are validated. That might take any time with a recursive schema.
+    is_checked: bool,
 }
 
 impl Chat {
@@ -49,9 +51,10 @@ impl Chat {
             tool_mode: ToolMode::Auto,
             format: None,
             may_truncate: false,
+            stored_bytes: 0,
             options: Options::new(options)?,
         };
-        tool::check_names(&chat.tools)?;
+        tool::check(&chat.tools)?;
         for schema in chat
             .tools
             .iter()
@@ -85,17 +88,10 @@ impl Chat {
         if field != "json_schema" {
             self.options.grammar_cost.add(field, cost)?;
         }
-        let validator = (!cost.is_unbounded)
-            .then(|| Schema::new(schema.clone()))
-            .transpose();
-        let validator = validator.map_err(|cause| {
-            Invalid::quoting(
-                field,
-                "has a schema that cannot be used",
-                format!("it {cause}"),
-            )
-        })?;
-        self.format = Some(Format { schema, validator });
+        self.format = Some(Format {
+            schema,
+            is_checked: !cost.is_unbounded,
+        });
         Ok(())
     }
 
@@ -149,6 +145,16 @@ impl Chat {
             body.insert("tool_choice".into(), json!(self.tool_mode));
         }
         body
+    }
+
+    /// Checks an answer's `text` against the schema, which may take long.
+    pub fn validate(&self, text: &str) -> Result<(), Misfit> {
+        let format = self.format.as_ref().filter(|format| format.is_checked);
+        // The grammar sees to the syntax, unless the client's own stop or prefill has cut the text.
+        let (Some(format), Ok(answer)) = (format, serde_json::from_str(text)) else {
+            return Ok(());
+        };
+        Schema::lenient(&format.schema).map_or(Ok(()), |schema| schema.check(&answer))
     }
 
     /// Drops the oldest quarter of the exchanges, if the request allows that. The last one always stays.

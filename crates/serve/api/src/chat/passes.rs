@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 
 use super::{Chat, ToolMode};
 use crate::event::{CallDelta, Finish, FunctionDelta};
-use crate::{Event, Misfit, options};
+use crate::{Event, json, options};
 
 /// The prose that may come before a call that is not required.
 const MAX_PREAMBLE_BYTES: usize = 1024;
+const MAX_NAME_TOKENS: usize = 300;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Pass {
@@ -38,6 +39,7 @@ pub struct Passes {
     held: Vec<Event>,
     /// The text of this pass, if it is needed.
     text: String,
+    is_formatted: bool,
 }
 
 impl Passes {
@@ -57,6 +59,7 @@ impl Passes {
             count: 0,
             held: Vec::new(),
             text: String::new(),
+            is_formatted: false,
         }
     }
 
@@ -88,6 +91,17 @@ impl Passes {
             body.entry("tool_choice")
                 .and_modify(|choice| *choice = "none".into());
         }
+        if chat.tool_mode == ToolMode::Required {
+            // These are for prose, and would cut the call or keep it from ending.
+            body.retain(|name, _| name != "stop" && name != "ignore_eos");
+        }
+        if self.pass == Pass::Name {
+            // A name that is cut is of no use, and reasoning here would be thrown away.
+            json::extend(
+                &mut body,
+                json!({"n_predict": MAX_NAME_TOKENS, "reasoning_budget_tokens": 0}),
+            );
+        }
         if self.pass == Pass::TryTools {
             options::stream(&mut body);
         }
@@ -99,42 +113,32 @@ impl Passes {
     }
 
     /// Takes an event, and adds those for the client to `out`. With `Break`, the request is to be cancelled.
-    pub fn feed(
-        &mut self,
-        chat: &Chat,
-        mut event: Event,
-        out: &mut Vec<Event>,
-    ) -> Result<ControlFlow<()>, Misfit> {
+    pub fn feed(&mut self, chat: &Chat, mut event: Event, out: &mut Vec<Event>) -> ControlFlow<()> {
         if !event.is_output() {
             out.extend((self.count == 1).then_some(event));
-            return Ok(ControlFlow::Continue(()));
+            return ControlFlow::Continue(());
         }
-        let validator = chat
-            .format
-            .as_ref()
-            .and_then(|format| format.validator.as_ref());
         match self.pass {
-            Pass::TryTools => return Ok(self.try_tools(chat, event, out)),
+            Pass::TryTools => return self.try_tools(chat, event, out),
             Pass::Name => {
                 self.read_name(chat, event, out);
-                return Ok(ControlFlow::Continue(()));
+                return ControlFlow::Continue(());
             }
             Pass::Arguments(tool) => self.make_call(chat.tools[tool].full_name(), &mut event),
-            Pass::Answer if validator.is_some() => {
+            Pass::Answer if chat.format.is_some() => {
                 self.text += &event.text;
-                // The grammar sees to the syntax, unless the client's own stop or prefill has cut the text.
-                if event.finish == Some(Finish::Stop)
-                    && let Some((validator, answer)) =
-                        validator.zip(serde_json::from_str(&self.text).ok())
-                {
-                    validator.check(&answer)?;
-                }
+                self.is_formatted = event.finish == Some(Finish::Stop);
             }
             Pass::Call if chat.format.is_some() => event.text.clear(),
             _ => {}
         }
         self.pass_on(event, out);
-        Ok(ControlFlow::Continue(()))
+        ControlFlow::Continue(())
+    }
+
+    /// The text of a choice that is complete, if that is to be in the chat's schema.
+    pub fn into_formatted(self) -> Option<String> {
+        self.is_formatted.then_some(self.text)
     }
 
     fn pass_on(&mut self, event: Event, out: &mut Vec<Event>) {
@@ -213,8 +217,14 @@ impl Passes {
                 function: FunctionDelta { name, arguments },
             }];
         }
-        if event.finish == Some(Finish::Stop) && !self.text.is_empty() {
-            event.finish = Some(Finish::ToolCalls);
+        if event.finish == Some(Finish::Stop) {
+            // A stop word of the VM's own may have cut them.
+            let are_whole = serde_json::from_str::<Value>(&self.text).is_ok();
+            event.finish = Some(if are_whole {
+                Finish::ToolCalls
+            } else {
+                Finish::Length
+            });
         }
     }
 }

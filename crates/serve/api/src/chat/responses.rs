@@ -6,7 +6,9 @@ use serde_json::{Map, Value, json};
 use super::message::{self, Content, ToolCall};
 use super::tool::full_name;
 use super::{Chat, Message, Role, Tool, ToolMode};
-use crate::{History, Invalid};
+use crate::{History, Invalid, json};
+
+const MAX_STORED_BYTES: usize = 64 << 20;
 
 const LOGPROBS: &str = "message.output_text.logprobs";
 const NOT_STORED: &str =
@@ -132,7 +134,12 @@ enum ToolChoice {
 
 /// Returns the chat, and all the items of its input: those of the response that it continues, and its own.
 pub fn read(mut body: Body, history: &dyn History) -> Result<(Chat, Vec<Value>), Invalid> {
-    let input = items(body.previous_response_id.as_deref(), body.input, history)?;
+    let mut stored = Stored { history, bytes: 0 };
+    let input = items(
+        body.previous_response_id.as_deref(),
+        body.input,
+        &mut stored,
+    )?;
     let instructions = body.instructions.filter(|text| !text.is_empty());
     let mut messages =
         Vec::from_iter(instructions.map(|text| Message::with(Role::System, Content::Text(text))));
@@ -157,6 +164,7 @@ pub fn read(mut body: Body, history: &dyn History) -> Result<(Chat, Vec<Value>),
         body.options.insert("logprobs".into(), true.into());
     }
     let mut chat = Chat::new(messages, tools, body.options)?;
+    chat.stored_bytes = stored.bytes;
     chat.may_truncate = body.truncation.as_deref() == Some("auto");
     if let Some(effort) = body.reasoning.get("effort") {
         chat.set("reasoning_effort", effort.clone());
@@ -178,14 +186,38 @@ pub fn read(mut body: Body, history: &dyn History) -> Result<(Chat, Vec<Value>),
     Ok((chat, input))
 }
 
+/// Reads stored responses for one request.
+struct Stored<'a> {
+    history: &'a dyn History,
+    /// The memory of all that has been read.
+    bytes: usize,
+}
+
+impl Stored<'_> {
+    /// The items under the `id` that is in the request's `field`.
+    fn get(&mut self, field: &str, id: &str) -> Result<Vec<Value>, Invalid> {
+        let items = self
+            .history
+            .get(id)
+            .ok_or_else(|| Invalid::new(field, NOT_STORED))?;
+        self.bytes += json::tree_bytes(items.len(), json::count_values(&items));
+        if self.bytes > MAX_STORED_BYTES {
+            return Err(Invalid::new(
+                field,
+                format!("takes the stored input past {MAX_STORED_BYTES} bytes of memory"),
+            ));
+        }
+        serde_json::from_slice(&items).map_err(|_| Invalid::new(field, NOT_STORED))
+    }
+}
+
 fn items(
     previous: Option<&str>,
     input: Option<Value>,
-    history: &dyn History,
+    stored: &mut Stored<'_>,
 ) -> Result<Vec<Value>, Invalid> {
-    let stored = |id: &str| serde_json::from_slice::<Vec<Value>>(&history.get(id)?).ok();
     let mut items = match previous.filter(|id| !id.is_empty()) {
-        Some(id) => stored(id).ok_or_else(|| Invalid::new("previous_response_id", NOT_STORED))?,
+        Some(id) => stored.get("previous_response_id", id)?,
         None => Vec::new(),
     };
     let own = match input {
@@ -196,11 +228,9 @@ fn items(
     };
     for (index, item) in own.into_iter().enumerate() {
         // Only a reference still has an id. An item of the output is stored under its own.
-        items.push(match item["id"].as_str() {
-            Some(id) => stored(id)
-                .and_then(|mut it| it.pop())
-                .ok_or_else(|| Invalid::new(format!("input[{index}].id"), NOT_STORED))?,
-            None => item,
+        items.extend(match item["id"].as_str() {
+            Some(id) => stored.get(&format!("input[{index}].id"), id)?.pop(),
+            None => Some(item),
         });
     }
     Ok(items)
@@ -312,5 +342,40 @@ impl ToolItem {
 impl ToolName {
     fn full(&self) -> String {
         full_name(self.namespace.as_deref(), &self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+
+    /// Has a turn of a mebibyte under every id.
+    #[derive(Debug)]
+    struct Large;
+
+    impl History for Large {
+        fn get(&self, _: &str) -> Option<Bytes> {
+            Some(
+                json!([{"type": "message", "role": "user", "content": "a".repeat(1 << 20)}])
+                    .to_string()
+                    .into(),
+            )
+        }
+
+        fn put(&self, _: &str, _: Bytes) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn references_are_counted_and_cannot_multiply_without_limit() {
+        let refer = |times| {
+            let input = vec![json!({"type": "item_reference", "id": "a"}); times];
+            read(Body::deserialize(json!({"input": input})).unwrap(), &Large)
+        };
+        assert_eq!(refer(3).unwrap().0.stored_bytes >> 20, 3);
+        assert_eq!(refer(10_000).unwrap_err().field, "input[63].id");
     }
 }

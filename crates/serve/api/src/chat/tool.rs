@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Invalid;
+use crate::fields::MAX_TOOLS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,7 +66,13 @@ impl Tool {
     }
 }
 
-pub fn check_names(tools: &[Tool]) -> Result<(), Invalid> {
+pub fn check(tools: &[Tool]) -> Result<(), Invalid> {
+    if tools.len() > MAX_TOOLS {
+        return Err(Invalid::new(
+            "tools",
+            format!("must be at most {MAX_TOOLS} in all"),
+        ));
+    }
     let mut names = HashSet::new();
     let is_new = |tool: &Tool| !tool.name.is_empty() && names.insert(tool.full_name());
     let are_unique = tools.iter().all(is_new);

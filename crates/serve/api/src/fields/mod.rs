@@ -25,7 +25,7 @@ pub(crate) const MAX_CHOICES: usize = 2048;
 pub(crate) const MAX_INPUTS: usize = 16_384;
 const MAX_MESSAGES: usize = 10_000;
 const MAX_PARTS: usize = 1000;
-const MAX_TOOLS: usize = 512;
+pub(crate) const MAX_TOOLS: usize = 512;
 
 /// Text with no limit but those on the body and the prompt.
 const TEXT: Kind = Kind::Text(None);

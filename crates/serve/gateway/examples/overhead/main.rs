@@ -43,7 +43,10 @@ fn now_ms() -> f64 {
 /// The mock server. Each token has the time at which it was sent, and is about as long as llama-server's.
 /// The seed is the time between tokens.
 async fn mock(Json(request): Json<Value>) -> Response {
-    let tokens = request["max_tokens"].as_u64().or(request["n_predict"].as_u64()).unwrap_or_default();
+    let tokens = request["max_tokens"]
+        .as_u64()
+        .or(request["n_predict"].as_u64())
+        .unwrap_or_default();
     let timings = json!({"cache_n": 999, "prompt_n": 1, "predicted_n": tokens, "predicted_ms": 0});
     let choice = json!({"finish_reason": "stop", "index": 0, "message": {"content": "a"}});
     let usage = json!({"prompt_tokens": 1000, "completion_tokens": tokens});
@@ -80,24 +83,41 @@ impl Gateway {
             command.args(words.split(' ')).env("NEARMETAL_HOME", home);
             command
         };
-        let key = nearmetal("key add bench").output().context("run `cargo build --release` first")?;
+        let key = nearmetal("key add bench")
+            .output()
+            .context("run `cargo build --release` first")?;
         let mut serve = Command::new(std::env::current_exe()?);
         serve.arg(home);
         if let Some(remote) = remote {
-            ensure!(nearmetal(&format!("remote add mock --url http://{remote} --model m")).output()?.status.success());
+            ensure!(
+                nearmetal(&format!("remote add mock --url http://{remote} --model m"))
+                    .output()?
+                    .status
+                    .success()
+            );
             serve = nearmetal("serve mock --listen 0");
         }
         let log = home.join("log");
         let mut process = serve.stderr(File::create(&log)?).spawn()?;
         let address = loop {
             let text = std::fs::read_to_string(&log)?;
-            match text.split_once("Serving on http://").and_then(|(_, rest)| rest.split_once('/')) {
+            match text
+                .split_once("Serving on http://")
+                .and_then(|(_, rest)| rest.split_once('/'))
+            {
                 Some((address, _)) => break address.parse()?,
-                None => ensure!(process.try_wait()?.is_none(), "the gateway did not start: {text}"),
+                None => ensure!(
+                    process.try_wait()?.is_none(),
+                    "the gateway did not start: {text}"
+                ),
             }
             std::thread::sleep(Duration::from_millis(10));
         };
-        Ok(Self { process, address, key: String::from_utf8(key.stdout)?.trim().into() })
+        Ok(Self {
+            process,
+            address,
+            key: String::from_utf8(key.stdout)?.trim().into(),
+        })
     }
 
     /// The gateway's peak resident memory.
@@ -161,7 +181,8 @@ impl Client {
             let (came, data) = (now_ms(), frame?.into_data().unwrap_or_default());
             let stamps = std::str::from_utf8(&data)?.split("\"sent_ms\":").skip(1);
             times.extend(
-                stamps.filter_map(|rest| Some((rest.split([',', '}']).next()?.parse().ok()?, came))),
+                stamps
+                    .filter_map(|rest| Some((rest.split([',', '}']).next()?.parse().ok()?, came))),
             );
         }
         let count = times.len();
@@ -203,7 +224,8 @@ async fn latency(clients: [Client; 2]) -> Result<f64> {
 
 async fn memory(gateway: &Gateway, model: &'static str) -> Result<f64> {
     let before = gateway.peak_megabytes()?;
-    let clients = Vec::from_iter((0..STREAMS).map(|_| Client::new(gateway.address, &gateway.key, model)));
+    let clients =
+        Vec::from_iter((0..STREAMS).map(|_| Client::new(gateway.address, &gateway.key, model)));
     let streams = try_join_all(clients.iter().map(|client| client.ask(100, 100))).await?;
     let last_begun = streams
         .iter()
@@ -236,14 +258,20 @@ async fn main() -> Result<()> {
 
     let [(usual, _), (wide, _)] = stand_in::VMS;
     let (mut added, mut megabytes) = (0.0, 0.0);
-    for (title, remote, [one, many]) in [("A remote", Some(direct), ["mock"; 2]), ("A VM", None, [usual, wide])] {
+    for (title, remote, [one, many]) in [
+        ("A remote", Some(direct), ["mock"; 2]),
+        ("A VM", None, [usual, wide]),
+    ] {
         println!("{title}");
         let home = tempfile::tempdir()?;
         let engine = UnixListener::bind(home.path().join(stand_in::SOCKET))?;
         tokio::spawn(axum::serve(engine, Router::new().fallback(mock)).into_future());
         let gateway = Gateway::start(home.path(), remote)?;
         let connect = |address| Client::new(address, &gateway.key, one);
-        added = f64::max(added, latency([connect(direct), connect(gateway.address)]).await?);
+        added = f64::max(
+            added,
+            latency([connect(direct), connect(gateway.address)]).await?,
+        );
         megabytes = f64::max(megabytes, memory(&gateway, many).await?);
     }
     ensure!(

@@ -15,7 +15,10 @@ use plan::{Capacity, HostMemory};
 use prompts::{Content, Contents};
 use tokio::net::UnixStream;
 use vmm::gpu::Effort;
-use vmm::{BootInfo, Error, Footprint, Footprints, Instance, Log, SaveOptions, Saved, SlotAction, Source, StartOptions};
+use vmm::{
+    BootInfo, Error, Footprint, Footprints, Instance, Log, SaveOptions, Saved, SlotAction, Source,
+    StartOptions,
+};
 
 pub const SOCKET: &str = "engine.sock";
 /// A VM with the default number of slots, and one with a slot for every stream.
@@ -24,9 +27,15 @@ pub const VMS: [(&str, u16); 2] = [("vm", 4), ("wide", 500)];
 /// Serves as `nearmetal serve` does, until it is killed.
 pub async fn serve(dir: &Path) -> Result<()> {
     terminal::init_log();
-    let config = Config { listen: ([127, 0, 0, 1], 0).into(), ..Config::default() };
+    let config = Config {
+        listen: ([127, 0, 0, 1], 0).into(),
+        ..Config::default()
+    };
     let reservation = Reservation::new(dir, &config).await?;
-    let mut catalog = Catalog::new(Home::new(dir.into(), dir.join("cache")), Settings::default());
+    let mut catalog = Catalog::new(
+        Home::new(dir.into(), dir.join("cache")),
+        Settings::default(),
+    );
     for (name, slots) in VMS {
         let path = dir.join(name);
         std::fs::write(&path, name)?;
@@ -41,11 +50,17 @@ pub async fn serve(dir: &Path) -> Result<()> {
             projector: None,
             origin: None,
         };
-        let settings = Settings { parallel: Some(slots), ..Settings::default() };
+        let settings = Settings {
+            parallel: Some(slots),
+            ..Settings::default()
+        };
         catalog.give(name, Target::new(model, settings).into())?;
     }
     let address = reservation.address();
-    let gateway = Gateway::public(reservation, Fleet::public(catalog, config, Arc::new(StandIns))?)?;
+    let gateway = Gateway::public(
+        reservation,
+        Fleet::public(catalog, config, Arc::new(StandIns))?,
+    )?;
     gateway.start().await?;
     eprintln!("Serving on http://{address}/v1");
     pending().await
@@ -55,7 +70,10 @@ pub async fn serve(dir: &Path) -> Result<()> {
 struct StandIns;
 
 fn capacity(target: &Target) -> Capacity {
-    Capacity { ctx: 8192, parallel: target.settings.parallel.unwrap_or(1) }
+    Capacity {
+        ctx: 8192,
+        parallel: target.settings.parallel.unwrap_or(1),
+    }
 }
 
 impl Launcher for StandIns {
@@ -64,13 +82,26 @@ impl Launcher for StandIns {
         let contents = Contents::all(Content::Empty, capacity.parallel);
         Arc::new(StandIn {
             socket: home.dir.join(SOCKET),
-            info: BootInfo { capacity, contents, ..BootInfo::default() },
+            info: BootInfo {
+                capacity,
+                contents,
+                ..BootInfo::default()
+            },
             log: Log::default(),
         })
     }
 
-    fn footprints(&self, _: &Home, target: &Target, _: &[Source], _: Effort) -> Result<Footprints, Error> {
-        Ok(Footprints(vec![Footprint { capacity: capacity(target), ..Footprint::default() }]))
+    fn footprints(
+        &self,
+        _: &Home,
+        target: &Target,
+        _: &[Source],
+        _: Effort,
+    ) -> Result<Footprints, Error> {
+        Ok(Footprints(vec![Footprint {
+            capacity: capacity(target),
+            ..Footprint::default()
+        }]))
     }
 
     fn host_memory(&self) -> Option<HostMemory> {

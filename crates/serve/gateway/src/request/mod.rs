@@ -78,19 +78,17 @@ impl Request {
             )));
         }
         memory.grow(json::tree_bytes(body.len(), values))?;
-        // A schema takes long to compile, and a stored response may be large, however short the request is.
-        let is_heavy = route.generates()
-            && [&b"schema"[..], b"previous_response_id", b"item_reference"]
-                .iter()
-                .any(|word| memchr::memmem::find(&body, word).is_some());
-        let parse = move || {
-            let tree = serde_json::from_slice(&body).map_err(not_json)?;
-            Ok(api::Request::new(route, tree, &model, history)?)
-        };
-        match is_heavy {
-            true => memory.heavy(parse).await,
-            false => memory.process(parse).await,
-        }
+        let tree = memory
+            .process(move || serde_json::from_slice(&body))
+            .await
+            .map_err(not_json)?;
+        let is_slow = api::Request::is_slow_to_read(&tree);
+        let read = move || api::Request::new(route, tree, &model, history);
+        Ok(if is_slow {
+            memory.heavy(read).await?
+        } else {
+            memory.process(read).await?
+        })
     }
 
     /// The body with the remote's own name for the model, and asking for token counts.

@@ -21,15 +21,19 @@ const MAX_VALUES: usize = 4 << 20;
 /// The size from which JSON is parsed on another thread.
 const LARGE_BYTES: usize = 128 << 10;
 
-/// llama-server answers 500 to any exception, and most are about the request. These words mark the others.
-const OWN_FAULTS: [&str; 8] = [
-    "() failed: ",
-    "bad_alloc",
+/// llama-server answers 500 to any exception, and most are about the request. The others begin with these words.
+const OWN_FAULTS: [&str; 12] = [
     "Compute error",
     "Context size has been exceeded",
-    "failed to get ",
+    "decode() failed",
+    "failed to get",
+    "got exception: std::bad_alloc",
     "Invalid diff",
     "Invalid input batch",
+    "post_decode() failed",
+    "pre_decode() failed",
+    "std::bad_alloc",
+    "The model produced output that does not match the expected",
     "unknown error",
 ];
 
@@ -122,21 +126,23 @@ pub fn failure(name: &str, status: StatusCode, body: &[u8], ctx: usize) -> Failu
     let count = ["input (", "request ("]
         .iter()
         .find_map(|start| message.strip_prefix(start));
-    if let Some(tokens) = count.and_then(|rest| rest.split_once(" tokens)")?.0.parse().ok()) {
-        return Failure::too_long(tokens, true, ctx);
+    if let Some(tokens) = count.and_then(|rest| rest.split_once(" tokens)")?.0.parse::<u32>().ok())
+    {
+        return Failure::too_long(tokens as usize, true, ctx);
     }
-    let is_refusal = match status.as_u16() {
-        400 | 413 | 501 => true,
-        500 => !OWN_FAULTS.iter().any(|mark| message.contains(mark)),
-        _ => false,
+    let fault = match status.as_u16() {
+        400 | 413 | 501 => None,
+        500 => OWN_FAULTS
+            .into_iter()
+            .find(|start| message.starts_with(start)),
+        _ => Some(status.as_str()),
     };
-    if !is_refusal {
-        // It may be another request that has caused this, and is quoted.
-        let cause = Cause {
-            summary: "llama-server could not finish the answer".into(),
-            full: message,
-        };
-        return Failure::vm(name, cause);
+    if let Some(start) = fault {
+        // The rest may quote an answer, and that may be another client's.
+        return Failure::vm(
+            name,
+            Cause::public(format!("llama-server says \"{start} …\"")),
+        );
     }
     // The lines before it show the place in the template.
     let message = match message.rsplit_once("Jinja Exception: ") {
@@ -165,12 +171,11 @@ mod tests {
             Some((600, 512))
         );
 
-        let refusal = of(500, "Failed to parse messages: my secret");
+        let refusal = of(500, "Failed to parse messages: my secret unknown error");
         assert!(refusal.status == 400 && refusal.message.contains("secret"));
         assert!(!refusal.for_ledger().contains("secret"));
 
         let fault = of(500, "post_decode() failed: their secret");
-        assert!(fault.status == 502 && !fault.message.contains("secret"));
-        assert!(fault.for_admin().message.contains("secret"));
+        assert!(fault.status == 502 && !format!("{fault:?}").contains("secret"));
     }
 }

@@ -5,10 +5,11 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use api::{Chat, Completions, Endpoint, Event, Misfit, Options, Passes, Tokens, Writer};
+use api::{Chat, Completions, Endpoint, Event, Options, Passes, Tokens, Writer};
 use fleet::ActiveRequest;
 use futures_util::StreamExt;
 use ledger::Outcome;
+use serde_json::Value;
 
 use super::engine::{self, EventStream, Fault};
 use super::piece::Piece;
@@ -28,8 +29,7 @@ struct Choice<'a> {
     filter: Filter<'a>,
 }
 
-type Filter<'a> =
-    &'a mut (dyn FnMut(Event, &mut Vec<Event>) -> Result<ControlFlow<()>, Misfit> + Send);
+type Filter<'a> = &'a mut (dyn FnMut(Event, &mut Vec<Event>) -> ControlFlow<()> + Send);
 
 /// The tokens of a request: those of its earlier pieces, and those of the one that runs.
 struct Tally {
@@ -44,6 +44,7 @@ impl Session<'_> {
         writer: Box<dyn Writer>,
     ) -> Result<AnswerEnd, Interrupt> {
         self.exchange.writer = Some(writer);
+        self.exchange.memory.grow(chat.stored_bytes)?;
         self.check_biases(&chat.options).await?;
         let mut chat = Arc::new(self.fit(chat).await?);
         for index in 0..chat.options.choices {
@@ -83,6 +84,13 @@ impl Session<'_> {
             )
             .await?;
         }
+        if let Some(text) = passes.into_formatted() {
+            let chat = Arc::clone(chat);
+            self.exchange
+                .memory
+                .heavy(move || chat.validate(&text))
+                .await?;
+        }
         Ok(())
     }
 
@@ -94,6 +102,9 @@ impl Session<'_> {
         self.exchange.writer = Some(writer);
         self.check_biases(&completions.options).await?;
         let (completions, path) = (Arc::new(completions), self.exchange.route.path());
+        if completions.prompts.len() > 1 {
+            self.check_prompts(&completions).await?;
+        }
         let choices = completions.options.choices;
         for index in 0..completions.prompts.len() * choices {
             let (shared, limits) = (Arc::clone(&completions), self.limits.clone());
@@ -106,7 +117,7 @@ impl Session<'_> {
             let piece = self.exchange.memory.process(prepare).await?;
             let filter = &mut |event, out: &mut Vec<_>| {
                 out.push(event);
-                Ok(ControlFlow::Continue(()))
+                ControlFlow::Continue(())
             };
             let (options, is_first) = (&completions.options, index % choices == 0);
             self.generate(
@@ -121,6 +132,24 @@ impl Session<'_> {
             .await?;
         }
         Ok(self.conclude().await)
+    }
+
+    /// Finds what is plainly wrong with any prompt of a list, before the first is computed and charged.
+    async fn check_prompts(&mut self, completions: &Arc<Completions>) -> Result<(), Interrupt> {
+        let vocabulary = match completions.prompts.iter().any(Value::is_array) {
+            true => Some(self.vocabulary().await?),
+            false => None,
+        };
+        let (completions, limits) = (Arc::clone(completions), self.limits.clone());
+        let check = move || {
+            completions.prompts.iter().try_for_each(|prompt| {
+                vocabulary
+                    .iter()
+                    .try_for_each(|it| it.check_prompt(prompt))?;
+                limits.check_prompt(prompt)
+            })
+        };
+        Ok(self.exchange.memory.process(check).await?)
     }
 
     async fn check_biases(&mut self, options: &Options) -> Result<(), Interrupt> {
@@ -210,7 +239,7 @@ impl Session<'_> {
                 event.text_bytes()
             })?;
             choice.options.trim(&mut event);
-            let flow = (choice.filter)(event, &mut passed)?;
+            let flow = (choice.filter)(event, &mut passed);
             self.send(choice.index, &mut passed).await?;
             if *is_over || flow.is_break() {
                 return Ok(());

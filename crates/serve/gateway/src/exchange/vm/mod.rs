@@ -12,7 +12,7 @@ mod slot;
 
 use api::{Endpoint, Request as Parsed, Tokens};
 use axum::http::{Method, StatusCode};
-use fleet::{ActiveRequest, Cause};
+use fleet::{ActiveRequest, Cause, RequestSize};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use home::Target;
@@ -137,7 +137,11 @@ impl Session<'_> {
 
     /// Runs a piece that generates nothing. That is short, and cannot be stopped, so it runs to its end.
     async fn fetch(&mut self, piece: Piece) -> Result<Value, Interrupt> {
-        let computes = piece.size.computes;
+        let RequestSize {
+            computes,
+            text_bytes,
+            ..
+        } = piece.size;
         let (active, head) = self.admit(piece).await?;
         let answer = self.exchange.reply.outlast(engine::whole(head)).await?;
         let input = answer
@@ -156,7 +160,9 @@ impl Session<'_> {
             let mut total = self.exchange.account.tokens();
             total += tokens;
             self.exchange.account.set_tokens(total);
-            self.finish(active, tokens);
+            // A piece that has failed has no count, and yet must not leave its device time to others.
+            let input = input.unwrap_or(text_bytes as u64 / 4);
+            self.finish(active, Tokens { input, ..tokens });
         }
         let (json, bytes) = answer?;
         // The numbers of a batch are counted apart, and its JSON is soon gone.

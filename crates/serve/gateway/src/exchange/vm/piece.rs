@@ -89,6 +89,13 @@ impl Limits {
         self.piece(path, body, &prompt, false)
     }
 
+    /// Refuses one prompt of a list of completions, if it cannot fit.
+    pub fn check_prompt(&self, value: &Value) -> Result<(), Failure> {
+        let mut prompt = Prompt::default();
+        prompt.add(value);
+        self.check_length(&prompt)
+    }
+
     /// Refuses a prompt that cannot fit, as it has more words than the context has tokens, or too many bytes.
     fn check_length(&self, prompt: &Prompt<'_>) -> Result<(), Failure> {
         let mut least = prompt
