@@ -9,6 +9,12 @@ import pytest
 import ggufs
 from harness import MODEL
 
+TEMPLATES = {
+    "qwen35": "Qwen3.5-4B",
+    "gemma": "google-gemma-2-2b-it",
+    "mistral": "mistralai-Mistral-Nemo-Instruct-2407",
+}
+
 
 def template(name):
     """llama-server's flag for a template in its source. The test model's own has no tools."""
@@ -24,8 +30,10 @@ def agents(new_home, model_file):
     for name in ("embedder", "reranker"):
         home.run("vm", "create", name, "--model", home.path / f"{name}.gguf")
     quick = ("--model", model_file, "--driver", "process")
-    for name, file in [("qwen35", "Qwen3.5-4B"), ("gemma", "google-gemma-2-2b-it")]:
+    for name, file in TEMPLATES.items():
         home.run("vm", "create", name, *quick, "--ctx", "512", "--", *template(file))
-    with home.serve(MODEL, "--parallel", "4", "--", *template("Qwen-Qwen2.5-7B-Instruct")) as server:
+    with home.serve(
+        MODEL, "--parallel", "4", "--", *template("Qwen-Qwen2.5-7B-Instruct")
+    ) as server:
         server.anthropic = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
         yield server

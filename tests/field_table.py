@@ -25,7 +25,13 @@ SCHEMAS = [
     {"anyOf": []},
     {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]},
 ]
-GRAMMARS = ['root ::= "a"', "root ::= root", "root ::= ", "root ::= [^\\x00-\\U0010ffff]", "(" * 999]
+GRAMMARS = [
+    'root ::= "a"',
+    "root ::= root",
+    "root ::= ",
+    "root ::= [^\\x00-\\U0010ffff]",
+    "(" * 999,
+]
 
 
 @functools.cache

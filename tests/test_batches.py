@@ -57,7 +57,9 @@ def test_dimensions_keep_the_first_numbers_at_length_one(agents):
         agents.openai.embeddings.create(model="embedder", input="a", dimensions=1025)
 
 
-@pytest.mark.parametrize("long", ["a " * 511, "a " * 600, "a " * 500_000, [2, *[4] * 600, 3]], ids=len)
+@pytest.mark.parametrize(
+    "long", ["a " * 511, "a " * 600, "a " * 500_000, [2, *[4] * 600, 3]], ids=len
+)
 def test_an_input_past_the_context_is_named_or_cut(agents, long):
     body = {"model": "embedder", "input": ["a", long, "b"]}
     error = agents.http.post(EMBEDDINGS, json=body).json()["error"]
@@ -68,7 +70,9 @@ def test_an_input_past_the_context_is_named_or_cut(agents, long):
 
 
 def test_token_ids_must_be_the_models_own(agents):
-    own = agents.http.post("/tokenize", json={"model": "embedder", "content": "a b", "add_special": True})
+    own = agents.http.post(
+        "/tokenize", json={"model": "embedder", "content": "a b", "add_special": True}
+    )
     assert vectors(agents, input=[own.json()["tokens"]]) == vectors(agents, input="a b")
     # The second could be its ids, but for the special tokens around them.
     for foreign in ([[15339, 1917]], [4, 5]):
@@ -116,7 +120,13 @@ def test_each_choice_of_each_prompt_has_its_index_and_the_usage_is_their_sum(age
 def test_the_choices_of_one_seed_differ_and_come_again(agents):
     def choices():
         answer = agents.openai.chat.completions.create(
-            model=NAME, messages=QUESTION, n=3, seed=7, temperature=5, max_tokens=4, extra_body={"min_p": 0, "top_p": 1}
+            model=NAME,
+            messages=QUESTION,
+            n=3,
+            seed=7,
+            temperature=5,
+            max_tokens=4,
+            extra_body={"min_p": 0, "top_p": 1},
         )
         return [choice.message.content for choice in answer.choices]
 

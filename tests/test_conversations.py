@@ -46,9 +46,7 @@ def ask(server, route, stream, body):
     parsed = [parse(data) for data in events(response) if data != "[DONE]"]
     if route == RESPONSES:
         assert [it.sequence_number for it in parsed] == list(range(len(parsed)))
-        state = ResponseStreamState(
-            input_tools=openai.omit, text_format=openai.omit
-        )
+        state = ResponseStreamState(input_tools=openai.omit, text_format=openai.omit)
         for it in parsed:
             state.handle_event(it)
         done = [it.item for it in parsed if it.type == "response.output_item.done"]
@@ -174,6 +172,20 @@ def test_late_system_and_developer_turns_reach_the_model(agents, model):
     assert [long - short for short, long in zip(tokens(1), tokens(11), strict=True)] == [20] * 3
 
 
+def test_another_models_call_and_a_note_after_its_result_fit_mistrals_template(agents):
+    def tokens(words):
+        use = {"type": "tool_use", "id": "toolu_0123456789", "name": "cook", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": use["id"], "content": "Done."}
+        turns = [
+            *QUESTION,
+            {"role": "assistant", "content": [use]},
+            {"role": "user", "content": [result, {"type": "text", "text": "Hi " * words}]},
+        ]
+        return agents.anthropic.messages.count_tokens(model="mistral", messages=turns).input_tokens
+
+    assert tokens(11) - tokens(1) == 10
+
+
 def test_a_templates_own_refusal_is_a_400_in_its_words(agents):
     with pytest.raises(openai.BadRequestError, match="chat template refuses.*No user query"):
         agents.openai.chat.completions.create(
@@ -192,7 +204,9 @@ def test_a_message_is_read_without_its_nulls_and_a_fault_is_named(agents):
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_api_says_why_an_answer_has_ended(agents, stream):
     story = [{"role": "user", "content": "Tell a long story."}]
-    cut = ask(agents, RESPONSES, stream, {"input": story, "max_tokens": None, "max_output_tokens": 4})
+    cut = ask(
+        agents, RESPONSES, stream, {"input": story, "max_tokens": None, "max_output_tokens": 4}
+    )
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert (cut.output[0].status, cut.usage.output_tokens) == ("incomplete", 4)
     ends = {"messages": QUESTION, "input": QUESTION, "grammar": 'root ::= "It is Paris."'}
@@ -309,7 +323,9 @@ def test_log_probabilities_have_the_documented_shapes(agents, max_tokens):
         assert {len(it.top_logprobs) for it in tokens} == {top or 0}
 
     body |= {"prompt": "1, 2, 3, 4, 5,", "stop": "7", "logprobs": 3}
-    (choice,) = Completion.model_validate(agents.http.post("/v1/completions", json=body).json()).choices
+    (choice,) = Completion.model_validate(
+        agents.http.post("/v1/completions", json=body).json()
+    ).choices
     assert choice.logprobs.tokens[:3] == [" ", "6", ","]
     assert choice.logprobs.text_offset[:3] == [0, 1, 2]
     assert choice.logprobs.top_logprobs[1]["6"] == choice.logprobs.token_logprobs[1]
@@ -320,7 +336,9 @@ def test_log_probabilities_have_the_documented_shapes(agents, max_tokens):
 
 def test_a_bias_on_another_tokenizers_id_is_refused(agents):
     with pytest.raises(openai.BadRequestError, match="logit_bias has a token id"):
-        agents.openai.chat.completions.create(model=NAME, messages=QUESTION, logit_bias={"99999": 5})
+        agents.openai.chat.completions.create(
+            model=NAME, messages=QUESTION, logit_bias={"99999": 5}
+        )
 
 
 def test_names_and_paths_are_taken_as_clients_write_them(agents):

@@ -89,7 +89,9 @@ def test_every_option_of_the_engine_has_a_row():
 
 def test_the_manual_has_the_table(home):
     page = home.run("internal", "fields").stdout
-    assert (ROOT / "docs/fields.md").read_text() == page, "nearmetal internal fields > docs/fields.md"
+    assert (ROOT / "docs/fields.md").read_text() == page, (
+        "nearmetal internal fields > docs/fields.md"
+    )
 
 
 def ask(server, route, **changes):

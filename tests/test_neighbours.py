@@ -84,7 +84,9 @@ def test_a_stored_response_is_only_for_its_key(shared):
     stored = server.http.post("/v1/responses", json=body, headers=keys["a"]).json()
     reference = {"type": "item_reference", "id": stored["output"][0]["id"]}
     for more in [{"previous_response_id": stored["id"]}, {"input": [reference, *QUESTION]}]:
-        answers = [server.http.post("/v1/responses", json=body | more, headers=keys[it]) for it in "ab"]
+        answers = [
+            server.http.post("/v1/responses", json=body | more, headers=keys[it]) for it in "ab"
+        ]
         assert [answer.status_code for answer in answers] == [200, 400]
 
 
@@ -118,7 +120,9 @@ def test_a_crash_is_explained_only_to_an_admin_and_each_is_charged_what_ran(shar
 
     def send(key, stream):
         headers = keys[key] | tagged(f"crash {key} {stream}")
-        return server.http.post("/v1/completions", json=ENDLESS | {"stream": stream}, headers=headers)
+        return server.http.post(
+            "/v1/completions", json=ENDLESS | {"stream": stream}, headers=headers
+        )
 
     def graphs():
         return server.status()["device"]["graphs_run"]
@@ -135,10 +139,18 @@ def test_a_crash_is_explained_only_to_an_admin_and_each_is_charged_what_ran(shar
         whole, streamed, admins = (answer.result().text for answer in answers)
     assert "SIGKILL" in admins
     for text in (whole, streamed):
-        assert ("its VM has ended" in text, "SIGKILL" in text, "secret" in text) == (True, False, False)
+        assert ("its VM has ended" in text, "SIGKILL" in text, "secret" in text) == (
+            True,
+            False,
+            False,
+        )
     for stream in (False, True):
         row = record(server.home, f"crash b {stream}")
-        assert (row["outcome"], row["input_tokens"], "SIGKILL" in row["cause"]) == ("failed", 9, True)
+        assert (row["outcome"], row["input_tokens"], "SIGKILL" in row["cause"]) == (
+            "failed",
+            9,
+            True,
+        )
         assert 0 < row["output_tokens"] < ran + 50
 
 

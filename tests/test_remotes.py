@@ -180,7 +180,9 @@ async def test_eval_and_the_tools_adapt_to_a_remote_that_refuses_their_settings(
 
     with home.serve("picky") as server:
         async with over_http(server) as client:
-            assert (await client.call_tool("generate", {"prompt": "Hi"})).content[0].text == "0 1 2 "
+            assert (await client.call_tool("generate", {"prompt": "Hi"})).content[
+                0
+            ].text == "0 1 2 "
             # A temperature that the caller has chosen is not given up in silence.
             warm = await client.call_tool("generate", {"prompt": "Hi", "temperature": 1})
             assert (warm.is_error, "temperature" in warm.content[0].text) == (True, True)

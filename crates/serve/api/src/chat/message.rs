@@ -106,6 +106,24 @@ impl Message {
         message
     }
 
+    /// Replaces each id of a call with nine digits that follow from it, unless it is nine letters and digits.
+    pub(super) fn shorten_call_ids(&mut self) {
+        let result = self.rest.get_mut("tool_call_id").and_then(|id| match id {
+            Value::String(id) => Some(id),
+            _ => None,
+        });
+        for id in self
+            .tool_calls
+            .iter_mut()
+            .map(|call| &mut call.id)
+            .chain(result)
+        {
+            if id.len() != 9 || !id.bytes().all(|it| it.is_ascii_alphanumeric()) {
+                *id = format!("{:09x}", crc32fast::hash(id.as_bytes()));
+            }
+        }
+    }
+
     /// Makes one turn of this and the `next`.
     pub(super) fn merge(&mut self, next: Self) {
         self.content.append(next.content);

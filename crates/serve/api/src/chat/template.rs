@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::message::push;
+use super::message::{ToolCall, push};
 use super::{Chat, Message, Role, ToolMode};
 use crate::Invalid;
 
@@ -17,6 +17,9 @@ pub struct Template {
     takes_late_system: bool,
     /// Whether the user and the assistant need not take turns.
     takes_repeated_roles: bool,
+    /// Whether the id of a call need not be nine letters and digits, as Mistral's must.
+    takes_any_call_id: bool,
+    takes_user_after_tool: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -27,41 +30,56 @@ struct Capabilities {
     reasoning_effort_rejected: Vec<String>,
 }
 
-const LATE_SYSTEM: [(Role, &str); 6] = [
-    (Role::System, "Aardvark"),
-    (Role::User, "Badger"),
-    (Role::Assistant, "Cheetah"),
-    (Role::System, "Dingo"),
-    (Role::User, "Echidna"),
-    (Role::System, "Ferret"),
-];
-const REPEATED_ROLES: [(Role, &str); 3] = [
-    (Role::Assistant, "Aardvark"),
-    (Role::User, "Badger"),
-    (Role::User, "Cheetah"),
-];
+/// Conversations that show what a template can render, in the order of the fields above. Each turn is the
+/// initial of its role, and its text is its number. `c` is a call, and `C` one with a long id.
+const PROBES: [&str; 4] = ["suasus", "auu", "uCt", "uctu"];
 
 impl Template {
     /// The bodies for `/apply-template` that show what a template can render.
-    pub fn probes() -> [Value; 2] {
-        [&LATE_SYSTEM[..], &REPEATED_ROLES].map(|turns| {
-            json!({"messages": Vec::from_iter(turns.iter().map(|&(role, text)| Message::new(role, text)))})
+    pub fn probes() -> [Value; PROBES.len()] {
+        PROBES.map(|turns| {
+            let id = if turns.contains('C') {
+                "call_0123456789"
+            } else {
+                "012345678"
+            };
+            let turn = |(number, initial)| {
+                let mut message = Message::new(role_of(initial), &probe_text(number));
+                match initial {
+                    'c' | 'C' => {
+                        message
+                            .tool_calls
+                            .push(ToolCall::new(id.into(), "f".into(), "{}".into()))
+                    }
+                    't' => message = Message::tool_result(id.into(), message.content),
+                    _ => {}
+                }
+                message
+            };
+            json!({"messages": Vec::from_iter(turns.char_indices().map(turn))})
         })
     }
 
     /// Takes llama-server's `/props`, and its answer to each [probe](Self::probes), or null if it has refused.
-    pub fn new(props: &Value, [late_system, repeated_roles]: [Value; 2]) -> Option<Self> {
-        let shows_in_order = |answer: Value, turns: &[(Role, &str)]| {
-            let mut texts = turns.iter().map(|(_, text)| text);
-            let prompt = answer["prompt"].as_str().unwrap_or_default();
-            texts
-                .try_fold(prompt, |rest, text| Some(rest.split_once(text)?.1))
-                .is_some()
-        };
+    pub fn new(props: &Value, answers: &[Value; PROBES.len()]) -> Option<Self> {
+        let [late_system, repeated_roles, any_call_id, user_after_tool] =
+            std::array::from_fn(|probe| {
+                // Many templates leave out the text that comes with a call.
+                let turns = PROBES[probe]
+                    .char_indices()
+                    .filter(|(_, initial)| !matches!(initial, 'c' | 'C'));
+                let prompt = answers[probe]["prompt"].as_str().unwrap_or_default();
+                let mut texts = turns.map(|(number, _)| probe_text(number));
+                texts
+                    .try_fold(prompt, |rest, text| Some(rest.split_once(&text)?.1))
+                    .is_some()
+            });
         Some(Self {
             capabilities: Capabilities::deserialize(&props["chat_template_caps"]).ok()?,
-            takes_late_system: shows_in_order(late_system, &LATE_SYSTEM),
-            takes_repeated_roles: shows_in_order(repeated_roles, &REPEATED_ROLES),
+            takes_late_system: late_system,
+            takes_repeated_roles: repeated_roles,
+            takes_any_call_id: any_call_id,
+            takes_user_after_tool: user_after_tool,
         })
     }
 
@@ -84,6 +102,16 @@ impl Template {
                 } else {
                     Role::User
                 };
+            }
+            if !self.takes_any_call_id {
+                message.shorten_call_ids();
+            }
+            if let Some(result) = fitted.last_mut().filter(|last| last.role == Role::Tool)
+                && message.role == Role::User
+                && !self.takes_user_after_tool
+            {
+                result.merge(message);
+                continue;
             }
             if is_opening && message.role == Role::Assistant && !self.takes_repeated_roles {
                 fitted.push(Message::new(Role::User, ""));
@@ -150,6 +178,20 @@ impl Template {
     }
 }
 
+fn role_of(initial: char) -> Role {
+    match initial {
+        's' => Role::System,
+        'd' => Role::Developer,
+        'u' => Role::User,
+        't' => Role::Tool,
+        _ => Role::Assistant,
+    }
+}
+
+fn probe_text(turn: usize) -> String {
+    format!("Probe{turn}")
+}
+
 impl Chat {
     /// Whether every template renders this chat as it is: a system prompt at most, and then turn by turn.
     pub fn fits_any_template(&self) -> bool {
@@ -169,19 +211,7 @@ mod tests {
 
     /// Fits turns that are written as a role's initial and the text, such as `s:a u:b`.
     fn fit(turns: &str, takes_late_system: bool, takes_repeated_roles: bool) -> String {
-        let roles = [
-            ("s", Role::System),
-            ("d", Role::Developer),
-            ("u", Role::User),
-            ("a", Role::Assistant),
-            ("t", Role::Tool),
-        ];
-        let message = |turn: &str| {
-            Message::new(
-                roles.iter().find(|it| turn.starts_with(it.0)).unwrap().1,
-                &turn[2..],
-            )
-        };
+        let message = |turn: &str| Message::new(role_of(turn.as_bytes()[0].into()), &turn[2..]);
         let mut chat = Chat::new(
             turns.split(' ').map(message).collect(),
             Vec::new(),
@@ -198,15 +228,14 @@ mod tests {
             capabilities,
             takes_late_system,
             takes_repeated_roles,
+            takes_any_call_id: true,
+            takes_user_after_tool: takes_repeated_roles,
         }
         .fit(&mut chat)
         .unwrap();
         let turn = |it: &Message| {
             let text = json!(it.content).as_str().unwrap().replace("\n\n", "+");
-            format!(
-                "{}:{text}",
-                roles.iter().find(|role| role.1 == it.role).unwrap().0
-            )
+            format!("{:.1}:{text}", format!("{:?}", it.role).to_lowercase())
         };
         Vec::from_iter(chat.messages.iter().map(turn)).join(" ")
     }
@@ -220,6 +249,7 @@ mod tests {
 
     #[test]
     fn a_strict_template_gets_turn_by_turn() {
+        assert_eq!(fit("u:1 a:2 t:3 s:4 u:5", false, false), "u:1 a:2 t:3+4+5");
         assert_eq!(
             fit("s:1 a:2 u:3 u:4 a:5 a:6 u:7", false, false),
             "s:1 u: a:2 u:3+4 a:5+6 u:7"

@@ -62,7 +62,7 @@ impl Session<'_> {
                 answer => *probe = answer?,
             }
         }
-        let template = Template::new(&props, probes).ok_or_else(|| self.nonsense())?;
+        let template = Template::new(&props, &probes).ok_or_else(|| self.nonsense())?;
         Ok(description.template.get_or_init(|| template).clone())
     }
 
