@@ -23,7 +23,7 @@ def template(name):
 
 @pytest.fixture(scope="session")
 def agents(new_home, model_file):
-    """The test model with Qwen 2.5's template, `embedder`, `reranker`, and VMs with other templates."""
+    """The test model with Qwen 2.5's template, `embedder`, `reranker`, and the `TEMPLATES`."""
     home = new_home()
     ggufs.write_bert(home.path / "embedder.gguf", context=512, width=1024)
     ggufs.write_bert(home.path / "reranker.gguf", context=64, pooling=None, classifier=True)

@@ -1,4 +1,4 @@
-"""Lists of prompts and inputs: they are answered whole, counted exactly, and stop when their sender leaves."""
+"""Lists of prompts and inputs: answered whole, counted exactly, and stopped by a hang-up."""
 
 import base64
 import contextlib

@@ -64,7 +64,7 @@ def ask(server, route, stream, body):
 
 
 def with_tools(route, choice):
-    """A question that gives the model no reason to call a tool. `choice` is a name, or required, or auto."""
+    """A question that gives no reason to call a tool. `choice` is a name, required or auto."""
     is_named = choice in TOOLS
     if route == MESSAGES:
         tools = [{"name": name, "input_schema": schema} for name, schema in TOOLS.items()]
@@ -279,8 +279,8 @@ def test_a_response_is_continued_as_if_it_had_been_sent_again(agents):
         assert again.output_text == resent.output_text
         assert again.usage.input_tokens == resent.usage.input_tokens
 
+    unstored = respond(input="Hi", store=False).id
     with pytest.raises(openai.BadRequestError, match="previous_response_id is not stored"):
-        unstored = respond(input="Hi", store=False).id
         agents.openai.responses.create(model=NAME, input="Hi", previous_response_id=unstored)
     files = [file for file in agents.home.path.glob("ledger.*") if file.is_file()]
     assert all(b"Italy" not in file.read_bytes() for file in files)

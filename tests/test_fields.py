@@ -1,4 +1,4 @@
-"""The table of request fields: against the SDKs' types, the engine's source, the manual and a real VM."""
+"""The table of request fields, against the SDKs' types, the engine, the manual and a real VM."""
 
 import os
 import random

@@ -58,5 +58,6 @@ async def test_no_level_logs_a_prompt(home, capfd):
         os.kill(server.status()["pids"][-1], signal.SIGKILL)
         wait_until(lambda: "started again" in server.log.read_text(), "the restart")
         log = server.log.read_text() + server.logs()
-    assert "DEBUG fleet::" in log and " 400 refused " in log
+    assert "DEBUG fleet::" in log
+    assert " 400 refused " in log
     assert SECRET not in log + capfd.readouterr().err

@@ -1,4 +1,4 @@
-"""One client cannot stall, kill or read another, and a gateway that ends tells each what became of it."""
+"""One client cannot stall, kill or read another, and each is told when the gateway ends."""
 
 import contextlib
 import json
