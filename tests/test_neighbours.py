@@ -61,6 +61,14 @@ def test_a_request_has_one_id_in_its_answer_the_log_and_the_ledger(agents):
     assert re.search(f' 200 ok /v1/responses id="{made}" .* output=3 ', agents.log.read_text())
 
     assert agents.anthropic.messages.create(model=NAME, messages=QUESTION, max_tokens=1)._request_id
+    generate = {"name": "generate", "arguments": {"prompt": "Hi", "max_tokens": 1}}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": generate}
+    tool = agents.http.post(
+        "/mcp", json=call, headers={"Accept": "application/json, text/event-stream"}
+    )
+    (row,) = agents.home.json("requests", tool.headers["X-Request-Id"])
+    assert row["tag"] == "mcp:generate"
+
     for path in ("/health", "/nowhere"):
         answer = agents.http.get(path, headers={"X-Request-Id": "my own"})
         assert answer.headers["X-Request-Id"] == "my own"

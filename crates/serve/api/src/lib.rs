@@ -43,3 +43,6 @@ pub use options::Options;
 pub use request::Request;
 pub use schema::{Misfit, Schema};
 pub use vocabulary::Vocabulary;
+
+/// The header with a request's id.
+pub const REQUEST_ID: &str = "x-request-id";

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
-use axum::http::{Method, Request, Response};
+use axum::http::{HeaderValue, Method, Request, Response};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
@@ -48,6 +48,8 @@ pub struct GatewayHandle {
     /// The caller's key. A `Caller` cannot cross a socket, so there the gateway is sent the key itself.
     pub secret: Option<Arc<str>>,
     pub tag: String,
+    /// The id of the HTTP request that has the call, if there is one.
+    pub request_id: Option<HeaderValue>,
 }
 
 impl GatewayHandle {
@@ -68,6 +70,9 @@ impl GatewayHandle {
             .header(TAG, self.tag.replace(char::is_control, " ").into_bytes());
         if let Some(secret) = &self.secret {
             request = request.header(AUTHORIZATION, format!("Bearer {secret}"));
+        }
+        if let Some(id) = &self.request_id {
+            request = request.header(api::REQUEST_ID, id);
         }
         let request = request.body(body).map_err(|cause| cause.to_string())?;
         let answer = (self.transport.0)(request).await;

@@ -78,7 +78,7 @@ impl Server {
                 "{tool} takes an admin key; `nearmetal key add NAME --admin` makes one"
             ));
         }
-        let tag = http(context).and_then(|request| request.headers.get(TAG));
+        let header = |name| http(context)?.headers.get(name);
         Ok(GatewayHandle {
             transport: self.transport.clone(),
             caller,
@@ -86,7 +86,8 @@ impl Server {
                 Auth::Key { secret, .. } => Some(Arc::clone(secret)),
                 _ => None,
             },
-            tag: tag.map_or_else(
+            request_id: header(api::REQUEST_ID).cloned(),
+            tag: header(TAG).map_or_else(
                 || format!("mcp:{tool}"),
                 |tag| String::from_utf8_lossy(tag.as_bytes()).into(),
             ),

@@ -13,7 +13,7 @@ use terminal::{one_line, printable};
 
 use super::clock::{Clock, Phase};
 use crate::failure::Failure;
-use crate::gate::request_id::RequestId;
+use crate::gate::request_id;
 use crate::state::GatewayState;
 
 /// nginx's status for a client that has left.
@@ -38,13 +38,7 @@ impl Account {
         request: &Request,
     ) -> Self {
         let mut record = Record::new(SystemTime::now());
-        // A request of an MCP tool's has not passed the gate.
-        let id = request
-            .extensions()
-            .get()
-            .cloned()
-            .unwrap_or_else(RequestId::new);
-        record.id = (*id.0).into();
+        record.id = request_id::of(request.headers());
         record.client = caller.name().into();
         record.route = route.path().into();
         record.tag = request
