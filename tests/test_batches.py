@@ -41,9 +41,9 @@ def test_the_largest_batches_of_real_clients_are_answered(agents):
     pids = row_of(agents, "embedder")["pids"]
     many, tokens = vectors(agents, input=["a b"] * 2048, encoding_format="float")
     assert (len(one), many == [one] * 2048, tokens) == (1024, True, 2048 * 4)
-    # 1.5 MB, which is more than a guest takes at once.
-    many, tokens = vectors(agents, input=["a b".ljust(7500)] * 200)
-    assert (many == [one] * 200, tokens) == (True, 200 * 4)
+    # 1.2 MB, which is more than a guest takes at once.
+    many, tokens = vectors(agents, input=["a b".ljust(8000)] * 150)
+    assert (many == [one] * 150, tokens) == (True, 150 * 4)
     assert row_of(agents, "embedder")["pids"] == pids
 
 

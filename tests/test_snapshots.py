@@ -83,12 +83,17 @@ def test_a_restored_vm_and_its_clones_go_on_where_it_was(home, expected):
 
 
 def test_a_snapshot_lets_requests_finish_and_queues_new_ones(home):
+    def held_request():
+        request = pool.submit(server.greedy, "Hi", 2)
+        # The snapshot has a place in the queue too.
+        wait_until(lambda: request.done() or server.status()["queued"] == 2, "an answer or a wait")
+        return None if request.done() else request
+
     home.run("vm", "set", "a", "--parallel", "2", "--ctx", "2k")
     with home.serve("a") as server, ThreadPoolExecutor() as pool:
         with server.endless("a") as lines:
             snapshot = pool.submit(home.run, "vm", "snapshot", "a", "late")
-            wait_until(lambda: list(home.path.glob("vms/a/snapshots/.draft-*")), "it to begin")
-            queued = pool.submit(server.greedy, "Hi", 2)
+            queued = wait_until(held_request, "the snapshot to hold requests back")
             assert all("error" not in next(lines) for _ in range(60))
             assert (snapshot.done(), queued.done()) == (False, False), "a slot is free for it"
         assert "with its memory" in snapshot.result().stderr
