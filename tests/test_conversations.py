@@ -196,9 +196,10 @@ def test_a_templates_own_refusal_is_a_400_in_its_words(agents):
 def test_a_message_is_read_without_its_nulls_and_a_fault_is_named(agents):
     turn = {"role": "assistant", "content": "Hi.", "name": None, "reasoning_content": None}
     ask(agents, CHAT, False, {"messages": [*QUESTION, turn | {"tool_calls": None}, *QUESTION]})
-    with pytest.raises(openai.BadRequestError) as refusal:
-        agents.openai.chat.completions.create(model=NAME, messages=[*QUESTION, {"content": "Hi"}])
-    assert refusal.value.param == "messages[1].role"
+    for turn, field in [({"content": "Hi"}, "role"), ({"role": "user", "text": "Hi"}, "content")]:
+        with pytest.raises(openai.BadRequestError) as refusal:
+            agents.openai.chat.completions.create(model=NAME, messages=[*QUESTION, turn])
+        assert refusal.value.param == f"messages[1].{field}"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -38,7 +38,7 @@ def nested(depth, schema):
         ({"json_schema": {"anyOf": [{"type": "string"}] * 101}}, "over 1000 alternatives"),
         ({"grammar": "root ::= " + "[a-z]{0,1999}" * 3000}, "past 250000 repetitions"),
         ({"samplers": ["infill"]}, "samplers cannot have infill"),
-        ({"messages": [{"role": "user"}] * 9999}, "context size"),
+        ({"messages": [{"role": "user", "content": ""}] * 9999}, "context size"),
         ({"json_schema": nested(70, {})}, "over 64 levels"),
         ({"unknown": [0] * 2**20}, "over 1048576 JSON values"),
     ],

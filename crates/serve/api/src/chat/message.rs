@@ -22,7 +22,7 @@ impl Role {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub(super) role: Role,
-    #[serde(default)]
+    #[serde(default = "Content::absent")]
     pub(super) content: Content,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub(super) reasoning_content: String,
@@ -143,6 +143,11 @@ pub(super) fn push(messages: &mut Vec<Message>, message: Message, joins: bool) {
 }
 
 impl Content {
+    /// What a message without content is read as. It differs from empty text.
+    pub fn absent() -> Self {
+        Self::Parts(Vec::new())
+    }
+
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Text(text) => text.is_empty(),

@@ -55,6 +55,15 @@ pub fn read(mut body: Body) -> Result<Chat, Invalid> {
         return Err(Invalid::new("messages", "must not be empty"));
     }
     for (index, message) in body.messages.iter_mut().enumerate() {
+        if message.content == Content::absent() {
+            if !matches!(message.role, Role::Assistant | Role::Tool) {
+                return Err(Invalid::new(
+                    format!("messages[{index}].content"),
+                    "is required",
+                ));
+            }
+            message.content = Content::default();
+        }
         if let Some(Value::String(refusal)) = message.rest.remove("refusal") {
             message.content.append(Content::Text(refusal));
         }

@@ -68,7 +68,8 @@ const TOOL_CALL: Kind = Tagged(&[variant(
 const MESSAGE: Kind = Kind::Object(
     fields(&[
         required("role", Word("system developer user assistant tool")),
-        honoured("content", Either(&[TEXT, PARTS])),
+        honoured("content", Either(&[TEXT, PARTS]))
+            .note("only the assistant and a tool may leave it out"),
         honoured("name tool_call_id", NAME),
         honoured("reasoning_content refusal", TEXT),
         honoured("tool_calls", List(&TOOL_CALL, MAX_TOOLS)),
