@@ -16,9 +16,9 @@ use crate::failure::Failure;
 
 const MAX_REQUESTS: usize = 1024;
 const MAX_BYTES: usize = 256 << 20;
-/// The limit on all clients together. Each has [`SURE_BYTES`] even past it.
+/// The limit on all clients together. Each has [`GUARANTEED_BYTES`] even past it.
 const MAX_TOTAL_BYTES: usize = 1 << 30;
-const SURE_BYTES: usize = 8 << 20;
+const GUARANTEED_BYTES: usize = 8 << 20;
 const GRAMMAR_BAN: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
@@ -117,6 +117,10 @@ impl Quota {
 }
 
 impl Memory {
+    pub fn quota(&self) -> &Quota {
+        &self.quota
+    }
+
     pub fn grow(&mut self, bytes: usize) -> Result<(), Failure> {
         let Quota {
             bytes: own,
@@ -138,7 +142,7 @@ impl Memory {
         if own_after > MAX_BYTES {
             return Err(busy("this key's requests", MAX_BYTES));
         }
-        if own_after > SURE_BYTES && total_after > MAX_TOTAL_BYTES {
+        if own_after > GUARANTEED_BYTES && total_after > MAX_TOTAL_BYTES {
             return Err(busy("requests", MAX_TOTAL_BYTES));
         }
         own.fetch_add(bytes, Relaxed);
@@ -152,16 +156,22 @@ impl Memory {
     }
 
     /// Does `work` on what this counts: on this thread if that is quicker than waking another, and otherwise
-    /// as [`heavy`](Self::heavy) work.
-    pub async fn process<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+    /// on [another](Self::blocking).
+    pub async fn blocking_if_large<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
         match self.bytes <= 256 << 10 {
             true => work(),
-            false => self.heavy(work).await,
+            false => self.blocking(work).await,
         }
     }
 
     /// Does `work` on another thread, after the client's earlier work.
-    pub async fn heavy<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
         let turn = Arc::clone(&self.quota.thread).acquire_owned().await;
         vmm::blocking(move || (work(), turn).0).await
     }
@@ -195,7 +205,8 @@ mod tests {
         assert!(greedy.memory().grow(MAX_BYTES).is_ok());
         quotas.total_bytes.store(MAX_TOTAL_BYTES, Relaxed);
         assert!(
-            other.memory().grow(SURE_BYTES).is_ok() && other.memory().grow(SURE_BYTES + 1).is_err()
+            other.memory().grow(GUARANTEED_BYTES).is_ok()
+                && other.memory().grow(GUARANTEED_BYTES + 1).is_err()
         );
     }
 }

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 /// The time that interrupted requests have to record their usage, and to send their errors.
-const LAST_WORDS: Duration = Duration::from_secs(5);
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Stage {
@@ -44,7 +44,7 @@ impl Shutdown {
             _ = deadline => {}
         }
         self.0.send_replace(Stage::Interrupting);
-        drop(timeout(LAST_WORDS, self.0.closed()).await);
+        drop(timeout(INTERRUPT_TIMEOUT, self.0.closed()).await);
     }
 }
 

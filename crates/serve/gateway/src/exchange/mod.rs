@@ -39,6 +39,13 @@ enum Interrupt {
     Failed(Failure),
 }
 
+impl Interrupt {
+    /// Whether the input is longer than the context.
+    fn is_too_long(&self) -> bool {
+        matches!(self, Self::Failed(failure) if failure.details.overflow.is_some())
+    }
+}
+
 impl<T: Into<Failure>> From<T> for Interrupt {
     fn from(failure: T) -> Self {
         Self::Failed(failure.into())

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use api::{Dialect, Writer};
 use axum::body::Body;
-use axum::http::HeaderValue;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::http::{HeaderMap, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use percent_encoding::{CONTROLS, utf8_percent_encode};
@@ -19,7 +19,7 @@ use crate::failure::Failure;
 use crate::shutdown::InFlight;
 use crate::text::escape_controls;
 
-pub const EVENT_STREAM: &str = "text/event-stream";
+const EVENT_STREAM: &str = "text/event-stream";
 
 /// The silence after which a stream gets a comment. Proxies and clients give up on a silent connection,
 /// nginx after 60 s. If the response has to begin for the comment, any later error is an event.
@@ -27,7 +27,14 @@ const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(20);
 const COMMENT: &[u8] = b": waiting\n\n";
 /// The time for which a client may hold its stream up, in all. It has a slot that others may want.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
-const TURN: Duration = Duration::from_millis(10);
+/// The part of each wait that is put down to our own runtime, and not to the client.
+const SCHEDULING_DELAY: Duration = Duration::from_millis(10);
+
+/// Whether the headers are those of a stream of server-sent events.
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    let kind = headers.get(CONTENT_TYPE);
+    kind.is_some_and(|kind| kind.as_bytes().starts_with(EVENT_STREAM.as_bytes()))
+}
 
 enum Chunk {
     More(Bytes),
@@ -46,7 +53,7 @@ pub struct Reply {
     destination: Option<HeaderValue>,
     in_flight: InFlight,
     /// What is left of [`WRITE_TIMEOUT`].
-    patience: Duration,
+    write_time_left: Duration,
     /// The keep-alive timer. It is reset only when it fires, so that a token costs no work on the timer.
     timer: Pin<Box<Sleep>>,
     last_sent: Instant,
@@ -67,7 +74,7 @@ impl Reply {
             streams,
             destination: None,
             in_flight,
-            patience: WRITE_TIMEOUT,
+            write_time_left: WRITE_TIMEOUT,
             timer: Box::pin(sleep(KEEP_ALIVE_INTERVAL)),
             last_sent: Instant::now(),
         };
@@ -92,7 +99,7 @@ impl Reply {
     }
 
     /// Waits for `work` even if the client leaves, unless the gateway ends first.
-    pub(super) async fn outlast<T>(
+    pub(super) async fn wait_ignoring_client<T>(
         &mut self,
         work: impl Future<Output = T>,
     ) -> Result<T, Interrupt> {
@@ -150,13 +157,12 @@ impl Reply {
             let start = Instant::now();
             tokio::select! {
                 biased;
-                sent = channel.send_timeout(Chunk::More(events), self.patience) => sent.map_err(|_| Interrupt::ClientLeft)?,
+                sent = channel.send_timeout(Chunk::More(events), self.write_time_left) => sent.map_err(|_| Interrupt::ClientLeft)?,
                 () = self.in_flight.interrupted() => return Err(Failure::shutting_down().into()),
             }
-            // A shorter wait is for the runtime's own turn.
-            self.patience = self
-                .patience
-                .saturating_sub(start.elapsed().saturating_sub(TURN));
+            self.write_time_left = self
+                .write_time_left
+                .saturating_sub(start.elapsed().saturating_sub(SCHEDULING_DELAY));
             self.last_sent = Instant::now();
         }
         Ok(())

@@ -35,7 +35,7 @@ pub async fn read(request: Request, memory: &mut Memory) -> Result<Bytes, Failur
     }
     let mut bytes = receive(body, memory).await?;
     if let Some(encoding) = ContentEncoding::of(&head.headers)? {
-        bytes = memory.heavy(move || encoding.decode(&bytes)).await?;
+        bytes = memory.blocking(move || encoding.decode(&bytes)).await?;
         memory.grow(bytes.len())?;
     }
     let bytes = Bytes::from(bytes);

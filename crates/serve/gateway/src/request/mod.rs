@@ -38,7 +38,9 @@ impl Request {
     ) -> Result<Self, Failure> {
         let betas = Vec::from_iter(request.headers().get_all(BETA).into_iter().cloned());
         let body = body::read(request, memory).await?;
-        memory.process(move || Self::new(route, body, betas)).await
+        memory
+            .blocking_if_large(move || Self::new(route, body, betas))
+            .await
     }
 
     fn new(route: Endpoint, body: Bytes, betas: Vec<HeaderValue>) -> Result<Self, Failure> {
@@ -71,7 +73,9 @@ impl Request {
     ) -> Result<api::Request, Failure> {
         let (route, body, model) = (self.route, self.body.clone(), model.to_owned());
         let counted = body.clone();
-        let values = memory.process(move || json::count_values(&counted)).await;
+        let values = memory
+            .blocking_if_large(move || json::count_values(&counted))
+            .await;
         if values > MAX_VALUES {
             return Err(Failure::too_large(format!(
                 "the body has over {MAX_VALUES} JSON values"
@@ -79,15 +83,15 @@ impl Request {
         }
         memory.grow(json::tree_bytes(body.len(), values))?;
         let tree = memory
-            .process(move || serde_json::from_slice(&body))
+            .blocking_if_large(move || serde_json::from_slice(&body))
             .await
             .map_err(not_json)?;
         let is_slow = api::Request::is_slow_to_read(&tree);
         let read = move || api::Request::new(route, tree, &model, history);
         Ok(if is_slow {
-            memory.heavy(read).await?
+            memory.blocking(read).await?
         } else {
-            memory.process(read).await?
+            memory.blocking_if_large(read).await?
         })
     }
 
@@ -100,7 +104,7 @@ impl Request {
         }
         let body = self.body.clone();
         memory
-            .process(move || rewrite(&body, &changes).into())
+            .blocking_if_large(move || rewrite(&body, &changes).into())
             .await
     }
 }

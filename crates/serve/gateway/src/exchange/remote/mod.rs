@@ -7,7 +7,7 @@ mod tally;
 use std::time::Duration;
 
 use api::sse::Events;
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
+use axum::http::header::RETRY_AFTER;
 use axum::http::response::Parts;
 use bytes::Bytes;
 use home::Remote;
@@ -17,7 +17,7 @@ use ledger::Outcome;
 use tally::{StreamState, TokenCounter};
 
 use super::clock::Phase;
-use super::reply::EVENT_STREAM;
+use super::reply::is_event_stream;
 use super::{AnswerEnd, Exchange, Interrupt, MAX_ANSWER_BYTES};
 use crate::failure::Failure;
 use crate::request::Request;
@@ -68,11 +68,8 @@ pub(super) async fn relay(
     // The request's bytes have gone.
     relay.exchange.memory.clear();
     relay.exchange.reply.name(&remote.name);
-    let kind = head.headers.get(CONTENT_TYPE);
     let end = match head.status.as_u16() {
-        200 if kind.is_some_and(|it| it.as_bytes().starts_with(EVENT_STREAM.as_bytes())) => {
-            relay.stream(&mut body, hides_usage).await?
-        }
+        200 if is_event_stream(&head.headers) => relay.stream(&mut body, hides_usage).await?,
         200 | 400..600 => relay.whole(&head, &mut body).await?,
         _ => return Err(relay.lost(&format!("it answered with status {}", head.status))),
     };
@@ -142,7 +139,7 @@ impl Relay<'_> {
             let json = escape_controls(body);
             Some((TokenCounter::of_whole(&json)?, json))
         };
-        let counted = self.exchange.memory.process(count).await;
+        let counted = self.exchange.memory.blocking_if_large(count).await;
         let (counter, json) = counted.ok_or_else(|| self.lost("its answer is not JSON"))?;
         self.count(&counter);
         Ok(AnswerEnd::Whole(json))

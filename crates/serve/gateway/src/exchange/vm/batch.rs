@@ -22,15 +22,7 @@ impl Session<'_> {
         let (sizes, mut start) = (batch.sizes(), 0);
         while start < sizes.len() {
             let inputs = start..start + piece_length(&sizes[start..], self.slots);
-            match self.compute(&mut *batch, inputs.clone()).await {
-                // The error does not say which input is too long, nor what the others have cost.
-                Err(Interrupt::Failed(failure)) if failure.details.overflow.is_some() => {
-                    for input in inputs.clone() {
-                        self.compute_one(&mut *batch, input).await?;
-                    }
-                }
-                done => done?,
-            }
+            self.compute_all(&mut *batch, inputs.clone()).await?;
             if start == 0 {
                 self.exchange.memory.grow(batch.answer_bytes()?)?;
             }
@@ -38,7 +30,27 @@ impl Session<'_> {
         }
         let tokens = self.exchange.account.tokens().input;
         let write = move || escape_controls(batch.finish(tokens).into());
-        Ok(AnswerEnd::Whole(self.exchange.memory.process(write).await))
+        Ok(AnswerEnd::Whole(
+            self.exchange.memory.blocking_if_large(write).await,
+        ))
+    }
+
+    /// Computes the inputs together, or one by one if any is too long: llama-server's error does not say which.
+    async fn compute_all(
+        &mut self,
+        batch: &mut dyn Batch,
+        inputs: Range<usize>,
+    ) -> Result<(), Interrupt> {
+        if inputs.len() > 1 {
+            match self.compute(batch, inputs.clone()).await {
+                Err(interrupt) if interrupt.is_too_long() => {}
+                done => return done,
+            }
+        }
+        for input in inputs {
+            self.compute_one(batch, input).await?;
+        }
+        Ok(())
     }
 
     async fn compute_one(&mut self, batch: &mut dyn Batch, input: usize) -> Result<(), Interrupt> {
@@ -75,7 +87,7 @@ impl Session<'_> {
         self.exchange.reply.name(self.name);
         batch
             .accept(answer, inputs.len())
-            .ok_or_else(|| self.nonsense())
+            .ok_or_else(|| self.malformed_answer())
     }
 }
 

@@ -3,7 +3,6 @@
 use api::sse::{self, Events};
 use api::{Event, json};
 use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
 use bytes::Bytes;
 use fleet::Cause;
 use futures_util::stream::{self, BoxStream};
@@ -12,10 +11,10 @@ use serde_json::Value;
 
 use super::PendingHead;
 use crate::exchange::MAX_ANSWER_BYTES;
-use crate::exchange::reply::EVENT_STREAM;
+use crate::exchange::reply::is_event_stream;
 use crate::failure::Failure;
 
-pub const NONSENSE: &str = "its answer makes no sense";
+pub const MALFORMED: &str = "its answer makes no sense";
 /// The most values in an answer or an event. The tokens of the longest text, with their pieces, are fewer.
 const MAX_VALUES: usize = 4 << 20;
 /// The size from which JSON is parsed on another thread.
@@ -71,15 +70,14 @@ fn parse(json: &[u8]) -> Result<(Value, usize), Fault> {
         .then(|| serde_json::from_slice(json).ok())
         .flatten();
     Ok((
-        tree.ok_or(Fault::Lost(NONSENSE.into()))?,
+        tree.ok_or(Fault::Lost(MALFORMED.into()))?,
         json::tree_bytes(json.len(), values),
     ))
 }
 
 pub fn events(head: PendingHead) -> EventStream {
     let objects = |response: net::Response| {
-        let kind = response.headers().get(CONTENT_TYPE);
-        if !kind.is_some_and(|kind| kind.as_bytes().starts_with(EVENT_STREAM.as_bytes())) {
+        if !is_event_stream(response.headers()) {
             return stream::once(read_whole(response)).boxed();
         }
         let pieces =
@@ -117,7 +115,7 @@ fn event(object: Value) -> Result<Event, Fault> {
         Value::Object(fields) => Event::new(fields).ok(),
         _ => None,
     };
-    event.ok_or(Fault::Lost(NONSENSE.into()))
+    event.ok_or(Fault::Lost(MALFORMED.into()))
 }
 
 /// What an error of llama-server's means for the client of the VM `name`, whose context is `ctx`.

@@ -17,7 +17,7 @@ use super::{AnswerEnd, Interrupt, Session, slot};
 use crate::text::escape_controls;
 
 /// The time for counting a request's tokens when the gateway is about to end.
-const LAST_COUNT: Duration = Duration::from_secs(2);
+const SHUTDOWN_COUNT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One piece's place in its request.
 struct Choice<'a> {
@@ -35,6 +35,8 @@ type Filter<'a> = &'a mut (dyn FnMut(Event, &mut Vec<Event>) -> ControlFlow<()> 
 struct Tally {
     earlier: Tokens,
     piece: Tokens,
+    /// Whether the piece's last event has come.
+    is_final: bool,
 }
 
 impl Session<'_> {
@@ -49,9 +51,8 @@ impl Session<'_> {
         let mut chat = Arc::new(self.fit(chat).await?);
         for index in 0..chat.options.choices {
             while let Err(interrupt) = self.chat_choice(&chat, index).await {
-                let is_too_long =
-                    matches!(&interrupt, Interrupt::Failed(it) if it.details.overflow.is_some());
-                if !(is_too_long && Arc::get_mut(&mut chat).is_some_and(Chat::truncate)) {
+                if !(interrupt.is_too_long() && Arc::get_mut(&mut chat).is_some_and(Chat::truncate))
+                {
                     return Err(interrupt);
                 }
             }
@@ -70,7 +71,7 @@ impl Session<'_> {
                     .map(|piece| (passes, piece))
             };
             let piece;
-            (passes, piece) = self.exchange.memory.process(prepare).await?;
+            (passes, piece) = self.exchange.memory.blocking_if_large(prepare).await?;
             let (options, is_first) = (&chat.options, passes.is_first());
             let filter = &mut |event, out: &mut _| passes.feed(chat, event, out);
             self.generate(
@@ -88,7 +89,7 @@ impl Session<'_> {
             let chat = Arc::clone(chat);
             self.exchange
                 .memory
-                .heavy(move || chat.validate(&text))
+                .blocking(move || chat.validate(&text))
                 .await?;
         }
         Ok(())
@@ -114,7 +115,7 @@ impl Session<'_> {
                     &shared.body(index / choices, index % choices, limits.ctx),
                 )
             };
-            let piece = self.exchange.memory.process(prepare).await?;
+            let piece = self.exchange.memory.blocking_if_large(prepare).await?;
             let filter = &mut |event, out: &mut Vec<_>| {
                 out.push(event);
                 ControlFlow::Continue(())
@@ -149,7 +150,7 @@ impl Session<'_> {
                 limits.check_prompt(prompt)
             })
         };
-        Ok(self.exchange.memory.process(check).await?)
+        Ok(self.exchange.memory.blocking_if_large(check).await?)
     }
 
     async fn check_biases(&mut self, options: &Options) -> Result<(), Interrupt> {
@@ -161,32 +162,35 @@ impl Session<'_> {
 
     /// Runs one piece. However that ends, the piece is charged, and nothing of it is left running.
     async fn generate(&mut self, piece: Piece, mut choice: Choice<'_>) -> Result<(), Interrupt> {
-        let quota = self
-            .exchange
-            .state
-            .quotas
-            .of(self.exchange.account.caller());
         let (active, head) = self.admit(piece).await?;
         // After the wait, in which an earlier request may have ended a VM.
         let is_unbounded = choice.options.has_unbounded_grammar();
-        is_unbounded.then(|| quota.check_grammar()).transpose()?;
+        if is_unbounded {
+            self.exchange.memory.quota().check_grammar()?;
+        }
         let mut events = engine::events(head);
         let mut tally = Tally {
             earlier: self.exchange.account.tokens(),
             piece: Tokens::default(),
+            is_final: false,
         };
-        let mut is_over = false;
         let end = self
-            .relay(&active, &mut events, &mut choice, &mut tally, &mut is_over)
+            .relay(&active, &mut events, &mut choice, &mut tally)
             .await;
-        if !is_over {
+        if !tally.is_final {
             let mut stopping = pin!(slot::stop(&active, events, &mut tally.piece));
-            if self.exchange.reply.outlast(&mut stopping).await.is_err() {
-                drop(tokio::time::timeout(LAST_COUNT, stopping).await);
+            if self
+                .exchange
+                .reply
+                .wait_ignoring_client(&mut stopping)
+                .await
+                .is_err()
+            {
+                drop(tokio::time::timeout(SHUTDOWN_COUNT_TIMEOUT, stopping).await);
             }
         }
         if is_unbounded && active.vm().has_failed() {
-            quota.note_grammar_fault();
+            self.exchange.memory.quota().note_grammar_fault();
         }
         self.exchange
             .account
@@ -195,14 +199,13 @@ impl Session<'_> {
         end
     }
 
-    /// Passes a piece's events on. Sets `is_over` if the last one has come.
+    /// Passes a piece's events on.
     async fn relay(
         &mut self,
         active: &ActiveRequest,
         events: &mut EventStream,
         choice: &mut Choice<'_>,
         tally: &mut Tally,
-        is_over: &mut bool,
     ) -> Result<(), Interrupt> {
         // A whole answer says nothing until its end, and its VM may not last that long.
         let first = self
@@ -217,7 +220,7 @@ impl Session<'_> {
                 Ok(event) => event,
                 Err(fault) => return Err(self.explain(fault).await),
             };
-            *is_over = event.is_last();
+            tally.is_final = event.is_last();
             event.count(&mut tally.piece);
             let account = &mut self.exchange.account;
             account.set_tokens(tally.total(choice.is_first));
@@ -241,7 +244,7 @@ impl Session<'_> {
             choice.options.trim(&mut event);
             let flow = (choice.filter)(event, &mut passed);
             self.send(choice.index, &mut passed).await?;
-            if *is_over || flow.is_break() {
+            if tally.is_final || flow.is_break() {
                 return Ok(());
             }
             next = self.exchange.reply.wait(events.next()).await?;
@@ -272,7 +275,7 @@ impl Session<'_> {
             writer.finish(tokens, &mut out);
             escape_controls(out.into())
         };
-        let bytes = self.exchange.memory.process(write).await;
+        let bytes = self.exchange.memory.blocking_if_large(write).await;
         if self.streams {
             AnswerEnd::Events(bytes, Outcome::Ok)
         } else {

@@ -92,7 +92,7 @@ pub(super) async fn answer(
     session.exchange.reply.name(name);
     let write = move || escape_controls(json.to_string().into());
     Ok(AnswerEnd::Whole(
-        session.exchange.memory.process(write).await,
+        session.exchange.memory.blocking_if_large(write).await,
     ))
 }
 
@@ -143,7 +143,11 @@ impl Session<'_> {
             ..
         } = piece.size;
         let (active, head) = self.admit(piece).await?;
-        let answer = self.exchange.reply.outlast(engine::whole(head)).await?;
+        let answer = self
+            .exchange
+            .reply
+            .wait_ignoring_client(engine::whole(head))
+            .await?;
         let input = answer
             .as_ref()
             .ok()
@@ -182,7 +186,7 @@ impl Session<'_> {
         let piece = self
             .exchange
             .memory
-            .process(move || limits.query(path, &body()))
+            .blocking_if_large(move || limits.query(path, &body()))
             .await?;
         self.fetch(piece).await
     }
@@ -209,7 +213,7 @@ impl Session<'_> {
         }
     }
 
-    fn nonsense(&self) -> Interrupt {
-        Failure::vm(self.name, Cause::public(engine::NONSENSE.into())).into()
+    fn malformed_answer(&self) -> Interrupt {
+        Failure::vm(self.name, Cause::public(engine::MALFORMED.into())).into()
     }
 }

@@ -42,7 +42,7 @@ impl Session<'_> {
         Ok(self
             .exchange
             .memory
-            .process(move || template.fit(&mut chat).map(|()| chat))
+            .blocking_if_large(move || template.fit(&mut chat).map(|()| chat))
             .await?)
     }
 
@@ -62,7 +62,7 @@ impl Session<'_> {
                 answer => *probe = answer?,
             }
         }
-        let template = Template::new(&props, &probes).ok_or_else(|| self.nonsense())?;
+        let template = Template::new(&props, &probes).ok_or_else(|| self.malformed_answer())?;
         Ok(description.template.get_or_init(|| template).clone())
     }
 
@@ -75,7 +75,8 @@ impl Session<'_> {
         let text = |add_special| move || json!({"content": "a", "add_special": add_special});
         let bare = self.query("/tokenize", text(false)).await?;
         let framed = self.query("/tokenize", text(true)).await?;
-        let vocabulary = Vocabulary::new(&models, &bare, &framed).ok_or_else(|| self.nonsense())?;
+        let vocabulary =
+            Vocabulary::new(&models, &bare, &framed).ok_or_else(|| self.malformed_answer())?;
         Ok(description.vocabulary.get_or_init(|| vocabulary).clone())
     }
 }
