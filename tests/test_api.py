@@ -177,8 +177,9 @@ def test_the_largest_requests_do_not_bring_the_guest_down(vm):
     pids, limit = vm.status()["pids"], 2**20 + 16 * 8192
     digits = {"messages": [{"role": "user", "content": "1" * 16 * 8192}]}
     # Eight requests exhaust the guest if the server's threads keep the memory that they used.
+    # Three of the largest at once are within a key's memory.
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(send, [digits, objects(limit)] * 4)) == [400, 200] * 4
+        assert list(pool.map(send, [objects(limit)] * 4 + [digits] * 4)) == [200] * 4 + [400] * 4
     assert send(objects(limit + 400)) == 413
     assert vm.status()["pids"] == pids
 

@@ -7,13 +7,20 @@ pub fn tree_bytes(bytes: usize, values: usize) -> usize {
     bytes + values * 2 * size_of::<Value>()
 }
 
-/// The number of values in `json`, where an empty list or object counts twice.
+/// The number of values in `json`.
 pub fn count_values(mut json: &[u8]) -> usize {
     let mut count = 1;
     loop {
         let quote = memchr::memchr(b'"', json).unwrap_or(json.len());
-        let starts_value = |byte: &&u8| matches!(byte, b',' | b'[' | b'{');
-        count += json[..quote].iter().filter(starts_value).count();
+        let mut marks = json[..quote]
+            .iter()
+            .filter(|it| !it.is_ascii_whitespace())
+            .peekable();
+        while let Some(mark) = marks.next() {
+            let has_item =
+                matches!(mark, b'[' | b'{') && !matches!(marks.peek(), Some(b']' | b'}'));
+            count += usize::from(*mark == b',' || has_item);
+        }
         match json.get(quote + 1..) {
             Some(string) => json = after_string(string),
             None => return count,
@@ -41,6 +48,11 @@ pub(crate) fn extend(map: &mut Map<String, Value>, fields: Value) {
 #[cfg(test)]
 mod tests {
     use super::count_values;
+
+    #[test]
+    fn an_empty_list_or_object_is_one_value() {
+        assert_eq!(count_values(br#"[{}, [ ], [""], {"a": {}}]"#), 7);
+    }
 
     #[test]
     fn commas_in_strings_are_not_values() {
