@@ -20,6 +20,10 @@ NAME = f"{MODEL}:Q4_K_M"
 # For comparisons with native, whose kernels these are.
 ENGINE = ("--kernels", "engine")
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+# After its first character this has half a million parses, which no limit on its size can tell.
+HUNGRY_GRAMMAR = "\n".join(
+    ['root ::= "a" a0 "z"', *(f"a{i} ::= a{i + 1} a{i + 1}" for i in range(19)), 'a19 ::= ""']
+)
 
 
 def wait_until(condition, what, timeout=180):

@@ -12,12 +12,13 @@ import httpx
 import pytest
 
 from clients import add_key, bearer
-from harness import MODEL, NAME, QUESTION, wait_until
+from harness import HUNGRY_GRAMMAR, MODEL, NAME, QUESTION, wait_until
 from remote_mock import CHAT, ask, events, record, records, tagged
 
 pytest_plugins = ["agent_vms", "remote_mock"]
 
 ENDLESS = {"model": NAME, "prompt": [100] * 9, "ignore_eos": True}
+EMPTY_TURNS = [{"role": role, "content": ""} for role in ("user", "assistant")]
 
 
 def nested(depth, schema):
@@ -37,8 +38,10 @@ def nested(depth, schema):
         ({"json_schema": {"enum": list(range(1001))}}, "over 1000 alternatives"),
         ({"json_schema": {"anyOf": [{"type": "string"}] * 101}}, "over 1000 alternatives"),
         ({"grammar": "root ::= " + "[a-z]{0,1999}" * 3000}, "past 250000 repetitions"),
+        ({"grammar": HUNGRY_GRAMMAR.replace("a19 ::=", "a19 ::= a0 |")}, "has left recursion"),
+        ({"grammar": f"root ::= [{'a' * 2048}]"}, "class of over 2048 bytes"),
         ({"samplers": ["infill"]}, "samplers cannot have infill"),
-        ({"messages": [{"role": "user", "content": ""}] * 9999}, "context size"),
+        ({"messages": EMPTY_TURNS * 4999 + QUESTION}, "context size"),
         ({"json_schema": nested(70, {})}, "over 64 levels"),
         ({"unknown": [0] * 2**20}, "over 1048576 JSON values"),
     ],
@@ -162,17 +165,51 @@ def test_a_crash_is_explained_only_to_an_admin_and_each_is_charged_what_ran(shar
         assert 0 < row["output_tokens"] < ran + 50
 
 
-def test_a_grammar_that_freezes_a_vm_does_so_once_and_a_waiting_request_is_answered(home):
+def test_a_grammar_that_takes_too_much_fails_its_own_request_and_no_other(agents):
+    def send(grammar, **more):
+        body = {"model": NAME, "prompt": "1, 2, 3,", "temperature": 0, "grammar": grammar}
+        return agents.http.post("/completion", json=body | more)
+
+    def status():
+        return next(row for row in agents.home.json("ps") if row["name"] == NAME)
+
+    counting = {"grammar": 'root ::= (" " [0-9]+ ",")+ "."', "max_tokens": 200}
+    alone, before = send(**counting).json()["content"], status()["pids"]
+    slow = 'root ::= . root "a" | . root "b" | . root "c"'
+    huge = 'root ::= "' + "a" * 15_000 + '"{2000}'
+    with ThreadPoolExecutor() as pool:
+        neighbour = pool.submit(send, **counting)
+        for answer in pool.map(send, [HUNGRY_GRAMMAR, slow, huge]):
+            error = answer.json()["error"]
+            assert (answer.status_code, error["code"]) == (400, "grammar_too_complex")
+            assert "over 5 s or 64 MiB for one token" in error["message"]
+        assert neighbour.result().json()["content"] == alone
+    assert "a mistake of syntax" in send("root = 1").json()["error"]["message"]
+    # The watchdog sees progress, even if the grammar fails before any graph has run.
+    at_once = HUNGRY_GRAMMAR.replace('"a" a0', "a0")
+    first, second = ((send(at_once), status()["device"])[1] for _ in range(2))
+    assert (first["graphs_run"], first["requests"] + 1) == (
+        second["graphs_run"],
+        second["requests"],
+    )
+    assert status()["pids"] == before
+
+
+def test_a_vm_fails_under_a_keys_grammar_only_once_and_a_waiting_request_is_answered(home):
     a, b = (bearer(add_key(home, name)) for name in "ab")
-    ambiguous = {"prompt": "Hi", "grammar": 'root ::= "(" root ")" | "(" root "]"'}
-    settings = ("--driver", "process", "--parallel", "1", "--ctx", "512", "--graph-timeout", "3s")
-    with home.serve(MODEL, *settings) as server, ThreadPoolExecutor() as pool:
-        frozen = pool.submit(server.http.post, "/completion", json=ambiguous, headers=a)
-        wait_until(lambda: server.status()["active"], "the grammar")
-        plain = {"prompt": "Hi", "max_tokens": 1, "grammar": 'root ::= "a"'}
-        assert server.http.post("/completion", json=plain, headers=b).json()["content"] == "a"
-        assert "has frozen" in frozen.result().text
-        again = server.http.post("/completion", json=ambiguous, headers=a)
+    endless = {"prompt": "Hi", "grammar": 'root ::= "a" root', "stream": True}
+    plain = {"prompt": "Hi", "max_tokens": 1, "grammar": 'root ::= "a"'}
+    with (
+        home.serve(MODEL, "--driver", "process", "--parallel", "1") as server,
+        server.http.stream("POST", "/completion", json=endless, headers=a) as stream,
+        ThreadPoolExecutor() as pool,
+    ):
+        waiting = pool.submit(server.http.post, "/completion", json=plain, headers=b)
+        wait_until(lambda: server.status()["queued"], "the other key's request")
+        os.kill(server.status()["pids"][1], signal.SIGKILL)
+        assert b"vm_failed" in stream.read()
+        assert waiting.result().json()["content"] == "a"
+        again = server.http.post("/completion", json=endless, headers=a)
         assert (again.status_code, again.json()["error"]["code"]) == (429, "grammar_failed")
         assert server.http.post("/completion", json=plain | {"grammar": ""}, headers=a).is_success
 

@@ -12,6 +12,7 @@
 mod backend;
 mod buffer;
 mod encode;
+mod grammar;
 mod host_device;
 mod http;
 mod link;
@@ -99,7 +100,11 @@ fn inherited(variable: &str) -> OwnedFd {
 /// ggml's entry point into a back end.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_init() -> *mut Registry {
-    static HTTP: Once = Once::new();
-    HTTP.call_once(http::start_link);
+    static START: Once = Once::new();
+    START.call_once(|| {
+        // Only C++'s exceptions may unwind through the driver.
+        std::panic::set_hook(Box::new(|panic| fatal(panic)));
+        http::start_link();
+    });
     registry::get()
 }

@@ -18,11 +18,11 @@ fn settings() -> MutexGuard<'static, Sampler> {
     SETTINGS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Calls llama.cpp's own function of that name and type.
+/// Calls llama.cpp's own function of that name and type. If that throws, a caller that is `extern "C"` aborts.
 macro_rules! call {
     ($name:literal as fn($($type:ty),*) -> $result:ty, $($argument:expr),*) => {{
         use std::sync::LazyLock;
-        static REAL: LazyLock<unsafe extern "C" fn($($type),*) -> $result> =
+        static REAL: LazyLock<unsafe extern "C-unwind" fn($($type),*) -> $result> =
             // SAFETY: that is the function's type.
             LazyLock::new(|| unsafe { $crate::symbol(libc::RTLD_NEXT, $name) });
         REAL($($argument),*)

@@ -191,7 +191,7 @@ unsafe fn logit_bits<'a>(context: Context, row: i32) -> Option<&'a [i32]> {
 /// # Safety
 /// As for llama.cpp's.
 #[unsafe(export_name = "_Z21common_sampler_sampleP14common_samplerP13llama_contextib")]
-unsafe extern "C" fn sample(
+unsafe extern "C-unwind" fn sample(
     sampler: Raw,
     context: Context,
     row: i32,

@@ -54,7 +54,7 @@ pub unsafe fn note(sampler: Raw, k: usize) {
 /// # Safety
 /// As for llama.cpp's.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidates) {
+unsafe extern "C-unwind" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidates) {
     if sampler.is_null() {
         return;
     }

@@ -35,6 +35,7 @@ impl<T, E: Display> Context<T> for std::result::Result<T, E> {
 
 /// Runs the guest and powers it off. Only for PID 1.
 pub fn boot() -> ! {
+    std::panic::set_hook(Box::new(|panic| power_off(panic)));
     match run() {
         Ok(status) => power_off(format_args!("llama-server ended with {status}")),
         Err(error) => power_off(format_args!("error: {error}")),

@@ -30,6 +30,9 @@ pub const SERVER_SOCKET: &str = "server.sock";
 pub const SLOT_FOLDER: &str = "./";
 pub const SLOT_FILE: &str = "nearmetal-slot";
 
+/// The words with which the driver fails a request whose grammar is past its limits.
+pub const GRAMMAR_TOO_COMPLEX: &str = "the grammar or schema is too complex";
+
 /// The NUMA node whose memory the host shares with the device.
 pub const SHARED_NODE: u32 = 1;
 

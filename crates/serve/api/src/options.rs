@@ -43,7 +43,7 @@ impl Options {
             .and_then(Value::as_str)
             .filter(|it| !it.is_empty())
         {
-            grammar_cost.add("grammar", GrammarCost::of_gbnf(grammar))?;
+            grammar_cost.add("grammar", GrammarCost::of_gbnf(grammar)?)?;
         } else {
             engine.remove("grammar");
         }

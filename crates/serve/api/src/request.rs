@@ -20,9 +20,9 @@ pub enum Request {
 }
 
 impl Request {
-    /// Whether reading `body` may take long though it is small: it may have a schema, or refer to a stored response.
+    /// Whether reading `body` may take long though it is small: it may have a schema or a grammar, or refer to a stored response.
     pub fn is_slow_to_read(body: &Value) -> bool {
-        let fields = "extra_params json_schema output_config output_format previous_response_id response_format text tools";
+        let fields = "extra_params grammar json_schema output_config output_format previous_response_id response_format text tools";
         let is_plain = |item: &Value| item["type"].is_null() || item["type"] == "message";
         fields.split(' ').any(|name| !body[name].is_null())
             || !body["input"].as_array().into_iter().flatten().all(is_plain)

@@ -91,7 +91,7 @@ impl Quota {
     }
 
     /// Fails for a while after a [fault](Self::note_grammar_fault), so that a client that tries again does
-    /// not end the next VM too.
+    /// not end the next VM too. The guest's driver limits a grammar's work, but not every VM has that.
     pub fn check_grammar(&self) -> Result<(), Failure> {
         let Some(left) = self
             .grammar_fault
@@ -100,8 +100,7 @@ impl Quota {
         else {
             return Ok(());
         };
-        let message = "a VM has failed under a grammar or a recursive schema of this key's, so those are refused for 10 minutes; \
-            alternatives that begin alike and then nest take exponential time";
+        let message = "a VM has failed under a grammar or a recursive schema of this key's, so those are refused for 10 minutes";
         Err(
             Failure::new(StatusCode::TOO_MANY_REQUESTS, "grammar_failed", message)
                 .retry_after(left),

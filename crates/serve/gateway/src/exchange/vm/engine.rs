@@ -8,6 +8,7 @@ use fleet::Cause;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
 use serde_json::Value;
+use wire::boot::GRAMMAR_TOO_COMPLEX;
 
 use super::PendingHead;
 use crate::exchange::MAX_ANSWER_BYTES;
@@ -128,6 +129,14 @@ pub fn failure(name: &str, status: StatusCode, body: &[u8], ctx: usize) -> Failu
     {
         return Failure::too_long(tokens as usize, true, ctx);
     }
+    if let Some(at) = message.find(GRAMMAR_TOO_COMPLEX) {
+        return Failure::new(
+            StatusCode::BAD_REQUEST,
+            "grammar_too_complex",
+            &message[at..],
+        )
+        .quoting(GRAMMAR_TOO_COMPLEX);
+    }
     let fault = match status.as_u16() {
         400 | 413 | 501 => None,
         500 => OWN_FAULTS
@@ -147,6 +156,9 @@ pub fn failure(name: &str, status: StatusCode, body: &[u8], ctx: usize) -> Failu
         Some((_, complaint)) => {
             format!("the model's chat template refuses the conversation: {complaint}")
         }
+        None if message.ends_with("failed to parse grammar") => format!(
+            "{message}; it has a mistake of syntax, or nests over 256 deep, as a schema with that many optional properties does"
+        ),
         None => message,
     };
     Failure::bad_request(message)

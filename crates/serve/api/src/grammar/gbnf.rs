@@ -1,0 +1,301 @@
+//! Limits on a grammar in GBNF, for the work in which the guest's driver cannot stop llama-server.
+//!
+//! That is the search for left recursion, which takes every path through the rules that a rule can
+//! begin with, and the test of a character class against the whole vocabulary.
+//! Mistakes of syntax are left to llama-server.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::{LONGEST_REPETITION, MAX_TEXT_BYTES};
+
+/// The most elements of rules that the search may read. That takes an emulated guest about a second.
+const MAX_STEPS: usize = 1 << 28;
+const MAX_DEPTH: usize = 512;
+
+/// A comment, a literal, a character class, a model's token, a rule's head, a name, bounds, or a sign.
+/// One that is never closed takes the rest of the text, so that no text is searched twice.
+static LEXEME: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r#"(?sx)
+        \#[^\r\n]* | "(\\.|[^"\\])*"? | \[(\\.|[^\]\\])*\]? | <[^>]*>?
+        | [-0-9A-Za-z]+([\ \t]*::=)? | \{(\#[^\r\n]*|[^}])*\}? | [()|.*+?]"#;
+    Regex::new(pattern).expect("it is valid")
+});
+
+/// A named rule, or a group in brackets.
+#[derive(Default)]
+struct Rule<'a> {
+    name: &'a str,
+    alternatives: Vec<Vec<Item>>,
+}
+
+#[derive(Clone, Copy)]
+struct Item {
+    /// The rule that it refers to, unless it is a terminal.
+    rule: Option<usize>,
+    elements: usize,
+    /// How often llama-server writes it out.
+    copies: usize,
+    is_optional: bool,
+}
+
+/// The outcome of the search from one rule or item.
+#[derive(Clone, Copy)]
+struct Start {
+    steps: usize,
+    may_be_empty: bool,
+}
+
+/// Returns the repetitions that the grammar's `{m,n}` stand for, or why the grammar is refused.
+pub fn check(text: &str) -> Result<usize, String> {
+    let rules = parse(text)?;
+    let mut search = Search {
+        rules: &rules,
+        known: vec![None; rules.len()],
+        path: Vec::new(),
+    };
+    let (mut steps, mut repetitions) = (0, 0);
+    for item in rules.iter().flat_map(|rule| &rule.alternatives).flatten() {
+        // Each copy may be a rule of its own, from which the search starts again.
+        steps = bounded(steps + search.item(item)?.steps * item.copies)?;
+        repetitions += item.copies - 1;
+    }
+    Ok(repetitions)
+}
+
+fn parse(text: &str) -> Result<Vec<Rule<'_>>, String> {
+    let (mut rules, mut ids) = (Vec::<Rule<'_>>::new(), HashMap::new());
+    // The rule that is being read, and the groups that are open in it.
+    let mut open = Vec::new();
+    for lexeme in LEXEME.find_iter(text).map(|found| found.as_str()) {
+        let first = lexeme.as_bytes()[0];
+        let rule = match first {
+            b'(' => Some((
+                rules.len(),
+                open.first().map_or("", |&id: &usize| rules[id].name),
+            )),
+            b'-' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => {
+                let name = lexeme.trim_end_matches([' ', '\t', ':', '=']);
+                Some((*ids.entry(name).or_insert(rules.len()), name))
+            }
+            _ => None,
+        };
+        let rule = rule.map(|(id, name)| {
+            if id == rules.len() {
+                rules.push(Rule {
+                    name,
+                    alternatives: vec![Vec::new()],
+                });
+            }
+            id
+        });
+        if let Some(id) = rule.filter(|_| lexeme.ends_with("::=")) {
+            (rules[id].alternatives, open) = (vec![Vec::new()], vec![id]);
+            continue;
+        }
+        let Some(&current) = open.last() else {
+            continue;
+        };
+        let alternatives = &mut rules[current].alternatives;
+        let items = alternatives.last_mut().expect("there is always one");
+        match first {
+            b'#' => {}
+            b'|' => alternatives.push(Vec::new()),
+            b')' => drop(open.pop()),
+            b'*' | b'+' | b'?' | b'{' => items
+                .last_mut()
+                .into_iter()
+                .for_each(|item| item.repeat(lexeme)),
+            b'[' | b'<' if lexeme.len() > MAX_TEXT_BYTES => {
+                return Err(format!("has a class of over {MAX_TEXT_BYTES} bytes"));
+            }
+            _ => items.push(Item {
+                rule,
+                elements: rule.map_or(lexeme.len(), |_| 1),
+                copies: 1,
+                is_optional: matches!(lexeme, "\"\"" | "[]" | "[^]"),
+            }),
+        }
+        open.extend(rule.filter(|_| first == b'('));
+    }
+    Ok(rules)
+}
+
+impl Item {
+    /// Applies `*`, `+`, `?` or `{m,n}`.
+    fn repeat(&mut self, operator: &str) {
+        let code = operator
+            .split(['\r', '\n'])
+            .filter_map(|line| line.split('#').next());
+        let numbers = code.flat_map(|it| it.split(|it: char| !it.is_ascii_digit()));
+        let bounds = Vec::from_iter(numbers.filter_map(|it| it.parse::<usize>().ok()));
+        self.is_optional |= matches!(operator, "*" | "?") || bounds.first() == Some(&0);
+        let most = bounds.into_iter().fold(1, usize::max);
+        self.copies = self.copies.saturating_mul(most).min(LONGEST_REPETITION);
+    }
+}
+
+/// llama-server's search for left recursion, which here remembers each rule's outcome.
+struct Search<'a> {
+    rules: &'a [Rule<'a>],
+    known: Vec<Option<Start>>,
+    path: Vec<usize>,
+}
+
+impl Search<'_> {
+    fn item(&mut self, item: &Item) -> Result<Start, String> {
+        let terminal = Start {
+            steps: 0,
+            may_be_empty: false,
+        };
+        let once = item.rule.map_or(Ok(terminal), |id| self.rule(id))?;
+        let visits = if once.may_be_empty { item.copies } else { 1 };
+        Ok(Start {
+            steps: bounded((once.steps + item.elements) * visits)?,
+            may_be_empty: once.may_be_empty || item.is_optional,
+        })
+    }
+
+    fn rule(&mut self, id: usize) -> Result<Start, String> {
+        let Rule { name, alternatives } = &self.rules[id];
+        if let Some(start) = self.known[id] {
+            return Ok(start);
+        }
+        if self.path.contains(&id) {
+            return Err(format!(
+                "has left recursion: the rule {name} can begin with itself"
+            ));
+        }
+        if self.path.len() == MAX_DEPTH {
+            return Err(format!(
+                "has a chain of over {MAX_DEPTH} rules that begin with each other"
+            ));
+        }
+        self.path.push(id);
+        let mut start = Start {
+            steps: 1,
+            may_be_empty: false,
+        };
+        for items in alternatives {
+            let mut is_leading = true;
+            for item in items {
+                start.steps += item.elements * item.copies;
+                if is_leading {
+                    let inner = self.item(item)?;
+                    start.steps += inner.steps;
+                    is_leading = inner.may_be_empty;
+                }
+            }
+            start.steps += 1;
+            start.may_be_empty |= is_leading;
+        }
+        self.path.pop();
+        self.known[id] = Some(start);
+        bounded(start.steps).map(|_| start)
+    }
+}
+
+fn bounded(steps: usize) -> Result<usize, String> {
+    let reason = || {
+        format!(
+            "takes over {MAX_STEPS} steps to check for left recursion, as too many of its rules begin with the same rules"
+        )
+    };
+    (steps <= MAX_STEPS).then_some(steps).ok_or_else(reason)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs, path::Path};
+
+    use super::*;
+
+    /// A grammar in which each level refers to the next by `body`, where `@` stands for the next.
+    fn levels(body: &str, last: &str) -> String {
+        let rule = |level| {
+            format!(
+                "a{level} ::= {}\n",
+                body.replace('@', &format!("a{}", level + 1))
+            )
+        };
+        format!(
+            "root ::= a0\n{}a40 ::= {last}",
+            String::from_iter((0..40).map(rule))
+        )
+    }
+
+    #[test]
+    fn the_engines_own_examples_pass() {
+        let source = env::var_os("NEARMETAL_TEST_SOURCE").expect("`make check` sets it");
+        for name in [
+            "arithmetic",
+            "c",
+            "chess",
+            "english",
+            "japanese",
+            "json",
+            "json_arr",
+            "list",
+        ] {
+            let text = fs::read_to_string(Path::new(&source).join(format!("grammars/{name}.gbnf")))
+                .unwrap();
+            assert!(parse(&text).unwrap().len() > 1);
+            assert_eq!(check(&text).err(), None, "{name}");
+        }
+    }
+
+    #[test]
+    fn paths_double_only_through_what_a_rule_can_begin_with() {
+        for (body, last) in [
+            (r#"@ "x" | @ "y""#, "."),
+            ("@ @", r#""""#),
+            ("@? @", "."),
+            (r#"([] @) | "x"{0,1} @"#, "."),
+            ("\"x\" | # \"\n @ | (<a\"> | @)", "."),
+        ] {
+            assert!(
+                check(&levels(body, last)).unwrap_err().contains("steps"),
+                "{body}"
+            );
+        }
+        for body in [
+            "@ @",
+            r#""(" @ | "[" @"#,
+            "@+ @",
+            r#""@ | @" [@|@] # | @ | @"#,
+        ] {
+            assert_eq!(check(&levels(body, ".")), Ok(0), "{body}");
+        }
+    }
+
+    #[test]
+    fn left_recursion_is_found_behind_rules_that_may_be_empty() {
+        let hidden = "root ::= e root \"x\" | \"y\"\ne ::= f\nf ::= ";
+        assert!(
+            check(hidden)
+                .unwrap_err()
+                .contains("the rule root can begin with itself")
+        );
+        assert_eq!(check(&format!("{hidden}\nf ::= \"a\"")), Ok(0));
+    }
+
+    #[test]
+    fn repetitions_are_counted_and_classes_and_chains_are_limited() {
+        assert_eq!(
+            check(r#"root ::= "{9}" [a-z]{ 2, 30 } ("c"{9}){2}{3} .{0,99999}"#),
+            Ok(29 + 8 + 5 + 1999)
+        );
+        assert!(
+            check(&format!("root ::= [{}]", "\\]".repeat(1024)))
+                .unwrap_err()
+                .contains("class")
+        );
+        assert!(
+            check(&format!("root ::= {}", "(".repeat(60_000)))
+                .unwrap_err()
+                .contains("chain")
+        );
+    }
+}
