@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -19,6 +20,11 @@ pytest_plugins = ["agent_vms", "remote_mock"]
 
 ENDLESS = {"model": NAME, "prompt": [100] * 9, "ignore_eos": True}
 EMPTY_TURNS = [{"role": role, "content": ""} for role in ("user", "assistant")]
+
+
+def long_literal(length):
+    """A grammar that takes 16 KB of memory for each character of `length`."""
+    return f'root ::= "{"a" * length}"{{2000}}'
 
 
 def nested(depth, schema):
@@ -145,7 +151,9 @@ def test_a_crash_is_explained_only_to_an_admin_and_each_is_charged_what_ran(shar
         wait_until(lambda: server.status()["device_seconds"] > since + 1.5, "some work")
         complaint = {"messages": QUESTION, "grammar": "a secret"}
         assert server.http.post(CHAT, json=complaint, headers=keys["a"]).status_code == 400
-        pid, ran = server.status()["pids"][-1], graphs()
+        pid = server.status()["pids"][-1]
+        os.kill(pid, signal.SIGSTOP)
+        ran = graphs()
         os.kill(pid, signal.SIGKILL)
         whole, streamed, admins = (answer.result().text for answer in answers)
     assert "SIGKILL" in admins
@@ -173,26 +181,40 @@ def test_a_grammar_that_takes_too_much_fails_its_own_request_and_no_other(agents
     def status():
         return next(row for row in agents.home.json("ps") if row["name"] == NAME)
 
-    counting = {"grammar": 'root ::= (" " [0-9]+ ",")+ "."', "max_tokens": 200}
+    counting = {"grammar": 'root ::= (" " [0-9]+ ",")+ "."', "max_tokens": 60}
     alone, before = send(**counting).json()["content"], status()["pids"]
     slow = 'root ::= . root "a" | . root "b" | . root "c"'
-    huge = 'root ::= "' + "a" * 15_000 + '"{2000}'
     with ThreadPoolExecutor() as pool:
         neighbour = pool.submit(send, **counting)
-        for answer in pool.map(send, [HUNGRY_GRAMMAR, slow, huge]):
+        for answer in pool.map(send, [HUNGRY_GRAMMAR, slow, long_literal(15_000)]):
             error = answer.json()["error"]
             assert (answer.status_code, error["code"]) == (400, "grammar_too_complex")
-            assert "over 5 s or 64 MiB for one token" in error["message"]
+            assert "over 5 s or 64 MiB at one step" in error["message"]
         assert neighbour.result().json()["content"] == alone
     assert "a mistake of syntax" in send("root = 1").json()["error"]["message"]
     # The watchdog sees progress, even if the grammar fails before any graph has run.
-    at_once = HUNGRY_GRAMMAR.replace('"a" a0', "a0")
-    first, second = ((send(at_once), status()["device"])[1] for _ in range(2))
+    first, second = ((send(long_literal(15_000)), status()["device"])[1] for _ in range(2))
     assert (first["graphs_run"], first["requests"] + 1) == (
         second["graphs_run"],
         second["requests"],
     )
     assert status()["pids"] == before
+
+
+def test_a_grammar_that_rejects_the_start_of_the_answer_is_not_leaked(agents):
+    body = {"model": "gemma", "messages": QUESTION, "grammar_type": "tool_calls"}
+
+    def resident_after(requests):
+        for _ in range(requests):
+            answer = agents.http.post(CHAT, json=body | {"grammar": long_literal(1000)})
+            assert "does not allow the words" in answer.json()["error"]["message"]
+        (pids,) = (row["pids"] for row in agents.home.json("ps") if row["name"] == "gemma")
+        return int(Path(f"/proc/{pids[1]}/statm").read_text().split()[1]) * os.sysconf(
+            "SC_PAGESIZE"
+        )
+
+    before = resident_after(3)
+    assert resident_after(12) < before + 6 * 16 * 10**6
 
 
 def test_a_vm_fails_under_a_keys_grammar_only_once_and_a_waiting_request_is_answered(home):

@@ -35,21 +35,29 @@ struct Rule<'a> {
 struct Item {
     /// The rule that it refers to, unless it is a terminal.
     rule: Option<usize>,
+    /// Its size, at most. It is 0 for an item that leaves nothing in its rule, such as `""`.
     elements: usize,
     /// How often llama-server writes it out.
     copies: usize,
-    is_optional: bool,
+    /// How many of the copies are optional, one after another, as in `x?{2}`.
+    optional_copies: usize,
 }
 
 /// The outcome of the search from one rule or item.
 #[derive(Clone, Copy)]
 struct Start {
     steps: usize,
+    /// Whether the search goes on to the next item. It does so only after a rule with an empty alternative.
     may_be_empty: bool,
 }
 
 /// Returns the repetitions that the grammar's `{m,n}` stand for, or why the grammar is refused.
 pub fn check(text: &str) -> Result<usize, String> {
+    if text.contains('\0') {
+        return Err(
+            r"has a NUL character, at which llama-server would stop reading; write \x00".into(),
+        );
+    }
     let rules = parse(text)?;
     let mut search = Search {
         rules: &rules,
@@ -111,11 +119,11 @@ fn parse(text: &str) -> Result<Vec<Rule<'_>>, String> {
             b'[' | b'<' if lexeme.len() > MAX_TEXT_BYTES => {
                 return Err(format!("has a class of over {MAX_TEXT_BYTES} bytes"));
             }
+            _ if matches!(lexeme, "\"\"" | "[]" | "[^]") => items.push(Item::NOTHING),
             _ => items.push(Item {
                 rule,
                 elements: rule.map_or(lexeme.len(), |_| 1),
-                copies: 1,
-                is_optional: matches!(lexeme, "\"\"" | "[]" | "[^]"),
+                ..Item::NOTHING
             }),
         }
         open.extend(rule.filter(|_| first == b'('));
@@ -124,16 +132,31 @@ fn parse(text: &str) -> Result<Vec<Rule<'_>>, String> {
 }
 
 impl Item {
+    const NOTHING: Self = Self {
+        rule: None,
+        elements: 0,
+        copies: 1,
+        optional_copies: 0,
+    };
+
     /// Applies `*`, `+`, `?` or `{m,n}`.
     fn repeat(&mut self, operator: &str) {
-        let code = operator
-            .split(['\r', '\n'])
-            .filter_map(|line| line.split('#').next());
-        let numbers = code.flat_map(|it| it.split(|it: char| !it.is_ascii_digit()));
+        let code = String::from_iter(
+            operator
+                .split(['\r', '\n'])
+                .filter_map(|line| line.split('#').next()),
+        );
+        let numbers = code.split(|it: char| !it.is_ascii_digit());
         let bounds = Vec::from_iter(numbers.filter_map(|it| it.parse::<usize>().ok()));
-        self.is_optional |= matches!(operator, "*" | "?") || bounds.first() == Some(&0);
-        let most = bounds.into_iter().fold(1, usize::max);
-        self.copies = self.copies.saturating_mul(most).min(LONGEST_REPETITION);
+        let is_optional = matches!(operator, "*" | "?") || bounds.first() == Some(&0);
+        let most = bounds.iter().copied().fold(1, usize::max);
+        let times = |count: usize| count.saturating_mul(most).min(LONGEST_REPETITION);
+        self.copies = times(self.copies);
+        self.optional_copies = times(self.optional_copies).max(is_optional.into());
+        let is_open = bounds.len() == 1 && code.contains(',');
+        if bounds.last() == Some(&0) && !is_open {
+            *self = Self::NOTHING;
+        }
     }
 }
 
@@ -151,10 +174,14 @@ impl Search<'_> {
             may_be_empty: false,
         };
         let once = item.rule.map_or(Ok(terminal), |id| self.rule(id))?;
-        let visits = if once.may_be_empty { item.copies } else { 1 };
+        let visits = if once.may_be_empty {
+            item.copies
+        } else {
+            item.optional_copies.max(1)
+        };
         Ok(Start {
             steps: bounded((once.steps + item.elements) * visits)?,
-            may_be_empty: once.may_be_empty || item.is_optional,
+            may_be_empty: once.may_be_empty || item.optional_copies > 0 || item.elements == 0,
         })
     }
 
@@ -189,7 +216,7 @@ impl Search<'_> {
                 }
             }
             start.steps += 1;
-            start.may_be_empty |= is_leading;
+            start.may_be_empty |= items.iter().all(|item| item.elements == 0);
         }
         self.path.pop();
         self.known[id] = Some(start);
@@ -250,7 +277,9 @@ mod tests {
     fn paths_double_only_through_what_a_rule_can_begin_with() {
         for (body, last) in [
             (r#"@ "x" | @ "y""#, "."),
-            ("@ @", r#""""#),
+            (r#"@ @ | "" "a"{0}"#, "."),
+            (r#"@?{2} "x""#, "."),
+            (r#"@{0,} @"#, "."),
             ("@? @", "."),
             (r#"([] @) | "x"{0,1} @"#, "."),
             ("\"x\" | # \"\n @ | (<a\"> | @)", "."),
@@ -271,14 +300,19 @@ mod tests {
     }
 
     #[test]
-    fn left_recursion_is_found_behind_rules_that_may_be_empty() {
-        let hidden = "root ::= e root \"x\" | \"y\"\ne ::= f\nf ::= ";
+    fn left_recursion_is_refused_only_where_llama_server_would_find_it() {
+        let direct = "root ::= e root \"x\" | \"y\"\ne ::= ";
         assert!(
-            check(hidden)
+            check(direct)
                 .unwrap_err()
                 .contains("the rule root can begin with itself")
         );
-        assert_eq!(check(&format!("{hidden}\nf ::= \"a\"")), Ok(0));
+        assert_eq!(check(&format!("{direct}\ne ::= \"a\"*")), Ok(0));
+        assert!(
+            check(&format!("{direct}\0\ne ::= \"a\""))
+                .unwrap_err()
+                .contains("NUL")
+        );
     }
 
     #[test]

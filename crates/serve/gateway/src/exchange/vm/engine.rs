@@ -157,8 +157,12 @@ pub fn failure(name: &str, status: StatusCode, body: &[u8], ctx: usize) -> Failu
             format!("the model's chat template refuses the conversation: {complaint}")
         }
         None if message.ends_with("failed to parse grammar") => format!(
-            "{message}; it has a mistake of syntax, or nests over 256 deep, as a schema with that many optional properties does"
+            "{message}; look for a mistake of syntax, a missing rule, left recursion, or nesting over 256 deep, as in a schema with that many optional properties"
         ),
+        None if message.ends_with("samplers: std::exception") => {
+            "the grammar or schema does not allow the words with which the prompt begins the answer"
+                .into()
+        }
         None => message,
     };
     Failure::bad_request(message)
