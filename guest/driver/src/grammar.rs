@@ -41,6 +41,7 @@ struct Usage {
 impl Usage {
     /// Counts an allocation. Returns whether the call must end.
     fn allocate(&mut self, bytes: usize) -> bool {
+        let bytes = footprint(bytes);
         self.live_bytes += bytes;
         self.unchecked_bytes += bytes.max(LEAST_BYTES);
         if self.unchecked_bytes < CHECK_BYTES {
@@ -53,6 +54,11 @@ impl Usage {
         self.is_over |= self.cpu_time > MAX_CPU_TIME || self.live_bytes > MAX_BYTES;
         self.is_over
     }
+}
+
+/// About the memory that `malloc` takes for `bytes`. It is capped, so that no sum overflows.
+fn footprint(bytes: usize) -> usize {
+    bytes.min(MAX_BYTES) + 24
 }
 
 /// The threads that are in the grammar's code. While there are none, an allocation does not look up
@@ -124,36 +130,27 @@ fn throw() -> ! {
 /// `operator new`.
 #[unsafe(export_name = "_Znwm")]
 extern "C-unwind" fn new(bytes: usize) -> *mut c_void {
-    // SAFETY: that is the type of `std::__throw_bad_alloc`, and the memory is ours until we return it.
-    unsafe {
-        // glibc gives a pointer of its own for no bytes too, as C++ requires.
-        let memory = libc::malloc(bytes);
-        if memory.is_null() {
-            call!(c"_ZSt17__throw_bad_allocv" as fn() -> !,);
-        }
-        if with_usage(|usage| usage.allocate(libc::malloc_usable_size(memory))) == Some(true) {
-            delete(memory);
-            throw();
-        }
-        memory
+    if with_usage(|usage| usage.allocate(bytes)) == Some(true) {
+        throw();
     }
+    // SAFETY: always sound. glibc gives a pointer of its own for no bytes too, as C++ requires.
+    let memory = unsafe { libc::malloc(bytes) };
+    if memory.is_null() {
+        // SAFETY: that is the type of `std::__throw_bad_alloc`.
+        unsafe { call!(c"_ZSt17__throw_bad_allocv" as fn() -> !,) }
+    }
+    memory
 }
 
-/// `operator delete`. The other forms of both operators call these two.
+/// `operator delete` with a size, which is the form that containers call.
 ///
 /// # Safety
 /// `memory` must be null, or from [`new`] and no longer in use.
-#[unsafe(export_name = "_ZdlPv")]
-unsafe extern "C" fn delete(memory: *mut c_void) {
+#[unsafe(export_name = "_ZdlPvm")]
+unsafe extern "C" fn delete(memory: *mut c_void, bytes: usize) {
+    with_usage(|usage| usage.live_bytes = usage.live_bytes.saturating_sub(footprint(bytes)));
     // SAFETY: as the caller promises, so it is null or from `malloc`.
-    unsafe {
-        with_usage(|usage| {
-            usage.live_bytes = usage
-                .live_bytes
-                .saturating_sub(libc::malloc_usable_size(memory));
-        });
-        libc::free(memory);
-    }
+    unsafe { libc::free(memory) }
 }
 
 /// `llama_grammar_init_impl`, which parses a grammar and finds the parses of the empty text.
