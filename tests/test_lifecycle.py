@@ -47,7 +47,8 @@ def test_ps_logs_and_stop(home):
         assert (row["name"], row["model"], row["driver"]) == (NAME, NAME, "qemu")
         assert row["state"] == "running"
         assert row["accel"] in ("kvm", "emulated")
-        assert row["guest_memory_bytes"] <= 384 * 2**20
+        # Each slot also has room for the largest grammar, which is untouched until one comes.
+        assert row["guest_memory_bytes"] <= (384 + 64 * row["parallel"]) * 2**20
         assert f"{NAME}  running  qemu" in home.run("ps").stdout
 
         # `run` uses the gateway that is there.

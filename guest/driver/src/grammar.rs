@@ -12,13 +12,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
-use wire::boot::GRAMMAR_TOO_COMPLEX;
+use wire::boot::{GRAMMAR_TOO_COMPLEX, MAX_GRAMMAR_BYTES};
 
 use crate::driver;
 use crate::sampler::{Raw, call};
 
 const MAX_CPU_TIME: Duration = Duration::from_secs(5);
-const MAX_BYTES: usize = 64 << 20;
 /// After a call that fails or takes this long, the device gets an empty request. So the host's watchdog sees
 /// progress, however many slots have a slow grammar.
 const SLOW_CALL: Duration = Duration::from_millis(100);
@@ -51,14 +50,14 @@ impl Usage {
         self.unchecked_bytes = 0;
         let now = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         self.cpu_time = now.saturating_sub(*self.start.get_or_insert(now));
-        self.is_over |= self.cpu_time > MAX_CPU_TIME || self.live_bytes > MAX_BYTES;
+        self.is_over |= self.cpu_time > MAX_CPU_TIME || self.live_bytes > MAX_GRAMMAR_BYTES;
         self.is_over
     }
 }
 
 /// About the memory that `malloc` takes for `bytes`. It is capped, so that no sum overflows.
 fn footprint(bytes: usize) -> usize {
-    bytes.min(MAX_BYTES) + 24
+    bytes.min(MAX_GRAMMAR_BYTES) + 24
 }
 
 /// The threads that are in the grammar's code. While there are none, an allocation does not look up
@@ -115,7 +114,7 @@ fn throw() -> ! {
     let message = format!(
         "{GRAMMAR_TOO_COMPLEX}: it takes over {} s or {} MiB at one step, as alternatives that begin alike and then nest can",
         MAX_CPU_TIME.as_secs(),
-        MAX_BYTES >> 20
+        MAX_GRAMMAR_BYTES >> 20
     );
     let message = CString::new(message).expect("it has no NUL");
     // SAFETY: that is the type of `std::__throw_runtime_error`, which copies the message.

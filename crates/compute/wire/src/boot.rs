@@ -30,6 +30,8 @@ pub const SERVER_SOCKET: &str = "server.sock";
 pub const SLOT_FOLDER: &str = "./";
 pub const SLOT_FILE: &str = "nearmetal-slot";
 
+/// The most memory that the driver lets a grammar take at one step.
+pub const MAX_GRAMMAR_BYTES: usize = 64 << 20;
 /// The words with which the driver fails a request whose grammar is past its limits.
 pub const GRAMMAR_TOO_COMPLEX: &str = "the grammar or schema is too complex";
 

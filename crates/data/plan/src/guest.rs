@@ -12,9 +12,6 @@ const PARSED_SIZE: u64 = 80;
 /// The peak memory for each byte of an encoded image or sound, in copies and while decoding.
 const DECODED_SIZE: u64 = 16;
 
-/// The most that the driver lets a grammar take. A slot keeps its last one.
-const GRAMMAR: u64 = 64 << 20;
-
 /// The request sizes that a guest needs memory for, besides its server.
 #[derive(Clone, Copy, Debug)]
 pub struct RequestLimits {
@@ -48,5 +45,5 @@ pub fn guest_bytes(header: &Header, setup: &Setup, allowed: RequestLimits) -> u6
     // While a slot is saved or restored, the guest has one more copy of its checkpoints.
     let checkpoints =
         (layers * (state + window) * 4).min(1 << 30) * u64::from(CHECKPOINTS) * (slots + 1);
-    BASE + requests + tokens + inputs + checkpoints + slots * GRAMMAR
+    BASE + requests + tokens + inputs + checkpoints
 }

@@ -43,8 +43,13 @@ pub struct MemoryLayout {
 impl MemoryLayout {
     pub fn for_launch(launch: &Launch<'_>) -> Self {
         let has_media = launch.model.projector.is_some();
-        let needed = || needed(launch.header, &launch.setup(), has_media).min(most(host_memory()));
-        Self::of(launch.settings.guest_memory.unwrap_or_else(needed))
+        let by_default = || {
+            let setup = launch.setup();
+            // A slot keeps its last grammar. Real ones are small, so they do not decide `has_room`.
+            let grammars = u64::from(setup.parallel) * wire::boot::MAX_GRAMMAR_BYTES as u64;
+            (needed(launch.header, &setup, has_media) + grammars).min(most(host_memory()))
+        };
+        Self::of(launch.settings.guest_memory.unwrap_or_else(by_default))
     }
 
     fn of(total: u64) -> Self {
