@@ -1,7 +1,9 @@
 """What a request must pass before it reaches a model: its body, its origin and its key."""
 
 import base64
+import contextlib
 import gzip
+import http.client
 import json
 import zlib
 
@@ -73,6 +75,27 @@ def test_bad_requests_get_an_error_that_names_the_cause(front, path, request_, s
     response = front.http.post(path, **request_)
     assert response.status_code == status
     assert words in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("size", [2, 20 << 20])
+@pytest.mark.parametrize(
+    ("path", "headers", "status"), [("/nowhere", {}, 404), (CHAT, {"Forwarded": "for=a"}, 401)]
+)
+def test_a_refusal_before_the_body_arrives_and_says_that_the_connection_closes(
+    front, size, path, headers, status
+):
+    # This client gives up if its upload fails, and reads nothing before that has ended.
+    with contextlib.closing(
+        http.client.HTTPConnection(front.url.removeprefix("http://"))
+    ) as client:
+        client.request("POST", path, b" " * size, headers)
+        refusal = client.getresponse()
+        assert (refusal.status, refusal.headers["Connection"]) == (status, "close")
+        assert "error" in json.load(refusal)
+        # A body that has been read leaves the connection open, whatever the answer is.
+        client.request("POST", CHAT, iter([b"not JSON"]))
+        refusal = client.getresponse()
+        assert (refusal.status, refusal.headers["Connection"]) == (400, None)
 
 
 def test_errors_on_anthropics_routes_have_its_shape(front):

@@ -9,6 +9,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::Request;
 use axum::serve::Listener;
+use futures_util::TryFutureExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -20,7 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, timeout};
 
-use crate::paths;
+use crate::{paths, unread};
 
 /// How long a new connection may go without a request.
 const FIRST_REQUEST: Duration = Duration::from_secs(60);
@@ -120,7 +121,10 @@ async fn serve_one(
         paths::normalise(request.uri_mut());
         request.extensions_mut().insert(peer);
         request.extensions_mut().insert(Arc::clone(&shared));
-        routes.call(request)
+        let (request, unread) = unread::watch(request);
+        routes
+            .call(request)
+            .map_ok(|response| unread.settle(response))
     });
     let mut serving = http1::Builder::new()
         .timer(TokioTimer::new())

@@ -21,6 +21,7 @@ mod server;
 mod shutdown;
 mod state;
 mod text;
+mod unread;
 
 use std::io;
 use std::net::SocketAddr;

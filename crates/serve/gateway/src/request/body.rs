@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
-use axum::http::header::{CONTENT_ENCODING, EXPECT};
+use axum::http::header::CONTENT_ENCODING;
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
@@ -18,19 +18,12 @@ use crate::text::quoted;
 
 /// The limit on a body, both as it is sent and once it is decompressed. A VM has a limit of its own.
 const MAX_BYTES: usize = 32 << 20;
-/// The most of an oversized body that is read. Most clients read no answer until they have sent everything.
-const MAX_DISCARDED_BYTES: usize = 4 * MAX_BYTES;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Reads a body, and counts it in `memory`.
 pub async fn read(request: Request, memory: &mut Memory) -> Result<Bytes, Failure> {
     let (head, body) = request.into_parts();
-    let most = if head.headers.contains_key(EXPECT) {
-        MAX_BYTES
-    } else {
-        MAX_DISCARDED_BYTES
-    };
-    if body.size_hint().lower() > most as u64 {
+    if body.size_hint().lower() > MAX_BYTES as u64 {
         return Err(too_large());
     }
     let mut bytes = receive(body, memory).await?;
@@ -45,17 +38,15 @@ pub async fn read(request: Request, memory: &mut Memory) -> Result<Bytes, Failur
 }
 
 async fn receive(mut body: Body, memory: &mut Memory) -> Result<Vec<u8>, Failure> {
-    let (mut bytes, mut count) = (Vec::new(), 0);
-    while count <= MAX_DISCARDED_BYTES
-        && let Some(data) = next(&mut body).await?
-    {
-        count += data.len();
-        if count <= MAX_BYTES {
-            memory.grow(data.len())?;
-            bytes.extend_from_slice(&data);
+    let mut bytes = Vec::new();
+    while let Some(data) = next(&mut body).await? {
+        if bytes.len() + data.len() > MAX_BYTES {
+            return Err(too_large());
         }
+        memory.grow(data.len())?;
+        bytes.extend_from_slice(&data);
     }
-    (count <= MAX_BYTES).then_some(bytes).ok_or_else(too_large)
+    Ok(bytes)
 }
 
 async fn next(body: &mut Body) -> Result<Option<Bytes>, Failure> {
