@@ -201,7 +201,12 @@ def test_a_client_that_leaves_stops_the_work_and_what_was_done_is_counted(vm, st
             vm.http.post(**request, timeout=1)
     row, made = record(vm.home, tag), graphs(vm) - before
     assert (row["outcome"], row["input_tokens"]) == ("cancelled", 9)
-    assert max(made - 50, 5 if stream else 1) <= row["output_tokens"] <= made < 1000
+    assert (
+        max(made - 10, 5 if stream else 1)
+        <= row["output_tokens"]
+        <= made
+        < (30 if stream else 1000)
+    )
     # No graph runs for it any more.
     vm.greedy([100], 1)
     assert graphs(vm) - before == made + 1
