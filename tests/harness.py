@@ -21,7 +21,7 @@ NAME = f"{MODEL}:Q4_K_M"
 ENGINE = ("--kernels", "engine")
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 # After its first character this has half a million parses, which no limit on its size can tell.
-HUNGRY_GRAMMAR = "\n".join(
+EXPONENTIAL_GRAMMAR = "\n".join(
     ['root ::= "a" a0 "z"', *(f"a{i} ::= a{i + 1} a{i + 1}" for i in range(19)), 'a19 ::= ""']
 )
 
@@ -104,9 +104,9 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
-    def status(self):
-        """The only row of `ps`."""
-        (row,) = self.home.json("ps")
+    def status(self, name=None):
+        """The row of `ps` for the VM `name`, or the only row."""
+        (row,) = (row for row in self.home.json("ps") if name in (None, row["name"]))
         return row
 
     def cause(self):

@@ -17,10 +17,6 @@ pytest_plugins = ["agent_vms"]
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 
 
-def row_of(server, name):
-    return next(row for row in server.home.json("ps") if row["name"] == name)
-
-
 @contextlib.contextmanager
 def sent(server, route, body, tag):
     """Sends a request, and hangs up without reading the answer."""
@@ -38,13 +34,13 @@ def vectors(server, **body):
 
 def test_the_largest_batches_of_real_clients_are_answered(agents):
     (one,), _ = vectors(agents, input="a b")
-    pids = row_of(agents, "embedder")["pids"]
+    pids = agents.status("embedder")["pids"]
     many, tokens = vectors(agents, input=["a b"] * 2048, encoding_format="float")
     assert (len(one), many == [one] * 2048, tokens) == (1024, True, 2048 * 4)
     # 1.2 MB, which is more than a guest takes at once.
     many, tokens = vectors(agents, input=["a b".ljust(8000)] * 150)
     assert (many == [one] * 150, tokens) == (True, 150 * 4)
-    assert row_of(agents, "embedder")["pids"] == pids
+    assert agents.status("embedder")["pids"] == pids
 
 
 def test_dimensions_keep_the_first_numbers_at_length_one(agents):
@@ -151,7 +147,7 @@ def test_a_stray_prompt_does_not_change_a_chats_count(agents):
 )
 def test_a_batch_lets_others_in_and_stops_when_its_sender_leaves(agents, route, body, each):
     def graphs():
-        return row_of(agents, body["model"])["device"]["graphs_run"]
+        return agents.status(body["model"])["device"]["graphs_run"]
 
     one = {key: value[:1] if isinstance(value, list) else value for key, value in body.items()}
     agents.http.post(route, json=one)
@@ -184,15 +180,15 @@ def test_a_hang_up_in_a_list_beside_anothers_is_charged_its_own(agents):
 
 def test_a_long_prompt_is_not_charged_to_a_stream_beside_it(agents):
     def seconds():
-        return row_of(agents, NAME)["device_seconds"]
+        return agents.status(NAME)["device_seconds"]
 
     before = seconds()
     with sent(agents, "/v1/completions", {"prompt": "Hi", "ignore_eos": True}, "decoder"):
         wait_until(lambda: seconds() > before, "the stream to begin")
-        prompts = row_of(agents, NAME)["device"]["prompt_ns"]
+        prompts = agents.status(NAME)["device"]["prompt_ns"]
         body = {"prompt": list(range(300, 900)), "max_tokens": 1}
         agents.http.post("/v1/completions", json=body, headers=tagged("reader"))
-        prompts = row_of(agents, NAME)["device"]["prompt_ns"] - prompts
+        prompts = agents.status(NAME)["device"]["prompt_ns"] - prompts
     decoder, reader = record(agents.home, "decoder"), record(agents.home, "reader")
     assert reader["device_seconds"] >= 0.98 * prompts / 1e9 > 0
     total = decoder["device_seconds"] + reader["device_seconds"]

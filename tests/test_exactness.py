@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import Tokenizer
 
-from harness import ENGINE, HUNGRY_GRAMMAR, MODEL
+from harness import ENGINE, EXPONENTIAL_GRAMMAR, MODEL
 
 PROMPT = "The history of the printing press begins"
 
@@ -30,8 +30,8 @@ def test_an_arm64_guest_has_natives_greedy_tokens_both_booted_and_resumed(home):
         with home.serve(MODEL, *ENGINE, "--arch", "arm64") as server:
             if resumed:
                 # The driver's exception must unwind through code from another compiler.
-                hungry = server.complete("Hi", 1, grammar=HUNGRY_GRAMMAR, ignore_eos=False)
-                assert hungry.json()["error"]["code"] == "grammar_too_complex"
+                refusal = server.complete("Hi", 1, grammar=EXPONENTIAL_GRAMMAR, ignore_eos=False)
+                assert refusal.json()["error"]["code"] == "grammar_too_complex"
             assert [token for token, _ in server.tokens(PROMPT, 64)] == native
             status = server.status()
             assert status["resumed"] == resumed

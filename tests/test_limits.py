@@ -20,24 +20,21 @@ def test_a_graph_past_its_time_limit_stops_that_vm_and_no_other(home, model_file
     settings = ("--driver", "process", "--graph-timeout", "5s", "--threads", "1")
     with home.serve(MODEL, other, *settings) as server:
 
-        def row(name):
-            return next(row for row in home.json("ps") if row["name"] == name)
-
         def is_frozen_in_a_graph():
             os.kill(device, signal.SIGCONT)
-            row(NAME)
+            server.status(NAME)
             os.kill(device, signal.SIGSTOP)
-            meter = row(NAME)["device"]
+            meter = server.status(NAME)["device"]
             return meter["requests"] > meter["replies"]
 
-        device, survivor = row(NAME)["pids"][0], row("other")["pids"]
+        device, survivor = server.status(NAME)["pids"][0], server.status("other")["pids"]
         stream = server.endless_stream()
         wait_until(is_frozen_in_a_graph, "a graph")
         with pytest.raises(openai.APIError, match="ran past the time limit of 5 s"):
             list(stream)
         assert not is_alive(device)
         assert server.greedy("1, 2, 3, 4, 5,", 6, model="other") == " 6, 7,"
-        assert row("other")["pids"] == survivor
+        assert server.status("other")["pids"] == survivor
 
 
 def test_a_server_that_freezes_under_a_request_is_ended(home):

@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from clients import add_key, bearer
-from harness import HUNGRY_GRAMMAR, MODEL, NAME, QUESTION, wait_until
+from harness import EXPONENTIAL_GRAMMAR, MODEL, NAME, QUESTION, wait_until
 from remote_mock import CHAT, ask, events, record, records, tagged
 
 pytest_plugins = ["agent_vms", "remote_mock"]
@@ -44,7 +44,7 @@ def nested(depth, schema):
         ({"json_schema": {"enum": list(range(1001))}}, "over 1000 alternatives"),
         ({"json_schema": {"anyOf": [{"type": "string"}] * 101}}, "over 1000 alternatives"),
         ({"grammar": "root ::= " + "[a-z]{0,1999}" * 3000}, "past 250000 repetitions"),
-        ({"grammar": HUNGRY_GRAMMAR.replace("a19 ::=", "a19 ::= a0 |")}, "has left recursion"),
+        ({"grammar": EXPONENTIAL_GRAMMAR.replace("a19 ::=", "a19 ::= a0 |")}, "has left recursion"),
         ({"grammar": f"root ::= [{'a' * 2048}]"}, "class of over 2048 bytes"),
         ({"samplers": ["infill"]}, "samplers cannot have infill"),
         ({"messages": EMPTY_TURNS * 4999 + QUESTION}, "context size"),
@@ -178,27 +178,26 @@ def test_a_grammar_that_takes_too_much_fails_its_own_request_and_no_other(agents
         body = {"model": NAME, "prompt": "1, 2, 3,", "temperature": 0, "grammar": grammar}
         return agents.http.post("/completion", json=body | more)
 
-    def status():
-        return next(row for row in agents.home.json("ps") if row["name"] == NAME)
-
     counting = {"grammar": 'root ::= (" " [0-9]+ ",")+ "."', "max_tokens": 60}
-    alone, before = send(**counting).json()["content"], status()["pids"]
+    alone, before = send(**counting).json()["content"], agents.status(NAME)["pids"]
     slow = 'root ::= . root "a" | . root "b" | . root "c"'
     with ThreadPoolExecutor() as pool:
         neighbour = pool.submit(send, **counting)
-        for answer in pool.map(send, [HUNGRY_GRAMMAR, slow, long_literal(15_000)]):
+        for answer in pool.map(send, [EXPONENTIAL_GRAMMAR, slow, long_literal(15_000)]):
             error = answer.json()["error"]
             assert (answer.status_code, error["code"]) == (400, "grammar_too_complex")
             assert "over 5 s or 64 MiB at one step" in error["message"]
         assert neighbour.result().json()["content"] == alone
     assert "a mistake of syntax" in send("root = 1").json()["error"]["message"]
     # The watchdog sees progress, even if the grammar fails before any graph has run.
-    first, second = ((send(long_literal(15_000)), status()["device"])[1] for _ in range(2))
+    first, second = (
+        (send(long_literal(15_000)), agents.status(NAME)["device"])[1] for _ in range(2)
+    )
     assert (first["graphs_run"], first["requests"] + 1) == (
         second["graphs_run"],
         second["requests"],
     )
-    assert status()["pids"] == before
+    assert agents.status(NAME)["pids"] == before
 
 
 def test_a_grammar_that_rejects_the_start_of_the_answer_is_not_leaked(agents):
@@ -208,10 +207,9 @@ def test_a_grammar_that_rejects_the_start_of_the_answer_is_not_leaked(agents):
         for _ in range(requests):
             answer = agents.http.post(CHAT, json=body | {"grammar": long_literal(1000)})
             assert "does not allow the words" in answer.json()["error"]["message"]
-        (pids,) = (row["pids"] for row in agents.home.json("ps") if row["name"] == "gemma")
-        return int(Path(f"/proc/{pids[1]}/statm").read_text().split()[1]) * os.sysconf(
-            "SC_PAGESIZE"
-        )
+        server = agents.status("gemma")["pids"][1]
+        pages = Path(f"/proc/{server}/statm").read_text().split()[1]
+        return int(pages) * os.sysconf("SC_PAGESIZE")
 
     before = resident_after(3)
     assert resident_after(12) < before + 6 * 16 * 10**6

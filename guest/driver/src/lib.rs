@@ -12,7 +12,8 @@
 mod backend;
 mod buffer;
 mod encode;
-mod grammar;
+mod grammar_leak;
+mod grammar_limit;
 mod host_device;
 mod http;
 mod link;

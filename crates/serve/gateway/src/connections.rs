@@ -124,7 +124,7 @@ async fn serve_one(
         let (request, unread) = unread::watch(request);
         routes
             .call(request)
-            .map_ok(|response| unread.settle(response))
+            .map_ok(|response| unread.close_if_any(response))
     });
     let mut serving = http1::Builder::new()
         .timer(TokioTimer::new())

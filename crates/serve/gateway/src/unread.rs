@@ -21,26 +21,27 @@ const MAX_DISCARDED_BYTES: usize = 128 << 20;
 const MAX_DISCARD_TIME: Duration = Duration::from_secs(60);
 
 /// A request's body, which is given back if it is dropped before its end.
-pub struct Watched(Option<(Incoming, oneshot::Sender<Incoming>)>);
+pub struct WatchedBody(Option<(Incoming, oneshot::Sender<Incoming>)>);
 
+/// The part of a request's body that its handler has left unread, if any.
 pub struct Unread {
     body: oneshot::Receiver<Incoming>,
     /// Whether the client sends its body only when it is told to.
     is_withheld: bool,
 }
 
-pub fn watch(request: Request<Incoming>) -> (Request<Watched>, Unread) {
+pub fn watch(request: Request<Incoming>) -> (Request<WatchedBody>, Unread) {
     let (sender, body) = oneshot::channel();
     let is_withheld = request.headers().contains_key(EXPECT);
     (
-        request.map(|body| Watched(Some((body, sender)))),
+        request.map(|body| WatchedBody(Some((body, sender)))),
         Unread { body, is_withheld },
     )
 }
 
 impl Unread {
     /// If a part of the body is unread, discards that, and has `response` say that the connection will close.
-    pub fn settle(mut self, mut response: Response) -> Response {
+    pub fn close_if_any(mut self, mut response: Response) -> Response {
         let Ok(body) = self.body.try_recv() else {
             return response;
         };
@@ -57,7 +58,7 @@ impl Unread {
     }
 }
 
-impl Body for Watched {
+impl Body for WatchedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -80,7 +81,7 @@ impl Body for Watched {
     }
 }
 
-impl Drop for Watched {
+impl Drop for WatchedBody {
     fn drop(&mut self) {
         if let Some((body, sender)) = self.0.take().filter(|(body, _)| !body.is_end_stream()) {
             drop(sender.send(body));

@@ -25,7 +25,6 @@ static LEXEME: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// A named rule, or a group in brackets.
-#[derive(Default)]
 struct Rule<'a> {
     name: &'a str,
     alternatives: Vec<Vec<Item>>,
@@ -45,7 +44,7 @@ struct Item {
 
 /// The outcome of the search from one rule or item.
 #[derive(Clone, Copy)]
-struct Start {
+struct Outcome {
     steps: usize,
     /// Whether the search goes on to the next item. It does so only after a rule with an empty alternative.
     may_be_empty: bool,
@@ -61,7 +60,7 @@ pub fn check(text: &str) -> Result<usize, String> {
     let rules = parse(text)?;
     let mut search = Search {
         rules: &rules,
-        known: vec![None; rules.len()],
+        outcomes: vec![None; rules.len()],
         path: Vec::new(),
     };
     let (mut steps, mut repetitions) = (0, 0);
@@ -74,61 +73,86 @@ pub fn check(text: &str) -> Result<usize, String> {
 }
 
 fn parse(text: &str) -> Result<Vec<Rule<'_>>, String> {
-    let (mut rules, mut ids) = (Vec::<Rule<'_>>::new(), HashMap::new());
-    // The rule that is being read, and the groups that are open in it.
-    let mut open = Vec::new();
-    for lexeme in LEXEME.find_iter(text).map(|found| found.as_str()) {
+    let mut parser = Parser::default();
+    for lexeme in LEXEME.find_iter(text) {
+        parser.read(lexeme.as_str())?;
+    }
+    Ok(parser.rules)
+}
+
+#[derive(Default)]
+struct Parser<'a> {
+    rules: Vec<Rule<'a>>,
+    ids: HashMap<&'a str, usize>,
+    /// The rule that is being read, and the groups that are open in it.
+    open: Vec<usize>,
+}
+
+impl<'a> Parser<'a> {
+    fn read(&mut self, lexeme: &'a str) -> Result<(), String> {
         let first = lexeme.as_bytes()[0];
-        let rule = match first {
-            b'(' => Some((
-                rules.len(),
-                open.first().map_or("", |&id: &usize| rules[id].name),
-            )),
-            b'-' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => {
-                let name = lexeme.trim_end_matches([' ', '\t', ':', '=']);
-                Some((*ids.entry(name).or_insert(rules.len()), name))
-            }
-            _ => None,
-        };
-        let rule = rule.map(|(id, name)| {
-            if id == rules.len() {
-                rules.push(Rule {
-                    name,
-                    alternatives: vec![Vec::new()],
-                });
-            }
-            id
-        });
-        if let Some(id) = rule.filter(|_| lexeme.ends_with("::=")) {
-            (rules[id].alternatives, open) = (vec![Vec::new()], vec![id]);
-            continue;
+        let is_name = first == b'-' || first.is_ascii_alphanumeric();
+        if let Some(name) = lexeme.strip_suffix("::=").filter(|_| is_name) {
+            // A later definition replaces an earlier one.
+            let id = self.id(name.trim_end());
+            (self.rules[id].alternatives, self.open) = (vec![Vec::new()], vec![id]);
+            return Ok(());
         }
-        let Some(&current) = open.last() else {
-            continue;
+        let Some(&current) = self.open.last() else {
+            return Ok(());
         };
-        let alternatives = &mut rules[current].alternatives;
-        let items = alternatives.last_mut().expect("there is always one");
         match first {
             b'#' => {}
-            b'|' => alternatives.push(Vec::new()),
-            b')' => drop(open.pop()),
-            b'*' | b'+' | b'?' | b'{' => items
-                .last_mut()
-                .into_iter()
-                .for_each(|item| item.repeat(lexeme)),
+            b'|' => self.rules[current].alternatives.push(Vec::new()),
+            b'(' => {
+                let group = self.add_rule(self.rules[current].name);
+                self.items(current).push(Item::reference(group));
+                self.open.push(group);
+            }
+            b')' => drop(self.open.pop()),
+            b'*' | b'+' | b'?' | b'{' => {
+                if let Some(item) = self.items(current).last_mut() {
+                    item.repeat(lexeme);
+                }
+            }
             b'[' | b'<' if lexeme.len() > MAX_TEXT_BYTES => {
                 return Err(format!("has a class of over {MAX_TEXT_BYTES} bytes"));
             }
-            _ if matches!(lexeme, "\"\"" | "[]" | "[^]") => items.push(Item::NOTHING),
-            _ => items.push(Item {
-                rule,
-                elements: rule.map_or(lexeme.len(), |_| 1),
-                ..Item::NOTHING
-            }),
+            _ if is_name => {
+                let rule = self.id(lexeme);
+                self.items(current).push(Item::reference(rule));
+            }
+            _ => self.items(current).push(Item::terminal(lexeme)),
         }
-        open.extend(rule.filter(|_| first == b'('));
+        Ok(())
     }
-    Ok(rules)
+
+    /// The id of the rule `name`, which may be defined later.
+    fn id(&mut self, name: &'a str) -> usize {
+        let id = self
+            .ids
+            .get(name)
+            .copied()
+            .unwrap_or_else(|| self.add_rule(name));
+        self.ids.insert(name, id);
+        id
+    }
+
+    fn add_rule(&mut self, name: &'a str) -> usize {
+        self.rules.push(Rule {
+            name,
+            alternatives: vec![Vec::new()],
+        });
+        self.rules.len() - 1
+    }
+
+    /// The items of a rule's last alternative.
+    fn items(&mut self, id: usize) -> &mut Vec<Item> {
+        self.rules[id]
+            .alternatives
+            .last_mut()
+            .expect("there is always one")
+    }
 }
 
 impl Item {
@@ -138,6 +162,24 @@ impl Item {
         copies: 1,
         optional_copies: 0,
     };
+
+    fn reference(id: usize) -> Self {
+        Self {
+            rule: Some(id),
+            elements: 1,
+            ..Self::NOTHING
+        }
+    }
+
+    fn terminal(lexeme: &str) -> Self {
+        match lexeme {
+            "\"\"" | "[]" | "[^]" => Self::NOTHING,
+            _ => Self {
+                elements: lexeme.len(),
+                ..Self::NOTHING
+            },
+        }
+    }
 
     /// Applies `*`, `+`, `?` or `{m,n}`.
     fn repeat(&mut self, operator: &str) {
@@ -163,13 +205,13 @@ impl Item {
 /// llama-server's search for left recursion, which here remembers each rule's outcome.
 struct Search<'a> {
     rules: &'a [Rule<'a>],
-    known: Vec<Option<Start>>,
+    outcomes: Vec<Option<Outcome>>,
     path: Vec<usize>,
 }
 
 impl Search<'_> {
-    fn item(&mut self, item: &Item) -> Result<Start, String> {
-        let terminal = Start {
+    fn item(&mut self, item: &Item) -> Result<Outcome, String> {
+        let terminal = Outcome {
             steps: 0,
             may_be_empty: false,
         };
@@ -179,16 +221,16 @@ impl Search<'_> {
         } else {
             item.optional_copies.max(1)
         };
-        Ok(Start {
+        Ok(Outcome {
             steps: bounded((once.steps + item.elements) * visits)?,
             may_be_empty: once.may_be_empty || item.optional_copies > 0 || item.elements == 0,
         })
     }
 
-    fn rule(&mut self, id: usize) -> Result<Start, String> {
+    fn rule(&mut self, id: usize) -> Result<Outcome, String> {
         let Rule { name, alternatives } = &self.rules[id];
-        if let Some(start) = self.known[id] {
-            return Ok(start);
+        if let Some(outcome) = self.outcomes[id] {
+            return Ok(outcome);
         }
         if self.path.contains(&id) {
             return Err(format!(
@@ -201,26 +243,26 @@ impl Search<'_> {
             ));
         }
         self.path.push(id);
-        let mut start = Start {
+        let mut outcome = Outcome {
             steps: 1,
             may_be_empty: false,
         };
         for items in alternatives {
             let mut is_leading = true;
             for item in items {
-                start.steps += item.elements * item.copies;
+                outcome.steps += item.elements * item.copies;
                 if is_leading {
                     let inner = self.item(item)?;
-                    start.steps += inner.steps;
+                    outcome.steps += inner.steps;
                     is_leading = inner.may_be_empty;
                 }
             }
-            start.steps += 1;
-            start.may_be_empty |= items.iter().all(|item| item.elements == 0);
+            outcome.steps += 1;
+            outcome.may_be_empty |= items.iter().all(|item| item.elements == 0);
         }
         self.path.pop();
-        self.known[id] = Some(start);
-        bounded(start.steps).map(|_| start)
+        self.outcomes[id] = Some(outcome);
+        bounded(outcome.steps).map(|_| outcome)
     }
 }
 
@@ -240,7 +282,7 @@ mod tests {
     use super::*;
 
     /// A grammar in which each level refers to the next by `body`, where `@` stands for the next.
-    fn levels(body: &str, last: &str) -> String {
+    fn levels(body: &str) -> String {
         let rule = |level| {
             format!(
                 "a{level} ::= {}\n",
@@ -248,7 +290,7 @@ mod tests {
             )
         };
         format!(
-            "root ::= a0\n{}a40 ::= {last}",
+            "root ::= a0\n{}a40 ::= .",
             String::from_iter((0..40).map(rule))
         )
     }
@@ -275,17 +317,17 @@ mod tests {
 
     #[test]
     fn paths_double_only_through_what_a_rule_can_begin_with() {
-        for (body, last) in [
-            (r#"@ "x" | @ "y""#, "."),
-            (r#"@ @ | "" "a"{0}"#, "."),
-            (r#"@?{2} "x""#, "."),
-            (r#"@{0,} @"#, "."),
-            ("@? @", "."),
-            (r#"([] @) | "x"{0,1} @"#, "."),
-            ("\"x\" | # \"\n @ | (<a\"> | @)", "."),
+        for body in [
+            r#"@ "x" | @ "y""#,
+            r#"@ @ | "" "a"{0}"#,
+            r#"@?{2} "x""#,
+            r#"@{0,} @"#,
+            "@? @",
+            r#"([] @) | "x"{0,1} @"#,
+            "\"x\" | # \"\n @ | (<a\"> | @)",
         ] {
             assert!(
-                check(&levels(body, last)).unwrap_err().contains("steps"),
+                check(&levels(body)).unwrap_err().contains("steps"),
                 "{body}"
             );
         }
@@ -295,7 +337,7 @@ mod tests {
             "@+ @",
             r#""@ | @" [@|@] # | @ | @"#,
         ] {
-            assert_eq!(check(&levels(body, ".")), Ok(0), "{body}");
+            assert_eq!(check(&levels(body)), Ok(0), "{body}");
         }
     }
 

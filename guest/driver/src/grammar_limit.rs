@@ -24,6 +24,7 @@ const SLOW_CALL: Duration = Duration::from_millis(100);
 
 /// The limits are checked after this many bytes, or after 256 small allocations.
 const CHECK_BYTES: usize = 256 * LEAST_BYTES;
+/// What a smaller allocation counts as, towards the next check.
 const LEAST_BYTES: usize = 256;
 
 /// What one call into the grammar's code has used.
@@ -66,8 +67,6 @@ static LIMITED_THREADS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static USAGE: Cell<Option<Usage>> = const { Cell::new(None) };
-    /// The grammar's sampler that the running `common_sampler_init` has made, or null.
-    static UNOWNED: Cell<Raw> = const { Cell::new(std::ptr::null_mut()) };
 }
 
 /// Changes this thread's usage, if the thread is in the grammar's code.
@@ -215,57 +214,4 @@ unsafe extern "C-unwind" fn accept(grammar: Raw, token: i32) {
             token
         );
     });
-}
-
-/// `llama_sampler_init_grammar`.
-///
-/// # Safety
-/// As for llama.cpp's.
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn llama_sampler_init_grammar(
-    vocabulary: Raw,
-    text: Raw,
-    root: Raw,
-) -> Raw {
-    // SAFETY: as the caller promises.
-    let sampler = unsafe {
-        call!(
-            c"llama_sampler_init_grammar" as fn(Raw, Raw, Raw) -> Raw,
-            vocabulary,
-            text,
-            root
-        )
-    };
-    UNOWNED.set(sampler);
-    sampler
-}
-
-/// `common_sampler_init`. That throws if the grammar rejects the start of the answer, and then leaks the
-/// grammar, which a client could repeat until the guest's memory is gone.
-///
-/// # Safety
-/// As for llama.cpp's.
-#[unsafe(export_name = "_Z19common_sampler_initPK11llama_modelR22common_params_sampling")]
-unsafe extern "C-unwind" fn init_samplers(model: Raw, settings: Raw) -> Raw {
-    struct FreeUnowned;
-    impl Drop for FreeUnowned {
-        fn drop(&mut self) {
-            // SAFETY: it is null, or a sampler whose only pointer the exception has dropped.
-            unsafe { call!(c"llama_sampler_free" as fn(Raw) -> (), UNOWNED.take()) }
-        }
-    }
-
-    UNOWNED.take();
-    let on_exception = FreeUnowned;
-    // SAFETY: as the caller promises.
-    let samplers = unsafe {
-        call!(
-            c"_Z19common_sampler_initPK11llama_modelR22common_params_sampling"
-                as fn(Raw, Raw) -> Raw,
-            model,
-            settings
-        )
-    };
-    std::mem::forget(on_exception);
-    samplers
 }
