@@ -23,6 +23,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class HubHandler(Handler):
+    def do_HEAD(self):
+        self.begin(405)
+
     def do_GET(self):
         root, token = self.server.root, self.server.token
         is_api = self.path.startswith("/api/models/")
@@ -32,7 +35,7 @@ class HubHandler(Handler):
             self.begin(404)
         elif is_api:
             info = {"id": f"{owner}/{name}", "sha": COMMIT, "gated": bool(token)}
-            body = json.dumps(listing(folder) if rest else info).encode()
+            body = json.dumps(listing(folder, self.server.hashes) if rest else info).encode()
             self.begin(200, len(body))
             self.wfile.write(body)
         elif token and self.headers["Authorization"] != f"Bearer {token}":
@@ -44,10 +47,10 @@ class HubHandler(Handler):
                 shutil.copyfileobj(file, self.wfile)
 
 
-def listing(folder):
+def listing(folder, hashes):
     def entry(path):
         with path.open("rb") as file:
-            lfs = {"oid": hashlib.file_digest(file, "sha256").hexdigest()}
+            lfs = {"oid": hashlib.file_digest(file, "sha256").hexdigest()} if hashes else None
         name = str(path.relative_to(folder))
         return {"type": "file", "path": name, "size": path.stat().st_size, "lfs": lfs}
 
@@ -79,9 +82,9 @@ def serving(handler, **attributes):
             server.shutdown()
 
 
-def hub(root, token=None):
+def hub(root, token=None, hashes=True):
     """Each folder `root`/ORG/REPO is a repository. With a token, all are gated."""
-    return serving(HubHandler, root=root, token=token)
+    return serving(HubHandler, root=root, token=token, hashes=hashes)
 
 
 def proxy(destination):

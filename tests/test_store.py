@@ -68,6 +68,16 @@ def test_a_gated_repository_is_pulled_through_a_proxy(empty, hub_root, tmp_path)
         assert proxy.asked_for == []
 
 
+def test_pull_names_the_files_that_it_could_check_only_by_size(empty, hub_root):
+    def said(repository, hashes):
+        with mock_hub.hub(hub_root, hashes=hashes) as hub:
+            return empty.run("pull", repository, env={"HF_ENDPOINT": hub.url}).stderr
+
+    warning = "checked only by size: the hub or mirror gives no checksum for m-F32.gguf"
+    assert warning in said("Org/One", hashes=False)
+    assert "only by size" not in said("Org/Two", hashes=True)
+
+
 def test_only_ls_warns_of_a_lost_model_and_rm_forgets_it(empty, hub_root, engine):
     Path(mock_hub.pull(empty, hub_root, "Org/One", "--as", "one")["path"]).unlink()
     listed = empty.run("ls", "--json")

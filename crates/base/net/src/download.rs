@@ -2,22 +2,23 @@
 
 use std::fmt;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use files::{At, rename_durably, sha256};
+use files::{At, rename_durably};
 use http_body_util::BodyExt;
 use hyper::body::Body;
 use hyper::{Method, Request};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+use crate::head::{Head, header};
 use crate::retry::{Failure, retry};
-use crate::{Client, Error, Response, block_on};
+use crate::{Checksum, Client, Error, Response, block_on};
 
 const MAX_REDIRECTS: u32 = 10;
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -27,7 +28,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Download {
     url: String,
     label: Option<String>,
-    sha256: Option<String>,
+    checksum: Option<Checksum>,
     token: Option<String>,
     stall_timeout: Duration,
 }
@@ -40,26 +41,12 @@ pub struct Document {
     pub next_page: Option<String>,
 }
 
-/// A response without its body.
-#[derive(Debug)]
-pub struct Head(Response);
-
-impl Head {
-    pub fn get(&self, name: &str) -> Option<&str> {
-        header(&self.0, name)
-    }
-
-    pub fn redirects(&self) -> bool {
-        self.0.status().is_redirection()
-    }
-}
-
 impl Download {
     pub fn new(url: impl Into<String>) -> Self {
         Self {
             url: url.into(),
             label: None,
-            sha256: None,
+            checksum: None,
             token: None,
             stall_timeout: STALL_TIMEOUT,
         }
@@ -71,12 +58,17 @@ impl Download {
         self
     }
 
-    /// The hash that [`save`](Self::save) demands.
+    /// The hash that [`save`](Self::save) and [`read`](Self::read) demand.
     ///
     /// Only a download with a hash resumes, as nothing else shows that its parts belong together.
-    pub fn sha256(mut self, hex: impl Into<String>) -> Self {
-        self.sha256 = Some(hex.into().to_ascii_lowercase());
+    pub fn checksum(mut self, checksum: Option<Checksum>) -> Self {
+        self.checksum = checksum;
         self
+    }
+
+    /// Sets the [`checksum`](Self::checksum) to a SHA-256.
+    pub fn sha256(self, hex: impl AsRef<str>) -> Self {
+        self.checksum(Some(Checksum::sha256(hex.as_ref())))
     }
 
     /// A token for the URL's host. No other host sees it, whatever the redirects.
@@ -96,7 +88,7 @@ impl Download {
     /// Processes that may save to the same place must hold a [`files::Lock`].
     pub fn save(self, dest: impl AsRef<Path>) -> Result<(), Error> {
         let dest = dest.as_ref();
-        if self.sha256.is_some() && self.verify(dest).is_ok() {
+        if self.checksum.is_some() && self.verify_file(dest).is_ok() {
             return Ok(());
         }
         files::create_parent(dest)?;
@@ -121,6 +113,7 @@ impl Download {
                     return Err(Error::TooLarge { url, limit }.into());
                 }
             }
+            self.verify(&bytes[..], bytes.len() as u64, Path::new(&self.url))?;
             Ok(Document { bytes, next_page })
         };
         retry(attempt, || 0)
@@ -131,10 +124,9 @@ impl Download {
         self.ask_head(false)
     }
 
-    /// Asks how many bytes a download would bring, which the server need not say.
-    pub fn size(&self) -> Result<Option<u64>, Error> {
-        let head = self.ask_head(true)?;
-        Ok(head.get("content-length").and_then(|it| it.parse().ok()))
+    /// Asks for the headers alone, of the response that any redirects lead to.
+    pub fn final_head(&self) -> Result<Head, Error> {
+        self.ask_head(true)
     }
 
     fn ask_head(&self, follows: bool) -> Result<Head, Error> {
@@ -150,7 +142,7 @@ impl Download {
 
     /// Tries once to make `partial` the whole, verified file.
     fn attempt(&self, partial: &Path) -> Result<(), Failure> {
-        let kept = self.sha256.as_ref().map_or(0, |_| length(partial));
+        let kept = self.checksum.as_ref().map_or(0, |_| length(partial));
         let response = self.request(Method::GET, kept, true)?;
         let resumed = match response.status().as_u16() {
             // Also the answer of a server that ignores `Range`.
@@ -162,7 +154,7 @@ impl Download {
             206 | 416 if kept > 0 => true,
             _ => return Err(Failure::of_status(&self.url, &response)),
         };
-        match self.verify(partial) {
+        match self.verify_file(partial) {
             Err(error @ Error::Hash { .. }) => {
                 fs::remove_file(partial).at("remove", partial)?;
                 // After a resume the fault may lie in the old part, so a fresh start can mend it.
@@ -269,19 +261,24 @@ impl Download {
         Ok(())
     }
 
-    fn verify(&self, path: &Path) -> Result<(), Error> {
-        let Some(expected) = &self.sha256 else {
+    fn verify_file(&self, path: &Path) -> Result<(), Error> {
+        self.verify(File::open(path).at("read", path)?, length(path), path)
+    }
+
+    /// Checks the hash of `input`. `source` names it if it cannot be read.
+    fn verify(&self, input: impl Read, length: u64, source: &Path) -> Result<(), Error> {
+        let Some(expected) = &self.checksum else {
             return Ok(());
         };
-        let found = sha256(path)?;
-        if found != *expected {
-            return Err(Error::Hash {
+        match expected.mismatch(input, length).at("read", source)? {
+            None => Ok(()),
+            Some(found) => Err(Error::Hash {
                 url: self.url.clone(),
-                expected: expected.clone(),
+                algorithm: expected.algorithm().name(),
+                expected: expected.hex().to_owned(),
                 found,
-            });
+            }),
         }
-        Ok(())
     }
 }
 
@@ -293,10 +290,6 @@ impl fmt::Debug for Download {
             .field("url", &self.url)
             .finish_non_exhaustive()
     }
-}
-
-fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
 }
 
 /// The offset at which the body of a 206 response begins.

@@ -12,11 +12,12 @@ pub enum Error {
     #[error("cannot download {url}: it is larger than the {limit} bytes that are allowed")]
     TooLarge { url: String, limit: u64 },
     #[error(
-        "{url} has the SHA-256 {found} instead of {expected}, so it was discarded; \
+        "{url} has the {algorithm} {found} instead of {expected}, so it was discarded; \
          try again, and check any mirror or proxy on the way"
     )]
     Hash {
         url: String,
+        algorithm: &'static str,
         expected: String,
         found: String,
     },

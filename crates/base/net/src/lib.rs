@@ -3,10 +3,12 @@
 
 #![forbid(unsafe_code)]
 
+mod checksum;
 mod client;
 mod connector;
 mod download;
 mod error;
+mod head;
 mod retry;
 pub mod unix;
 
@@ -17,10 +19,12 @@ use hyper::body::Body;
 use tokio::runtime::{Builder, Handle};
 
 pub use bytes::Bytes;
+pub use checksum::{Algorithm, Checksum};
 pub use client::Client;
 pub use connector::Proxy;
-pub use download::{Document, Download, Head};
+pub use download::{Document, Download};
 pub use error::Error;
+pub use head::Head;
 pub use hyper::body::Incoming;
 pub use hyper::http;
 

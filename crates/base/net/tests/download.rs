@@ -189,3 +189,26 @@ fn a_misspelt_scheme_is_not_taken_for_plain_http() {
     let error = download.bearer("secret").read(10).unwrap_err().to_string();
     assert!(error.contains("no http or https address"), "{error}");
 }
+
+#[test]
+fn a_hash_is_read_from_any_header_that_is_meant_for_one() {
+    let md5 = "900150983cd24fb0d6963f7d28e17f72";
+    let sha256 = hex::encode(Sha256::digest("abc"));
+    for (headers, expected) in [
+        ("content-md5: kAFQmDzST7DWlj99KOF/cg==", Some(md5)),
+        (
+            "x-goog-hash: crc32c=Nks/tw==\r\nx-goog-hash: md5=kAFQmDzST7DWlj99KOF/cg==",
+            Some(md5),
+        ),
+        (
+            "repr-digest: md5=:kAFQmDzST7DWlj99KOF/cg==:, \
+             sha-256=:ungWv48Bz+pBQUDeXa4iI7ADYaOWF3qctBD/YfIAFa0=:",
+            Some(&*sha256),
+        ),
+        ("digest: blake2s=kAFQmDzST7DWlj99KOF/cg==", None),
+    ] {
+        let server = Server::start(&[reply(200, &format!("{headers}\r\n"), 3, "")]);
+        let found = server.download().head().unwrap().checksum();
+        assert_eq!(found.as_ref().map(net::Checksum::hex), expected);
+    }
+}

@@ -1,15 +1,17 @@
 //! One repository at one commit: its files, and how to fetch them.
 
+use std::cell::{OnceCell, RefCell};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use files::At;
+use net::{Algorithm, Checksum};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::file::{FileInfo, RemoteFile, is_hex};
+use super::file::{Description, FileInfo, RemoteFile};
 use super::{Error, Hub};
 
 /// What is escaped in a file's path.
@@ -23,6 +25,8 @@ const PATH: &AsciiSet = &NON_ALPHANUMERIC
 const MAX_DOCUMENT_BYTES: u64 = 64 << 20;
 /// The limit on a listing's pages. The hub lists a thousand files a page.
 const MAX_PAGES: usize = 20;
+/// Small files that most repositories have, and that no model needs.
+const SAMPLE_FILES: [&str; 2] = [".gitattributes", "README.md"];
 
 /// A repository, pinned to the commit that was newest when it was opened.
 #[derive(Debug)]
@@ -33,6 +37,10 @@ pub(crate) struct Repository<'a> {
     pub(crate) revision: String,
     pub(crate) files: Vec<RemoteFile>,
     gated: bool,
+    /// Whether the server's ETags only look like hashes, once that has been tried.
+    has_opaque_etags: OnceCell<bool>,
+    /// The paths of the files that were fetched with no hash to check them by.
+    unchecked: RefCell<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -56,12 +64,15 @@ struct TreeEntry {
     path: String,
     #[serde(default)]
     size: u64,
+    /// The SHA-1 of the file's Git blob, or of its LFS pointer's.
+    oid: Option<String>,
     lfs: Option<Lfs>,
 }
 
 #[derive(Deserialize)]
 struct Lfs {
-    oid: String,
+    /// The SHA-256, or asterisks for a gated file.
+    oid: Option<String>,
 }
 
 impl<'a> Repository<'a> {
@@ -73,10 +84,12 @@ impl<'a> Repository<'a> {
             revision: String::new(),
             files: Vec::new(),
             gated: false,
+            has_opaque_etags: OnceCell::new(),
+            unchecked: RefCell::default(),
         };
         let route = format!("api/models/{name}");
         let (info, _) = repository.call_api::<RepoInfo>(&route)?;
-        if !is_hex(&info.sha, 40) {
+        if Checksum::from_hex(&info.sha).is_none_or(|it| it.algorithm() != Algorithm::Sha1) {
             return Err(repository.bad_answer(&route, "it names no commit"));
         }
         // A renamed repository keeps the name that the user will look it up by.
@@ -105,50 +118,97 @@ impl<'a> Repository<'a> {
         if let Some(info) = file.info.get() {
             return Ok(info);
         }
-        let route = self.route(file);
-        let download = self.hub.download(&route);
-        let found = download
-            .head()
-            .and_then(|head| match FileInfo::of_head(&head) {
-                Some(info) => Ok(Some(info)),
-                // Only the size is taken from where a redirect leads: a CDN's ETag is no SHA-256.
-                None => Ok(download.size()?.map(|bytes| FileInfo::new(bytes, None))),
+        let (bytes, checksum) = match (self.describe(file), file.listed_bytes) {
+            (Ok(found), listed) => {
+                let etag = || found.etag.filter(|_| !self.has_opaque_etags());
+                (listed.or(found.bytes), found.checksum.or_else(etag))
+            }
+            // A server that lists its files need not answer `HEAD` requests.
+            (
+                Err(net::Error::Status {
+                    status: 400..=405 | 501,
+                    ..
+                }),
+                Some(bytes),
+            ) => (Some(bytes), None),
+            (Err(error), _) => return Err(self.map_error(error)),
+        };
+        let bytes = bytes.ok_or_else(|| self.bad_answer(&self.route(file), "it gives no size"))?;
+        Ok(file.info.get_or_init(|| FileInfo { bytes, checksum }))
+    }
+
+    fn describe(&self, file: &RemoteFile) -> Result<Description, net::Error> {
+        let download = self.hub.download(&self.route(file));
+        let head = download.head()?;
+        let found = Description::of_hub(&head);
+        if head.redirects() && (found.bytes.is_none() || found.checksum.is_none()) {
+            return Ok(found.or_of_cdn(&download.final_head()?));
+        }
+        Ok(found)
+    }
+
+    /// Whether a sample file arrives whole and its ETag is not its hash. Without a sample, ETags
+    /// count as hashes: a sound file is better refused than a damaged one stored.
+    fn has_opaque_etags(&self) -> bool {
+        *self.has_opaque_etags.get_or_init(|| {
+            let sample = SAMPLE_FILES.iter().find_map(|path| self.file(path));
+            let read = sample.and_then(|file| {
+                let etag = self.describe(file).ok()?.etag;
+                let download = self.hub.download(&self.route(file)).checksum(etag);
+                Some(download.read(MAX_DOCUMENT_BYTES))
             });
-        let found = found.map_err(|error| self.map_error(error))?;
-        let info = found.ok_or_else(|| self.bad_answer(&route, "it gives no size"))?;
-        Ok(file.info.get_or_init(|| info))
+            matches!(read, Some(Err(net::Error::Hash { .. })))
+        })
     }
 
     /// Reads a small file into memory.
     pub(crate) fn read(&self, file: &RemoteFile) -> Result<Vec<u8>, Error> {
-        let (route, expected) = (self.route(file), self.info(file)?);
-        let document = self.hub.download(&route).read(MAX_DOCUMENT_BYTES);
+        let download = self.hub.download(&self.route(file));
+        let download = download.checksum(self.info(file)?.checksum.clone());
+        let document = download.read(MAX_DOCUMENT_BYTES);
         let bytes = document.map_err(|error| self.map_error(error))?.bytes;
-        let hash_differs = |hash: &String| *hash != hex::encode(Sha256::digest(&bytes));
-        if bytes.len() as u64 != expected.bytes
-            || expected.sha256.as_ref().is_some_and(hash_differs)
-        {
-            return Err(self.bad_answer(&route, "it is not the file that was listed"));
-        }
+        self.check_size(file, bytes.len() as u64)?;
         Ok(bytes)
     }
 
     /// Downloads a file into `folder`, resuming any partial download there.
     pub(crate) fn save(&self, file: &RemoteFile, folder: &Path) -> Result<PathBuf, Error> {
         let (route, expected) = (self.route(file), self.info(file)?);
+        let dest = match expected.sha256() {
+            Some(hash) => folder.join(hash),
+            None => folder.join(hex::encode(Sha256::digest(&route))),
+        };
         let label = format!("Downloading {} {}", self.name, file.path);
         let download = self.hub.download(&route).label(label);
-        let (download, dest) = match &expected.sha256 {
-            Some(hash) => (download.sha256(hash), folder.join(hash)),
-            None => (download, folder.join(hex::encode(Sha256::digest(&route)))),
-        };
         download
+            .checksum(expected.checksum.clone())
             .save(&dest)
             .map_err(|error| self.map_error(error))?;
-        if fs::metadata(&dest).at("read", &dest)?.len() != expected.bytes {
-            return Err(self.bad_answer(&route, "it is not the file that was listed"));
-        }
+        self.check_size(file, fs::metadata(&dest).at("read", &dest)?.len())?;
         Ok(dest)
+    }
+
+    /// Checks a fetched file's size, and notes the file if it had no hash.
+    fn check_size(&self, file: &RemoteFile, bytes: u64) -> Result<(), Error> {
+        let expected = self.info(file)?;
+        if bytes != expected.bytes {
+            return Err(self.bad_answer(&self.route(file), "it is not the file that was listed"));
+        }
+        if expected.checksum.is_none() {
+            self.unchecked.borrow_mut().push(file.path.clone());
+        }
+        Ok(())
+    }
+
+    /// Names the fetched files that had no hash, if there were any.
+    pub(crate) fn warn_of_unchecked(&self) {
+        let paths = self.unchecked.take().join(", ");
+        if !paths.is_empty() {
+            tracing::warn!(
+                "{} was checked only by size: the hub or mirror gives no checksum for {paths}",
+                self.name
+            );
+        }
     }
 
     fn list(&self) -> Result<Vec<RemoteFile>, Error> {
@@ -210,7 +270,12 @@ impl<'a> Repository<'a> {
 impl TreeEntry {
     /// The entry as a file. `None` for a folder or an unsafe path.
     fn into_file(self) -> Option<RemoteFile> {
-        let info = FileInfo::new(self.size, self.lfs.as_ref().map(|lfs| lfs.oid.as_str()));
+        let hashes = [self.lfs.and_then(|lfs| lfs.oid), self.oid];
+        let parse = |hash: String| Checksum::from_hex(hash.trim_start_matches("sha256:"));
+        let info = FileInfo {
+            bytes: self.size,
+            checksum: hashes.into_iter().flatten().find_map(parse),
+        };
         RemoteFile::new(self.path, Some(info)).filter(|_| self.r#type == "file")
     }
 }

@@ -59,6 +59,7 @@ pub(super) fn model(
         }
         Err(error) => return Err(error.into()),
     };
+    fetch.repository.warn_of_unchecked();
     let locations = blobs.iter().map(|it| Location::Sha256(it.sha256.clone()));
     let mut record = Record::new(&model, locations)?;
     record.untagged = reference.tag.is_none() && !model.name.ends_with(reference.tag());
@@ -111,7 +112,7 @@ impl Fetch<'_> {
 
         let mut blobs = Vec::new();
         for ((file, info), blob) in wanted.iter().zip(info).zip(stored) {
-            let new = || Blob::new(self.save(file)?, info.sha256.clone());
+            let new = || Blob::new(self.save(file)?, info.sha256().map(str::to_owned));
             blobs.push(blob.map_or_else(new, Ok)?);
         }
         let paths: Vec<_> = blobs.iter().map(|blob| blob.path.clone()).collect();
@@ -144,7 +145,7 @@ impl Fetch<'_> {
 
     /// The existing blob for a file, which another tag or repository may have brought.
     fn stored(&self, file: &FileInfo) -> Option<Blob> {
-        let sha256 = file.sha256.clone()?;
+        let sha256 = file.sha256()?.to_owned();
         let path = self.layout.blob(&sha256);
         let lock = Some(Lock::share(&path).ok()??);
         let whole = files::size(&path).ok()? == file.bytes && Header::read(&path).is_ok();

@@ -6,6 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::json;
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -24,6 +25,12 @@ pub struct State {
     pub outage: Option<u16>,
     /// Serves different bytes than it lists.
     pub corrupt: bool,
+    /// Serves this file with its last byte changed.
+    pub damaged: Option<&'static str>,
+    /// The hash in a listing's `oid`, in place of the hub's own.
+    pub oid: Option<Describe>,
+    /// The header lines that give a file's hash, in place of an ETag with its SHA-256.
+    pub hash_headers: Option<Describe>,
     /// The next downloads break off after these many bytes, last first.
     pub cuts: Vec<usize>,
     pub ignores_range: bool,
@@ -36,6 +43,9 @@ pub struct State {
     pub offsets: Vec<usize>,
     pub served: Vec<String>,
 }
+
+/// Makes some text of a file's contents.
+pub type Describe = fn(&[u8]) -> String;
 
 /// How a hub without a listing answers a `HEAD` request for a file.
 #[derive(Clone, Copy)]
@@ -81,6 +91,11 @@ impl MockHub {
             .filter(|path| path.ends_with(ending))
             .count()
     }
+}
+
+pub fn git_oid(bytes: &[u8]) -> String {
+    let blob = Sha1::new_with_prefix(format!("blob {}\0", bytes.len()));
+    hex::encode(blob.chain_update(bytes).finalize())
 }
 
 fn serve(mut stream: &TcpStream, state: &Mutex<State>) {
@@ -144,6 +159,9 @@ impl State {
         if self.corrupt {
             body.reverse();
         }
+        if self.damaged == Some(&path) {
+            *body.last_mut().unwrap() ^= 1;
+        }
         self.served.push(path);
         Ok((String::new(), body))
     }
@@ -155,11 +173,15 @@ impl State {
         let moved = route.strip_prefix("/cdn");
         let (_, body) = self.file(moved.unwrap_or(route), head)?;
         let size = self.listed_size.unwrap_or(body.len() as u64);
-        let direct = |tag| format!("200 X\r\ncontent-length: {size}\r\netag: \"{tag}\"\r\n");
+        let headers = self.hash_headers.map(|describe| describe(&body) + "\r\n");
+        let direct = |tag| {
+            let headers = headers.unwrap_or(format!("etag: \"{tag}\"\r\n"));
+            format!("200 X\r\ncontent-length: {size}\r\n{headers}")
+        };
         let (hash, other) = (hex::encode(Sha256::digest(body)), "f".repeat(64));
         let redirect =
             format!("302 X\r\nlocation: /cdn{route}\r\ncontent-length: 9\r\netag: \"{other}\"\r\n");
-        Ok(match self.unlisted.unwrap() {
+        Ok(match self.unlisted.unwrap_or(Mirror::Direct) {
             _ if moved.is_some() => direct(other),
             Mirror::Direct => direct(hash),
             Mirror::Linked => {
@@ -185,9 +207,10 @@ impl State {
 
     fn page(&self, start: usize) -> (String, Vec<u8>) {
         let entry = |(path, bytes): (&String, &Vec<u8>)| {
-            let large = !path.ends_with(".json");
+            let large = !path.ends_with(".json") && self.oid.is_none();
+            let oid = self.oid.unwrap_or(git_oid)(bytes);
             let lfs = large.then(|| json!({"oid": hex::encode(Sha256::digest(bytes))}));
-            json!({"type": "file", "path": path, "size": self.listed_size.unwrap_or(bytes.len() as u64), "lfs": lfs})
+            json!({"type": "file", "path": path, "size": self.listed_size.unwrap_or(bytes.len() as u64), "oid": oid, "lfs": lfs})
         };
         let entries: Vec<_> = self.files.iter().skip(start).take(2).map(entry).collect();
         let next = start + 2;

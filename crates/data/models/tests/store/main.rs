@@ -1,5 +1,6 @@
 //! The store as its callers use it, against a hub on loopback.
 
+mod checksums;
 mod conversion;
 mod faults;
 mod hub;
