@@ -10,7 +10,7 @@ from clients import add_key, broken_ledger, chat
 from harness import MODEL, NAME, wait_until
 
 PRICES = ["--input-price", "1000/1k", "--output-price", "$2000/1k"]
-TRICKY = ["=1+1", "@SUM(A1)", "007", "1e5", "TRUE", 'a,"b" é']
+TRICKY = ["=1+1", "@SUM(A1)", "007", "1e5", "TRUE", "MAR1", "9:30 pm", "#N/A", 'a,"b" é', "n8n"]
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_names_stay_text_in_a_spreadsheet(used):
     home, _ = used
     text = home.run("usage", "--csv", "--by", "client,tag,day", *PRICES).stdout
     rows = list(csv.DictReader(io.StringIO(text)))
-    expected = {"'=1+1", "'@SUM(A1)", "'007", "'1e5", "'TRUE", 'a,"b" é'}
+    expected = {f"'{name}" for name in TRICKY[:-2]} | set(TRICKY[-2:])
     assert {row["client"] for row in rows} == expected
     assert list(rows[0]) == list(home.json("usage", "--by", "client,tag,day", *PRICES)[0])
     assert (rows[0]["tag"], rows[0]["output_tokens"]) == ("'-tag", "3")

@@ -24,6 +24,9 @@ const FIGURES: [&str; 10] = [
     "WHOLE P50",
 ];
 
+const MONTHS: &str =
+    "january february march april may june july august september october november december";
+
 type Line<'a> = Vec<Cow<'a, str>>;
 
 pub struct Report<'a> {
@@ -150,15 +153,22 @@ fn summary((prices, whole): &(Prices, Saving)) -> String {
 }
 
 /// A name as a CSV cell. An apostrophe keeps a spreadsheet from running a name as a formula, or reading
-/// it as a number, a date or a truth value.
+/// it as a number, a date, a time, a truth value or an error.
 fn as_text((by, name): &(By, Arc<str>)) -> Cow<'_, str> {
     let name = one_line(name);
     let bare = name.trim();
     let is_formula = bare.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-    let is_value = bare.contains(|c: char| c.is_ascii_digit())
-        && !bare.contains(|c: char| c.is_alphabetic() && !c.eq_ignore_ascii_case(&'e'));
-    let is_truth = bare.eq_ignore_ascii_case("true") || bare.eq_ignore_ascii_case("false");
-    if *by != By::Day && (is_formula || is_value || is_truth) {
+    // These letters leave digits a number, a date or a time: 1e5, 2026-03-01T14:00Z, 9 pm, MAR1.
+    let is_notation = |word: &str| {
+        ["", "e", "t", "z", "a", "p", "am", "pm"].contains(&word)
+            || (word.len() >= 3 && MONTHS.split(' ').any(|month| month.starts_with(word)))
+    };
+    let lower = bare.to_lowercase();
+    let is_value = bare.contains(char::is_numeric)
+        && lower.split(|c: char| !c.is_alphabetic()).all(is_notation);
+    let is_truth = lower == "true" || lower == "false";
+    let is_error = bare.starts_with('#') && (bare.ends_with(['!', '?']) || lower == "#n/a");
+    if *by != By::Day && (is_formula || is_value || is_truth || is_error) {
         return format!("'{name}").into();
     }
     name
