@@ -44,9 +44,11 @@ def test_memory_limit_holds_for_all_the_clones_of_a_command(home, tmp_path):
     configure(home, f"memory_limit = '{megabytes + 1}MB'")
 
     cases = tmp_path / "cases.jsonl"
-    cases.write_text('{"prompt": "Hi", "regex": ".", "max_tokens": 2}\n' * 2)
-    (report,) = json.loads(home.run("eval", cases, MODEL, "--json", *QUICK).stdout)
-    assert (report["parallel"], report["passed"]) == (1, 2)
+    cases.write_text('{"prompt": "Hi", "regex": ".", "max_tokens": 2}\n' * 4)
+    done = home.run("eval", cases, MODEL, "--max-parallel", "4", "--json", *QUICK)
+    (report,) = json.loads(done.stdout)
+    assert (report["parallel"], report["passed"]) == (1, 4)
+    assert "clones run 1 at a time, not 4" in done.stderr
     # Each side fits alone, and the second to be up does not.
     error = home.run("bench", MODEL, *QUICK, status=1).stderr
     assert re.search(r"other VMs hold [1-9].*memory_limit", error)
