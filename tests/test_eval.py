@@ -7,6 +7,7 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
+from agent_vms import template
 from harness import MODEL, QUESTION, ROOT
 from remote_mock import Handler
 
@@ -14,7 +15,10 @@ SAMPLES = ROOT / "tests/cases"
 
 
 class Parrot(Handler):
-    """Answers with the prompt, a word at a time, and fails on the prompt "fail"."""
+    """Answers with the prompt, a word at a time, and fails on the prompt "fail".
+
+    Given tools, it calls each, with the prompt as the arguments.
+    """
 
     def stream(self, body, script, usage, seen):
         def send(event):
@@ -33,9 +37,13 @@ class Parrot(Handler):
         self.send_header("Connection", "close")
         self.end_headers()
         words = prompt.split(" ")
-        for word in words:
+        deltas = [] if "tools" in body else [{"content": f"{word} "} for word in words]
+        for index, tool in enumerate(body.get("tools", [])):
+            parts = [{"name": tool["function"]["name"]}, *({"arguments": it} for it in words)]
+            deltas += [{"tool_calls": [{"index": index, "function": part}]} for part in parts]
+        for delta in deltas:
             time.sleep(self.server.gap)
-            send({"choices": [{"index": 0, "delta": {"content": f"{word} "}}]})
+            send({"choices": [{"index": 0, "delta": delta}]})
         with self.server.lock:
             self.server.busy -= 1
         send({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
@@ -91,6 +99,70 @@ def test_clones_run_beside_a_serving_vm_and_leave_it_alone(home, parrot, write):
         assert min(report["first_token_p50_ms"], report["decode_tok_s"]) > 0
 
 
+def test_a_vm_sees_the_conversation_and_its_calls_are_judged(home, write):
+    def calls(**arguments):
+        return {"name": "cook", "arguments": arguments}
+
+    # The grammar of this schema leaves the test model, which knows no tools, only one call to make.
+    dish = {"dish": {"const": "soup"}, "bowls": {"const": 2}}
+    tool = {"name": "cook", "parameters": {"properties": dish, "required": list(dish)}}
+    asked = {"messages": QUESTION, "tools": [tool]}
+    forced = asked | {"tool_choice": "cook"}
+    earlier = [
+        {"role": "user", "content": "Cook, and tell me the name of the cook."},
+        {"role": "assistant", "tool_calls": [{"id": "1", "function": calls(dish="soup", bowls=2)}]},
+        {"role": "tool", "tool_call_id": "1", "content": "The name of the cook is Zebulon."},
+    ]
+    recall = {"messages": earlier, "prompt": "What is the name of the cook?", "tool_choice": "none"}
+    cases = write(
+        forced | {"tool_calls": calls(bowls=2.0, dish="soup")},
+        forced | {"tool_calls": calls(bowls=3, dish="soup")},
+        forced | {"tool_calls": []},
+        asked | recall | {"tool_calls": [], "contains": "Zebulon", "max_tokens": 16},
+    )
+    settings = ["--max-parallel", "1", "--json", "--", *template("Qwen-Qwen2.5-7B-Instruct")]
+    (report,) = json.loads(home.run("eval", cases, MODEL, *settings).stdout)
+    assert verdicts(report) == [(1, True), (2, False), (3, False), (4, True)], report
+    right, wrong, unwanted, _ = report["results"]
+    (call,) = right["tool_calls"]
+    assert (call["name"], json.loads(call["arguments"])) == ("cook", {"dish": "soup", "bowls": 2})
+    assert wrong["reason"].endswith('and not with {"bowls": 3, "dish": "soup"}')
+    assert unwanted["reason"].startswith("makes a call that is not expected: cook(")
+
+
+def test_a_remote_gets_the_tools_and_its_calls_are_in_the_report(home, parrot, write):
+    asked = {"prompt": '{"n": 1, "m": 2}', "tools": [{"name": "a"}, {"name": "b"}]}
+    both = ["b", {"name": "a", "arguments": {"m": 2, "n": 1}}]
+    cases = write(asked | {"tool_calls": both}, asked | {"tool_calls": "a"})
+    (report,) = home.json("eval", cases, "parrot")
+    assert verdicts(report) == [(1, True), (2, False)]
+    assert report["first_token_p50_ms"] is not None
+    made = [{"name": name, "arguments": '{"n":1,"m":2}'} for name in "ab"]
+    assert report["results"][1]["tool_calls"] == made
+    assert '  call:   b({"n":1,"m":2})\n' in home.run("eval", cases, "parrot").stdout
+
+    parrot.bodies.clear()
+    home.run("eval", SAMPLES / "agent.csv", "parrot", "--max-parallel", "1")
+    twin = json.loads((SAMPLES / "agent.jsonl").read_text().splitlines()[2])
+    assert [parrot.bodies[2][name] for name in ("messages", "tools")] == [
+        twin["messages"],
+        twin["tools"],
+    ]
+
+
+def test_respelled_numbers_keep_their_score_or_are_named(home, parrot, tmp_path):
+    def run(cells, status=0):
+        answers = ["Agent 007", "It is 1.50", "It is 3.14", "It is true", "Take 1/2"]
+        rows = [f"{answer};{cell}" for answer, cell in zip(answers, cells.split(), strict=True)]
+        (tmp_path / "saved.csv").write_text("\n".join(["prompt;contains", *rows]))
+        return home.run("eval", tmp_path / "saved.csv", "parrot", "--json", status=status)
+
+    done = run("7 1,5 3,14 TRUE 01.02.2027")
+    assert [passed for _, passed in verdicts(json.loads(done.stdout)[0])] == [True] * 4 + [False]
+    assert 'saved.csv, line 6: contains "01.02.2027" is taken as text' in done.stderr
+    assert 'line 6: contains "2-Jan" is the date' in run("7 1 3 TRUE 2-Jan", status=1).stderr
+
+
 def test_a_target_that_does_not_start_fails_the_command_but_not_the_others(home, parrot, write):
     cases = write({"prompt": "a", "equals": "a"})
     settings = ["--driver", "process", "--", "--no-such-flag"]
@@ -111,7 +183,7 @@ def test_the_report_has_each_failure_and_min_pass_sets_the_status(home, parrot, 
     (report,) = home.json("eval", cases, "parrot")
     assert report.items() >= {"target": "parrot", "cases": 4, "passed": 2, "error": None}.items()
     right, _, wrong, failed = report["results"]
-    assert right == {"line": 1, "passed": True, "output": "4 ", "reason": None}
+    assert right == {"line": 1, "passed": True, "output": "4 ", "tool_calls": [], "reason": None}
     assert (wrong["output"], wrong["reason"]) == ("Lyon ", 'does not contain "Paris"')
     assert (failed["passed"], "out of order" in failed["reason"]) == (False, True)
 
@@ -149,7 +221,8 @@ def test_a_spreadsheets_file_asks_what_its_jsonl_twin_asks(home, parrot, tmp_pat
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_an_answer_cannot_drive_the_terminal(home, parrot, write, flags):
-    cases = write({"prompt": "\x1b]0;title\x07 \u202e plain \x9b", "equals": "other"})
+    case = {"prompt": "\x1b]0;title\x07 \u202e plain \x9b", "equals": "other"}
+    cases = write(case, case | {"tools": [{"name": "a\x1b"}], "tool_calls": []})
     done = home.run("eval", cases, "parrot", *flags)
     assert "plain" in done.stdout
     assert not set(done.stdout + done.stderr) & set("\x1b\x07\u202e\x9b")

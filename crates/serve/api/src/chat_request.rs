@@ -1,8 +1,9 @@
 //! The chat that commands and MCP tools send.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::{Message, Role};
+use crate::request::read_chat;
+use crate::{Invalid, Message, Role};
 
 /// A request to the chat route. It always asks for a stream, and for the counts of tokens.
 #[derive(Clone, Debug)]
@@ -32,6 +33,25 @@ impl ChatRequest {
         let system = system.map(|text| Message::new(Role::System, text));
         let messages = system.into_iter().chain([Message::new(Role::User, prompt)]);
         Self::new(model, &Vec::from_iter(messages))
+    }
+
+    /// A chat of `fields` in OpenAI's form, such as `messages` and `tools`. It fails as a gateway would for a VM.
+    pub fn checked(fields: Map<String, Value>) -> Result<Self, Invalid> {
+        let add = |request: Self, (name, value): (String, Value)| request.with(&name, value);
+        let request = fields.into_iter().fold(Self::new(None, &[]), add);
+        read_chat(request.body.clone()).map(|_| request)
+    }
+
+    pub fn model(self, model: &str) -> Self {
+        self.with("model", model)
+    }
+
+    /// Puts a system prompt before the messages.
+    pub fn system(mut self, text: &str) -> Self {
+        let messages = self.body["messages"].as_array_mut();
+        let prompt = json!(Message::new(Role::System, text));
+        messages.expect("it is made as a list").insert(0, prompt);
+        self
     }
 
     pub fn max_tokens(self, tokens: u32) -> Self {

@@ -19,10 +19,32 @@ pub struct Chunk {
     pub text: String,
     /// Whether the event holds some of the model's thoughts, which are not in `text`.
     pub is_reasoning: bool,
+    pub calls: Vec<CallPart>,
     pub finish_reason: Option<String>,
     pub usage: Option<Usage>,
     /// The server's name for its own build.
     pub fingerprint: Option<String>,
+}
+
+/// A part of a call of a tool. The first part has the id and the name.
+#[derive(Clone, Debug)]
+pub struct CallPart {
+    /// The call's number in its answer. Some servers leave it out, and some give every call 0.
+    pub index: Option<u32>,
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
+}
+
+impl CallPart {
+    /// Whether this part may be of the call that began with `opener`.
+    pub fn continues(&self, opener: &Self) -> bool {
+        let is_same_index = self.index.is_none() || self.index == opener.index;
+        match self.id.as_str() {
+            "" => is_same_index && (self.index.is_some() || self.name.is_empty()),
+            id => is_same_index && id == opener.id,
+        }
+    }
 }
 
 /// The server's token counts. Events cannot be counted instead, as one may hold several tokens.
@@ -94,6 +116,16 @@ impl Chunk {
         };
         let count = |value: &Value| value.as_u64()?.try_into().ok();
         let delta = &choice["delta"];
+        let call_part = |call: &Value| CallPart {
+            index: count(&call["index"]),
+            id: text(&call["id"]).unwrap_or_default(),
+            name: text(&call["function"]["name"]).unwrap_or_default(),
+            arguments: match &call["function"]["arguments"] {
+                object @ Value::Object(_) => object.to_string(),
+                arguments => text(arguments).unwrap_or_default(),
+            },
+        };
+        let calls = delta["tool_calls"].as_array().into_iter().flatten();
         Ok(Self {
             received,
             has_choice: choice.is_object(),
@@ -103,6 +135,7 @@ impl Chunk {
             is_reasoning: text(&delta["reasoning_content"])
                 .or(text(&delta["reasoning"]))
                 .is_some(),
+            calls: calls.map(call_part).collect(),
             finish_reason: text(&choice["finish_reason"]),
             usage: count(&usage["completion_tokens"]).map(|completion_tokens| Usage {
                 prompt_tokens: count(&usage["prompt_tokens"]).unwrap_or(0),

@@ -32,7 +32,7 @@ pub use answer::{Writer, new_id};
 pub use batch::Batch;
 pub use chat::{Chat, Message, Passes, Role, Template};
 pub use chat_request::ChatRequest;
-pub use chunk::{Chunk, Chunks, StreamError, Usage, error_message};
+pub use chunk::{CallPart, Chunk, Chunks, StreamError, Usage, error_message};
 pub use client::{CONTROL_SOCKET, Client, Error, encode, execute};
 pub use completions::Completions;
 pub use endpoint::{Dialect, Endpoint};

@@ -71,6 +71,12 @@ impl Request {
     }
 }
 
+/// Checks and reads a body for the chat route, whose answer is not ours to write.
+pub(crate) fn read_chat(mut body: Value) -> Result<Chat, Invalid> {
+    fields::check(fields::of(Endpoint::Chat), &mut body)?;
+    chat::openai::read(typed(body)?)
+}
+
 fn into_map(checked: Value) -> Map<String, Value> {
     match checked {
         Value::Object(map) => map,

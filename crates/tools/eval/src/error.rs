@@ -3,7 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::{MAX_CASES, MAX_FILE_BYTES, excerpt};
+use crate::text::{excerpt, json_excerpt};
+use crate::{MAX_CALLS, MAX_CASES, MAX_FILE_BYTES};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -13,7 +14,7 @@ pub enum Error {
     TooLarge(PathBuf),
     #[error("{} is {kind}, not text; save the cases as CSV or JSONL", path.display())]
     NotText { path: PathBuf, kind: &'static str },
-    #[error("{} has no cases; each needs a prompt, and one of equals, contains, regex and schema", .0.display())]
+    #[error("{} has no cases; each needs a prompt or messages, and one of equals, contains, regex, schema and tool_calls", .0.display())]
     Empty(PathBuf),
     #[error("{}", list(path, problems))]
     Lines {
@@ -45,7 +46,7 @@ pub enum Fault {
     #[error("the list that opens here has no closing ]; the file may have been cut short")]
     OpenList,
     #[error(
-        "no column is called prompt in {}; a CSV file starts with a header such as prompt,contains, and a JSONL file with {{",
+        "no column is called prompt or messages in {}; a CSV file starts with a header such as prompt,contains, and a JSONL file with {{",
         excerpt(.0)
     )]
     NoHeader(String),
@@ -69,10 +70,10 @@ pub enum Fault {
     Misspelt { name: String, meant: &'static str },
     #[error(r#"{0} is there twice; keep one (contains and regex take lists, such as ["a", "b"])"#)]
     Duplicate(&'static str),
-    #[error("the case has no prompt{}; give it one, or remove it", ignored_hint(.0))]
+    #[error("the case has no prompt or messages{}; give it one, or remove it", ignored_hint(.0))]
     NoPrompt(Vec<String>),
     #[error(
-        "nothing is expected of the answer{}; give equals, contains, regex or schema (the regex . takes any answer)",
+        "nothing is expected of the answer{}; give equals, contains, regex, schema or tool_calls (the regex . takes any answer)",
         ignored_hint(.0)
     )]
     NoExpectation(Vec<String>),
@@ -90,10 +91,47 @@ pub enum Fault {
         excerpt(.0)
     )]
     LooseList(String),
+    #[error("{field} {} {cause}; type it again ({remedy})", excerpt(cell))]
+    Rewritten {
+        field: &'static str,
+        cell: String,
+        cause: &'static str,
+        remedy: &'static str,
+    },
     #[error(
-        "the prompt is {0}, as a spreadsheet took it for a formula; format the cell as text and type it again"
+        "{field} is not a list or an object in JSON: {cause} in {}; write it out in place, with straight double quotes (in Python, with json.dumps)",
+        json_excerpt(text)
     )]
-    Formula(String),
+    NotJson {
+        field: &'static str,
+        text: String,
+        cause: String,
+    },
+    #[error("{0}")]
+    Request(api::Invalid),
+    #[error(
+        "the last message is the assistant's, so there is nothing to answer; take it out, and expect it with equals or tool_calls"
+    )]
+    AlreadyAnswered,
+    #[error("the case has {0} and no tools; give it the tools that the model may call")]
+    NoTools(&'static str),
+    #[error(
+        r#"tool_calls expects {}, and the case has no tool of that name; write [] for no call, and ["a", "b"] for several"#,
+        excerpt(.0)
+    )]
+    UnknownTool(String),
+    #[error(
+        r#"{} in tool_calls is no call; write a tool's name, or {{"name": "weather", "arguments": {{"city": "Oslo"}}}}"#,
+        json_excerpt(.0)
+    )]
+    NotACall(String),
+    #[error(
+        "a call in tool_calls has {}, which would be ignored; it takes name, arguments and schema",
+        excerpt(.0)
+    )]
+    CallKey(String),
+    #[error("tool_calls goes past the limit of {MAX_CALLS} calls")]
+    TooManyCalls,
     #[error("the regex {} is not valid: {cause}", excerpt(pattern))]
     Regex { pattern: String, cause: String },
     #[error(r"the regex holds a backspace, which is what \b means in JSON; write \\b")]

@@ -5,27 +5,25 @@
 
 #![forbid(unsafe_code)]
 
+mod call;
 mod case;
 mod error;
+mod exact_json;
 mod expectation;
+mod number;
 mod read;
 mod run;
 mod schema;
+mod text;
 
+pub use call::Call;
 pub use case::Case;
 pub use error::{Error, Fault, Problem};
 pub use read::Suite;
 pub use run::{Report, RunOptions, run, verdict};
+pub use text::excerpt;
 
 pub const MAX_FILE_BYTES: u64 = 32 << 20;
 pub const MAX_CASES: usize = 10_000;
-
-const MAX_SHOWN_CHARS: usize = 200;
-
-/// The start of `text`, quoted on one line, for a message.
-pub fn excerpt(text: &str) -> String {
-    match text.char_indices().nth(MAX_SHOWN_CHARS) {
-        Some((end, _)) => format!("{:?}...", &text[..end]),
-        None => format!("{text:?}"),
-    }
-}
+/// The most calls of tools in an answer, or expected of one.
+const MAX_CALLS: usize = 512;

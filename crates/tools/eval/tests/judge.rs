@@ -7,7 +7,7 @@ use eval::Suite;
 fn judge(expectations: &str, answer: &str) -> Result<(), String> {
     let case = format!(r#"{{"prompt": "a", {expectations}}}"#);
     let suite = Suite::parse(Path::new("cases"), case.as_bytes()).unwrap();
-    suite.cases[0].judge(answer)
+    suite.cases[0].judge(answer, &[])
 }
 
 #[track_caller]
@@ -26,17 +26,21 @@ fn equals_overlooks_only_what_cannot_be_seen() {
     check(r#""equals": "é\nb ""#, &passing, &["É\nb", "é b", "é\nb."]);
     check(r#""equals": "a\u00a0b""#, &["a b"], &["ab"]);
     check(r#""equals": "3.10""#, &["3.10"], &["3.1"]);
-    check(r#""equals": false"#, &["false"], &["", "False"]);
+    check(r#""equals": false"#, &["false", "False"], &["", "0"]);
     check(
         r#""equals": {"a": 1, "b": 2}"#,
-        &[r#"{"b":2,"a":1}"#],
+        &[r#"{"b":2.0,"a":1}"#],
         &["{}"],
     );
 }
 
 #[test]
-fn a_number_equals_itself_with_any_zeros_at_its_end() {
-    check(r#""equals": 40"#, &["40", "40.00"], &["4", "400", "40."]);
+fn a_number_equals_itself_in_any_spelling() {
+    check(
+        r#""equals": 40"#,
+        &["40", "40.00", "4e1"],
+        &["4", "400", "40."],
+    );
     check(r#""equals": 0"#, &["0", "0.0"], &[""]);
     check(r#""equals": 2.50"#, &["2.5"], &["2.05", "25"]);
     let (long, next) = ("123456789012345678901234", "123456789012345678901235");
@@ -72,12 +76,8 @@ fn a_schema_takes_bare_json_that_fits() {
 }
 
 #[test]
-fn in_a_table_only_whole_numbers_are_numbers() {
-    let table = b"prompt,equals\na,4.0\na,4\na,3.10\na,007";
+fn an_object_in_a_cell_is_compared_as_json() {
+    let table = b"prompt\tequals\na\t{\"b\": 1, \"c\": 2}";
     let cases = Suite::parse(Path::new("cases"), table).unwrap().cases;
-    let answers = cases.iter().zip(["4", "4.0", "3.1", "7"]);
-    let passed: Vec<_> = answers
-        .map(|(case, answer)| case.judge(answer).is_ok())
-        .collect();
-    assert_eq!(passed, [true, true, false, false]);
+    assert_eq!(cases[0].judge(r#"{"c":2,"b":1}"#, &[]), Ok(()));
 }

@@ -14,8 +14,8 @@ fn parse(bytes: impl AsRef<[u8]>) -> Result<Suite, Error> {
 /// A description of each case. An empty answer misses, and so names, every expectation.
 fn meaning(bytes: impl AsRef<[u8]>) -> Vec<String> {
     let describe = |case: &eval::Case| {
-        let asked = (&case.prompt, &case.system, case.max_tokens);
-        format!("{asked:?} {:?}", case.judge(""))
+        let asked = (case.chat.body(), case.max_tokens);
+        format!("{asked:?} {:?}", case.judge("", &[]))
     };
     parse(bytes).unwrap().cases.iter().map(describe).collect()
 }
@@ -75,6 +75,7 @@ fn tables_are_read_as_they_are_saved_and_typed() {
     for (table, line) in [
         ("prompt;contains;max_tokens\n\"a, b; c\";d;9,0", 2),
         ("prompt\tcontains\tmaxTokens\na, b; c\td\t9.0", 2),
+        ("```csv\nprompt|contains|max_tokens\na, b; c|d|9\n```", 3),
         ("sep=:\nprompt:contains:max_tokens\na, b; c:d:9", 3),
         (" Prompt , CONTAINS, Max Tokens\n \"a, b; c\" , d , 9", 2),
         (
@@ -95,7 +96,7 @@ fn tables_are_read_as_they_are_saved_and_typed() {
     }
     let long = "é\"\"".repeat(1000);
     let suite = parse(format!("prompt,equals\n\"{long}\",1")).unwrap();
-    assert_eq!(suite.cases[0].prompt, "é\"".repeat(1000));
+    assert_eq!(suite.cases[0].prompt(), "é\"".repeat(1000));
 }
 
 #[test]

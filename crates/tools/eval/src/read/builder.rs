@@ -1,16 +1,21 @@
 //! Builds cases from fields, and collects the faults, so that one run shows several.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use api::Schema;
 use regex::Regex;
 use serde_json::Value;
 
-use super::Suite;
+use super::cell::Doubt;
+use super::chat::RawChat;
 use super::field::{Field, FieldValue};
-use crate::expectation::{Expectation, canonical};
-use crate::{Case, Fault, MAX_CASES, Problem, excerpt};
+use super::{Suite, calls};
+use crate::exact_json::ExactJson;
+use crate::expectation::{Expectation, Literal};
+use crate::number::Number;
+use crate::text::{canonical, excerpt};
+use crate::{Case, Fault, MAX_CASES, Problem};
 
 const MAX_PROBLEMS: usize = 10;
 const MAX_IGNORED_NAMES: usize = 20;
@@ -21,6 +26,8 @@ pub struct RawCase {
     pub fields: Vec<(Field, FieldValue)>,
     /// The names of the case's other columns or keys.
     pub ignored: Vec<String>,
+    /// The doubts about the case's cells, each with its explanation.
+    pub doubts: Vec<(Doubt, String)>,
 }
 
 #[derive(Debug, Default)]
@@ -29,6 +36,8 @@ pub struct Builder {
     cases: Vec<Case>,
     problems: Vec<Problem>,
     ignored: Vec<String>,
+    /// For each kind of doubt, the first warning and the number of cells.
+    doubts: BTreeMap<Doubt, (String, usize)>,
     /// A cache of regexes, which are large and slow to compile. A column often repeats one value.
     regexes: HashMap<String, Regex>,
     schemas: HashMap<String, Arc<Schema>>,
@@ -56,49 +65,67 @@ impl Builder {
             let names = excerpt(&self.ignored.join(", "));
             self.notes.push(format!("ignoring {names}"));
         }
+        let warning = |(first, cells)| match cells {
+            1 => first,
+            _ => format!("{first} ({cells} cells are of this kind)"),
+        };
         Ok(Suite {
             cases: self.cases,
             notes: self.notes,
+            warnings: self.doubts.into_values().map(warning).collect(),
         })
     }
 
     fn case(&mut self, line: usize, raw_case: RawCase) -> Result<Case, Fault> {
-        let mut case = Case {
-            line,
-            prompt: String::new(),
-            system: None,
-            max_tokens: None,
-            expectations: Vec::new(),
-        };
+        let (mut chat, mut expected) = (RawChat::default(), Vec::new());
+        let (mut max_tokens, mut tool_calls) = (None, None);
         for (field, value) in raw_case.fields {
-            let expected = &mut case.expectations;
             match field {
                 _ if value.is_blank() => {}
-                Field::Prompt => case.prompt = text(field, value)?,
-                Field::System => case.system = Some(text(field, value)?),
-                Field::MaxTokens => case.max_tokens = Some(count(field, value)?),
+                Field::Prompt => chat.prompt = Some(text(field, value)?),
+                Field::System => chat.system = Some(text(field, value)?),
+                Field::Messages => chat.messages = Some(text(field, value)?),
+                Field::Tools => chat.tools = Some(text(field, value)?),
+                Field::ToolChoice => chat.tool_choice = Some(text(field, value)?),
+                Field::MaxTokens => max_tokens = Some(count(field, value)?),
                 Field::Equals => expected.push(equals(value)?),
-                Field::Contains => expected.extend(list(field, value)?.map(Expectation::Contains)),
+                Field::Contains => expected.extend(contains(value)?.map(Expectation::Contains)),
                 Field::Regex => {
                     for pattern in list(field, value)? {
                         expected.push(Expectation::Regex(self.regex(pattern)?));
                     }
                 }
-                Field::Schema => expected.push(Expectation::Schema(self.schema(value)?)),
+                Field::Schema => {
+                    expected.push(Expectation::Schema(self.schema(text(field, value)?)?))
+                }
+                Field::ToolCalls => tool_calls = Some(text(field, value)?),
             }
         }
-        if case.prompt.is_empty() {
+        let Some(chat) = chat.build()? else {
             return Err(Fault::NoPrompt(raw_case.ignored));
+        };
+        if let Some(text) = tool_calls {
+            let calls = calls::read(&text, &chat, |schema| self.schema(schema))?;
+            expected.push(Expectation::Calls(calls));
         }
-        if case.expectations.is_empty() {
+        if expected.is_empty() {
             return Err(Fault::NoExpectation(raw_case.ignored));
+        }
+        for (doubt, explanation) in raw_case.doubts {
+            let first = || (format!("line {line}: {explanation}"), 0);
+            self.doubts.entry(doubt).or_insert_with(first).1 += 1;
         }
         for name in raw_case.ignored {
             if self.ignored.len() < MAX_IGNORED_NAMES && !self.ignored.contains(&name) {
                 self.ignored.push(name);
             }
         }
-        Ok(case)
+        Ok(Case {
+            line,
+            chat,
+            max_tokens,
+            expectations: expected,
+        })
     }
 
     fn regex(&mut self, pattern: String) -> Result<Regex, Fault> {
@@ -121,14 +148,7 @@ impl Builder {
         Ok(regex)
     }
 
-    fn schema(&mut self, value: FieldValue) -> Result<Arc<Schema>, Fault> {
-        let text = match value {
-            FieldValue::Text(text) => text,
-            FieldValue::Object(value) => value.to_string(),
-            FieldValue::Number(_) | FieldValue::List(_) => {
-                return Err(must_be(Field::Schema, "a JSON object"));
-            }
-        };
+    fn schema(&mut self, text: String) -> Result<Arc<Schema>, Fault> {
         if let Some(schema) = self.schemas.get(&text) {
             return Ok(Arc::clone(schema));
         }
@@ -138,6 +158,9 @@ impl Builder {
                 excerpt(&text)
             ))
         })?;
+        if !(value.is_object() || value.is_boolean()) {
+            return Err(must_be(Field::Schema, "a JSON object"));
+        }
         let schema = Arc::new(crate::schema::compile(value)?);
         self.schemas.insert(text, Arc::clone(&schema));
         Ok(schema)
@@ -151,35 +174,53 @@ fn must_be(field: Field, rule: &'static str) -> Fault {
 
 fn text(field: Field, value: FieldValue) -> Result<String, Fault> {
     match value {
-        FieldValue::Text(text) | FieldValue::Number(text) => Ok(text),
+        FieldValue::Text(text) | FieldValue::Scalar(text) => Ok(text),
         FieldValue::List(_) | FieldValue::Object(_) => Err(must_be(field, "text")),
     }
 }
 
 fn count(field: Field, value: FieldValue) -> Result<u32, Fault> {
     let text = text(field, value).unwrap_or_default();
-    // A data frame makes floats of a column that has gaps. 1.000 may be a thousand, and is refused.
-    let digits = [".0", ",0", ".00", ",00"]
-        .iter()
-        .find_map(|zeros| text.trim().strip_suffix(zeros));
-    let count = digits.unwrap_or(text.trim()).parse().ok();
-    count
-        .filter(|&count| count > 0)
-        .ok_or(must_be(field, "a whole number above 0, such as 1024"))
+    // A data frame makes floats of a column that has gaps. 1.000 may be one or a thousand, and is refused.
+    let readings = Number::readings(&canonical(text.trim()));
+    let mut counts =
+        (readings.iter().filter(|it| it.unit.is_none())).filter_map(|it| it.value.count());
+    match (counts.next(), counts.next()) {
+        (Some(count), None) => Ok(count),
+        _ => Err(must_be(
+            field,
+            "a whole number above 0, with no separator, such as 2000",
+        )),
+    }
 }
 
 fn equals(value: FieldValue) -> Result<Expectation, Fault> {
     match value {
-        FieldValue::Text(text) => Ok(Expectation::Equals(canonical(text.trim()))),
-        FieldValue::Number(number) => Ok(Expectation::EqualsNumber(number)),
-        FieldValue::Object(value) => Ok(Expectation::EqualsJson(value)),
+        FieldValue::Text(text) => Ok(Expectation::Equals(Literal::Text(canonical(text.trim())))),
+        FieldValue::Scalar(text) => Ok(Expectation::Equals(scalar(text))),
+        FieldValue::Object(json) => match ExactJson::parse(&json) {
+            Ok(value) => Ok(Expectation::EqualsJson(value, json)),
+            Err(cause) => Err(Fault::Json(format!("{cause} of equals"))),
+        },
         FieldValue::List(_) => Err(Fault::EqualsList),
     }
 }
 
+fn contains(value: FieldValue) -> Result<impl Iterator<Item = Literal>, Fault> {
+    let literals = match value {
+        FieldValue::Scalar(text) => vec![scalar(text)],
+        texts => list(Field::Contains, texts)?.map(Literal::Text).collect(),
+    };
+    Ok(literals.into_iter())
+}
+
+fn scalar(text: String) -> Literal {
+    Literal::of_value(&text).unwrap_or(Literal::Text(text))
+}
+
 fn list(field: Field, value: FieldValue) -> Result<impl Iterator<Item = String>, Fault> {
     let items = match value {
-        FieldValue::Text(text) | FieldValue::Number(text) => vec![text],
+        FieldValue::Text(text) | FieldValue::Scalar(text) => vec![text],
         FieldValue::List(items) if !items.iter().any(String::is_empty) => items,
         _ => {
             return Err(must_be(

@@ -1,6 +1,5 @@
 //! The fields of a case: the names of columns and keys, and the values that they may hold.
 
-use serde_json::Value;
 use strum::VariantArray;
 
 use crate::Fault;
@@ -10,11 +9,15 @@ use crate::Fault;
 pub enum Field {
     Prompt,
     System,
+    Messages,
+    Tools,
+    ToolChoice,
     MaxTokens,
     Equals,
     Contains,
     Regex,
     Schema,
+    ToolCalls,
 }
 
 /// The last words of names that describe an expectation and are not one, as in `schema_version`.
@@ -25,18 +28,30 @@ const MAX_NAME_BYTES: usize = 64;
 
 impl Field {
     pub fn is_expectation(self) -> bool {
-        !matches!(self, Self::Prompt | Self::System | Self::MaxTokens)
+        self.takes_values() || matches!(self, Self::Regex | Self::Schema | Self::ToolCalls)
+    }
+
+    /// Whether a number or a truth value in this field counts by its value, and not as text.
+    pub fn takes_values(self) -> bool {
+        matches!(self, Self::Equals | Self::Contains)
+    }
+
+    /// Whether the field holds JSON, which is read from its text in both formats.
+    pub fn is_json(self) -> bool {
+        matches!(
+            self,
+            Self::Messages | Self::Tools | Self::ToolChoice | Self::Schema | Self::ToolCalls
+        )
     }
 
     /// The field with this name, ignoring case, spaces and punctuation.
     pub fn named(name: &str) -> Option<Self> {
         match words(name).concat().as_str() {
             "systemprompt" => Some(Self::System),
-            "maxtokens" => Some(Self::MaxTokens),
             name => Self::VARIANTS
                 .iter()
                 .copied()
-                .find(|field| field.into_str() == name),
+                .find(|field| field.into_str().replace('_', "") == name),
         }
     }
 
@@ -87,10 +102,11 @@ fn words(name: &str) -> Vec<String> {
 #[derive(Debug)]
 pub enum FieldValue {
     Text(String),
-    /// A number, as it was written.
-    Number(String),
+    /// A number or a truth value, as it was written.
+    Scalar(String),
     List(Vec<String>),
-    Object(Value),
+    /// A JSON object, as it was written.
+    Object(String),
 }
 
 impl FieldValue {
@@ -99,7 +115,7 @@ impl FieldValue {
         match self {
             Self::Text(text) => text.trim().is_empty(),
             Self::List(items) => items.is_empty(),
-            Self::Number(_) | Self::Object(_) => false,
+            Self::Scalar(_) | Self::Object(_) => false,
         }
     }
 }

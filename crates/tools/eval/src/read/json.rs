@@ -94,13 +94,14 @@ fn raw_case(pairs: Vec<(String, &RawValue)>) -> Result<RawCase, Fault> {
 fn value(field: Field, json: &str) -> Result<FieldValue, Fault> {
     let invalid = |error| Fault::Json(format!("{error} of {}", field.into_str()));
     Ok(match json.as_bytes() {
-        [b'{', ..] => FieldValue::Object(serde_json::from_str(json).map_err(invalid)?),
+        [b'{' | b'[', ..] if field.is_json() => FieldValue::Text(json.into()),
+        [b'{', ..] => FieldValue::Object(json.into()),
         [b'[', ..] => {
             let items: Vec<&RawValue> = serde_json::from_str(json).map_err(invalid)?;
             let items = items.iter().map(|item| scalar(item.get()));
             FieldValue::List(items.collect::<Result<_, _>>().map_err(invalid)?)
         }
-        [b'-' | b'0'..=b'9', ..] => FieldValue::Number(json.into()),
+        [b'-' | b'0'..=b'9' | b't' | b'f', ..] => FieldValue::Scalar(json.into()),
         _ => FieldValue::Text(scalar(json).map_err(invalid)?),
     })
 }

@@ -4,6 +4,9 @@
 //! its name. Both hand each case's `field`s to one `builder`, so that the formats mean the same.
 
 mod builder;
+mod calls;
+mod cell;
+mod chat;
 mod field;
 mod json;
 mod rows;
@@ -24,6 +27,8 @@ pub struct Suite {
     pub cases: Vec<Case>,
     /// What was skipped or assumed, for the user to see.
     pub notes: Vec<String>,
+    /// The cells that a spreadsheet may have rewritten: the first of each kind, with its line.
+    pub warnings: Vec<String>,
 }
 
 impl Suite {

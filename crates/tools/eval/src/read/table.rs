@@ -1,14 +1,14 @@
 //! Cases as the rows of a table, under a header that names its columns.
 
 use super::builder::{Builder, RawCase};
-use super::field::{Field, FieldValue};
+use super::cell::{self, Doubt};
+use super::field::Field;
 use super::rows::{Row, Rows};
 use crate::{Fault, Problem};
 
 const DELIMITERS: &[u8] = b",;\t|";
 /// How many rows of titles may come before the header.
 const MAX_TITLES: usize = 20;
-const FORMULA_ERRORS: [&str; 4] = ["#NAME?", "#VALUE!", "#REF!", "#ERROR!"];
 
 struct Table<'a> {
     titles: Vec<Row>,
@@ -53,8 +53,8 @@ pub fn read(text: &str, builder: &mut Builder) -> Result<(), Problem> {
     }
     let mut skipped = (0, 0);
     while let Some(row) = rows.next()? {
-        // Tables that were joined repeat their header.
-        if row.cells == header.cells {
+        // Tables that were joined repeat their header, and one that was copied from a chat ends with a fence.
+        if row.cells == header.cells || row.cells == ["```"] {
             continue;
         }
         match raw_case(&header, &fields, row.cells, rows.delimiter) {
@@ -76,10 +76,15 @@ impl<'a> Table<'a> {
         let (mut rows, mut titles) = (Rows::new(text, delimiter), Vec::new());
         while titles.len() <= MAX_TITLES {
             let row = rows.next().ok()??;
-            // A title may well be "Prompts", but a header has several columns.
-            let is_misspelt = |name: &String| Field::misspelt_as(name) == Some(Field::Prompt);
+            // A title may well be "Prompts" or "Messages", but a header has several columns.
+            let asks = |name: &String| {
+                let field = Field::named(name).or_else(|| Field::misspelt_as(name));
+                matches!(field, Some(Field::Prompt | Field::Messages))
+            };
             if known(&row).any(|field| field == Field::Prompt)
-                || (known(&row).next().is_some() && row.cells.iter().any(is_misspelt))
+                || (row.cells.len() > 1
+                    && known(&row).next().is_some()
+                    && row.cells.iter().any(asks))
             {
                 let header = row;
                 return Some(Self {
@@ -122,7 +127,13 @@ fn raw_case(
     for (column, cell) in filled {
         match fields.get(column) {
             None => return Err(Fault::ExtraCell { cell, delimiter }),
-            Some(&Some(field)) => raw_case.fields.push((field, value(field, cell)?)),
+            Some(&Some(field)) => {
+                if let Some(doubt) = Doubt::of(field, &cell, delimiter) {
+                    raw_case.doubts.push((doubt, doubt.explain(field, &cell)));
+                }
+                let value = cell::value(field, cell, delimiter)?;
+                raw_case.fields.push((field, value));
+            }
             // A data frame's index has no name.
             Some(None) if header.cells[column].is_empty() => {
                 raw_case.ignored.push(format!("column {}", column + 1));
@@ -131,29 +142,4 @@ fn raw_case(
         }
     }
     Ok(raw_case)
-}
-
-fn value(field: Field, cell: String) -> Result<FieldValue, Fault> {
-    let is_between = |open, close| cell.starts_with(open) && cell.ends_with(close);
-    match field {
-        Field::Prompt if FORMULA_ERRORS.contains(&cell.as_str()) => Err(Fault::Formula(cell)),
-        Field::Equals if is_whole_number(&cell) => Ok(FieldValue::Number(cell)),
-        Field::Contains | Field::Regex => match serde_json::from_str(&cell) {
-            Ok(items) if cell.contains('"') => Ok(FieldValue::List(items)),
-            // Python's lists, and a word processor's. In a regex they are classes of characters.
-            _ if field == Field::Contains
-                && (is_between("['", "']") || is_between("[“", "”]") || is_between("[\"", "]")) =>
-            {
-                Err(Fault::LooseList(cell))
-            }
-            _ => Ok(FieldValue::Text(cell)),
-        },
-        _ => Ok(FieldValue::Text(cell)),
-    }
-}
-
-/// Whether a cell is an integer, or 4.0 from a data frame with gaps. 3.10 stays text: a version.
-fn is_whole_number(cell: &str) -> bool {
-    let (whole, fraction) = cell.split_once('.').unwrap_or((cell, "0"));
-    whole.parse::<i128>().is_ok() && matches!(fraction, "0" | "00")
 }

@@ -4,7 +4,7 @@ use serde::Serialize;
 use terminal::{one_line, printable};
 
 use super::ask::Answer;
-use crate::Case;
+use crate::{Call, Case};
 
 #[derive(Debug, Serialize)]
 pub struct Report<'a> {
@@ -29,6 +29,7 @@ pub struct Outcome<'a> {
     pub line: usize,
     pub passed: bool,
     pub output: String,
+    pub tool_calls: Vec<Call>,
     pub reason: Option<String>,
     #[serde(skip)]
     pub prompt: &'a str,
@@ -36,19 +37,24 @@ pub struct Outcome<'a> {
 
 impl<'a> Outcome<'a> {
     fn new(case: &'a Case, answer: &Answer) -> Self {
-        let reason = match (&answer.error, case.judge(&answer.text)) {
+        let reason = match (&answer.error, case.judge(&answer.text, &answer.calls)) {
             (Some(error), _) => Some(format!("the request failed: {error}")),
             (None, Err(misses)) if answer.cut_short => Some(format!(
                 "{misses}; it was cut short by max_tokens or the context"
             )),
             (None, judged) => judged.err(),
         };
+        let safe = |call: &Call| Call {
+            name: printable(&call.name),
+            arguments: printable(&call.arguments),
+        };
         Self {
             line: case.line,
             passed: reason.is_none(),
             output: printable(&answer.text),
+            tool_calls: answer.calls.iter().map(safe).collect(),
             reason: reason.as_deref().map(|text| one_line(text).into()),
-            prompt: &case.prompt,
+            prompt: case.prompt(),
         }
     }
 }

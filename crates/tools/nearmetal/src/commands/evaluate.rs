@@ -15,7 +15,7 @@ use crate::settings::SettingsArgs;
 
 #[derive(Debug, Args)]
 pub struct Eval {
-    /// A JSONL or CSV file, with `prompt` and any of `equals`, `contains`, `regex` and `schema`
+    /// A JSONL or CSV file, with `prompt` or `messages`, and any of `equals`, `contains`, `regex`, `schema` and `tool_calls`
     pub cases: PathBuf,
     /// Named VMs, remotes or models
     #[arg(required = true, value_name = "TARGET")]
@@ -55,6 +55,9 @@ pub async fn run(home: Home, args: Eval) -> Result<()> {
     for note in &suite.notes {
         tracing::info!("{}: {}", args.cases.display(), printable(note));
     }
+    for warning in &suite.warnings {
+        tracing::warn!("{}, {}", args.cases.display(), printable(warning));
+    }
     let reports = eval::run(&Gateway::private(&home, true)?, &suite.cases, &options).await?;
     let printed = if args.format.json {
         output::json(&reports)
@@ -75,8 +78,10 @@ fn print(reports: &[Report]) -> Result<()> {
             let Some(reason) = &result.reason else {
                 continue;
             };
+            let calls = result.tool_calls.iter();
+            let calls = String::from_iter(calls.map(|call| format!("  call:   {call}\n")));
             output::line(printable(format!(
-                "{}, line {}: {reason}\n  prompt: {}\n  answer: {}\n",
+                "{}, line {}: {reason}\n  prompt: {}\n  answer: {}\n{calls}",
                 report.target,
                 result.line,
                 excerpt(result.prompt),
