@@ -133,3 +133,21 @@ def write_projector(path, model_width):
     shapes |= {f"v.blk.0.attn_{part}.weight": (width, width) for part in ("q", "k", "v", "out")}
     add_random(out, shapes | norms(("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"), width))
     finish(out)
+
+
+def write_lora(path, model, rank=4, scale=1):
+    """A random adapter for the first attention and feed-forward matrices. `scale` spoils its shapes."""
+    reader = read(model)
+    out = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    out.add_type(gguf.GGUFType.ADAPTER)
+    out.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    out.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 8)
+    shapes = {}
+    for tensor in reader.tensors:
+        if tensor.name in ("blk.0.attn_q.weight", "blk.1.ffn_up.weight", "blk.2.ffn_down.weight"):
+            columns, rows = map(int, tensor.shape)
+            shapes[f"{tensor.name}.lora_a"] = (rank, columns * scale)
+            shapes[f"{tensor.name}.lora_b"] = (rows, rank)
+    add_random(out, shapes)
+    finish(out)
+    return path

@@ -19,6 +19,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = f"{MODEL}:Q4_K_M"
 # For comparisons with native, whose kernels these are.
 ENGINE = ("--kernels", "engine")
+# Settings that only a start can find fault with.
+CANNOT_START = ("--device-memory", "1MiB")
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 # After its first character this has half a million parses, which no limit on its size can tell.
 EXPONENTIAL_GRAMMAR = "\n".join(

@@ -34,7 +34,9 @@ def keyed(new_home):
     keys["monitor"] = add_key(home, "prometheus", "--monitor")
     keys["admin"] = add_key(home, "ops", "--admin")
     settings = ["--driver", "process", "--ctx", "256"]
-    home.run("vm", "create", "Broken", "--model", MODEL, *settings, "--", BAD_FLAG)
+    home.run("vm", "create", "Broken", "--model", MODEL, *settings, "--", "--jinja")
+    record = home.path / "vms/broken/vm.json"
+    record.write_text(record.read_text().replace("--jinja", BAD_FLAG))
     home.run("vm", "create", "Resting", "--model", MODEL, *settings)
     (home.path / "vms/damaged").mkdir()
     (home.path / "vms/damaged/vm.json").write_text("{")

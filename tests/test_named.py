@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import MODEL, NAME, is_alive, wait_until
+from harness import CANNOT_START, MODEL, NAME, ROOT, is_alive, wait_until
 from remote_mock import CHAT, ask, record, tagged
 
 pytest_plugins = ["remote_mock"]
@@ -44,9 +44,28 @@ def test_a_record_keeps_what_a_change_does_not_name(home, model_file):
     assert [vm["settings"] for vm in home.json("vm", "ls")] == [shown["settings"]] * 2
 
     home.run("vm", "rm", "prod@a")
-    assert home.json("vm", "snapshots", "prod") == []
+    assert [it["tag"] for it in home.json("vm", "snapshots", "prod")] == ["before-restore-1"]
     home.run("vm", "rm", "prod")
     assert [path.name for path in (home.path / "vms").iterdir()] == ["copy"]
+
+
+def test_what_a_change_replaces_is_named_and_can_be_had_back(home):
+    def flags():
+        return home.json("vm", "show", "a")["settings"]["flags"]
+
+    home.run("vm", "create", "a", "--model", MODEL, "--", "--temp", "0")
+    assert "no change to undo" in home.run("vm", "undo", "a", status=1).stderr
+    home.run("vm", "snapshot", "a", "first")
+    assert "replaced `-- --temp 0`" in home.run("vm", "set", "a", "--", "--top-p", "0.9").stderr
+    home.run("vm", "undo", "a")
+    assert flags() == ["--temp", "0"]
+    home.run("vm", "undo", "a")
+
+    assert "a@before-restore-1" in home.run("vm", "restore", "a", "first").stderr
+    assert "kept" not in home.run("vm", "restore", "a", "first").stderr
+    assert "snapshot a@first" in home.run("vm", "restore", "a", "before-restore-1").stderr
+    assert flags() == ["--top-p", "0.9"]
+    assert len(home.json("vm", "snapshots", "a")) == 2
 
 
 def test_wrong_calls_name_their_cause_and_change_nothing(home):
@@ -101,9 +120,10 @@ def test_a_model_stays_while_a_vm_or_a_snapshot_needs_it(own_store, model_file):
     assert "vm rm a@old" in home.run("rm", "mine", status=1).stderr
 
     # The pin is on the files, whatever the name comes to stand for.
-    home.run("pull", model_file, "--as", "mine")
+    pinned = home.json("show", "mine")["path"]
+    assert pinned in home.run("pull", ROOT / "tests/formats/tiny.gguf", "--as", "mine").stderr
     home.run("vm", "restore", "a", "old")
-    assert home.json("vm", "show", "a")["model_path"] == str(home.path / "mine.gguf")
+    assert home.json("vm", "show", "a")["model_path"] == pinned
     home.run("vm", "rm", "a")
     home.run("rm", "mine")
 
@@ -126,10 +146,10 @@ def test_a_serving_vm_is_replaced_with_no_failed_request(home):
         assert "its driver cannot save memory" in home.run("vm", "snapshot", "a", "t").stderr
         clients = [pool.submit(keep_asking) for _ in range(2)]
         try:
-            failed = home.run("vm", "set", "a", "--", "--no-such-flag", status=1)
+            failed = home.run("vm", "set", "a", *CANNOT_START, status=1)
             assert "stays as it was" in failed.stderr
             assert running()[1] == first
-            assert home.json("vm", "show", "a")["settings"]["flags"] == []
+            assert home.json("vm", "show", "a")["settings"]["device_memory"] is None
 
             with server.endless("a") as lines:
                 home.run("vm", "set", "a", "--driver", "native", "--threads", "1")
@@ -159,7 +179,8 @@ def test_an_autostart_vm_is_never_evicted_and_a_broken_one_falls_back(home, mock
     home.run("vm", "create", "kept", "--model", MODEL, "--autostart", *QUICK)
     home.run("vm", "clone", "kept", "other")
     home.run("vm", "clone", "kept", "broken")
-    home.run("vm", "set", "broken", "--autostart", "--fallback", "mock", "--", "--no-such-flag")
+    home.run("vm", "set", "broken", "--autostart", "--fallback", "mock", *CANNOT_START)
+    home.run("vm", "set", "broken", "--system", "Be brief.")
     needs = home.json("plan", "kept", "--bandwidth", "1GB/s")["host_bytes"]
     (home.path / "config.toml").write_text(f"memory_limit = '{needs * 2.5}B'")
     with home.serve() as server:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from clients import add_key, bearer
-from harness import BINARY, ENGINE, MODEL, NAME, Home, is_alive, wait_until
+from harness import BINARY, ENGINE, MODEL, NAME, Home, is_alive, share_builds, wait_until
 
 PROMPT = "The quick brown fox jumps over the lazy dog. " * 12 + "Then"
 HEADER = struct.Struct("<8sIIQ")
@@ -257,30 +257,25 @@ def test_a_damaged_snapshot_is_named_and_the_vm_starts_without_it(home):
         assert "from the record alone" in home.run("vm", "clone", "a@warm", "c", "--cold").stderr
 
 
-def test_a_changed_model_is_named_and_a_deleted_cache_costs_only_time(home, model_file, tmp_path):
-    for name in ("engines", "kernels", "sources", "work"):
-        (tmp_path / name).symlink_to(home.cache / name)
-    home = Home(home.path, tmp_path)
-    # The same bytes in another place are the same model.
-    path = home.path / "vms/a/vm.json"
-    copy = shutil.copy(model_file, home.path / "copy.gguf")
-    path.write_text(path.read_text().replace(str(model_file), str(copy)))
-    shutil.copy(home.path / "vms/a/snapshots/warm.snapshot", home.path / "vms/a/base.snapshot")
+def test_a_deleted_cache_costs_only_time(home, expected, tmp_path):
+    home = Home(home.path, share_builds(tmp_path))
+    home.run("vm", "restore", "a", "warm")
     with home.serve("a") as server:
-        assert continuation(server, "a")[1] == 1
-        home.run("vm", "snapshot", "a", "own")
-        home.run("stop", "a")
+        assert continuation(server, "a") == expected
 
-        with copy.open("r+b") as file:
-            file.seek(-1000, os.SEEK_END)
-            file.write(b"\0\0\0\0")
-        error = home.run("vm", "restore", "a", "own", status=1).stderr
-        assert "copy.gguf has changed: its SHA-256 was" in error
-        assert continuation(server, "a")[1] > 100
-        status = server.status()
-        assert not status["resumed"]
-        assert "copy.gguf has changed" in status["warnings"][0]
-        assert "base.snapshot does not fit: the model's SHA-256 was" in status["warnings"][1]
+
+def test_a_guest_that_was_saved_with_a_cache_for_all_keys_is_not_resumed(home):
+    def add_flag(index, _):
+        manifest, flags = index["manifest"], ["--cache-ram", "64"]
+        manifest["record"]["settings"]["flags"] = flags
+        manifest["state"]["conditions"]["what follows --"] = json.dumps(flags)
+
+    rewrite(home.path / "vms/a/snapshots/warm.snapshot", add_flag)
+    assert (
+        '"--cache-ram", "64"], and is now []'
+        in home.run("vm", "restore", "a", "warm", status=1).stderr
+    )
+    home.run("vm", "restore", "a", "warm", "--cold")
 
 
 def test_kill_9_at_any_point_loses_no_earlier_snapshot(home, expected):

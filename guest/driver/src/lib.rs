@@ -11,6 +11,7 @@
 
 mod backend;
 mod buffer;
+mod draft;
 mod encode;
 mod grammar_leak;
 mod grammar_limit;
@@ -23,6 +24,7 @@ mod registry;
 mod sampler;
 mod shortlist;
 mod slot_file;
+mod slot_section;
 mod slots;
 mod state_image;
 mod top_k;

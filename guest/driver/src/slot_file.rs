@@ -2,11 +2,10 @@
 //! that the server thinks it uses. The KV cache goes between the device and the host, and never
 //! through the guest.
 //!
-//! A prompt file has a [`Header`], the slot's tokens, the place of each piece of bookkeeping and those
-//! pieces; then the [state's image](StateImage), with holes for its bookkeeping; and then the appendix.
+//! A prompt file has the model's [`Section`], then the draft model's if there is one, and then the appendix.
 //! That is what the server adds by itself: the checkpoints of a recurrent or sliding-window model.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::fd::IntoRawFd;
@@ -18,46 +17,19 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use libc::FILE;
 use rustix::fs::{MemfdFlags, memfd_create};
 use wire::boot::{SLOT_FILE, SLOT_FOLDER};
-use wire::message::{CheckPrompt, LoadPrompt, OpenPrompt, ReadPrompt, StorePrompt, WritePrompt};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use wire::message::OpenPrompt;
 
-use crate::driver;
-use crate::link::Link;
 use crate::sampler::call;
-use crate::state_image::StateImage;
-
-type Context = *mut c_void;
-
-/// The most bytes in one command.
-const CHUNK: usize = 1 << 20;
+use crate::slot_section::{self, CHUNK, Context, Section, read, write};
+use crate::{draft, driver};
 
 /// Where the appendix starts in the file that the server reads. It takes an offset of 0 for a failure.
 const APPENDIX_AT: usize = 1;
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    tokens: usize,
-    pieces: usize,
-    piece_bytes: usize,
-    image_bytes: usize,
-}
-
-impl Header {
-    fn image_at(&self) -> usize {
-        let index = self.tokens * size_of::<i32>() + self.pieces * size_of::<[usize; 2]>();
-        size_of::<Self>() + index + self.piece_bytes
-    }
-
-    fn end(&self) -> usize {
-        self.image_at() + self.image_bytes
-    }
-}
-
 /// The prompt file that the server is working on. Only the server's main thread uses it.
 #[derive(Default)]
 struct Open {
-    header: Option<Header>,
+    section: Option<Section>,
     /// The end of the file, or of what has been written so far.
     end: usize,
     /// The appendix, in a file of the guest's own.
@@ -66,7 +38,7 @@ struct Open {
 
 fn open() -> MutexGuard<'static, Open> {
     static OPEN: Mutex<Open> = Mutex::new(Open {
-        header: None,
+        section: None,
         end: 0,
         appendix: None,
     });
@@ -154,66 +126,27 @@ pub unsafe extern "C" fn llama_state_seq_load_file(
 unsafe fn save(context: Context, slot: i32, tokens: &[i32]) -> Option<usize> {
     *open() = Open::default();
     let room: usize = driver().link.ask(&OpenPrompt { writes: 1 }, &[]);
-    // SAFETY: that is the function's type, and the context is as the caller promises.
-    let size = unsafe {
-        call!(
-            c"llama_state_seq_get_size_ext" as fn(Context, i32, u32) -> usize,
-            context,
-            slot,
-            0
-        )
-    };
-    let image = StateImage::new(size).ok().filter(|_| size <= room)?;
-    // SAFETY: likewise, and the image has `size` bytes.
-    let mut image = diverting(image, |to| unsafe {
-        call!(
-            c"llama_state_seq_get_data_ext" as fn(Context, *mut u8, usize, i32, u32) -> usize,
-            context,
-            to,
-            size,
-            slot,
-            0
-        ) == size
-    })?;
-
-    let pieces = image.bookkeeping();
-    let header = Header {
-        tokens: tokens.len(),
-        pieces: pieces.len(),
-        piece_bytes: pieces.iter().map(ExactSizeIterator::len).sum(),
-        image_bytes: size,
-    };
-    let places = Vec::from_iter(pieces.iter().map(|piece| [piece.start, piece.end]));
-    let mut head = [header.as_bytes(), tokens.as_bytes(), places.as_bytes()].concat();
-    for piece in pieces {
-        head.extend_from_slice(&image.bytes()[piece]);
+    // SAFETY: as the caller promises.
+    let mut end = unsafe { slot_section::save(context, slot, tokens, 0..room) }?;
+    if let Some(context) = draft::context() {
+        // SAFETY: that context is alive.
+        end = unsafe { slot_section::save(context, slot, &[], end..room) }?;
     }
-    let link = &mut driver().link;
-    // This gives the file its length, also if the image ends with a hole.
-    let offset = header.end() as u64 - 1;
-    link.queue(&WritePrompt { offset }, &[0]);
-    for (from, range) in image.diverted.drain(..) {
-        let (offset, size) = ((header.image_at() + range.start) as u64, range.len() as u64);
-        link.queue(&StorePrompt { from, offset, size }, &[]);
-    }
-    open().end = header.end();
-    write(link, 0, &head).then_some(header.end())
+    open().end = end;
+    Some(end)
 }
 
 /// Opens the prompt file to read it, and returns the number of its tokens.
 fn begin_restore() -> Option<usize> {
     *open() = Open::default();
     let end: usize = driver().link.ask(&OpenPrompt { writes: 0 }, &[]);
-    let header = (end >= size_of::<Header>()).then(|| read(0, size_of::<Header>()))?;
-    let header = Header::read_from_bytes(&header)
-        .ok()
-        .filter(|header| header.end() <= end)?;
+    let section = Section::find(0..end)?;
     *open() = Open {
-        header: Some(header),
+        section: Some(section),
         end,
         appendix: None,
     };
-    Some(header.tokens)
+    Some(section.tokens())
 }
 
 /// Restores the slot from the open prompt file, and returns the number of its tokens.
@@ -221,70 +154,25 @@ fn begin_restore() -> Option<usize> {
 /// # Safety
 /// `context` must be the server's.
 unsafe fn restore(context: Context, slot: i32, tokens: &mut [i32]) -> Option<usize> {
-    let Open { header, end, .. } = std::mem::take(&mut *open());
-    let (header, size) = (header?, header?.image_bytes);
-    let head = read(size_of::<Header>(), header.image_at() - size_of::<Header>());
-    let (mut head, mut places) = (&head[..], vec![[0usize; 2]; header.pieces]);
-    head.read_exact(tokens.get_mut(..header.tokens)?.as_mut_bytes())
-        .ok()?;
-    head.read_exact(places.as_mut_bytes()).ok()?;
-    let mut image = StateImage::new(size).ok()?;
-    for [start, end] in places {
-        head.read_exact(image.bytes().get_mut(start..end)?).ok()?;
+    let Open { section, end, .. } = std::mem::take(&mut *open());
+    let (section, mut appendix_at) = (section?, section?.end());
+    if draft::context().is_some() {
+        let section = Section::find(appendix_at..end)?;
+        appendix_at = section.end();
+        draft::expect_restore(section);
     }
-    if end > header.end() {
+    if end > appendix_at {
         let appendix = guest_file()?;
-        for done in (0..end - header.end()).step_by(CHUNK) {
-            let bytes = read(header.end() + done, CHUNK.min(end - header.end() - done));
+        for done in (0..end - appendix_at).step_by(CHUNK) {
+            let bytes = read(appendix_at + done, CHUNK.min(end - appendix_at - done));
             appendix
                 .write_all_at(&bytes, (APPENDIX_AT + done) as u64)
                 .ok()?;
         }
         open().appendix = Some(appendix);
     }
-    // SAFETY: that is the function's type, the context is as the caller promises, and the image has
-    // `size` bytes.
-    let mut image = diverting(image, |from| unsafe {
-        call!(
-            c"llama_state_seq_set_data_ext" as fn(Context, *const u8, usize, i32, u32) -> usize,
-            context,
-            from,
-            size,
-            slot,
-            0
-        ) == size
-    })?;
-    let link = &mut driver().link;
-    for (to, range) in image.diverted.drain(..) {
-        let (offset, size) = ((header.image_at() + range.start) as u64, range.len() as u64);
-        link.queue(&LoadPrompt { to, offset, size }, &[]);
-    }
-    link.exchange();
-    Some(header.tokens)
-}
-
-/// Runs `work` on the image's memory, with its copies diverted. Returns the image if `work` succeeds.
-fn diverting(image: StateImage, work: impl FnOnce(*mut u8) -> bool) -> Option<StateImage> {
-    let base = image.base();
-    driver().image = Some(image);
-    let has_succeeded = work(base);
-    driver().image.take().filter(|_| has_succeeded)
-}
-
-/// Writes to the prompt file. Returns whether this write and all before it have succeeded.
-fn write(link: &mut Link, at: usize, bytes: &[u8]) -> bool {
-    for (offset, chunk) in (at as u64..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
-        link.queue(&WritePrompt { offset }, chunk);
-    }
-    link.ask::<u64>(&CheckPrompt {}, &[]) == 1
-}
-
-fn read(at: usize, length: usize) -> Vec<u8> {
-    let chunk = |done: usize| {
-        let (offset, size) = ((at + done) as u64, CHUNK.min(length - done) as u64);
-        driver().link.ask_bytes(&ReadPrompt { offset, size }, &[])
-    };
-    Vec::from_iter((0..length).step_by(CHUNK).map(chunk)).concat()
+    // SAFETY: as the caller promises.
+    unsafe { section.restore(context, slot, tokens) }.map(|()| section.tokens())
 }
 
 fn guest_file() -> Option<File> {

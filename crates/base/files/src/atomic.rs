@@ -3,18 +3,40 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
 
 use crate::{At, Error};
 
 /// Replaces `path` with `bytes` in one step, creating its folders. Only the owner can read it.
 pub fn write_atomic(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<(), Error> {
-    let path = path.as_ref();
-    let mut temp = tempfile::NamedTempFile::new_in(create_parent(path)?).at("create", path)?;
-    temp.as_file().write_all(bytes.as_ref()).at("write", path)?;
-    rename_durably(temp.path(), path)?;
-    temp.disable_cleanup(true);
-    Ok(())
+    StagedFile::new(path.as_ref(), bytes.as_ref())?.commit()
+}
+
+/// A file's next contents. They are on the disk already, so that the commit needs no space.
+#[derive(Debug)]
+#[must_use = "nothing changes until it is committed"]
+pub struct StagedFile {
+    temp: NamedTempFile,
+    path: PathBuf,
+}
+
+impl StagedFile {
+    pub fn new(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
+        let temp = NamedTempFile::new_in(create_parent(path)?).at("create", path)?;
+        let mut file = temp.as_file();
+        let written = file.write_all(bytes).and_then(|()| file.sync_all());
+        written.at("write", path)?;
+        let path = path.into();
+        Ok(Self { temp, path })
+    }
+
+    pub fn commit(mut self) -> Result<(), Error> {
+        rename_durably(self.temp.path(), &self.path)?;
+        self.temp.disable_cleanup(true);
+        Ok(())
+    }
 }
 
 /// Moves a finished file within one file system, creating the folders of `to`.

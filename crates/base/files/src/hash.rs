@@ -15,6 +15,11 @@ pub fn sha256(path: impl AsRef<Path>) -> Result<String, Error> {
     Ok(hex::encode(hasher.finalize()))
 }
 
+/// The SHA-256 of `bytes`, in lower-case hex.
+pub fn sha256_of(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -9,11 +9,13 @@ mod hash;
 mod lock;
 mod space;
 mod text;
+mod watched;
 
-pub use atomic::{create_parent, create_private, rename_durably, write_atomic};
+pub use atomic::{StagedFile, create_parent, create_private, rename_durably, write_atomic};
 pub use error::{At, Error};
 pub use format::Format;
-pub use hash::sha256;
+pub use hash::{sha256, sha256_of};
 pub use lock::Lock;
 pub use space::{Freed, check_space, children, remove, size};
 pub use text::{NotText, decode};
+pub use watched::WatchedFile;

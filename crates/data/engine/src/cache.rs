@@ -66,6 +66,18 @@ impl Cache {
         Ok(held.at("read", entry)?)
     }
 
+    /// Removes `entry` if it `is_damaged`, even if it is in use. No other process makes it meanwhile.
+    pub fn discard(entry: &Path, is_damaged: impl FnOnce() -> bool) -> Result<(), files::Error> {
+        let _lock = Lock::acquire(&with_suffix(entry, LOCK), "another repair")?;
+        if entry.exists() && is_damaged() {
+            let partial = with_suffix(entry, PARTIAL);
+            files::remove(&partial)?;
+            fs::rename(entry, &partial).at("remove", entry)?;
+            files::remove(&partial)?;
+        }
+        Ok(())
+    }
+
     /// Removes the entries in `folder` that are not needed, leased or being made, and the remains
     /// of interrupted builds.
     pub fn sweep(

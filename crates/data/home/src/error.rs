@@ -30,6 +30,21 @@ pub enum Error {
         "there is a VM {0} already; change it with `nearmetal vm set {0}`, or choose another name"
     )]
     VmExists(String),
+    #[error(
+        "{}, a file of {name}, is missing or damaged; pull the model again, or give a named VM the file again with `nearmetal vm set`",
+        path.display()
+    )]
+    FileLost { name: String, path: PathBuf },
+    #[error(
+        "{}, a file of {name}, has changed: its SHA-256 was {then}, and is now {now}; pull the old file, or pin this one with `nearmetal vm set {name} --model`",
+        path.display()
+    )]
+    FileChanged {
+        name: String,
+        path: PathBuf,
+        then: String,
+        now: String,
+    },
     #[error("there is no remote {0:?}; `nearmetal remote ls` lists them")]
     UnknownRemote(String),
     #[error("there is a remote {0} already; remove it first with `nearmetal remote rm {0}`")]

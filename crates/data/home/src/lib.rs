@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod config;
+mod environment;
 mod error;
 mod folders;
 pub mod pins;
@@ -18,6 +19,7 @@ mod target;
 pub use plan::DriverKind;
 
 pub use config::Config;
+pub use environment::{Environment, PinnedFile, PinnedModel};
 pub use error::{Error, check_name};
 pub use folders::Home;
 pub use record::Record;

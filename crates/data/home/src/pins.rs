@@ -1,15 +1,52 @@
 //! The hashes that pin a model and an engine, and so show when either has changed.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use engine::{COMMIT, CacheKey, Engine};
-use models::Model;
+use files::WatchedFile;
 
-use crate::{Error, Home, Settings};
+use crate::{Error, Home, Settings, Target};
 
-/// The SHA-256 of each of the model's files.
-pub fn model(home: &Home, model: &Model) -> Result<Vec<String>, Error> {
-    model.files().map(|file| sha256(home, file)).collect()
+/// Reads all of a target's files, and fails unless each has its pinned contents. A blob is pinned by
+/// its name.
+pub fn verify(home: &Home, target: &Target) -> Result<Vec<Arc<WatchedFile>>, Error> {
+    let verify = |(path, pinned): (&Path, Option<&str>)| {
+        let name = || target.name().to_owned();
+        if !path.exists() {
+            return Err(Error::FileLost {
+                name: name(),
+                path: path.into(),
+            });
+        }
+        let (file, of_blob) = (WatchedFile::open(path)?, home.store.hash_of_blob(path));
+        let Some(then) = of_blob.as_deref().or(pinned) else {
+            return Ok(file);
+        };
+        // With the checksum in the key, damage that leaves the dates alone has the file hashed again.
+        let now = sha256(
+            home,
+            path,
+            CacheKey::default().bytes(file.checksum.to_le_bytes()),
+        )?;
+        match &of_blob {
+            _ if now == then => Ok(file),
+            Some(_) => {
+                home.store.set_aside(path, then)?;
+                Err(Error::FileLost {
+                    name: name(),
+                    path: path.into(),
+                })
+            }
+            None => Err(Error::FileChanged {
+                name: name(),
+                path: path.into(),
+                then: then.into(),
+                now,
+            }),
+        }
+    };
+    target.files().map(verify).collect()
 }
 
 /// llama.cpp's commit, and for a prebuilt engine a hash of its server and libraries.
@@ -22,15 +59,15 @@ pub fn engine(home: &Home, settings: &Settings) -> Result<String, Error> {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         let is_library = name.contains(".so") || name.ends_with(".dylib");
         if file.is_file() && (name == engine::SERVER || is_library) {
-            key = key.bytes(sha256(home, &file)?);
+            key = key.bytes(sha256(home, &file, CacheKey::default())?);
         }
     }
     Ok(format!("{COMMIT}+{}", key.name()))
 }
 
-/// A file's hash. The file is read again only after it has changed, or the cache has been deleted.
-fn sha256(home: &Home, file: &Path) -> Result<String, Error> {
-    let key = CacheKey::default().file(file)?;
+/// A file's hash. It is computed again only after the file's metadata or `key` has changed.
+fn sha256(home: &Home, file: &Path, key: CacheKey) -> Result<String, Error> {
+    let key = key.file(file)?;
     let cached = home.cache.path("hashes").join(key.name());
     let known = std::fs::read_to_string(&cached).unwrap_or_default();
     if known.len() == 64 {

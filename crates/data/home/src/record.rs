@@ -1,13 +1,13 @@
-//! A named VM's record: its pinned model and engine, and its settings.
+//! A named VM's record: its pinned model, engine and environment, and its settings.
 
-use std::iter::zip;
 use std::time::UNIX_EPOCH;
 
 use files::Format;
 use models::Model;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Home, Settings, pins};
+use crate::environment::relocate_model;
+use crate::{Environment, Error, Home, PinnedModel, Settings, pins};
 
 pub const FORMAT: Format = Format {
     version: 1,
@@ -25,27 +25,39 @@ pub struct Record {
     pub model_sha256: Vec<String>,
     pub engine: String,
     pub settings: Settings,
+    #[serde(default)]
+    pub environment: Environment,
     pub autostart: bool,
     /// The remote that answers when the VM cannot.
     pub fallback: Option<String>,
     /// The VM in Lume's store that a macOS guest is cloned from, in place of its image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk: Option<String>,
+    /// The record before the latest change, for `vm undo`. It has no previous one itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<Box<Self>>,
 }
 
 impl Record {
-    pub fn new(home: &Home, name: &str, model: Model, settings: Settings) -> Result<Self, Error> {
+    pub fn new(
+        home: &Home,
+        name: &str,
+        model: PinnedModel,
+        settings: Settings,
+    ) -> Result<Self, Error> {
         Ok(Self {
             version: FORMAT.version,
             name: name.into(),
             revision: 0,
-            model_sha256: pins::model(home, &model)?,
+            model: model.model,
+            model_sha256: model.sha256,
             engine: pins::engine(home, &settings)?,
-            model,
             settings,
+            environment: Environment::default(),
             autostart: false,
             fallback: None,
             disk: None,
+            previous: None,
         })
     }
 
@@ -53,10 +65,11 @@ impl Record {
         Self { disk: None, ..self }
     }
 
-    pub fn pin_model(&mut self, home: &Home, model: Model) -> Result<(), Error> {
-        self.model_sha256 = pins::model(home, &model)?;
-        self.model = model;
-        Ok(())
+    pub fn without_previous(&self) -> Self {
+        Self {
+            previous: None,
+            ..self.clone()
+        }
     }
 
     /// Pins the engine that the settings name.
@@ -65,37 +78,36 @@ impl Record {
         Ok(())
     }
 
-    /// How the files now differ from the pinned hashes.
-    pub fn drift(&self, home: &Home) -> Result<Vec<String>, Error> {
-        let mut drift = Vec::new();
-        let hashes = zip(pins::model(home, &self.model)?, &self.model_sha256);
-        for (file, (now, then)) in self.model.files().zip(hashes) {
-            if now != *then {
-                let file = file.display();
-                drift.push(format!(
-                    "the model file {file} has changed: its SHA-256 was {then}, and is now {now}"
-                ));
-            }
-        }
+    /// How the engine now differs from the pinned one.
+    pub fn engine_drift(&self, home: &Home) -> Result<Option<String>, Error> {
         let (then, now) = (&self.engine, pins::engine(home, &self.settings)?);
-        if now != *then {
-            drift.push(format!("the engine was {then}, and is now {now}"));
-        }
-        Ok(drift)
+        Ok((now != *then).then(|| format!("the engine was {then}, and is now {now}")))
     }
 
-    /// Follows a home that has been moved. A different model at the new path shows as drift.
+    /// Finds the pinned files in the store by their hashes, so a home may be moved.
     pub fn relocate(mut self, home: &Home) -> Self {
+        // A file outside the store may have been moved, and its model pulled again from there.
         if !self.model.path.exists()
             && let Ok(Some(model)) = home.store.get(&self.model.name)
+            && home.store.hash_of_blob(&model.path).is_none()
         {
             self.model = model;
         }
+        relocate_model(&home.store, &mut self.model, &self.model_sha256);
+        self.environment.relocate(&home.store);
         self
     }
 
-    /// Gives the record a revision after that of `earlier`.
+    /// Whether restoring either record would give the same VM.
+    pub fn pins_the_same(&self, other: &Self) -> bool {
+        (&self.model_sha256, &self.engine, &self.disk)
+            == (&other.model_sha256, &other.engine, &other.disk)
+            && (&self.settings, &self.environment) == (&other.settings, &other.environment)
+    }
+
+    /// Makes the record the one after `earlier`.
     pub fn next_revision(mut self, earlier: Option<&Self>) -> Self {
+        self.previous = earlier.map(|it| it.without_previous().into());
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
         let next = earlier.map_or(0, |it| it.revision.saturating_add(1));
         self.revision = next.max(now.try_into().unwrap_or(0));

@@ -8,7 +8,7 @@
 
 use std::path::PathBuf;
 
-use files::{At, Lock};
+use files::{At, Lock, StagedFile};
 
 use crate::record::FORMAT;
 use crate::{Error, Home, Record, RunDir, check_name};
@@ -110,11 +110,12 @@ impl<'a> Registry<'a> {
         Ok(lock)
     }
 
-    pub fn write(self, record: &Record) -> Result<(), Error> {
+    /// Writes a record, which becomes the VM's when it is committed.
+    pub fn stage(self, record: &Record) -> Result<StagedFile, Error> {
         self.0.link_from_cache()?;
         let json = serde_json::to_vec_pretty(record).map_err(std::io::Error::other);
         let path = self.folder(&record.name).join(RECORD);
-        Ok(files::write_atomic(&path, json.at("write", &path)?)?)
+        Ok(StagedFile::new(&path, &json.at("write", &path)?)?)
     }
 
     /// Removes a VM, the record first, so that half a VM is never listed.

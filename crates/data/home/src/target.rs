@@ -1,15 +1,20 @@
 //! The description that a VM is started from.
 
+use std::path::Path;
 use std::sync::Arc;
 
+use files::Lock;
+use models::gguf::Header;
 use models::{Model, Task};
+use plan::ModelProfile;
 
-use crate::{DriverKind, Record, Settings};
+use crate::{DriverKind, Environment, Error, Record, Settings};
 
 #[derive(Clone, Debug)]
 pub struct Target {
     pub model: Model,
     pub settings: Settings,
+    pub environment: Arc<Environment>,
     /// The record of a named VM. A plain model has none.
     pub record: Option<Arc<Record>>,
     /// The number of a clone: a copy for one command's own use, which never changes the original.
@@ -20,6 +25,7 @@ impl From<Record> for Target {
     fn from(record: Record) -> Self {
         let plain = Self::new(record.model.clone(), record.settings.clone());
         Self {
+            environment: record.environment.clone().into(),
             record: Some(Arc::new(record)),
             ..plain
         }
@@ -31,9 +37,53 @@ impl Target {
         Self {
             model,
             settings,
+            environment: Arc::default(),
             record: None,
             clone: None,
         }
+    }
+
+    /// The same model and environment with other settings, and so no longer a named VM.
+    pub fn with_settings(&self, settings: Settings) -> Self {
+        Self {
+            environment: Arc::clone(&self.environment),
+            ..Self::new(self.model.clone(), settings)
+        }
+    }
+
+    /// All the files that the VM reads, each with its SHA-256 if a record pins that.
+    pub fn files(&self) -> impl Iterator<Item = (&Path, Option<&str>)> {
+        let mut pins = self.record.iter().flat_map(|it| &it.model_sha256);
+        let model = self.model.files();
+        let model = model.map(move |path| (path, pins.next().map(String::as_str)));
+        model.chain(
+            self.environment
+                .files()
+                .map(|(path, pin)| (path, Some(pin))),
+        )
+    }
+
+    /// Locks the files against `rm` and `prune`, in every process, until the locks drop.
+    pub fn lock_files(&self) -> Result<Vec<Lock>, Error> {
+        let hold = |(path, _): (&Path, _)| {
+            Lock::share(path)?.ok_or_else(|| Error::FileLost {
+                name: self.name().into(),
+                path: path.into(),
+            })
+        };
+        self.files().map(hold).collect()
+    }
+
+    /// The sizes of the model, which has this `header`, with its adapter and its draft model.
+    pub fn profile(&self, header: &Header) -> Result<ModelProfile, Error> {
+        let mut profile = ModelProfile::new(&self.model, header);
+        if let Some(lora) = &self.environment.lora {
+            profile.add_adapter(files::size(&lora.path)?);
+        }
+        if let Some(draft) = self.environment.draft_model() {
+            profile.set_draft(ModelProfile::new(draft, &draft.header()?));
+        }
+        Ok(profile)
     }
 
     /// The name that users and the ledger see.

@@ -55,6 +55,22 @@ pub enum Error {
          control character and starts with no dash"
     )]
     BadName(String),
+    #[error("{} changed while it was copied; try again when nothing writes to it", .0.display())]
+    Unsettled(PathBuf),
+    #[error("{} is no adapter for {model}: {reason}", path.display())]
+    Adapter {
+        path: PathBuf,
+        model: String,
+        reason: String,
+    },
+    #[error("{draft} cannot draft for {model}: {reason}")]
+    Draft {
+        draft: String,
+        model: String,
+        reason: &'static str,
+    },
+    #[error("{} is no chat template: {reason}", path.display())]
+    Template { path: PathBuf, reason: String },
     #[error("another model is already stored as {0}; choose a name with `--as NAME`")]
     NameTaken(String),
     #[error(

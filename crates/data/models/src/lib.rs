@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod companion;
 mod convert;
 mod error;
 pub mod gguf;
@@ -17,7 +18,7 @@ pub use convert::Error as ConvertError;
 pub use error::Error;
 pub use hub::{Error as HubError, Hub};
 pub use model::{Model, Origin, Projector};
-pub use store::{Quantize, Removal, Store};
+pub use store::{BlobKind, Imported, Quantize, Removal, Store};
 pub use task::Task;
 
 /// The model to serve when the user names none.

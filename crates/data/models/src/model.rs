@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use files::{At, Lock};
+use files::At;
 use serde::{Deserialize, Serialize};
 
 use crate::gguf::{Header, MAX_SHARDS, ShardName, Value};
@@ -40,7 +40,7 @@ pub struct Origin {
 
 /// The real path of a file that has been checked to be a projector.
 #[derive(Debug)]
-pub struct Projector(pub(crate) PathBuf);
+pub struct Projector(pub PathBuf);
 
 impl Model {
     /// The model in the GGUF at `path`. If that file is a shard, the others are in its folder.
@@ -95,6 +95,14 @@ impl Model {
         files.map(PathBuf::as_path)
     }
 
+    /// Gives each of the [files](Self::files) the next of `paths`.
+    pub fn move_files(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
+        for (file, path) in self.shards.iter_mut().chain(&mut self.projector).zip(paths) {
+            *file = path;
+        }
+        self.path = self.shards.first().unwrap_or(&self.path).clone();
+    }
+
     /// The metadata, with the tensors of all shards. A tensor's offset is into its own shard.
     pub fn header(&self) -> Result<Header, Error> {
         joined_header(&self.shards)
@@ -103,17 +111,6 @@ impl Model {
     pub fn projector_bytes(&self) -> u64 {
         let size = self.projector.as_deref().map(files::size);
         size.and_then(Result::ok).unwrap_or(0)
-    }
-
-    /// Locks the model's files against `rm` and `prune`, in every process, until the locks drop.
-    pub fn lock_files(&self) -> Result<Vec<Lock>, Error> {
-        let hold = |path: &Path| {
-            Lock::share(path)?.ok_or_else(|| Error::Lost {
-                name: self.name.clone(),
-                path: path.to_owned(),
-            })
-        };
-        self.files().map(hold).collect()
     }
 }
 

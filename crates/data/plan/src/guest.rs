@@ -24,6 +24,11 @@ pub struct RequestLimits {
 pub fn guest_bytes(header: &Header, setup: &Setup, allowed: RequestLimits) -> u64 {
     let requests =
         u64::from(allowed.text_bytes) * PARSED_SIZE + u64::from(allowed.media_bytes) * DECODED_SIZE;
+    BASE + requests + guest_model_bytes(header, setup)
+}
+
+/// The part of a guest's memory that each model in it takes.
+pub fn guest_model_bytes(header: &Header, setup: &Setup) -> u64 {
     let (ctx, slots) = (u64::from(setup.ctx), u64::from(setup.parallel));
     // The header is untrusted, so each figure is capped at a bound that no real model comes near.
     let parameter = |key| header.hyperparameter(key).unwrap_or(0).min(1 << 16);
@@ -45,5 +50,5 @@ pub fn guest_bytes(header: &Header, setup: &Setup, allowed: RequestLimits) -> u6
     // While a slot is saved or restored, the guest has one more copy of its checkpoints.
     let checkpoints =
         (layers * (state + window) * 4).min(1 << 30) * u64::from(CHECKPOINTS) * (slots + 1);
-    BASE + requests + tokens + inputs + checkpoints
+    tokens + inputs + checkpoints
 }

@@ -24,7 +24,7 @@ pub mod units;
 pub use calibration::{Calibration, Calibrations, Observation};
 pub use capacity::Capacity;
 pub use forecast::{Alternative, Batched, Bottleneck, Forecast, Load, SpeedCheck};
-pub use guest::{RequestLimits, guest_bytes};
+pub use guest::{RequestLimits, guest_bytes, guest_model_bytes};
 pub use hardware::{Figure, KnownMachine, Machine, Processor, Source};
 pub use host_memory::HostMemory;
 pub use memory::Memory;

@@ -50,9 +50,8 @@ impl Memory {
     /// Estimates the memory of `vms` VMs. `gpu` is the size of the GPU's own memory, if any.
     pub fn new(model: &ModelProfile, setup: &Setup, vms: u16, gpu: Option<u64>) -> Self {
         let (vms, weights) = (f64::from(vms), model.bytes());
-        let per_slot: f64 = model.layers.iter().map(|it| it.allocated(setup)).sum();
-        let kv = per_slot * f64::from(setup.parallel);
-        let compute = compute(model, setup);
+        let kv = model.total(|it| it.kv_bytes(setup));
+        let compute = model.total(|it| compute(it, setup));
         let guest = guest(model, setup);
 
         let gpu = gpu.filter(|_| setup.driver != DriverKind::Lume);
@@ -60,15 +59,15 @@ impl Memory {
         let split = gpu.map(|gpu| GpuSplit::new(model, setup, free(gpu)));
         let gpu_share = split.map(|split| split.share);
         let on_host = 1.0 - gpu_share.unwrap_or(0.0);
-        let repacked = on_host * repacked(model, setup);
+        let repacked = on_host * model.total(|it| repacked(it, setup));
         let context = gpu.map_or(0.0, |_| GPU_CONTEXT);
         let saved: f64 = model.layers.iter().map(|it| it.checkpoint(setup)).sum();
         let checkpoints = saved * f64::from(setup.parallel) * f64::from(CHECKPOINTS);
         let growing = checkpoints + on_host * kv + if on_host > 0.0 { compute } else { 0.0 };
-        // A projector is read into each VM's own memory, where the rest is mapped.
+        // A projector or an adapter is read into each VM's own memory, where the rest is mapped.
         let table = split.map_or(0.0, |split| split.share * split.table_bytes);
-        let mapped = table + on_host * (weights - model.projector_bytes);
-        let own = guest + context + on_host * model.projector_bytes;
+        let mapped = table + on_host * (weights - model.uploaded_bytes);
+        let own = guest + context + on_host * model.uploaded_bytes;
         let (shared, idle, growing) = match setup.driver {
             DriverKind::Lume => (0.0, guest, 0.0),
             // Native llama-server repacks for itself, and clears its KV cache as it starts.
@@ -126,7 +125,7 @@ fn mask_row(model: &ModelProfile, setup: &Setup) -> f64 {
 }
 
 fn guest(model: &ModelProfile, setup: &Setup) -> f64 {
-    let server = SERVER + model.token_entries * TOKENIZER_ENTRY;
+    let server = SERVER + model.total(|it| it.token_entries) * TOKENIZER_ENTRY;
     let inputs = f64::from(setup.batch.min(setup.ctx)) * mask_row(model, setup);
     match setup.driver {
         DriverKind::Lume => MAC_GUEST_COPIES * model.bytes() + MAC_GUEST_BASE,

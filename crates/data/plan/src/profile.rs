@@ -18,7 +18,9 @@ pub struct ModelProfile {
     /// The KV cache or recurrent state of each block, up to the last block that has one.
     pub(crate) layers: Vec<LayerCache>,
     header_bytes: f64,
-    pub(crate) projector_bytes: f64,
+    /// The bytes of the projector and the adapter, which are copied to the device and not mapped.
+    pub(crate) uploaded_bytes: f64,
+    draft: Option<Box<Self>>,
     pub(crate) width: f64,
     /// The values that a token's feed-forward step holds, over all its active experts.
     pub(crate) hidden: f64,
@@ -81,7 +83,8 @@ impl ModelProfile {
             layers: kv_cache::layers(header, blocks.into()),
             vocabulary,
             header_bytes: (model.bytes as f64 - projector_bytes - tensor_bytes).max(0.0),
-            projector_bytes,
+            uploaded_bytes: projector_bytes,
+            draft: None,
             width: number("embedding_length"),
             hidden: downs.map(hidden).fold(0.0, f64::max),
             token_entries: vocabulary + merges as f64,
@@ -111,10 +114,34 @@ impl ModelProfile {
         }
     }
 
+    pub fn add_adapter(&mut self, bytes: u64) {
+        self.uploaded_bytes += bytes as f64;
+    }
+
+    pub fn set_draft(&mut self, draft: Self) {
+        self.draft = Some(draft.into());
+    }
+
+    pub(crate) fn draft(&self) -> Option<&Self> {
+        self.draft.as_deref()
+    }
+
+    /// The sum of `size` over the model and its draft model.
+    pub(crate) fn total(&self, size: impl Fn(&Self) -> f64) -> f64 {
+        size(self) + self.draft().map_or(0.0, size)
+    }
+
     pub(crate) fn bytes(&self) -> f64 {
-        self.header_bytes
-            + self.projector_bytes
-            + self.weights.iter().map(|weight| weight.bytes).sum::<f64>()
+        self.total(|it| {
+            let weights: f64 = it.weights.iter().map(|weight| weight.bytes).sum();
+            it.header_bytes + it.uploaded_bytes + weights
+        })
+    }
+
+    /// The KV cache of all the slots, without the draft model's.
+    pub(crate) fn kv_bytes(&self, setup: &Setup) -> f64 {
+        let per_slot: f64 = self.layers.iter().map(|it| it.allocated(setup)).sum();
+        per_slot * f64::from(setup.parallel)
     }
 
     /// The bytes of `weight` that one step reads, when it decodes a token for each of `streams`.

@@ -63,11 +63,14 @@ impl GpuSizes {
         // A GPU's buffers are allocated in full, so the logits of a full batch count.
         let widest = model.vocabulary.max(3.0 * model.hidden);
         let batch = f64::from(setup.batch);
+        let draft = model
+            .draft()
+            .map_or(0.0, |it| it.bytes() + it.kv_bytes(setup));
         Self {
             layers,
             embeddings,
             can_gather,
-            base: model.projector_bytes + batch * 4.0 * (widest + 4.0 * model.width),
+            base: model.uploaded_bytes + draft + batch * 4.0 * (widest + 4.0 * model.width),
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Instant;
 use api::Client;
 use fleet::{CloneOptions, Fleet, Status, VmClone};
 use gateway::Gateway;
-use home::{DriverKind, Settings, Target};
+use home::{DriverKind, Environment, Settings, Target};
 use models::Model;
 use plan::{Capacity, ModelProfile, Setup};
 use scheduler::Scheduler;
@@ -24,6 +24,7 @@ pub struct Local {
     pub(crate) fleet: Arc<Fleet>,
     client: Client,
     pub(crate) model: Model,
+    environment: Arc<Environment>,
     pub(crate) settings: Settings,
     /// The shape that the model was generated from, if it is synthetic.
     pub(crate) synthetic: Option<ModelShape>,
@@ -90,6 +91,7 @@ impl Local {
             fleet,
             client,
             model: target.model,
+            environment: target.environment,
             settings: Settings {
                 is_plain: target.settings.driver == DriverKind::Native,
                 ..target.settings
@@ -101,7 +103,10 @@ impl Local {
     }
 
     fn target(&self) -> Target {
-        Target::new(self.model.clone(), self.settings.clone())
+        Target {
+            environment: Arc::clone(&self.environment),
+            ..Target::new(self.model.clone(), self.settings.clone())
+        }
     }
 
     /// The capacity that has been chosen, or else that at which so many `servers` fit together. It blocks.
@@ -114,7 +119,10 @@ impl Local {
     pub(crate) fn plan_inputs(&self) -> Result<(ModelProfile, Setup), Error> {
         let header = self.model.header()?;
         let setup = self.settings.setup(Some(&header), self.capacity(1)?);
-        Ok((ModelProfile::new(&self.model, &header), setup))
+        Ok((
+            self.target().profile(&header).map_err(fleet::Error::from)?,
+            setup,
+        ))
     }
 
     pub(crate) fn to_native(&self) -> Self {

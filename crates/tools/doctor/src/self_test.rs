@@ -109,7 +109,7 @@ async fn prepare(home: &Home, model: &str, settings: Settings) -> Result<Target>
     let mut found = vmm::blocking(move || vmm::prepare(&home, &words, &wanted)).await?;
     let target = found.remove(0).target();
     let target = target.context("a remote has no driver to test")?;
-    Ok(Target::new(target.model, settings))
+    Ok(target.with_settings(settings))
 }
 
 /// Starts one driver, and asks it for an answer. `log` gets the VM's log, whatever the outcome.

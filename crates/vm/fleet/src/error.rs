@@ -30,6 +30,16 @@ pub enum Error {
     IdleAutostart,
     #[error("there is no kernel at {}", .0.display())]
     NoKernel(std::path::PathBuf),
+    #[error("--template and `-- --chat-template` both give a template; leave one out")]
+    TwoTemplates,
+    #[error("--{flag} is for models that generate text, and {model} is a model for {task}")]
+    NotGenerating {
+        flag: &'static str,
+        model: String,
+        task: models::Task,
+    },
+    #[error("{0} has no change to undo")]
+    NothingToUndo(String),
     #[error("{0} was changed by another command just now; try again")]
     Changed(String),
     #[error("{name} has no snapshot {tag:?}; `nearmetal vm snapshots {name}` lists them")]
@@ -76,11 +86,15 @@ impl Cause {
 
 impl From<vmm::Error> for Cause {
     fn from(error: vmm::Error) -> Self {
-        use vmm::Error::{Deadline, DeviceUnused, Ended, NoRoom, Overrun, Stopped};
+        use home::Error::{FileChanged, FileLost};
+        use vmm::Error::{Changed, Deadline, DeviceUnused, Ended, Home, NoRoom, Overrun, Stopped};
         let full = error.to_string();
         let summary = match error {
             Deadline { .. } | DeviceUnused | NoRoom(_) | Overrun(_) | Stopped => &full,
             Ended(_) => "its VM has ended",
+            Changed(_) | Home(FileChanged { .. } | FileLost { .. }) => {
+                "a file of its model is damaged or has changed"
+            }
             _ => "its VM could not be run",
         };
         Self {

@@ -34,7 +34,7 @@ mod vm;
 pub use admission::{RequestSize, TooLarge};
 pub use catalog::{Catalog, CloneOptions};
 pub use clones::VmClone;
-pub use edit::Edit;
+pub use edit::{Change, Edit, Edited};
 pub use error::{Cause, Error, Refusal};
 pub use fleet::Fleet;
 pub use launcher::{HostLauncher, Launcher};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use home::{DriverKind, Home, Record, Registry, Target};
+use home::{DriverKind, Home, Record, Registry, Target, pins};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use vmm::snapshot::{self, Conditions, Draft, Manifest, Snapshot};
@@ -14,6 +14,9 @@ use vmm::{SaveOptions, Saved};
 use crate::request::QueuedRequest;
 use crate::vm::{AfterDrain, StartReason};
 use crate::{Error, Fleet, SnapshotCache, tags};
+
+/// The start of the tag under which a restore keeps the record that it replaces.
+const KEPT_TAG: &str = "before-restore";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "lowercase")]
@@ -33,6 +36,8 @@ pub enum VmCommand {
         #[serde(default)]
         cold: bool,
     },
+    /// Goes back to the record before the latest change.
+    Undo,
     Clone {
         tag: Option<String>,
         to: String,
@@ -61,6 +66,9 @@ pub struct Outcome {
     pub running: bool,
     /// The size of the snapshot that was made, or of what was removed.
     pub bytes: u64,
+    /// The snapshot that has the record which a restore has replaced.
+    #[serde(default)]
+    pub kept: Option<String>,
 }
 
 impl Fleet {
@@ -82,7 +90,7 @@ impl Fleet {
             registry,
             name: record.as_ref().map_or(name, |record| &record.name),
             record: record.as_ref(),
-            keeps_prompts: matches!(command, VmCommand::Set { .. }),
+            keeps_prompts: matches!(command, VmCommand::Set { .. } | VmCommand::Undo),
         };
         let freed = |bytes| Outcome {
             bytes,
@@ -93,6 +101,7 @@ impl Fleet {
             VmCommand::Set { record } => vm.set(*record)?,
             VmCommand::Snapshot { tag } => vm.snapshot(&tag)?,
             VmCommand::Restore { tag, cold } => vm.restore(&tag, cold)?,
+            VmCommand::Undo => vm.undo()?,
             VmCommand::Clone { tag, to, cold } => vm.copy(tag.as_deref(), &to, cold)?,
             VmCommand::Remove { tag: Some(tag) } => freed(files::remove(&vm.tagged(&tag)?)?),
             VmCommand::Remove { tag: None } => freed(vm.remove()?),
@@ -190,20 +199,22 @@ impl NamedVm<'_> {
         let (state, disk) = (now.state.is_some(), now.record.disk.is_some());
         match &now.state {
             Some(file) => snapshot::link(file, &path)?,
-            None => {
-                let manifest = Manifest::new(&now.record.clone().into(), None);
-                snapshot::link(
-                    Draft::new(&folder, u64::MAX)?.finish(manifest)?.path(),
-                    &path,
-                )?;
-            }
+            None => self.save_record(&now.record, &path)?,
         }
         Ok(Outcome {
             state,
             disk,
             running: now.is_running,
             bytes: files::size(&path)?,
+            kept: None,
         })
+    }
+
+    /// Writes a snapshot that is the record alone.
+    fn save_record(self, record: &Record, path: &Path) -> Result<(), Error> {
+        let draft = Draft::new(&self.registry.snapshots_folder(self.name), u64::MAX)?;
+        let file = draft.finish(Manifest::new(&record.clone().into(), None))?;
+        Ok(snapshot::link(file.path(), path)?)
     }
 
     fn restore(self, tag: &str, cold: bool) -> Result<Outcome, Error> {
@@ -213,7 +224,33 @@ impl NamedVm<'_> {
         if let Some(now) = self.record {
             (record.autostart, record.fallback) = (now.autostart, now.fallback.clone());
         }
-        self.replace(record, base.as_deref(), self.is_serving())
+        let restore = |record| self.replace(record, base.as_deref(), self.is_serving());
+        let Some(now) = self.record.filter(|now| !now.pins_the_same(&record)) else {
+            return restore(record);
+        };
+        let (kept, outcome) = match tags::find(self.home, now)? {
+            Some(tag) => (tag, restore(record)?),
+            None => {
+                let (tag, path) = tags::unused(self.home, self.name, KEPT_TAG)?;
+                self.save_record(now, &path)?;
+                (
+                    tag,
+                    restore(record).inspect_err(|_| drop(files::remove(&path)))?,
+                )
+            }
+        };
+        Ok(Outcome {
+            kept: Some(kept),
+            ..outcome
+        })
+    }
+
+    fn undo(self) -> Result<Outcome, Error> {
+        let previous = self.registry.require(self.name)?.previous;
+        let record = previous.ok_or_else(|| Error::NothingToUndo(self.name.into()))?;
+        let record = record.relocate(self.home);
+        pins::verify(self.home, &record.clone().into())?;
+        self.replace(record, None, self.is_serving())
     }
 
     fn copy(self, tag: Option<&str>, to: &str, cold: bool) -> Result<Outcome, Error> {
@@ -266,7 +303,8 @@ impl NamedVm<'_> {
         let record = snapshot.manifest.record.clone();
         let record = record.ok_or_else(|| snapshot.damaged("it has no record"))?;
         let record = record.relocate(self.home);
-        let drift = record.drift(self.home)?;
+        pins::verify(self.home, &record.clone().into())?;
+        let drift = Vec::from_iter(record.engine_drift(self.home)?);
         if cold {
             return Ok((record.without_disk(), None));
         }
@@ -295,7 +333,8 @@ impl NamedVm<'_> {
             None => {
                 Handle::current().block_on(self.fleet.wait_for_suspension(self.name));
                 let is_current = |it: Snapshot| {
-                    it.manifest.record.as_ref() == self.record && it.verify().is_ok()
+                    let saved = it.manifest.record.as_ref();
+                    saved.is_some_and(|it| it.revision == record.revision) && it.verify().is_ok()
                 };
                 state = Some(self.suspended())
                     .filter(|path| Snapshot::open(path).is_ok_and(is_current));
@@ -377,20 +416,23 @@ impl NamedVm<'_> {
             state: base.is_some(),
             disk: record.disk.is_some(),
             running,
-            bytes: 0,
+            ..Outcome::default()
         })
     }
 
-    /// A kill in between leaves the old record with a base that may not fit it, and is then passed over.
+    /// What needs disk space comes first, so that a failure has changed nothing. A kill in between leaves
+    /// the old record with a base that may not fit it, and is then passed over.
     fn write(self, record: &Record, base: Option<&Path>) -> Result<(), Error> {
-        // First, or a kill could leave the suspended state to outrank what the VM was restored to.
-        files::remove(&self.suspended())?;
+        let _files = Target::from(record.clone()).lock_files()?;
+        let staged = self.registry.stage(record)?;
         let path = self.registry.base(self.name);
         match base {
             Some(base) => snapshot::link(base, &path)?,
             None => drop(files::remove(&path)?),
         }
-        Ok(self.registry.write(record)?)
+        // Before the record, or a kill could leave the suspended state to outrank what the VM was restored to.
+        files::remove(&self.suspended())?;
+        Ok(staged.commit()?)
     }
 
     /// Ends all that is left of the VM from before `revision`, once it has answered its requests.

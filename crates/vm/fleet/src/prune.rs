@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use engine::{Cache, Engine};
 use files::Freed;
-use home::Home;
+use home::{Home, Record, Target};
 use models::Removal;
 use vmm::weights;
 
@@ -30,7 +30,7 @@ pub fn remove_model(home: &Home, model: &str) -> Result<Removal, Error> {
 }
 
 pub fn prune(home: &Home) -> Result<Vec<Freed>, Error> {
-    let mut freed = home.store.prune(&pinned_files(home)?)?;
+    let mut freed = home.store.prune(|| pinned_files(home))?;
     freed.extend(tags::sweep_drafts(home)?);
     freed.extend(SnapshotCache::new(home).prune()?);
     freed.extend(tags::sweep_disks(home)?);
@@ -47,13 +47,14 @@ pub fn prune(home: &Home) -> Result<Vec<Freed>, Error> {
     Ok(freed)
 }
 
-/// The model files that named VMs and their snapshots need, whether or not the store lists them.
+/// The files that named VMs and their snapshots need, whether or not the store lists them.
 fn pinned_files(home: &Home) -> Result<Vec<PathBuf>, Error> {
-    let all = tags::all_records(home)?;
-    Ok(all
-        .iter()
-        .flat_map(|(_, record)| record.model.files())
-        .map(Into::into)
+    let files = |(_, record): (String, Record)| {
+        Vec::from_iter(Target::from(record).files().map(|(path, _)| path.into()))
+    };
+    Ok(tags::all_records(home)?
+        .into_iter()
+        .flat_map(files)
         .collect())
 }
 
@@ -68,7 +69,13 @@ fn needed(home: &Home) -> Result<BTreeSet<PathBuf>, Error> {
         let stored = other.store.list().into_iter().map(|model| (model, None));
         // Our own home's damage has been reported by now, and another's is not ours to mend.
         let named = tags::all_records(&other).unwrap_or_default().into_iter();
-        for (model, prebuilt) in stored.chain(named.map(|(_, it)| (it.model, it.settings.engine))) {
+        let named = named.flat_map(|(_, it)| {
+            let models = [it.model]
+                .into_iter()
+                .chain(it.environment.draft.map(|it| it.model));
+            models.map(move |model| (model, it.settings.engine.clone()))
+        });
+        for (model, prebuilt) in stored.chain(named) {
             let engine = match &prebuilt {
                 Some(dir) => Engine::prebuilt(dir).ok(),
                 None => Engine::cached(&home.cache),

@@ -152,6 +152,7 @@ fn start_options(fleet: &Fleet, vm: &Vm, capacity: Capacity) -> StartOptions {
         capacity,
         snapshots: fleet.snapshots_for(&vm.target, &vm.reason),
         boot_snapshots: cache.map(|cache| cache.boot_folder),
+        changed: vm.after.as_ref().and_then(|it| it.changed.clone()),
     }
 }
 
@@ -217,6 +218,11 @@ fn end_state(vm: &Vm, error: Error, served_for: Option<Duration>) -> State {
         Error::Stopped => State::Stopped,
         Error::NoRoom(cause) => State::NoRoom(cause),
         error => State::Failed(Failure {
+            changed: match &error {
+                Error::Changed(file) => Some(file.clone()),
+                _ if served_for.is_some() => None,
+                _ => earlier.and_then(|it| it.changed.clone()),
+            },
             cause: error.into(),
             count,
             retry_at: Instant::now() + back_off.min(LAST_BACK_OFF),

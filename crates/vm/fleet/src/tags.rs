@@ -53,6 +53,33 @@ pub fn list(home: &Home, name: &str) -> Result<Vec<Tag>, Error> {
     Ok(rows)
 }
 
+/// The tag of a snapshot that `record`'s VM could be restored to, to be as it is now.
+pub(crate) fn find(home: &Home, record: &Record) -> Result<Option<String>, Error> {
+    let has_record = |tag: &Tag| {
+        let saved = Snapshot::open(&tag.path)
+            .ok()
+            .and_then(|it| it.manifest.record);
+        saved.is_some_and(|it| it.relocate(home).pins_the_same(record))
+    };
+    Ok(list(home, &record.name)?
+        .into_iter()
+        .rfind(has_record)
+        .map(|it| it.tag))
+}
+
+/// The first free tag of `prefix` and a number, and its path.
+pub(crate) fn unused(home: &Home, name: &str, prefix: &str) -> Result<(String, PathBuf), Error> {
+    let mut number = 0;
+    loop {
+        number += 1;
+        let tag = format!("{prefix}-{number}");
+        let path = Registry::new(home).snapshot(name, &tag)?;
+        if !path.exists() {
+            return Ok((tag, path));
+        }
+    }
+}
+
 /// Every record, each as `NAME` or `NAME@TAG`. A record that cannot be read may need anything, and
 /// so is an error.
 pub fn all_records(home: &Home) -> Result<Vec<(String, Record)>, Error> {
@@ -76,9 +103,13 @@ pub fn all_records(home: &Home) -> Result<Vec<(String, Record)>, Error> {
 
 /// Fails if a named VM or a snapshot needs the model that is stored under this name.
 pub fn check_unpinned(home: &Home, model: &str) -> Result<(), Error> {
-    let mut all = all_records(home)?.into_iter();
-    let Some((vm, _)) = all.find(|(_, record)| record.model.name.eq_ignore_ascii_case(model))
-    else {
+    let needs_it = |(_, record): &(String, Record)| {
+        let mut models = [&record.model]
+            .into_iter()
+            .chain(record.environment.draft_model());
+        models.any(|it| it.name.eq_ignore_ascii_case(model))
+    };
+    let Some((vm, _)) = all_records(home)?.into_iter().find(needs_it) else {
         return Ok(());
     };
     let (model, remedy) = (model.into(), format!("first run `nearmetal vm rm {vm}`"));
@@ -109,7 +140,10 @@ pub(crate) fn sweep_drafts(home: &Home) -> Result<Vec<Freed>, Error> {
 
 /// Deletes the disks in Lume's store that no guest uses and no record names.
 pub(crate) fn sweep_disks(home: &Home) -> Result<Vec<Freed>, vmm::Error> {
-    let names = |(_, record): &(String, Record), disk: &str| record.disk.as_deref() == Some(disk);
+    let names = |(_, record): &(String, Record), disk: &str| {
+        let mut records = [record].into_iter().chain(record.previous.as_deref());
+        records.any(|it| it.disk.as_deref() == Some(disk))
+    };
     lume::sweep(home, |disk| {
         all_records(home).map_or(true, |all| all.iter().any(|it| names(it, disk)))
     })

@@ -1,86 +1,39 @@
 //! llama-server's command line.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use models::Task;
-use models::gguf::{Header, ShardName};
+use models::gguf::ShardName;
+use models::{Model, Task};
 use plan::{CHECKPOINTS, Capacity};
 use wire::boot::{SERVER_SOCKET, SLOT_FOLDER};
 
-use crate::Error;
+use crate::flags;
 use crate::launch::Launch;
 use crate::placement::Placement;
 
+const MODEL: &str = "model";
+const DRAFT: &str = "draft";
 const PROJECTOR: &str = "projector.gguf";
+const LORA: &str = "lora.gguf";
 
-/// Flags that we set, each group with what to do instead.
-const OURS: &[(&str, &str)] = &[
-    ("-c --ctx-size", "use --ctx, before the `--`"),
-    ("-np --parallel", "use --parallel, before the `--`"),
-    (
-        "-t --threads -tb --threads-batch",
-        "use --threads, before the `--`",
-    ),
-    (
-        "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo --shard --ple -a --alias",
-        "the target names the model",
-    ),
-    (
-        "-mm --mmproj -mmu --mmproj-url",
-        "use `nearmetal pull MODEL --projector FILE`",
-    ),
-    (
-        "--host --port --api-prefix --api-key --api-key-file --ssl-key-file --ssl-cert-file --connect --connect-code",
-        "only the gateway talks to it",
-    ),
-    ("--no-slots", "snapshots and the ledger read the slots"),
-];
-
-/// Flags that would move work or weights from the device into the guest.
-const PLACEMENT: &str = "-dev --device -ngl --gpu-layers --n-gpu-layers -ot --override-tensor -cmoe --cpu-moe -ncmoe \
-    --n-cpu-moe -ncffn --n-cpu-ffn -nkvo --no-kv-offload -fit --fit -lzm --lazy-mode --no-warmup --rpc \
-    -ts --tensor-split -sm --split-mode -mg --main-gpu -lm --load-mode --check-tensors \
-    --no-mmproj-offload -mmdev --mmproj-device";
-
-pub fn check_flags(flags: &[String], on_device: bool) -> Result<(), Error> {
-    let reason = "the weights and all computing stay on the device";
-    let placement = on_device.then_some((PLACEMENT, reason));
-    for flag in flags {
-        let name = flag_name(flag);
-        let mut groups = OURS.iter().copied().chain(placement);
-        if let Some((_, reason)) =
-            groups.find(|(group, _)| group.split_whitespace().any(|ours| ours == name))
-        {
-            return Err(Error::Flag {
-                flag: flag.clone(),
-                reason,
-            });
-        }
-    }
-    Ok(())
-}
-
-/// llama-server reads `--a_b` as `--a-b`.
-pub fn flag_name(flag: &str) -> String {
-    flag.split('=').next().unwrap_or(flag).replace('_', "-")
-}
-
-/// The model's files, shards first, each under the name that it has in the server's working
-/// directory. llama.cpp finds shards by their names, which a blob does not have.
+/// All the files that the server can read, [shards](Launch::shards) first, each under the name that it has
+/// in the server's working directory. llama.cpp finds shards by their names, which a blob does not have.
 pub fn files<'a>(launch: &Launch<'a>) -> impl Iterator<Item = (OsString, &'a Path)> {
-    let shards = launch.model.shards.iter().map(PathBuf::as_path);
+    let environment = &launch.target.environment;
+    let draft = environment.draft_model().into_iter();
+    let names = shard_names(MODEL, launch.model).chain(draft.flat_map(|it| shard_names(DRAFT, it)));
     let projector = projector(launch).map(|path| (PROJECTOR.into(), path));
-    shard_names(launch).zip(shards).chain(projector)
+    let lora = environment.lora.as_ref().map(|it| (LORA.into(), &*it.path));
+    names.zip(launch.shards()).chain(projector).chain(lora)
 }
 
-fn shard_names(launch: &Launch<'_>) -> impl Iterator<Item = OsString> + use<> {
-    ShardName::all("model", launch.model.shards.len() as u64).map(|name| name.to_string().into())
+fn shard_names(prefix: &'static str, model: &Model) -> impl Iterator<Item = OsString> + use<> {
+    ShardName::all(prefix, model.shards.len() as u64).map(|name| name.to_string().into())
 }
 
 fn projector<'a>(launch: &Launch<'a>) -> Option<&'a Path> {
-    let mut flags = launch.settings.flags.iter().map(|flag| flag_name(flag));
-    let declined = flags.any(|name| name == "--no-mmproj" || name == "--no-mmproj-auto");
+    let declined = flags::has(&launch.settings.flags, &["--no-mmproj", "--no-mmproj-auto"]);
     launch.model.projector.as_deref().filter(|_| !declined)
 }
 
@@ -122,9 +75,11 @@ pub fn for_lume(launch: &Launch<'_>, device: &str) -> Vec<OsString> {
 
 /// The arguments for a server that computes on the device.
 pub fn for_device(launch: &Launch<'_>, placement: &Placement) -> Vec<OsString> {
+    let draft = launch.target.environment.draft.as_ref();
     let placement = format!(
-        "--host {SERVER_SOCKET} {} --fit off --lazy-mode off --threads 1",
-        placement.arguments()
+        "--host {SERVER_SOCKET} {} {} --fit off --lazy-mode off --threads 1",
+        placement.arguments(),
+        draft.map_or(String::new(), |_| placement.draft_arguments())
     );
     for_guest(launch, &placement)
 }
@@ -145,7 +100,8 @@ fn common(launch: &Launch<'_>, placement: &str) -> Vec<OsString> {
         task_arguments(launch)
     );
     let mut arguments: Vec<OsString> = fixed.split_whitespace().map(Into::into).collect();
-    arguments.extend(launch.settings.flags.iter().map(Into::into));
+    let given = flags::without_sharing(&launch.settings.flags);
+    arguments.extend(given.into_iter().map(Into::into));
     // These come last, and so hold. The server's own prompt cache would serve one key's prompt to another.
     let caches = [
         "--cache-ram",
@@ -161,31 +117,29 @@ fn common(launch: &Launch<'_>, placement: &str) -> Vec<OsString> {
     arguments
 }
 
+/// The arguments that name the model and its environment.
 fn model_arguments(launch: &Launch<'_>) -> Vec<OsString> {
+    let environment = &launch.target.environment;
     let mut arguments = vec!["--model".into()];
-    arguments.extend(shard_names(launch).next());
+    arguments.extend(shard_names(MODEL, launch.model).next());
     if projector(launch).is_some() {
         arguments.extend(["--mmproj", PROJECTOR].map(Into::into));
     }
+    // As text, since a guest's disk has zeros after the end of its file.
+    if let Some(template) = launch.template {
+        arguments.extend(["--chat-template", template].map(Into::into));
+    }
+    if environment.lora.is_some() {
+        arguments.extend(["--lora", LORA].map(Into::into));
+    }
+    if let Some(draft) = environment.draft_model() {
+        arguments.push("--model-draft".into());
+        arguments.extend(shard_names(DRAFT, draft).next());
+        if !flags::choose_drafter(&launch.settings.flags) {
+            arguments.extend(["--spec-type", "draft-simple"].map(Into::into));
+        }
+    }
     arguments
-}
-
-/// Whether the user has asked for the server's own prompt cache, which a VM never has.
-pub fn asks_for_own_cache(flags: &[String]) -> bool {
-    flags
-        .iter()
-        .any(|flag| matches!(flag_name(flag).as_str(), "-cram" | "--cache-ram"))
-}
-
-/// Whether the model's file or a flag gives a chat template.
-pub fn has_chat_template(header: &Header, flags: &[String]) -> bool {
-    let is_given = |flag: &String| {
-        matches!(
-            flag_name(flag).as_str(),
-            "--chat-template" | "--chat-template-file"
-        )
-    };
-    header.metadata.contains_key("tokenizer.chat_template") || flags.iter().any(is_given)
 }
 
 fn task_arguments(launch: &Launch<'_>) -> String {
@@ -198,38 +152,4 @@ fn task_arguments(launch: &Launch<'_>) -> String {
     };
     let batch = launch.header.batch(launch.options.capacity.ctx);
     format!("{mode} --batch-size {batch} --ubatch-size {batch}")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn check(flags: &str, on_device: bool) -> Result<(), String> {
-        check_flags(
-            &flags.split(' ').map(String::from).collect::<Vec<_>>(),
-            on_device,
-        )
-        .map_err(|error| error.to_string())
-    }
-
-    #[test]
-    fn flags_that_would_undo_ours_are_refused_by_name() {
-        assert_eq!(check("--temp 0 --no-repack", true), Ok(()));
-        assert_eq!(check("-ngl 0", false), Ok(()));
-        assert!(
-            check("--temp 0 -ngl 0", true)
-                .unwrap_err()
-                .starts_with("-ngl cannot")
-        );
-        assert!(
-            check("--no_kv_offload", true)
-                .unwrap_err()
-                .contains("stay on the device")
-        );
-        assert!(
-            check("--ctx-size=8", false)
-                .unwrap_err()
-                .contains("use --ctx")
-        );
-    }
 }

@@ -58,7 +58,7 @@ impl Footprints {
         effort: Effort,
     ) -> Result<Self, Error> {
         let (settings, header) = (&target.settings, target.model.header()?);
-        let profile = ModelProfile::new(&target.model, &header);
+        let profile = target.profile(&header)?;
         let model = ModelSize {
             profile: &profile,
             header: Some(&header),

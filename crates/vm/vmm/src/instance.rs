@@ -1,26 +1,28 @@
 //! One VM, from its start to its end.
 
 use std::fmt::Debug;
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use control::Meter;
-use files::Lock;
+use files::{At, Lock};
 use futures_util::future::BoxFuture;
-use home::{Home, RunDir, Target};
+use home::{Home, RunDir, Target, pins};
 use models::Task;
+use models::gguf::Header;
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
 
 use crate::drivers::{self, GuestSlot};
+use crate::integrity::Watchlist;
 use crate::launch::Launch;
 use crate::process::{ProcessGroup, Stop};
 use crate::server::{START_TIMEOUT, Server};
 use crate::watchdog::Watchdog;
 use crate::{
-    BootInfo, Error, Log, SaveOptions, Saved, SlotAction, StartOptions, arguments, blocking, engine,
+    BootInfo, Error, Log, SaveOptions, Saved, SlotAction, StartOptions, blocking, engine, flags,
 };
 
 /// Each question costs an emulated guest time that it would rather spend on loading.
@@ -44,6 +46,12 @@ pub trait Instance: Debug + Send + Sync {
     /// Does something to one of llama-server's slots, and returns whether that has succeeded. The future
     /// must be run to its end, or the server may do it later.
     fn act_on_slot(&self, slot: usize, action: SlotAction) -> BoxFuture<'_, bool>;
+
+    /// Whether the files that the VM computes from are still as they were at its start. If not, the VM ends.
+    /// Ask after an answer has been read, and before it is passed on.
+    fn has_intact_files(&self) -> BoxFuture<'_, bool> {
+        Box::pin(async { true })
+    }
 
     /// Saves a VM that has a guest and no request. It blocks.
     fn save(&self, options: SaveOptions) -> Result<Saved, Error>;
@@ -76,6 +84,7 @@ pub fn create(home: &Home, target: &Target) -> Arc<dyn Instance> {
         info: OnceLock::new(),
         guest: Mutex::default(),
         locks: Mutex::default(),
+        watchlist: Arc::default(),
         paged_out: 0.into(),
     })
 }
@@ -90,48 +99,32 @@ struct Processes {
     info: OnceLock<BootInfo>,
     guest: GuestSlot,
     locks: Mutex<Vec<Lock>>,
+    watchlist: Arc<Watchlist>,
     paged_out: AtomicU64,
 }
 
 impl Processes {
     fn launch(&self, options: &StartOptions) -> Result<BootInfo, Error> {
         let (home, target, group) = (&self.home, &self.target, &self.group);
-        let Target {
-            model,
-            settings,
-            record,
-            ..
-        } = target;
-        for drift in record
-            .iter()
-            .flat_map(|record| record.drift(home))
-            .flatten()
-        {
-            let set = format!(
-                "`nearmetal vm set {}` with --model or --engine",
-                target.name()
-            );
-            group.log.warn(format_args!("{drift}; {set} pins it anew"));
+        let (model, settings) = (&target.model, &target.settings);
+        self.locks.lock().extend(target.lock_files()?);
+        // A benchmark's baseline does only what its own users' server does.
+        if !settings.is_plain {
+            self.watchlist.add(pins::verify(home, target)?);
         }
-        if !settings.is_plain && arguments::asks_for_own_cache(&settings.flags) {
-            group.log.warn("--cache-ram shares prompts among keys, so it holds only for a snapshot that was taken with it; use --prompt-cache");
+        if let Some(changed) = &options.changed {
+            self.watchlist.check_restored(changed)?;
         }
         group.cpus.get_or_init(|| options.scheduler.cpus().into());
         let dir = RunDir::new(&home.dir)?;
         let server = Server::in_folder(dir.path())?;
         let (server, dir) = self.endpoint.get_or_init(|| (server, dir));
         let (engine, header) = (&engine(home, settings.engine.as_deref())?, &model.header()?);
-        if model.task == Task::Generation && !arguments::has_chat_template(header, &settings.flags)
-        {
-            group.log.warn("the model has no chat template, so chats are put in ChatML, which it may not know; give it one with `-- --chat-template`");
-        }
-        let (dir, locks) = (dir.path(), &self.locks);
-        locks.lock().extend(
-            model
-                .lock_files()?
-                .into_iter()
-                .chain(Lock::share(engine.dir())?),
-        );
+        self.locks.lock().extend(Lock::share(engine.dir())?);
+        let template = target.environment.template.as_ref();
+        let template = template.map(|it| fs::read_to_string(&it.path).at("read", &it.path));
+        let (template, profile) = (template.transpose()?, &target.profile(header)?);
+        self.warn(header)?;
         let launch = Launch {
             home,
             target,
@@ -140,12 +133,37 @@ impl Processes {
             options,
             engine,
             header,
-            dir,
+            profile,
+            template: template.as_deref(),
+            dir: dir.path(),
             server,
             group,
-            locks,
+            locks: &self.locks,
+            watchlist: &self.watchlist,
         };
         drivers::of(settings.driver).start(&launch, &self.guest)
+    }
+
+    /// Says where the VM is not what its user may expect.
+    fn warn(&self, header: &Header) -> Result<(), Error> {
+        let (target, log) = (&self.target, &self.group.log);
+        if let Some(record) = &target.record
+            && let Some(drift) = record.engine_drift(&self.home)?
+        {
+            let set = format!("`nearmetal vm set {} --engine`", record.name);
+            log.warn(format_args!("{drift}; {set} pins it anew"));
+        }
+        let given = &target.settings.flags;
+        if !target.settings.is_plain && flags::without_sharing(given) != *given {
+            log.warn("keys would share --cache-ram and n-gram tables, so it has --prompt-cache and `--spec-type ngram-simple` in their place");
+        }
+        let has_template = header.metadata.contains_key("tokenizer.chat_template")
+            || target.environment.template.is_some()
+            || flags::has(given, &["--chat-template"]);
+        if target.model.task == Task::Generation && !has_template {
+            log.warn("the model has no chat template, so chats are put in ChatML, which it may not know; give it one with `vm create --template`");
+        }
+        Ok(())
     }
 
     fn start_and_wait(&self, options: &StartOptions) -> Result<(), Error> {
@@ -165,6 +183,7 @@ impl Processes {
         if !info.is_resumed && self.meter().is_some_and(|meter| meter.graphs_run == 0) {
             return Err(Error::DeviceUnused);
         }
+        self.watchlist.check_start()?;
         self.group.check()
     }
 
@@ -194,10 +213,12 @@ impl Instance for Processes {
                 limit: self.target.settings.graph_timeout(),
                 meter: &|| self.meter(),
                 has_requests: &has_requests,
+                watchlist: &self.watchlist,
                 paged_out: &self.paged_out,
             };
             let Err(error) = watchdog.run();
-            error
+            // A file that is cut short kills the process that has mapped it.
+            self.watchlist.check().err().unwrap_or(error)
         }))
     }
 
@@ -210,18 +231,26 @@ impl Instance for Processes {
         self.log().expect_requests();
         Box::pin(async move {
             match (self.info(), self.server()) {
-                (Some(info), Ok(server)) => info.slot_port.act(server, slot, action).await,
+                (Some(info), Ok(server)) => {
+                    info.slot_port.act(server, slot, action).await && self.has_intact_files().await
+                }
                 _ => false,
             }
         })
     }
 
+    fn has_intact_files(&self) -> BoxFuture<'_, bool> {
+        Box::pin(async {
+            let (watchlist, group) = (Arc::clone(&self.watchlist), Arc::clone(&self.group));
+            self.watchlist.is_untouched()
+                || blocking(move || watchlist.enforce(&group)).await.is_ok()
+        })
+    }
+
     fn save(&self, options: SaveOptions) -> Result<Saved, Error> {
-        self.guest
-            .lock()
-            .as_mut()
-            .ok_or(Error::Stopped)?
-            .save(options)
+        let mut guest = self.guest.lock();
+        let saved = guest.as_mut().ok_or(Error::Stopped)?.save(options)?;
+        self.watchlist.enforce(&self.group).map(|()| saved)
     }
 
     fn stop(&self) {
@@ -229,6 +258,7 @@ impl Instance for Processes {
         // This frees the guest's memory, and waits for a snapshot that is being written.
         self.guest.lock().take();
         self.locks.lock().clear();
+        self.watchlist.close();
         if let Some((_, dir)) = self.endpoint.get() {
             drop(std::fs::remove_dir_all(dir.path()));
         }

@@ -17,6 +17,7 @@ use prompts::{Content, Contents, Origin};
 use scheduler::Scheduler;
 
 use crate::gpu::{Effort, Hardware};
+use crate::integrity::{ChangedFile, Watchlist};
 use crate::process::ProcessGroup;
 use crate::server::Server;
 use crate::slots::SlotPort;
@@ -32,6 +33,8 @@ pub struct StartOptions {
     pub snapshots: Vec<Source>,
     /// The folder of boot snapshots, which are of guests that have only booted. They are tried last.
     pub boot_snapshots: Option<PathBuf>,
+    /// A file that has changed under the target's last VM, and must be as it was before.
+    pub changed: Option<ChangedFile>,
 }
 
 /// A snapshot that a VM may resume from.
@@ -82,15 +85,19 @@ pub struct Launch<'a> {
     pub options: &'a StartOptions,
     pub engine: &'a Engine,
     pub header: &'a Header,
+    pub profile: &'a ModelProfile,
+    /// The text of the environment's chat template.
+    pub template: Option<&'a str>,
     /// The VM's private folder, in which `server` has its socket.
     pub dir: &'a Path,
     pub server: &'a Server,
     pub group: &'a Arc<ProcessGroup>,
     /// The locks that keep `rm` and `prune` off the VM's files until it has ended.
     pub locks: &'a Mutex<Vec<Lock>>,
+    pub watchlist: &'a Watchlist,
 }
 
-impl Launch<'_> {
+impl<'a> Launch<'a> {
     pub fn threads(&self) -> u16 {
         self.options.scheduler.threads(self.settings)
     }
@@ -100,8 +107,11 @@ impl Launch<'_> {
             .setup(Some(self.header), self.options.capacity)
     }
 
-    pub fn profile(&self) -> ModelProfile {
-        ModelProfile::new(self.model, self.header)
+    /// The files that the device maps: the model's shards, and then the draft model's.
+    pub fn shards(&self) -> impl Iterator<Item = &'a Path> + use<'a> {
+        let draft = self.target.environment.draft_model();
+        let models = [self.model].into_iter().chain(draft);
+        models.flat_map(|it| &it.shards).map(PathBuf::as_path)
     }
 
     pub fn hardware(&self) -> Result<Hardware, Error> {

@@ -9,9 +9,11 @@ pub mod accel;
 mod arguments;
 pub mod drivers;
 mod error;
+pub mod flags;
 mod footprint;
 pub mod gpu;
 mod instance;
+mod integrity;
 mod launch;
 mod log;
 mod origin;
@@ -33,12 +35,13 @@ pub use drivers::{SaveOptions, Saved};
 pub use error::{Error, LumeError, SnapshotError};
 pub use footprint::{Footprint, Footprints, ModelSize, Reason};
 pub use instance::{Instance, create};
+pub use integrity::ChangedFile;
 pub use launch::{BootInfo, OnFailure, Source, StartOptions};
 pub use log::Log;
 pub use prepare::{check, prepare, warn_of_missing_protections};
 pub use server::{MEDIA_BYTES, text_budget};
 pub use slots::{SlotAction, SlotPort};
-pub use tools::{engine, pull};
+pub use tools::{check_arguments, engine, pull};
 
 /// Runs `work` off the runtime's one thread, which carries every stream's tokens.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -5,7 +5,7 @@ use home::pins;
 use prompts::Origin;
 
 use crate::Error;
-use crate::arguments::flag_name;
+use crate::flags::name_of;
 use crate::launch::{BootInfo, Launch};
 use crate::placement::Placement;
 use crate::snapshot::stamp;
@@ -33,6 +33,7 @@ pub fn of(launch: &Launch<'_>, placement: &Placement, info: &BootInfo) -> Result
             .map_or(String::new(), |gpu| gpu.info.name.clone()),
         format!("{:?}", has_long_rope.then_some(info.capacity.ctx)),
         format!("{:?}", computing_flags(&launch.settings.flags)),
+        format!("{:?}", launch.target.environment.computing_hashes()),
     ];
     key = parts.into_iter().fold(key, CacheKey::bytes);
     Ok(Origin {
@@ -47,7 +48,7 @@ fn computing_flags(flags: &[String]) -> Vec<&String> {
     while let Some(flag) = rest.next() {
         match HARMLESS
             .split_whitespace()
-            .any(|name| name == flag_name(flag))
+            .any(|name| name == name_of(flag))
         {
             true if !flag.contains('=') => drop(rest.next()),
             true => {}

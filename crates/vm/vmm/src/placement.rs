@@ -21,7 +21,7 @@ impl Placement {
     pub fn choose(launch: &Launch<'_>) -> Result<Self, Error> {
         let hardware = launch.hardware()?;
         let free = hardware.gpu().map_or(0, |gpu| gpu.info.free_bytes);
-        let split = GpuSplit::new(&launch.profile(), &launch.setup(), free);
+        let split = GpuSplit::new(launch.profile, &launch.setup(), free);
         let placement = Self { hardware, split };
         launch.report(&placement);
         Ok(placement)
@@ -72,12 +72,19 @@ impl Placement {
                 format!("{second},{first} --tensor-split {on_cpu},{on_gpu}")
             }
         };
-        let input = if self.split.whole || self.gpu().is_none() {
-            first
-        } else {
-            second
-        };
-        format!("--device {devices} --gpu-layers all --override-tensor embd|token_types={input}")
+        let input = self.input_override();
+        format!("--device {devices} --gpu-layers all --override-tensor {input}")
+    }
+
+    /// The flags that place a draft model as the model is placed. It gets the same devices by itself.
+    pub fn draft_arguments(&self) -> String {
+        let input = self.input_override();
+        format!("--gpu-layers-draft all --override-tensor-draft {input}")
+    }
+
+    fn input_override(&self) -> String {
+        let device = u8::from(!self.split.whole && self.gpu().is_some());
+        format!("embd|token_types={DEVICE_PREFIX}{device}")
     }
 }
 

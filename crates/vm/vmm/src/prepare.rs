@@ -6,7 +6,7 @@ use home::{Destination, DeviceKind, DriverKind, Home, Settings, Target};
 
 use crate::drivers::{self, lume};
 use crate::gpu::{Effort, Hardware};
-use crate::{Error, arguments, engine, pull};
+use crate::{Error, engine, flags, pull};
 
 /// Resolves a user's words, which may also be files or references, and gets all that their VMs need.
 /// `settings` are for the words that name models. With no words, they alone are prepared for.
@@ -119,5 +119,5 @@ pub fn check(settings: &Settings) -> Result<(), Error> {
         });
     }
     lume::Image::parse(settings.image.as_deref())?;
-    arguments::check_flags(&settings.flags, !no_device)
+    flags::check(&settings.flags, !no_device)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use control::Job;
 use engine::{Engine, Programs};
-use home::Home;
+use home::{Home, Settings};
 use models::Model;
 
 use crate::process::ProcessGroup;
@@ -48,4 +48,48 @@ pub fn pull(
     Ok(home.store.pull(model, name, &|from, to, kind| {
         quantize(from, to, kind).map_err(|error| error.to_string())
     })?)
+}
+
+/// Has llama-server read the user's flags and `template`, and nothing else. So a VM is not stored with
+/// arguments that it could never start with.
+pub fn check_arguments(
+    home: &Home,
+    settings: &Settings,
+    template: Option<&str>,
+) -> Result<(), Error> {
+    let flags = Some(settings.flags.iter().map(String::as_str).collect())
+        .filter(|it: &Vec<_>| !it.is_empty());
+    let template = template.map(|text| vec!["--chat-template", text]);
+    for (what, arguments) in [("what follows --", flags), ("the template", template)] {
+        let Some(arguments) = arguments else { continue };
+        let mut command = engine(home, settings.engine.as_deref())?.command(engine::SERVER);
+        // It prints its help only after it has accepted all the rest.
+        command
+            .args(["--help", "--offline", "--log-colors", "off"])
+            .args(arguments);
+        let group = Arc::<ProcessGroup>::default();
+        match group.run("server", command) {
+            Err(Error::Ended(_)) => {
+                let cause = first_error(&group.log.since(0).0);
+                return Err(Error::Arguments { what, cause });
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+/// The most telling line of a server that has refused its arguments.
+fn first_error(log: &str) -> String {
+    let after = |mark| {
+        log.lines()
+            .find_map(|line| line.split_once(mark).map(|it| it.1))
+    };
+    let marks = [
+        "templates_init: error: ",
+        "failed to apply template: ",
+        "error: ",
+        "error ",
+    ];
+    format!("{:.300}", marks.into_iter().find_map(after).unwrap_or(log))
 }

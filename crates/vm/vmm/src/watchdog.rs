@@ -9,6 +9,7 @@ use plan::units::show;
 use platform::Resident;
 
 use crate::Error;
+use crate::integrity::Watchlist;
 use crate::process::ProcessGroup;
 use crate::server::{ANSWER_TIMEOUT, Server};
 
@@ -27,6 +28,7 @@ pub struct Watchdog<'a> {
     pub limit: Duration,
     pub meter: &'a dyn Fn() -> Option<Meter>,
     pub has_requests: &'a dyn Fn() -> bool,
+    pub watchlist: &'a Watchlist,
     /// Where the bytes of weights that have been paged out are published.
     pub paged_out: &'a AtomicU64,
 }
@@ -39,6 +41,7 @@ impl Watchdog<'_> {
         loop {
             self.check_paging(&mut most_mapped, &mut warning);
             self.group.wait(TICK)?;
+            self.watchlist.check()?;
             // Time spent waiting for the hardware is not held against a graph.
             let Some(meter) = (self.meter)().filter(|meter| !meter.is_waiting()) else {
                 continue;

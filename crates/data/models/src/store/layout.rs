@@ -3,7 +3,8 @@
 //! ```text
 //! models/records/KEY.json       one for each name; a model exists once its record does
 //! models/blobs/sha256-HEX.gguf  read-only, shared by all the records that name it
-//! models/staging/KEY/           one repository's unfinished pull
+//! models/blobs/sha256-HEX.jinja a named VM's chat template
+//! models/staging/KEY/           one repository's unfinished pull, or one file's unfinished copy
 //! models/locks/KEY              held by whoever uses that staging folder
 //! models/locks/store            held, briefly, by whoever adds or removes blobs and records
 //! ```
@@ -13,7 +14,29 @@
 
 use std::path::{Path, PathBuf};
 
-use sha2::{Digest, Sha256};
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlobKind {
+    Gguf,
+    Template,
+}
+
+impl BlobKind {
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Gguf => "gguf",
+            Self::Template => "jinja",
+        }
+    }
+
+    /// The hash and the kind in a blob's file name.
+    pub(super) fn parse(path: &Path) -> Option<(&str, Self)> {
+        let name = path.file_name()?.to_str()?;
+        let (hash, extension) = name.strip_prefix("sha256-")?.split_once('.')?;
+        let mut kinds = [Self::Gguf, Self::Template].into_iter();
+        let kind = kinds.find(|kind| kind.extension() == extension)?;
+        is_hash(hash.as_bytes()).then_some((hash, kind))
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Layout {
@@ -37,7 +60,12 @@ impl Layout {
     }
 
     pub(super) fn blob(&self, sha256: &str) -> PathBuf {
-        self.root.join(format!("blobs/sha256-{sha256}.gguf"))
+        self.blob_of(sha256, BlobKind::Gguf)
+    }
+
+    pub(super) fn blob_of(&self, sha256: &str, kind: BlobKind) -> PathBuf {
+        let extension = kind.extension();
+        self.root.join(format!("blobs/sha256-{sha256}.{extension}"))
     }
 
     pub(super) fn staging(&self, repository: &str) -> PathBuf {
@@ -62,13 +90,7 @@ impl Layout {
     pub(super) fn all_blobs(&self) -> Result<Vec<PathBuf>, files::Error> {
         let folder = self.root.join("blobs");
         let mut paths = files::children(&folder.canonicalize().unwrap_or(folder))?;
-        paths.retain(|path| {
-            let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-            let hash = name
-                .strip_prefix(b"sha256-")
-                .and_then(|rest| rest.strip_suffix(b".gguf"));
-            hash.is_some_and(is_hash) && !path.is_symlink()
-        });
+        paths.retain(|path| BlobKind::parse(path).is_some() && !path.is_symlink());
         Ok(paths)
     }
 
@@ -91,5 +113,5 @@ fn is_hash(name: &[u8]) -> bool {
 
 /// A name's key. Only ASCII case is folded: Unicode's rules change, and keys must not.
 fn key(name: &str) -> String {
-    hex::encode(Sha256::digest(name.to_ascii_lowercase()))
+    files::sha256_of(name.to_ascii_lowercase())
 }

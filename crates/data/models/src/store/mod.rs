@@ -4,6 +4,7 @@
 //! record goes before its blobs. So a crash at any moment leaves a model whole or unlisted.
 
 mod fetch;
+mod import;
 mod layout;
 mod record;
 mod remove;
@@ -14,9 +15,11 @@ use files::Lock;
 
 use crate::gguf::ShardName;
 use crate::hub::{Hub, Reference};
-use crate::{Error, Model, Projector};
+use crate::{Error, Model};
+pub use import::Imported;
+pub use layout::BlobKind;
 use layout::Layout;
-use record::Record;
+use record::{Location, Record};
 pub use remove::Removal;
 
 const MAX_NAME_BYTES: usize = 200;
@@ -89,7 +92,7 @@ impl Store {
         }
     }
 
-    /// Stores `model`, unless it is stored already. A local file is registered where it is.
+    /// Stores `model`, unless it is stored already. A local file is copied into the store.
     ///
     /// `as_name` replaces any model of that name.
     pub fn pull(
@@ -109,12 +112,12 @@ impl Store {
         }
     }
 
-    /// Gives a stored model a projector from a local file, which is used where it is.
-    pub fn set_projector(&self, name: &str, projector: &Projector) -> Result<Model, Error> {
+    /// Gives a stored model a projector that has been imported.
+    pub fn set_projector(&self, name: &str, projector: &Imported) -> Result<Model, Error> {
         let record = || {
             let record = self.named(name)?;
             let mut record = record.ok_or_else(|| Error::NotStored(name.to_owned()))?;
-            record.set_projector(&projector.0)?;
+            record.set_projector(projector)?;
             Ok(record)
         };
         self.publish(record, None)
@@ -148,20 +151,26 @@ impl Store {
     }
 
     fn register(&self, model: &Model, as_name: Option<&str>) -> Result<Model, Error> {
+        let mut projector = None;
         if as_name.is_none() {
             check_name(&model.name)?;
-            // Many files are called `model.gguf`, so a name that nobody chose replaces nothing.
-            let holder = self.replaceable(&model.name)?;
-            let holder = holder.and_then(|record| record.model(&self.layout).ok());
-            match holder {
-                Some(holder) if holder.path != model.path => {
+            // Many files are called `model.gguf`, so a name that nobody chose replaces only its own copy.
+            if let Some(record) = self.replaceable(&model.name)?
+                && let Ok(holder) = record.model(&self.layout)
+            {
+                if !record.is_from(&model.path, &self.layout) {
                     return Err(Error::NameTaken(model.name.clone()));
                 }
-                Some(holder) if holder.projector.is_some() => return Ok(holder),
-                _ => {}
+                projector = holder.projector;
             }
         }
-        self.publish(|| Record::in_place(model), as_name)
+        let with_projector = projector.map(|path| model.clone().with_projector(&path));
+        let (copy, blobs) =
+            self.import_model(with_projector.transpose()?.as_ref().unwrap_or(model))?;
+        let locations = blobs.iter().map(|it| Location::Sha256(it.sha256.clone()));
+        let mut record = Record::new(&copy, locations)?;
+        record.source = Some(model.path.clone());
+        self.publish(|| Ok(record), as_name)
     }
 
     fn pull_reference(
@@ -203,7 +212,17 @@ impl Store {
             name.clone_into(&mut record.name);
         }
         let model = record.model(&self.layout)?;
+        let replaced = self.get(&record.name).ok().flatten();
         record.save(&self.layout)?;
+        if let Some(old) = replaced.filter(|old| old.name.eq_ignore_ascii_case(&model.name)) {
+            for file in old
+                .files()
+                .filter(|&file| model.files().all(|it| it != file))
+            {
+                let (name, file) = (&model.name, file.display());
+                tracing::info!("Replaced {name}; its file stays at {file}, at least until `prune`");
+            }
+        }
         Ok(model)
     }
 

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use files::{At, Format};
 use serde::{Deserialize, Serialize};
 
+use super::Imported;
 use super::layout::Layout;
 use crate::hub::Reference;
 use crate::{Error, Model, Origin, Task};
@@ -33,6 +34,9 @@ pub(super) struct Record {
     /// Whether a pull of the repository without a tag chose this model.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(super) untagged: bool,
+    /// The user's file that the model was copied from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) source: Option<PathBuf>,
     /// The shards of the weights, in order, and whatever else the model needs.
     files: Vec<File>,
 }
@@ -51,7 +55,7 @@ struct File {
 pub(super) enum Location {
     /// A blob of the store.
     Sha256(String),
-    /// A file of the user's, which the store never changes.
+    /// A file of the user's, which the store never changes. Release 0.1.0 wrote these.
     Path(PathBuf),
 }
 
@@ -71,20 +75,21 @@ impl Record {
             task: model.task,
             origin: model.origin.clone(),
             untagged: false,
+            source: None,
             files: files
                 .map(|((path, role), location)| File::new(path, role, location))
                 .collect::<Result<_, _>>()?,
         })
     }
 
-    /// The record of files that are used where they are.
-    pub(super) fn in_place(model: &Model) -> Result<Self, Error> {
-        Self::new(model, model.files().map(|path| Location::Path(path.into())))
+    /// Whether the model has the file at this real path, or was copied from it.
+    pub(super) fn is_from(&self, path: &Path, layout: &Layout) -> bool {
+        self.source.as_deref() == Some(path) || self.paths(layout).iter().any(|it| it == path)
     }
 
-    /// Sets the projector to a file of the user's.
-    pub(super) fn set_projector(&mut self, path: &Path) -> Result<(), Error> {
-        let file = File::new(path, PROJECTOR, Location::Path(path.into()))?;
+    pub(super) fn set_projector(&mut self, blob: &Imported) -> Result<(), Error> {
+        let location = Location::Sha256(blob.sha256.clone());
+        let file = File::new(&blob.path, PROJECTOR, location)?;
         self.files.retain(|file| file.role != PROJECTOR);
         self.files.push(file);
         Ok(())

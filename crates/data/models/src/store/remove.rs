@@ -41,7 +41,7 @@ impl Store {
             if pulled_as.as_ref() == Some(&record.name) {
                 return Ok(record.name);
             }
-            let has_file = |path| record.paths(&self.layout).contains(path);
+            let has_file = |path: &PathBuf| record.is_from(path, &self.layout);
             if pulled_as.is_some() || path.as_ref().is_some_and(has_file) {
                 names.push(record.name);
             }
@@ -79,7 +79,10 @@ impl Store {
     }
 
     /// Deletes unused blobs and the remains of failed pulls, except files in use or `kept`.
-    pub fn prune(&self, kept: &[PathBuf]) -> Result<Vec<Freed>, Error> {
+    pub fn prune<E: From<Error> + From<files::Error>>(
+        &self,
+        kept: impl FnOnce() -> Result<Vec<PathBuf>, E>,
+    ) -> Result<Vec<Freed>, E> {
         let mut freed = Vec::new();
         let mut delete = |kind, path: PathBuf| {
             files::remove(&path).map(|bytes| freed.push(Freed { kind, bytes, path }))
@@ -91,12 +94,14 @@ impl Store {
             }
         }
         let _lock = self.lock()?;
+        let mut unused = Vec::new();
         for blob in self.orphans(|_| true)? {
-            if !kept.contains(&blob)
-                && let Some(_exclusive) = Lock::try_exclusive(&blob)?
-            {
-                delete("blob", blob)?;
-            }
+            unused.extend(Lock::try_exclusive(&blob)?.map(|lock| (blob, lock)));
+        }
+        // Only now, as a command unlocks a new blob after it has recorded it.
+        let kept = kept()?;
+        for (blob, _lock) in unused.into_iter().filter(|(blob, _)| !kept.contains(blob)) {
+            delete("blob", blob)?;
         }
         Ok(freed)
     }

@@ -66,7 +66,7 @@ fn a_disk_that_fills_lists_nothing_and_prune_frees_the_rest() {
     assert_fails(env.pull("Org/Model"), "No space left on device");
     assert!(env.names().is_empty() && env.entries("blobs").is_empty());
 
-    let freed = env.store.prune(&[]).unwrap();
+    let freed = env.prune().unwrap();
     assert_eq!(freed[0].bytes, weights().len() as u64);
     assert!(env.entries("staging").is_empty());
     assert_pulls(&env, &[0; 4]);

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use crate::{TestEnv, assert_fails, gguf, no_quantizer};
 
 #[test]
-fn a_local_file_is_used_in_place_and_listed_only_once_pulled() {
+fn a_local_file_is_used_in_place_until_a_pull_copies_it() {
     let env = TestEnv::new();
     let bytes = gguf("qwen3", 8);
     let path = env.file("my é.gguf", &bytes);
@@ -23,15 +23,48 @@ fn a_local_file_is_used_in_place_and_listed_only_once_pulled() {
     );
     assert!(!env.home().exists());
 
-    assert_eq!(env.pull(&path).unwrap(), model);
-    assert_eq!(env.store.get("my é").unwrap().unwrap(), model);
+    let copy = env.pull(&path).unwrap();
+    assert_eq!(env.entries("blobs"), std::slice::from_ref(&copy.path));
     assert_eq!(env.store.get(&path).unwrap(), None);
-    assert!(env.entries("blobs").is_empty());
 
     fs::write(&path, gguf("llama", 64)).unwrap();
-    assert_eq!(env.store.list()[0].architecture, "llama");
+    assert_eq!(env.store.get("my é").unwrap().unwrap(), copy);
+    assert_eq!(fs::read(&copy.path).unwrap(), bytes);
+    assert_eq!(env.pull(&path).unwrap().architecture, "llama");
     fs::remove_file(&path).unwrap();
-    assert_fails(env.store.find("my é"), "missing");
+    assert_eq!(env.store.list()[0].architecture, "llama");
+    assert!(env.entries("staging").is_empty());
+}
+
+#[test]
+fn a_pull_mends_a_damaged_copy() {
+    let env = TestEnv::new();
+    let bytes = gguf("llama", 8);
+    let path = env.file("m.gguf", &bytes);
+    let copy = env.pull(&path).unwrap().path;
+    let mut damaged = bytes.clone();
+    *damaged.last_mut().unwrap() ^= 1;
+    files::write_atomic(&copy, damaged).unwrap();
+    env.pull(&path).unwrap();
+    assert_eq!(fs::read(copy).unwrap(), bytes);
+}
+
+#[test]
+fn a_released_record_of_a_file_in_place_follows_that_file_until_it_is_pulled_again() {
+    let env = TestEnv::new();
+    let path = env.file("m.gguf", &gguf("qwen3", 8));
+    let bytes = env.pull(&path).unwrap().bytes;
+    let record = json!({
+        "version": 1, "name": "m", "architecture": "qwen3", "quantization": "F32", "origin": null,
+        "files": [{"role": "weights", "bytes": bytes, "path": path}],
+    });
+    fs::write(&env.entries("records")[0], record.to_string()).unwrap();
+    fs::write(&path, gguf("llama", 64)).unwrap();
+    assert_eq!(env.store.list(), [env.store.find(&path).unwrap().unwrap()]);
+
+    let copy = env.pull(&path).unwrap();
+    fs::remove_file(&path).unwrap();
+    assert_eq!(env.store.list(), [copy]);
 }
 
 #[test]
@@ -119,7 +152,7 @@ fn an_unreadable_record_is_refused_and_hides_no_other() {
     }
     assert_fails(env.pull(&path), "has version 2");
     assert_fails(env.store.remove("bad", &[]), "has version 2");
-    assert_fails(env.store.prune(&[]), "has version 2");
+    assert_fails(env.prune(), "has version 2");
 }
 
 #[test]
@@ -131,8 +164,9 @@ fn a_local_projector_stays_with_its_model() {
     assert_fails(Projector::at(path.as_ref()), "is not a projector");
 
     let checked = Projector::at(projector.as_ref()).unwrap();
-    let model = env.store.set_projector("m", &checked).unwrap();
-    assert_eq!(model.projector, Some(projector.into()));
+    let blob = env.store.import(&checked.0).unwrap();
+    let model = env.store.set_projector("m", &blob).unwrap();
+    assert_eq!(model.projector, Some(blob.path));
     assert_eq!(model.bytes, plain.bytes + gguf("clip", 64).len() as u64);
     assert_eq!(model.bytes, plain.bytes + model.projector_bytes());
     assert_eq!(env.pull(&path).unwrap(), model);

@@ -40,6 +40,10 @@ impl TestEnv {
     }
 
     /// Pulls something that needs no quantising.
+    fn prune(&self) -> Result<Vec<files::Freed>, models::Error> {
+        self.store.prune(|| Ok(Vec::new()))
+    }
+
     fn pull(&self, model: &str) -> Result<Model, Error> {
         self.store.pull(model, None, &no_quantizer)
     }

@@ -37,10 +37,10 @@ fn a_blob_goes_with_the_last_model_that_has_it() {
 fn a_users_own_file_is_never_deleted() {
     let env = TestEnv::new();
     let path = env.file("m.gguf", &gguf("llama", 8));
-    env.pull(&path).unwrap();
+    let copy = env.pull(&path).unwrap();
     assert_fails(env.store.remove(&path, &[]), "is stored as m;");
-    assert_eq!(env.store.remove("m", &[]).unwrap().freed_bytes, 0);
-    assert!(env.store.prune(&[]).unwrap().is_empty());
+    assert_eq!(env.store.remove("m", &[]).unwrap().freed_bytes, copy.bytes);
+    assert!(env.prune().unwrap().is_empty());
     assert!(Path::new(&path).exists() && env.names().is_empty());
 }
 
@@ -53,9 +53,9 @@ fn a_broken_model_can_be_removed() {
 
     env.pull("Org/Model").unwrap();
     fs::write(&env.entries("records")[0], "{").unwrap();
-    assert_fails(env.store.prune(&[]), "is damaged");
+    assert_fails(env.prune(), "is damaged");
     env.store.remove("Org/Model", &[]).unwrap();
-    assert_eq!(env.store.prune(&[]).unwrap().len(), 2);
+    assert_eq!(env.prune().unwrap().len(), 2);
 }
 
 #[test]
@@ -63,13 +63,13 @@ fn files_in_use_are_kept() {
     let env = env();
     let pull = |model| env.store.pull(model, Some("m"), &no_quantizer).unwrap();
     let first = pull("Org/Model");
-    let held = first.lock_files().unwrap();
+    let held = files::Lock::share(&first.path).unwrap();
     assert_fails(env.store.remove("m", &[]), "m is in use");
 
     let second = pull("Org/Model:Q8_0");
-    assert!(env.store.prune(&[]).unwrap().is_empty());
+    assert!(env.prune().unwrap().is_empty());
     drop(held);
-    let freed = env.store.prune(&[]).unwrap();
+    let freed = env.prune().unwrap();
     assert_eq!((freed.len(), &freed[0].path), (1, &first.path));
     assert_eq!(env.store.list(), [second]);
 }
@@ -79,7 +79,7 @@ fn prune_leaves_a_pull_in_progress_alone() {
     let env = TestEnv::new();
     Llama::new().upload(&env.hub);
     let pulled = env.store.pull("Org/Model", None, &|input, out, _| {
-        assert!(env.store.prune(&[]).unwrap().is_empty());
+        assert!(env.prune().unwrap().is_empty());
         fs::rename(input, out).map_err(|error| error.to_string())
     });
     assert_eq!(env.store.list(), [pulled.unwrap()]);

@@ -55,7 +55,8 @@ fn any_local_shard_stands_for_all() {
     let paths = [1, 2, 3].map(|number| env.file(&name(number), &shard(number, 3)));
     let model = env.pull(&paths[1]).unwrap();
     assert_eq!(model.name, "m-Q4_K_M");
-    assert_eq!(model.shards, paths.clone().map(std::path::PathBuf::from));
+    let stored = Vec::from_iter(model.files().map(|path| fs::read(path).unwrap()));
+    assert_eq!(stored, [1, 2, 3].map(|number| shard(number, 3)));
     assert_eq!(env.store.list(), [model]);
 
     fs::write(&paths[2], shard(2, 3)).unwrap();

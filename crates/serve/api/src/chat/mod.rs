@@ -133,6 +133,13 @@ impl Chat {
         self.options.engine.insert(option.into(), value.into());
     }
 
+    /// Opens the chat with a system prompt, unless it has one.
+    pub fn default_system(&mut self, text: &str) {
+        if !self.messages.iter().any(|it| it.role.is_system()) {
+            self.messages.insert(0, Message::new(Role::System, text));
+        }
+    }
+
     /// The body for one choice, in a VM whose context is `ctx`.
     pub fn body(&self, choice: usize, ctx: usize) -> Map<String, Value> {
         let mut body = self.options.body(choice, ctx);

@@ -129,8 +129,7 @@ impl Template {
 
     fn fit_tools(&self, chat: &mut Chat) -> Result<(), Invalid> {
         let lacks = |field, what| {
-            let remedy =
-                "use a model that has tools, or give this one a template with `-- --chat-template`";
+            let remedy = "use a model that has tools, or give this one a template with `vm create --template`";
             Err(Invalid::new(
                 field,
                 format!("cannot be used: the model's chat template has no {what}; {remedy}"),

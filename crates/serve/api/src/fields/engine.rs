@@ -118,13 +118,11 @@ pub const OPTIONS: Group = Group {
             ),
         ),
         honoured("preserved_tokens", List(&NAME, 64)),
-        honoured(
+        refused(
             "lora",
-            List(
-                &object(&[required("id", COUNT), required("scale", WEIGHT)]),
-                16,
-            ),
-        ),
+            "an adapter is pinned with its VM; make a VM for each",
+        )
+        .unless("[]"),
         honoured(
             "reasoning_format",
             Word("none auto deepseek deepseek-legacy"),

@@ -165,6 +165,10 @@ impl Exchange {
         {
             self.account.assign(&Destination::Remote(remote.clone()));
             self.writer = None;
+            let request = match target.environment.system.clone() {
+                Some(system) => request.with_system(system, &self.memory).await,
+                None => request,
+            };
             return remote::relay(self, request, remote).await;
         }
         end

@@ -37,7 +37,7 @@ pub struct Fields<'a>(Vec<(String, &'a RawValue)>);
 
 impl<'a> Fields<'a> {
     /// The fields of an object that has been parsed before.
-    fn of_checked(json: &'a [u8]) -> Self {
+    pub fn of_checked(json: &'a [u8]) -> Self {
         serde_json::from_slice(json).expect("it was parsed when it was read")
     }
 

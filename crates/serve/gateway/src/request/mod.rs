@@ -2,6 +2,7 @@
 
 mod body;
 mod fields;
+mod system;
 
 use std::sync::Arc;
 
@@ -93,6 +94,16 @@ impl Request {
         } else {
             memory.blocking_if_large(read).await?
         })
+    }
+
+    /// The request with a VM's system prompt unless it has one, for the remote that stands in for that VM.
+    pub async fn with_system(self, text: String, memory: &Memory) -> Self {
+        let (route, body) = (self.route, self.body.clone());
+        let added = memory.blocking_if_large(move || system::add(route, &body, &text));
+        Self {
+            body: added.await.map_or(self.body, Into::into),
+            ..self
+        }
     }
 
     /// The body with the remote's own name for the model, and asking for token counts.

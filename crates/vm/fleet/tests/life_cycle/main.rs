@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fleet::{ActiveRequest, Catalog, Fleet, Refusal, RequestSize, SlotRequest};
-use home::{Config, Home, Settings, Target};
+use home::{Config, Home, PinnedModel, Record, Settings, Target};
 use models::{Model, Task};
 use prompts::{Fingerprint, Tenant, Wanted};
 use tempfile::TempDir;
@@ -64,6 +64,12 @@ impl World {
         let catalog = Catalog::new(home, Settings::default());
         let fleet = Fleet::public(catalog, config, driver.clone()).unwrap();
         Self { fleet, driver, dir }
+    }
+
+    fn new_record(&self, name: &str, target: Target) -> Record {
+        let home = self.fleet.home();
+        let (model, _) = PinnedModel::import(&home.store, &target.model).unwrap();
+        Record::new(home, name, model, target.settings).unwrap()
     }
 
     /// A plain model with a file of its own.

@@ -1,7 +1,7 @@
 //! Eviction, draining, the limits on memory, and clones.
 
 use fleet::{CloneOptions, Refusal};
-use home::{Config, Record, Registry, Target};
+use home::{Config, Registry, Target};
 use plan::Capacity;
 
 use crate::fake::GB;
@@ -149,16 +149,10 @@ async fn the_vms_that_serve_is_given_leave_room_for_each_other() {
     let world = limited(7);
     *world.driver.larger.lock().unwrap() = vec![(32768, 1, 5)];
     for name in ["a", "b"] {
-        let Target {
-            model, settings, ..
-        } = world.target(name);
-        let record = Record::new(world.fleet.home(), name, model, settings).unwrap();
-        Registry::new(world.fleet.home())
-            .write(&Record {
-                autostart: true,
-                ..record
-            })
-            .unwrap();
+        let mut record = world.new_record(name, world.target(name));
+        record.autostart = true;
+        let staged = Registry::new(world.fleet.home()).stage(&record);
+        staged.unwrap().commit().unwrap();
     }
     world.fleet.start_given().await.unwrap();
     assert_eq!(world.ps(), "a running, b running");

@@ -17,12 +17,7 @@ impl World {
             max_queue,
             ..Config::default()
         });
-        let Target {
-            model, settings, ..
-        } = world.target("model");
-        let record = Record::new(world.fleet.home(), "vm", model, settings)
-            .unwrap()
-            .into();
+        let record = world.new_record("vm", world.target("model")).into();
         world.execute(VmCommand::Create { record }).await.unwrap();
         world
     }

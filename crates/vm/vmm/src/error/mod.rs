@@ -57,6 +57,15 @@ pub enum Error {
     },
     #[error("a graph ran past the time limit of {} s; if the host is just slow, raise --graph-timeout", .0.as_secs())]
     Overrun(Duration),
+    #[error(
+        "{} was changed while it was served; if it is your own file, put it back, or run `nearmetal stop` to serve it as it is now",
+        .0.path.display()
+    )]
+    Changed(crate::ChangedFile),
+    #[error("{} does not read back as it was written; check the disk", .0.display())]
+    Unreliable(std::path::PathBuf),
+    #[error("llama-server refuses {what}: {cause}")]
+    Arguments { what: &'static str, cause: String },
     #[error("llama-server came up without using the device, and would compute in the guest")]
     DeviceUnused,
     #[error("{0}")]

@@ -1,6 +1,6 @@
 //! The conditions that must be unchanged for a saved state to be resumed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use engine::CacheKey;
 use home::{Home, Target, pins};
@@ -9,10 +9,12 @@ use plan::Capacity;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::Gpu;
-use crate::{Accel, Error};
+use crate::{Accel, Error, flags};
 
 const CTX: &str = "--ctx";
 const PARALLEL: &str = "--parallel";
+/// The conditions that are left out when a VM has no such file.
+const PINNED_FILES: [&str; 3] = ["--template", "--lora", "--draft"];
 const MODEL_HASH: &str = "the model's SHA-256";
 const MODEL_STAMP: &str = "the stamp of the model's files";
 
@@ -24,9 +26,9 @@ impl Conditions {
     /// The conditions that are known without looking at the hardware.
     pub fn of(home: &Home, target: &Target) -> Result<Self, Error> {
         let (model, settings) = (&target.model, &target.settings);
-        // Only a named VM is worth the time that it takes to read a whole model.
-        let files = match target.record {
-            Some(_) => (MODEL_HASH, pins::model(home, model)?.join(" ")),
+        // A VM starts only if its files have the pinned hashes.
+        let files = match &target.record {
+            Some(record) => (MODEL_HASH, record.model_sha256.join(" ")),
             None => (MODEL_STAMP, stamp(model)?.name()),
         };
         fn shown(value: Option<impl ToString>) -> String {
@@ -46,9 +48,19 @@ impl Conditions {
             ),
             ("--guest-memory", shown(settings.guest_memory)),
             ("--device-memory", shown(settings.device_memory)),
-            ("what follows --", format!("{:?}", settings.flags)),
+            (
+                "what follows --",
+                format!("{:?}", flags::without_sharing(&settings.flags)),
+            ),
         ];
-        let conditions = Self(all.map(|(name, value)| (name.into(), value)).into());
+        let environment = &target.environment;
+        let template = environment.template.as_ref().map(|it| it.sha256.clone());
+        let pinned = environment.computing_hashes().into_iter();
+        let pinned = pinned.chain([("--template", template)]);
+        let all = all
+            .into_iter()
+            .chain(pinned.filter_map(|(name, hash)| Some((name, hash?))));
+        let conditions = Self(all.map(|(name, value)| (name.into(), value)).collect());
         // Unless a number of slots is given, a guest resumes with those that it has.
         Ok(settings
             .parallel
@@ -92,16 +104,20 @@ impl Conditions {
             .0
             .iter()
             .filter(|(name, _)| ![MODEL_HASH, MODEL_STAMP].contains(&name.as_str()));
-        Ok(others.fold(stamp(model)?, |key, (_, value)| key.bytes(value)))
+        Ok(others.fold(stamp(model)?, |key, (name, value)| {
+            key.bytes(name).bytes(value)
+        }))
     }
 
-    /// The differences, among the conditions that both have.
+    /// The differences, in the pinned files and among the other conditions that both have.
     pub(crate) fn differences(&self, now: &Self) -> Vec<String> {
-        let difference = |(name, then): (&String, &String)| {
-            let now = now.0.get(name).filter(|&now| now != then)?;
-            Some(format!("{name} was {then}, and is now {now}"))
+        let shared = self.0.keys().filter(|name| now.0.contains_key(*name));
+        let names = BTreeSet::from_iter(shared.map(String::as_str).chain(PINNED_FILES));
+        let difference = |name: &str| {
+            let [then, now] = [self, now].map(|it| it.0.get(name).map_or("none", String::as_str));
+            (then != now).then(|| format!("{name} was {then}, and is now {now}"))
         };
-        self.0.iter().filter_map(difference).collect()
+        names.into_iter().filter_map(difference).collect()
     }
 }
 

@@ -124,7 +124,7 @@ impl Manifest {
             target: target.name().into(),
             model: target.model.name.clone(),
             model_path: target.model.path.clone(),
-            record: target.record.as_deref().cloned(),
+            record: target.record.as_deref().map(Record::without_previous),
             state,
         }
     }

@@ -1,10 +1,12 @@
 //! Reads llama-server's answers, and tells its refusals from its faults.
 
+use std::sync::Arc;
+
 use api::sse::{self, Events};
 use api::{Event, json};
 use axum::http::StatusCode;
 use bytes::Bytes;
-use fleet::Cause;
+use fleet::{Cause, Vm};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
 use serde_json::Value;
@@ -49,8 +51,16 @@ pub enum Fault {
 pub type EventStream = BoxStream<'static, Result<(Event, usize), Fault>>;
 
 /// Reads an answer that is not streamed. Also returns the memory that it takes.
-pub async fn whole(head: PendingHead) -> Result<(Value, usize), Fault> {
-    read_whole(head.await.map_err(Fault::Lost)?).await
+pub async fn whole(head: PendingHead, vm: Arc<Vm>) -> Result<(Value, usize), Fault> {
+    vouch(vm, read_whole(head.await.map_err(Fault::Lost)?).await).await
+}
+
+/// Passes on what has been read from `vm`, unless that may have been computed from changed weights.
+async fn vouch<T>(vm: Arc<Vm>, read: Result<T, Fault>) -> Result<T, Fault> {
+    match vm.instance.has_intact_files().await {
+        true => read,
+        false => Err(Fault::Lost("a file of its model has changed".into())),
+    }
 }
 
 async fn read_whole(response: net::Response) -> Result<(Value, usize), Fault> {
@@ -76,7 +86,7 @@ fn parse(json: &[u8]) -> Result<(Value, usize), Fault> {
     ))
 }
 
-pub fn events(head: PendingHead) -> EventStream {
+pub fn events(head: PendingHead, vm: Arc<Vm>) -> EventStream {
     let objects = |response: net::Response| {
         if !is_event_stream(response.headers()) {
             return stream::once(read_whole(response)).boxed();
@@ -99,6 +109,7 @@ pub fn events(head: PendingHead) -> EventStream {
         .try_flatten_stream();
     objects
         .map(|object| object.and_then(|(object, bytes)| Ok((event(object)?, bytes))))
+        .then(move |event| vouch(Arc::clone(&vm), event))
         .boxed()
 }
 

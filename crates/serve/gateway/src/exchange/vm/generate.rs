@@ -168,7 +168,7 @@ impl Session<'_> {
         if is_unbounded {
             self.exchange.memory.quota().check_grammar()?;
         }
-        let mut events = engine::events(head);
+        let mut events = engine::events(head, active.vm().clone());
         let mut tally = Tally {
             earlier: self.exchange.account.tokens(),
             piece: Tokens::default(),

@@ -10,6 +10,8 @@ mod model;
 mod piece;
 mod slot;
 
+use std::sync::Arc;
+
 use api::{Endpoint, Request as Parsed, Tokens};
 use axum::http::{Method, StatusCode};
 use fleet::{ActiveRequest, Cause, RequestSize};
@@ -46,7 +48,12 @@ pub(super) async fn answer(
     let (name, tenant) = (target.name(), exchange.account.caller().tenant());
     check_task(exchange.route, target)?;
     let history = exchange.state.responses.of(tenant.clone());
-    let parsed = request.for_vm(name, history, &mut exchange.memory).await?;
+    let mut parsed = request.for_vm(name, history, &mut exchange.memory).await?;
+    if let (Parsed::Chat(chat, _) | Parsed::CountTokens(chat), Some(system)) =
+        (&mut parsed, &target.environment.system)
+    {
+        chat.default_system(system);
+    }
 
     let refused = |refusal| Failure::refused(name, refusal);
     let queued = exchange
@@ -146,7 +153,7 @@ impl Session<'_> {
         let answer = self
             .exchange
             .reply
-            .wait_ignoring_client(engine::whole(head))
+            .wait_ignoring_client(engine::whole(head, Arc::clone(active.vm())))
             .await?;
         let input = answer
             .as_ref()

@@ -261,7 +261,7 @@ async fn prepare(
         let target = named.or(found.and_then(Destination::target));
         let target = target
             .with_context(|| format!("{word} is a remote; measure its endpoint with --url"))?;
-        Ok(Target::new(target.model, settings))
+        Ok(target.with_settings(settings))
     })
     .await
 }

@@ -58,7 +58,10 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
 fn pull(home: &Home, args: Pull) -> Result<()> {
     vmm::warn_of_missing_protections();
     let projector = args.projector.as_deref().map(models::Projector::at);
-    let projector = projector.transpose()?;
+    // Before the model is stored, so that a failure has changed nothing.
+    let projector = projector
+        .map(|checked| home.store.import(&checked?.0))
+        .transpose()?;
     let engine = settings::prebuilt(args.engine);
     let mut model = vmm::pull(home, &args.model, args.name.as_deref(), engine.as_deref())?;
     if let Some(projector) = projector {

@@ -96,7 +96,7 @@ impl Driver for Lume {
 }
 
 fn memory(launch: &Launch<'_>) -> u64 {
-    let planned = || Memory::new(&launch.profile(), &launch.setup(), 1, None).guest_bytes;
+    let planned = || Memory::new(launch.profile, &launch.setup(), 1, None).guest_bytes;
     launch.settings.guest_memory.unwrap_or_else(planned)
 }
 

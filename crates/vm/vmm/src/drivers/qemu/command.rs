@@ -32,7 +32,7 @@ pub struct QemuMachine<'a> {
     pub board: &'a str,
     /// The image to boot. Without one, QEMU waits to be given a saved state.
     pub image: Option<&'a Image>,
-    /// The model's files.
+    /// The files that the server reads.
     pub disks: &'a [&'a Path],
 }
 

@@ -2,11 +2,12 @@
 
 use engine::Arch;
 use home::host_memory;
+use models::Model;
 use models::gguf::Header;
 use plan::Setup;
 
 use crate::launch::Launch;
-use crate::{MEDIA_BYTES, text_budget};
+use crate::{Error, MEDIA_BYTES, text_budget};
 
 const MIB: u64 = 1 << 20;
 
@@ -41,15 +42,20 @@ pub struct MemoryLayout {
 }
 
 impl MemoryLayout {
-    pub fn for_launch(launch: &Launch<'_>) -> Self {
+    pub fn for_launch(launch: &Launch<'_>) -> Result<Self, Error> {
+        let draft = launch.target.environment.draft_model();
+        let draft = draft.map(Model::header).transpose()?;
         let has_media = launch.model.projector.is_some();
         let by_default = || {
             let setup = launch.setup();
             // A slot keeps its last grammar. Real ones are small, so they do not decide `has_room`.
             let grammars = u64::from(setup.parallel) * wire::boot::MAX_GRAMMAR_BYTES as u64;
-            (needed(launch.header, &setup, has_media) + grammars).min(most(host_memory()))
+            let draft = draft.map_or(0, |header| plan::guest_model_bytes(&header, &setup));
+            (needed(launch.header, &setup, has_media) + grammars + draft).min(most(host_memory()))
         };
-        Self::of(launch.settings.guest_memory.unwrap_or_else(by_default))
+        Ok(Self::of(
+            launch.settings.guest_memory.unwrap_or_else(by_default),
+        ))
     }
 
     fn of(total: u64) -> Self {

@@ -50,7 +50,10 @@ struct Spawned {
 
 impl<'a> Starter<'a> {
     pub fn new(launch: &'a Launch<'a>, slot: &'a GuestSlot) -> Result<Self, Error> {
-        let (placement, memory) = (Placement::choose(launch)?, MemoryLayout::for_launch(launch));
+        let (placement, memory) = (
+            Placement::choose(launch)?,
+            MemoryLayout::for_launch(launch)?,
+        );
         let conditions = Conditions::of(launch.home, launch.target)?;
         Ok(Self {
             launch,

@@ -1,12 +1,14 @@
-//! `vm create` and `vm set`.
+//! `vm create`, `vm set` and `vm undo`.
+
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use api::execute;
 use clap::Args;
-use fleet::{Edit, VmCommand};
+use fleet::{Change, Edit, Edited, VmCommand};
 use home::{Home, Record, Registry};
 
-use super::valid_name;
+use super::{describe, valid_name};
 use crate::settings::SettingsArgs;
 use crate::usage_error;
 
@@ -27,6 +29,31 @@ pub struct VmArgs {
     fallback: Option<String>,
     #[arg(long)]
     no_fallback: bool,
+    /// The system prompt of the chats that have none
+    #[arg(
+        long,
+        value_name = "TEXT",
+        conflicts_with = "no_system",
+        allow_hyphen_values = true
+    )]
+    system: Option<String>,
+    #[arg(long)]
+    no_system: bool,
+    /// A Jinja chat template, in place of the model's own
+    #[arg(long, value_name = "FILE", conflicts_with = "no_template")]
+    template: Option<PathBuf>,
+    #[arg(long)]
+    no_template: bool,
+    /// A LoRA adapter, as a GGUF
+    #[arg(long, value_name = "FILE", conflicts_with = "no_lora")]
+    lora: Option<PathBuf>,
+    #[arg(long)]
+    no_lora: bool,
+    /// A small model with the same tokenizer, which proposes tokens; pulled if need be
+    #[arg(long, value_name = "MODEL", conflicts_with = "no_draft")]
+    draft: Option<String>,
+    #[arg(long)]
+    no_draft: bool,
     /// Put the VM settings that are not given back to their defaults
     #[arg(long)]
     reset: bool,
@@ -40,7 +67,8 @@ pub async fn create(home: Home, change: VmArgs) -> Result<String> {
         bail!(home::Error::VmExists(change.name));
     }
     home.check_unused(&change.name)?;
-    let record = change.apply(&home, None).await?;
+    let edited = change.apply(&home, None).await?;
+    let record = Box::new(edited.record.clone());
     let (name, model) = (record.name.clone(), record.model.name.clone());
     execute(home, &name, VmCommand::Create { record }).await?;
     Ok(format!(
@@ -51,20 +79,45 @@ pub async fn create(home: Home, change: VmArgs) -> Result<String> {
 pub async fn set(home: Home, change: VmArgs) -> Result<String> {
     let old = Registry::new(&home).require(&change.name)?;
     let name = old.name.clone();
-    let record = change.apply(&home, Some(old.clone())).await?;
+    let edited = change.apply(&home, Some(old.clone())).await?;
+    let record = Box::new(edited.record.clone());
     if *record == old {
         return Ok(format!("{name} is like that already"));
     }
     let outcome = execute(home, &name, VmCommand::Set { record }).await?;
-    Ok(match outcome.running {
-        true => format!("Changed {name}; it is serving"),
-        false => format!("Changed {name}"),
-    })
+    Ok(report("Changed", &old, &edited.record, outcome.running))
+}
+
+pub async fn undo(home: Home, name: &str) -> Result<String> {
+    let old = Registry::new(&home).require(name)?;
+    let outcome = execute(home.clone(), name, VmCommand::Undo).await?;
+    let new = Registry::new(&home).require(name)?;
+    Ok(report(
+        "Undid the last change to",
+        &old,
+        &new,
+        outcome.running,
+    ))
+}
+
+/// Says what has been done to a VM, and what that has replaced.
+fn report(done: &str, old: &Record, new: &Record, is_serving: bool) -> String {
+    let (name, serving) = (&old.name, if is_serving { "; it is serving" } else { "" });
+    match describe::replaced(old, new).join(", ") {
+        replaced if replaced.is_empty() => format!("{done} {name}{serving}"),
+        replaced => format!(
+            "{done} {name}{serving}. That replaced {replaced}; `nearmetal vm undo {name}` goes back"
+        ),
+    }
+}
+
+fn change<T>(value: Option<T>, is_removed: bool) -> Change<T> {
+    (is_removed || value.is_some()).then_some(value)
 }
 
 impl VmArgs {
     /// The new record. A setting that is not given stays as it is in `old`.
-    async fn apply(self, home: &Home, old: Option<Record>) -> Result<Box<Record>> {
+    async fn apply(self, home: &Home, old: Option<Record>) -> Result<Edited> {
         let kept = old.as_ref().filter(|_| !self.reset);
         let kept = kept.map(|old| old.settings.clone());
         let edit = Edit {
@@ -74,12 +127,19 @@ impl VmArgs {
             settings: self.settings.over(kept.unwrap_or_default())?,
             autostart: self.autostart
                 || (old.as_ref().is_some_and(|old| old.autostart) && !self.no_autostart),
-            fallback: (self.no_fallback || self.fallback.is_some()).then_some(self.fallback),
+            fallback: change(self.fallback, self.no_fallback),
+            system: change(self.system, self.no_system)
+                .map(|it| it.filter(|text| !text.is_empty())),
+            template: change(self.template, self.no_template),
+            lora: change(self.lora, self.no_lora),
+            draft: change(self.draft, self.no_draft),
         };
         let home = home.clone();
         match vmm::blocking(move || edit.apply(&home, old)).await {
-            Err(error @ fleet::Error::IdleAutostart) => bail!(usage_error(error)),
-            record => Ok(record?.into()),
+            Err(error @ (fleet::Error::IdleAutostart | fleet::Error::TwoTemplates)) => {
+                bail!(usage_error(error))
+            }
+            edited => Ok(edited?),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! `vm`.
 
 mod change;
+mod describe;
 mod show;
 
 use anyhow::Result;
@@ -18,6 +19,8 @@ pub enum Command {
     Create(change::VmArgs),
     /// Change a VM; one that is serving is replaced with no failed request
     Set(change::VmArgs),
+    /// Go back to what a VM was before its last `set`, `restore` or `undo`
+    Undo { name: String },
     /// Describe a VM
     Show {
         name: String,
@@ -99,6 +102,7 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
         Command::Snapshots { name, format } => return show::snapshots(&home, &name, &format),
         Command::Create(change) => change::create(home, change).await?,
         Command::Set(change) => change::set(home, change).await?,
+        Command::Undo { name } => change::undo(home, &name).await?,
         Command::Start { name } => {
             let name = Registry::new(&home).require(&name)?.name;
             Client::find(&home).await?.start(&name).await?;
@@ -127,7 +131,11 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
         Command::Restore { name, tag, state } => {
             let restored = format!("Restored {name} to {tag}");
             let cold = state.cold;
-            restored + &describe(&execute(home, &name, VmCommand::Restore { tag, cold }).await?)
+            let outcome = execute(home, &name, VmCommand::Restore { tag, cold }).await?;
+            let kept = outcome.kept.as_ref().map(|tag| {
+                format!(". The record that it had is kept as the snapshot {name}@{tag}")
+            });
+            restored + &source(&outcome) + &kept.unwrap_or_default()
         }
         Command::Clone { from, new, state } => {
             let cloned = format!("Cloned {} as {new}", from.name);
@@ -140,14 +148,15 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
                 }
                 false => "",
             };
-            cloned + &describe(&outcome) + prompts
+            cloned + &source(&outcome) + prompts
         }
     };
     tracing::info!("{message}");
     Ok(())
 }
 
-fn describe(outcome: &Outcome) -> String {
+/// Says what a VM that was restored or cloned starts from.
+fn source(outcome: &Outcome) -> String {
     let what = if outcome.state {
         "with its memory and KV cache"
     } else if outcome.disk {

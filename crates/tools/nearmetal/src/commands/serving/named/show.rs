@@ -6,11 +6,11 @@ use anyhow::{Result, bail};
 use api::Client;
 use fleet::tags::{self, Tag};
 use fleet::{Phase, SnapshotCache};
-use home::{Home, Record, Registry, Settings};
+use home::{Environment, Home, Record, Registry, Settings};
 use plan::units::show;
 use serde::Serialize;
-use serde_json::Value;
 
+use super::describe;
 use crate::output::{self, OutputFormat, or_dash, yes_no};
 
 #[derive(Serialize)]
@@ -26,6 +26,8 @@ struct Row {
     autostart: bool,
     fallback: Option<String>,
     settings: Settings,
+    #[serde(flatten)]
+    environment: Environment,
     snapshots: Vec<String>,
 }
 
@@ -53,6 +55,7 @@ async fn rows(home: &Home, records: Vec<Record>) -> Result<Vec<Row>> {
             autostart: record.autostart,
             fallback: record.fallback,
             settings: record.settings,
+            environment: record.environment,
         })
     };
     records.into_iter().map(row).collect()
@@ -78,6 +81,7 @@ pub async fn list(home: &Home, format: &OutputFormat) -> Result<()> {
 
 pub async fn one(home: &Home, name: &str, json: bool) -> Result<()> {
     let record = Registry::new(home).require(name)?;
+    let environment = describe::environment(&record);
     let row = rows(home, vec![record]).await?.remove(0);
     if json {
         return output::json(&row);
@@ -88,33 +92,20 @@ pub async fn one(home: &Home, name: &str, json: bool) -> Result<()> {
         ("file", row.model_path.display().to_string()),
         ("sha256", row.files_sha256.join(" ")),
         ("engine", format!("llama.cpp {}", row.engine)),
-        ("settings", flags(&row.settings)?),
+        ("settings", describe::settings(&row.settings).join(" ")),
         ("autostart", yes_no(row.autostart)),
         ("fallback", row.fallback.unwrap_or_default()),
         ("snapshots", row.snapshots.join(", ")),
     ];
     let cell = |value: String| if value.is_empty() { "-".into() } else { value };
-    let lines = lines.map(|(key, value)| [key.into(), cell(value)]);
+    let pinned = environment
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value?)));
+    let lines = lines
+        .into_iter()
+        .chain(pinned)
+        .map(|(key, value)| [key.into(), cell(value)]);
     output::table(["name", &row.name], lines)
-}
-
-/// The settings that are set, as they would be typed.
-fn flags(settings: &Settings) -> Result<String> {
-    let all = serde_json::to_value(settings)?;
-    let flag = |(key, value): (&String, &Value)| {
-        let flag = format!("--{}", key.replace('_', "-"));
-        Some(match value {
-            Value::Bool(true) => flag,
-            Value::String(text) => format!("{flag} {text}"),
-            Value::Number(n) if key.ends_with("memory") => format!("{flag} {}", show(n.as_u64()?)),
-            Value::Number(n) if key.ends_with("limit") => format!("{flag} {}/s", show(n.as_u64()?)),
-            Value::Number(n) => format!("{flag} {n}"),
-            Value::Array(rest) if !rest.is_empty() => format!("-- {}", settings.flags.join(" ")),
-            _ => return None,
-        })
-    };
-    let fields = all.as_object().into_iter().flatten();
-    Ok(Vec::from_iter(fields.filter_map(flag)).join(" "))
 }
 
 pub fn snapshots(home: &Home, name: &str, format: &OutputFormat) -> Result<()> {
