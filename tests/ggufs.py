@@ -136,7 +136,7 @@ def write_projector(path, model_width):
 
 
 def write_lora(path, model, rank=4, scale=1):
-    """A random adapter for the first attention and feed-forward matrices. `scale` spoils its shapes."""
+    """A random adapter for three of the matrices. `scale` spoils its shapes."""
     reader = read(model)
     out = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     out.add_type(gguf.GGUFType.ADAPTER)

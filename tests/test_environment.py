@@ -1,6 +1,7 @@
 """A named VM's system prompt, template, adapter and draft model."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -61,7 +62,7 @@ def test_the_environment_is_stored_by_hash_and_travels_with_snapshots(home, mode
         assert server.complete("Hi", 1, lora=[{"id": 0, "scale": 0}]).status_code == 400
 
         # The guest has the model, the draft model and the adapter as disks, and nothing else.
-        commands = (open(f"/proc/{pid}/cmdline").read() for pid in server.status()["pids"])
+        commands = (Path(f"/proc/{pid}/cmdline").read_text() for pid in server.status()["pids"])
         disks = [word for it in commands for word in it.split("\0") if "node-name=disk" in word]
         stored = [shown["model_path"], shown["draft"]["model"]["path"], shown["lora"]["path"]]
         assert [it.partition("filename=")[2].replace(",,", ",") for it in disks] == stored
