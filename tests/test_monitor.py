@@ -151,7 +151,12 @@ def test_only_an_admin_sees_a_log_line_or_a_host_path(keyed):
 
 def test_a_key_sees_the_vms_that_it_may_use_by_any_of_their_names(keyed):
     server, _ = keyed
-    key = add_key(server.home, "narrow", "--target", "resting", "--target", MODEL)
+    targets = ["--target", "RESTING:latest", "--target", MODEL]
+    added = server.home.run("key", "add", "narrow", *targets)
+    assert added.stderr == ""
+    key = added.stdout.strip()
+    metrics = server.http.get("/metrics", headers=bearer(key)).text
+    assert set(re.findall(r'^nearmetal_vm_state.*vm="(.*)"', metrics, re.M)) == {NAME, "Resting"}
     assert [vm["name"] for vm in state(server, key)["vms"]] == [NAME, "Resting"]
 
 

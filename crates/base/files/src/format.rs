@@ -1,5 +1,6 @@
 //! Versioned file formats. A file from a later release is refused untouched.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -41,7 +42,7 @@ impl Format {
 
     /// Reads a JSON object that has a `version`. `None` if there is no such file.
     pub fn read<T: DeserializeOwned>(self, path: &Path) -> Result<Option<T>, Error> {
-        match std::fs::read(path) {
+        match File::open(path).and_then(|file| crate::read_whole(&file)) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
             {

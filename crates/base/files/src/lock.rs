@@ -22,6 +22,11 @@ impl Lock {
             return Ok(lock);
         }
         tracing::info!("Waiting for {waiting_for}");
+        Self::acquire_silently(path)
+    }
+
+    /// Takes a lock file exclusively, where no one holds it for more than a moment.
+    pub fn acquire_silently(path: &Path) -> Result<Self, Error> {
         loop {
             let lock = Self(create(path)?);
             lock.0.lock().at("lock", path)?;

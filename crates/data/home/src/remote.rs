@@ -72,7 +72,7 @@ pub fn api_base_path<'a>(path: &'a str, routes: &[&str]) -> &'a str {
     base.unwrap_or(if path.is_empty() { "/v1" } else { path })
 }
 
-/// A home's remotes. Readers take no lock, as the file is replaced whole.
+/// A home's remotes. A reader sees the file before a change or after it.
 #[derive(Debug)]
 pub struct Remotes(PathBuf);
 
@@ -129,8 +129,8 @@ impl Remotes {
             version: FORMAT.version,
             remotes,
         };
-        let json = serde_json::to_string_pretty(&file).expect("it is only text");
-        Ok(files::write_atomic(&self.0, json + "\n")?)
+        let json = serde_json::to_value(file).expect("it is only text");
+        Ok(files::rewrite_json(&self.0, &json)?)
     }
 }
 

@@ -14,9 +14,14 @@ pub struct RunDir {
 }
 
 impl RunDir {
-    /// The folder of a home's sockets and locks. Only its owner can enter it.
+    /// The folder of a home's sockets and locks.
+    pub fn root_path(home: &Path) -> PathBuf {
+        home.join("run")
+    }
+
+    /// Makes that folder, which only its owner can enter.
     pub fn root(home: &Path) -> Result<PathBuf, Error> {
-        let root = home.join("run");
+        let root = Self::root_path(home);
         files::create_private(&root)?;
         Ok(root)
     }

@@ -59,7 +59,12 @@ impl Client {
 
     /// A client of the home's gateway, if that is running.
     pub async fn if_running(home: &Home) -> Result<Option<Self>, Error> {
-        let client = Self::at(&RunDir::root(&home.dir)?)?;
+        // Nothing is created, as commands that free a full disk ask too.
+        let dir = RunDir::root_path(&home.dir);
+        if !dir.exists() {
+            return Ok(None);
+        }
+        let client = Self::at(&dir)?;
         Ok(client.connect().await.ok().map(|_| client))
     }
 

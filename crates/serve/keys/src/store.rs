@@ -1,7 +1,7 @@
 //! `keys.json`, which only the home's owner can read.
 
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use files::{At, Format, Lock};
@@ -54,6 +54,11 @@ impl KeyStore {
         self.change(|keys| position(keys, name).and_then(|index| keys[index].renew()))
     }
 
+    /// Puts a key back as it was listed, with the secret that it had then.
+    pub fn put_back(&self, key: Key) -> Result<(), Error> {
+        self.change(|keys| position(keys, &key.name).map(|index| keys[index] = key))
+    }
+
     pub fn set(&self, name: &Name, edit: impl FnOnce(&mut Permissions)) -> Result<(), Error> {
         self.change(|keys| position(keys, name).map(|index| edit(&mut keys[index].grant)))
     }
@@ -67,7 +72,7 @@ impl KeyStore {
         let mut keys = self.list()?;
         let result = edit(&mut keys)?;
         let contents = json!({"version": FORMAT.version, "keys": keys});
-        files::write_atomic(&self.path, format!("{contents:#}\n"))?;
+        files::rewrite_json(&self.path, &contents)?;
         Ok(result)
     }
 
@@ -78,9 +83,8 @@ impl KeyStore {
         }
     }
 
-    pub(crate) fn read(&self, mut file: &File) -> Result<Vec<Key>, Error> {
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes).at("read", &self.path)?;
+    pub(crate) fn read(&self, file: &File) -> Result<Vec<Key>, Error> {
+        let bytes = files::read_whole(file).at("read", &self.path)?;
         let KeysFile { keys } = FORMAT.parse(&self.path, &bytes)?;
         Ok(keys)
     }

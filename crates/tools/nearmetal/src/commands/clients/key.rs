@@ -5,10 +5,11 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use api::Client;
 use clap::{Args, Subcommand};
-use fleet::Fleet;
+use fleet::{Catalog, Fleet};
 use home::{Config, Home, Settings};
 use keys::{Key, KeyStore, Keyring, Name, Permissions, RateLimit};
 use serde::Serialize;
+use tokio::runtime::Handle;
 use vmm::blocking;
 
 use crate::output::{self, OutputFormat, or_dash};
@@ -71,13 +72,21 @@ impl KeyArgs {
 
 /// The name under which the gateway lists `target`. A target that does not exist yet may come later.
 fn full_name(home: &Home, target: &str) -> String {
-    let found = home.resolve(target, &Settings::default()).ok().flatten();
-    found.map(|found| found.name().into()).unwrap_or_else(|| {
+    let catalog = Catalog::new(home.clone(), Settings::default());
+    if let Ok(Some(found)) = catalog.resolve(target) {
+        return found.name().into();
+    }
+    // Only the gateway knows the files that `serve` was given.
+    let is_served = Handle::current().block_on(async {
+        let client = Client::if_running(home).await.ok()??;
+        client.knows(target).await.ok()
+    });
+    if is_served != Some(true) {
         tracing::warn!(
             "no VM, stored model or remote is called {target:?}; /v1/models lists the targets"
         );
-        target.into()
-    })
+    }
+    target.into()
 }
 
 pub async fn run(home: Home, command: Command) -> Result<()> {
@@ -111,7 +120,7 @@ fn change(home: &Home, command: Command) -> Result<()> {
     match command {
         Command::Add(args) => add(home, &store, args),
         Command::Set(args) => Ok(store.set(&args.name, |grant| args.apply(home, grant))?),
-        Command::Rotate { name } => output::line(store.rotate(&name)?),
+        Command::Rotate { name } => rotate(&store, &name),
         Command::Ls(format) => ls(&store.list()?, &format),
         Command::Rm { name } => rm(&store, &name),
     }
@@ -121,7 +130,8 @@ fn add(home: &Home, store: &KeyStore, args: KeyArgs) -> Result<()> {
     let is_first = store.list()?.is_empty();
     let mut grant = Permissions::default();
     args.apply(home, &mut grant);
-    output::line(store.add(args.name, grant)?)?;
+    let secret = store.add(args.name.clone(), grant)?;
+    print_secret(&secret, || store.remove(&args.name))?;
     let is_open = Config::load(home).is_ok_and(|config| config.allow_anonymous_loopback);
     if is_first && !is_open {
         tracing::warn!(
@@ -131,6 +141,22 @@ fn add(home: &Home, store: &KeyStore, args: KeyArgs) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn rotate(store: &KeyStore, name: &Name) -> Result<()> {
+    let old = store.list()?.into_iter().find(|key| key.name == *name);
+    let secret = store.rotate(name)?;
+    print_secret(&secret, || old.map_or(Ok(()), |key| store.put_back(key)))
+}
+
+/// Prints a new secret. One that cannot be printed is lost, so then its change is undone.
+fn print_secret(secret: &str, undo: impl FnOnce() -> Result<(), keys::Error>) -> Result<()> {
+    output::line(secret).or_else(|cause| {
+        undo()?;
+        Err(anyhow!(
+            "the secret cannot be printed, so nothing has changed: {cause}"
+        ))
+    })
 }
 
 fn rm(store: &KeyStore, name: &Name) -> Result<()> {
