@@ -47,8 +47,7 @@ def test_the_first_releases_home_opens_whole(old):
         old.run("vm", "set", "prod", "--kernels", "auto")
         assert [row["kernels"] for row in old.json("ps")][-1] == "auto"
     # Once the gateway has stopped, the one file is the whole ledger.
-    for log in old.path.glob("ledger.sqlite-*"):
-        log.unlink()
+    assert list(old.path.glob("ledger.sqlite-*")) == []
     assert old.json("usage", "--total")[0]["requests"] == 2
     assert old.json("plan", "tiny")["fits"]
 

@@ -141,7 +141,7 @@ impl Drop for Gateway {
     fn drop(&mut self) {
         drop(std::fs::remove_file(self.dir.join(CONTROL_SOCKET)));
         self.state.fleet.shut_down();
-        self.state.ledger.iter().for_each(Ledger::flush);
+        self.state.ledger.iter().for_each(Ledger::close);
     }
 }
 

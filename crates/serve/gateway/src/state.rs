@@ -48,8 +48,8 @@ impl GatewayState {
 }
 
 impl Drop for GatewayState {
-    /// Flushes the ledger. By now the requests that the gateway's end cut short have been recorded too.
+    /// Closes the ledger. By now the requests that the gateway's end cut short have been recorded too.
     fn drop(&mut self) {
-        self.ledger.iter().for_each(Ledger::flush);
+        self.ledger.iter().for_each(Ledger::close);
     }
 }

@@ -60,7 +60,7 @@ impl World {
             outcome,
             ..Record::new(SystemTime::now())
         });
-        ledger.flush();
+        ledger.close();
     }
 
     /// Asserts that exactly this many tokens count against the key.

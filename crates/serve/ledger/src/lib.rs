@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod database;
 mod error;
 mod price;
 mod query;
@@ -16,6 +17,7 @@ mod schema;
 mod search;
 mod time;
 mod usage;
+mod wal;
 mod writer;
 
 pub use error::Error;

@@ -4,17 +4,20 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::RwLock;
 use rusqlite::{Connection, params};
 use tokio::sync::Mutex;
 
+use crate::database::Database;
 use crate::time::{from_nanos, nanos};
 use crate::{Error, Outcome, Query, Record, Search, Usage, schema, search, usage};
 
-/// A connection for reading the ledger. Its methods block.
+/// Shared by the reads that are under way in this process, so that its end can wait for them.
+pub(crate) static READING: RwLock<()> = RwLock::new(());
+
+/// The reading side of the ledger. Its methods block, and it keeps nothing open between them.
 #[derive(Debug)]
 pub struct Reader {
-    /// The database. `None` if nothing was ever recorded.
-    db: Option<Connection>,
     path: PathBuf,
 }
 
@@ -28,11 +31,10 @@ pub struct RequestUsage {
 
 impl Reader {
     pub fn open(home: &Path) -> Result<Self, Error> {
-        let path = schema::path(home);
-        Ok(Self {
-            db: schema::open(&path)?,
-            path,
-        })
+        let reader = Self {
+            path: schema::path(home),
+        };
+        reader.read(|_| Ok(())).map(|()| reader)
     }
 
     pub fn usage(&self, query: &Query) -> Result<Usage, Error> {
@@ -96,7 +98,8 @@ impl Reader {
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T>,
     ) -> Result<T, Error> {
-        let Some(db) = &self.db else {
+        let _reading = READING.read();
+        let Some(db) = Database::open(&self.path)? else {
             return Ok(T::default());
         };
         db.unchecked_transaction()

@@ -7,15 +7,21 @@ use std::time::{Duration, Instant};
 
 use files::At;
 use parking_lot::Mutex;
-use rusqlite::{Connection, TransactionBehavior};
+use rusqlite::TransactionBehavior;
 use serde::Serialize;
 use tokio::sync::oneshot;
 
-use crate::{Error, Record, schema};
+use crate::database::Database;
+use crate::reader::READING;
+use crate::{Error, Record, schema, wal};
 
 /// The limit on records queued in memory while the ledger cannot be written. Later ones are lost.
 const MAX_WAITING: usize = 50_000;
 const RETRY: Duration = Duration::from_secs(1);
+/// The longest that a record is in the write-ahead log alone. People copy the database without its log.
+const CHECKPOINT_DELAY: Duration = Duration::from_secs(1);
+/// The longest that closing waits for this process's readers.
+const MAX_CLOSE_DELAY: Duration = Duration::from_secs(5);
 /// The longest that a reply is held back while its record is written.
 const MAX_REPLY_DELAY: Duration = Duration::from_secs(1);
 
@@ -43,8 +49,8 @@ pub struct Receipt(Option<oneshot::Receiver<()>>);
 #[derive(Debug)]
 enum Job {
     Write(Box<Record>, oneshot::Sender<()>),
-    /// A sender that is dropped once all earlier jobs have been tried.
-    Flush(mpsc::Sender<()>),
+    /// A sender that is dropped once all earlier jobs have been tried, and the database is closed.
+    Close(mpsc::Sender<()>),
 }
 
 type SharedHealth = Arc<Mutex<Health>>;
@@ -55,12 +61,16 @@ impl Ledger {
         let path = schema::path(home);
         let (jobs, queue) = mpsc::channel();
         let health = SharedHealth::default();
-        let writer = Writer {
-            db: schema::open_or_create(&path)?,
+        let mut writer = Writer {
+            db: Some(Database::open_or_create(&path)?),
             path,
             health: health.clone(),
             unwritten: Vec::new(),
+            checkpoint_at: None,
         };
+        // A new stamp, so that no log of ours continues from a backup that was taken before now.
+        drop(writer.commit());
+        writer.checkpoint();
         std::thread::Builder::new()
             .name("ledger".into())
             .spawn(move || writer.run(&queue))
@@ -87,11 +97,14 @@ impl Ledger {
         Receipt(is_healthy.then_some(receipt))
     }
 
-    /// Blocks until all that was recorded has been written, or warns that it could not be.
-    pub fn flush(&self) {
+    /// Blocks until all that was recorded has been written, or warns that it could not be, and closes the
+    /// database. A later record opens it again.
+    pub fn close(&self) {
         let (done, wait) = mpsc::channel();
-        drop(self.jobs.send(Job::Flush(done)));
+        drop(self.jobs.send(Job::Close(done)));
         wait.iter().for_each(drop);
+        // A reader that the process's end cut short would leave the log behind.
+        drop(READING.try_write_for(MAX_CLOSE_DELAY));
         let health = self.health();
         if let Some(error) = health.error {
             let missing = health.waiting as u64 + health.lost;
@@ -118,39 +131,51 @@ impl Receipt {
 }
 
 struct Writer {
-    db: Connection,
+    /// `None` while it is closed.
+    db: Option<Database>,
     path: PathBuf,
     health: SharedHealth,
     unwritten: Vec<Record>,
+    /// When the records that are in the log alone are copied to the main file.
+    checkpoint_at: Option<Instant>,
 }
 
 impl Writer {
     fn run(mut self, queue: &mpsc::Receiver<Job>) {
         let mut next_try = Instant::now();
         loop {
-            let first = match self.unwritten.is_empty() {
-                true => queue.recv().map_err(Into::into),
-                false => queue.recv_timeout(RETRY),
+            let retry_at = (!self.unwritten.is_empty()).then_some(next_try);
+            let first = match retry_at.into_iter().chain(self.checkpoint_at).min() {
+                None => queue.recv().map_err(Into::into),
+                Some(time) => queue.recv_timeout(time.saturating_duration_since(Instant::now())),
             };
             let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
             // All queued jobs share one commit. Dropping a sender wakes its waiter.
-            let (mut receipts, mut flushes) = (Vec::new(), Vec::new());
+            let (mut receipts, mut closers) = (Vec::new(), Vec::new());
             for job in first.into_iter().chain(queue.try_iter()) {
                 match job {
                     Job::Write(record, done) => {
                         self.unwritten.push(*record);
                         receipts.push(done);
                     }
-                    Job::Flush(done) => flushes.push(done),
+                    Job::Close(done) => closers.push(done),
                 }
             }
-            let is_due = is_last || !flushes.is_empty() || Instant::now() >= next_try;
+            let is_closing = is_last || !closers.is_empty();
+            let is_due = is_closing || Instant::now() >= next_try;
             if is_due && !self.unwritten.is_empty() && !self.write() {
                 next_try = Instant::now() + RETRY;
             }
-            if !flushes.is_empty() {
-                // The process may exit first, and people copy the database without its WAL.
-                drop(self.db.execute_batch("PRAGMA wal_checkpoint(PASSIVE)"));
+            drop(receipts);
+            if is_closing
+                || self
+                    .checkpoint_at
+                    .is_some_and(|time| time <= Instant::now())
+            {
+                self.checkpoint();
+            }
+            if is_closing {
+                (self.db, self.checkpoint_at) = (None, None);
             }
             if is_last {
                 return;
@@ -160,8 +185,7 @@ impl Writer {
 
     /// Writes the queued records. Returns whether that worked, and logs when the outcome changes.
     fn write(&mut self) -> bool {
-        let error = self.commit().map_err(Error::at(&self.path)).err();
-        let error = error.map(|error| error.to_string());
+        let error = self.commit().err().map(|error| error.to_string());
         let mut health = self.health.lock();
         let (was_failing, lost) = (health.error.is_some(), health.lost);
         let worked = error.is_none();
@@ -184,13 +208,39 @@ impl Writer {
         worked
     }
 
-    fn commit(&mut self) -> rusqlite::Result<()> {
-        let db = self
-            .db
-            .transaction_with_behavior(TransactionBehavior::Immediate)?;
-        for record in &self.unwritten {
-            schema::insert(&db, record)?;
-        }
-        db.commit()
+    fn commit(&mut self) -> Result<(), Error> {
+        let db = match &mut self.db {
+            Some(db) => db,
+            closed => closed.insert(Database::open_or_create(&self.path)?),
+        };
+        commit(db, &self.unwritten).map_err(Error::at(&self.path))?;
+        (self.checkpoint_at).get_or_insert_with(|| Instant::now() + CHECKPOINT_DELAY);
+        Ok(())
     }
+
+    /// Copies the log to the main file. What a reader or a full disk holds back is tried again later.
+    fn checkpoint(&mut self) {
+        let Some(db) = &mut self.db else { return };
+        let is_whole = db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |row| {
+            let (is_busy, frames, copied): (bool, i64, i64) = row.try_into()?;
+            Ok(!is_busy && copied == frames)
+        });
+        self.checkpoint_at = match is_whole {
+            // The next commit begins the log anew and waits for the disk, so let it be no request's.
+            Ok(true) => {
+                drop(commit(db, &[]));
+                None
+            }
+            _ => Some(Instant::now() + CHECKPOINT_DELAY),
+        };
+    }
+}
+
+fn commit(db: &mut Database, records: &[Record]) -> rusqlite::Result<()> {
+    let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    wal::stamp(&db)?;
+    for record in records {
+        schema::insert(&db, record)?;
+    }
+    db.commit()
 }

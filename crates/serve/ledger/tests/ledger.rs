@@ -21,7 +21,7 @@ fn home_with(records: impl IntoIterator<Item = Record>) -> TempDir {
     for record in records {
         ledger.record(record);
     }
-    ledger.flush();
+    ledger.close();
     home
 }
 
@@ -178,13 +178,13 @@ fn records_wait_while_they_cannot_be_written() {
     for micros in 0..50_003 {
         ledger.record(Record::new(now + Duration::from_micros(micros)));
     }
-    ledger.flush();
+    ledger.close();
     let health = ledger.health();
     assert_eq!((health.waiting, health.lost), (50_000, 3));
     assert!(health.error.unwrap().contains("no room"));
 
     connect(&home).execute_batch("DROP TRIGGER fault").unwrap();
-    ledger.flush();
+    ledger.close();
     assert_eq!(ledger.health().error, None);
     assert_eq!(usage(&home, &Query::default()).total.requests, 50_000);
 }

@@ -28,7 +28,7 @@ fn write(home: &TempDir, records: impl IntoIterator<Item = Record>) {
     for record in records {
         ledger.record(record);
     }
-    ledger.flush();
+    ledger.close();
 }
 
 fn find(home: &TempDir, search: &Search) -> Vec<Record> {

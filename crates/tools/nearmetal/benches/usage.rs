@@ -90,7 +90,7 @@ fn fill(home: &Path) -> Result<()> {
         });
         // The ledger lets only so many records wait.
         if (number + 1) % 10_000 == 0 {
-            ledger.flush();
+            ledger.close();
         }
     }
     Ok(())

@@ -1,18 +1,14 @@
-//! The ledger's file: how it is opened, and how a record becomes a row.
+//! The ledger's tables: their versions, and how a record becomes a row.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use files::{At, Format, Lock};
-use rusqlite::{
-    Connection, OpenFlags, OptionalExtension, Transaction, TransactionBehavior, params,
-};
+use files::Format;
+use rusqlite::{Connection, OptionalExtension, Transaction, TransactionBehavior, params};
 
+use crate::Record;
 use crate::time::{micros, nanos};
-use crate::{Error, Record};
 
-const FORMAT: Format = Format {
+pub const FORMAT: Format = Format {
     version: 2,
     remedy: "restore it from a backup, or move it away to begin a new one",
 };
@@ -24,51 +20,12 @@ pub fn path(home: &Path) -> PathBuf {
     home.join("ledger.sqlite")
 }
 
-/// Opens the ledger at whichever version it has, unless nothing has been recorded yet.
-pub fn open(path: &Path) -> Result<Option<Connection>, Error> {
-    if !path.try_exists().at("read", path)? {
-        return Ok(None);
-    }
-    // Even a reader may have to recover the log of a gateway that was killed.
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let db = Connection::open_with_flags(path, flags).map_err(Error::at(path))?;
-    let version = version(&db).map_err(Error::at(path))?;
-    FORMAT.check_version(path, version.into())?;
-    Ok((version > 0).then_some(db))
-}
-
-/// Opens the ledger for writing, at the latest version.
-pub fn open_or_create(path: &Path) -> Result<Connection, Error> {
-    // SQLite does not wait for another writer while it changes the journal's mode.
-    let _lock = Lock::acquire(&path.with_extension("lock"), "the ledger")?;
-    let mut db = open(path)?.map_or_else(|| create(path), Ok)?;
-    migrate(&mut db).map_err(Error::at(path))?;
-    // A commit then outlives the process without waiting for the disk. A power cut may take the
-    // last commits, and leaves the rest whole.
-    db.pragma_update(None, "synchronous", "NORMAL")
-        .map_err(Error::at(path))?;
-    Ok(db)
-}
-
-fn create(path: &Path) -> Result<Connection, Error> {
-    // SQLite would let everyone read the file, and gives its other files the same mode.
-    File::options()
-        .create(true)
-        .append(true)
-        .mode(0o600)
-        .open(path)
-        .at("create", path)?;
-    Connection::open(path)
-        .and_then(|db| db.execute_batch("PRAGMA journal_mode = WAL").map(|()| db))
-        .map_err(Error::at(path))
-}
-
-fn version(db: &Connection) -> rusqlite::Result<u32> {
+pub fn version(db: &Connection) -> rusqlite::Result<u32> {
     db.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
 /// Brings the ledger to the latest version, in one transaction. The caller holds the lock file.
-fn migrate(db: &mut Connection) -> rusqlite::Result<()> {
+pub fn migrate(db: &mut Connection) -> rusqlite::Result<()> {
     let scripts = &MIGRATIONS[version(db)? as usize..];
     if scripts.is_empty() {
         return Ok(());

@@ -1,0 +1,111 @@
+//! The ledger's one file, copied out and copied back, after a stop and after a kill.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use ledger::{Ledger, Query, Reader, Record};
+use rusqlite::Connection;
+use tempfile::{TempDir, tempdir};
+
+const FILE: &str = "ledger.sqlite";
+const LOG: &str = "ledger.sqlite-wal";
+
+/// Records so many requests, and returns once they are committed.
+fn record(ledger: &Ledger, count: usize) {
+    for tag in 0..count {
+        ledger.record(Record {
+            tag: tag.to_string(),
+            ..Record::new(SystemTime::now())
+        });
+    }
+    wait_until(|| ledger.health().waiting == 0);
+}
+
+fn wait_until(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed().as_secs() < 120);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn requests(home: &Path) -> u64 {
+    let usage = Reader::open(home).unwrap().usage(&Query::default());
+    usage.unwrap().total.requests
+}
+
+/// A new home with a copy of these files.
+fn copy(home: &Path, names: &[&str]) -> TempDir {
+    let copy = tempdir().unwrap();
+    for name in names {
+        fs::copy(home.join(name), copy.path().join(name)).unwrap();
+    }
+    copy
+}
+
+/// A home as a kill leaves it, with so many more requests in its log alone.
+fn killed_after(home: &Path, count: usize) -> TempDir {
+    let ledger = Ledger::open(home).unwrap();
+    // A reader keeps later commits out of the main file, so the copy is of one moment.
+    let reader = Connection::open(home.join(FILE)).unwrap();
+    reader
+        .execute_batch("BEGIN; SELECT count(*) FROM entries")
+        .unwrap();
+    record(&ledger, count);
+    let killed = copy(home, &[LOG, FILE]);
+    drop(reader);
+    ledger.close();
+    killed
+}
+
+#[test]
+fn a_stop_leaves_one_file_whoever_closes_last() {
+    let home = tempdir().unwrap();
+    for round in 1..=10 {
+        let ledgers = [(); 2].map(|()| Ledger::open(home.path()).unwrap());
+        ledgers.iter().for_each(|ledger| record(ledger, 1));
+        std::thread::scope(|scope| {
+            for ledger in &ledgers {
+                scope.spawn(|| ledger.close());
+                scope.spawn(|| requests(home.path()));
+            }
+        });
+        assert!(!home.path().join(LOG).exists());
+        assert_eq!(requests(copy(home.path(), &[FILE]).path()), 2 * round);
+    }
+}
+
+#[test]
+fn the_main_file_catches_up_without_a_stop() {
+    let home = tempdir().unwrap();
+    let ledger = Ledger::open(home.path()).unwrap();
+    record(&ledger, 3);
+    wait_until(|| {
+        // A copy that is taken during a checkpoint may be torn.
+        let copy = copy(home.path(), &[FILE]);
+        let usage = Reader::open(copy.path()).and_then(|it| it.usage(&Query::default()));
+        usage.is_ok_and(|usage| usage.total.requests == 3)
+    });
+}
+
+#[test]
+fn a_kills_log_completes_its_own_file_and_is_dropped_beside_a_backup() {
+    let home = tempdir().unwrap();
+    let ledger = Ledger::open(home.path()).unwrap();
+    record(&ledger, 5);
+    ledger.close();
+    let backup = copy(home.path(), &[FILE]);
+
+    // The backup is the very file that the killed process started from, and then an older one.
+    for total in [305, 605] {
+        let killed = killed_after(home.path(), 300);
+        assert_eq!(requests(copy(killed.path(), &[LOG, FILE]).path()), total);
+
+        fs::copy(backup.path().join(FILE), killed.path().join(FILE)).unwrap();
+        assert_eq!(requests(killed.path()), 5);
+        let db = Connection::open(killed.path().join(FILE)).unwrap();
+        let verdict = db.pragma_query_value(None, "integrity_check", |row| row.get(0));
+        assert_eq!(verdict, Ok("ok".to_owned()));
+    }
+}
