@@ -1,5 +1,6 @@
 """A VM that goes past a limit stops, alone, and its callers are told why."""
 
+import itertools
 import os
 import signal
 
@@ -44,6 +45,39 @@ def test_a_server_that_freezes_under_a_request_is_ended(home):
         with pytest.raises(openai.APIError, match="has frozen"):
             list(stream)
         server.greedy("Hi", 1)
+
+
+def test_a_stopped_process_ends_its_vm_but_a_sleeping_host_does_not(home, new_home):
+    drivers = {"guest": "qemu", "device": "process", "server": "native"}
+    for role, driver in drivers.items():
+        home.run("vm", "create", role, "--model", MODEL, "--driver", driver, "--ctx", "2048")
+    with (
+        new_home().serve(MODEL, "--driver", "process") as sleeper,
+        home.serve(*drivers) as server,
+        sleeper.endless(NAME) as dream,
+    ):
+        asleep = [sleeper.process.pid, *sleeper.status()["pids"]]
+        try:
+            for pid in asleep:
+                os.kill(pid, signal.SIGSTOP)
+            # The guest is idle, the server has a request, and the device is about to get one.
+            stopped = {role: server.status(role)["pids"][-(role == "guest")] for role in drivers}
+            with server.endless("server") as lines:
+                for pid in stopped.values():
+                    os.kill(pid, signal.SIGSTOP)
+                assert server.complete("Hi", 1, model="device").status_code == 502
+                assert "vm_failed" in "".join(lines)
+            wait_until(lambda: not is_alive(stopped["guest"]), "the guest's end", 60)
+        finally:
+            for pid in reversed(asleep):
+                os.kill(pid, signal.SIGCONT)
+        causes = sorted(row["cause"] for row in home.json("requests", "--failed"))
+        assert [cause.partition(",")[0] for cause in causes] == [
+            f"{role} failed: the {role} was stopped by a signal" for role in ("device", "server")
+        ]
+        assert server.greedy("1, 2, 3, 4, 5,", 6, model="guest") == " 6, 7,"
+        assert not any("error" in line for line in itertools.islice(dream, 100))
+        assert sleeper.status()["pids"] == asleep[1:]
 
 
 def test_a_vm_that_the_host_has_no_room_for_starts_only_by_force(home):

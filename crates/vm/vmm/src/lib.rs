@@ -25,6 +25,7 @@ mod server;
 mod slots;
 pub mod snapshot;
 mod socket;
+mod stop_signal;
 mod tools;
 mod watchdog;
 pub mod weights;

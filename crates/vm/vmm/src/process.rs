@@ -3,14 +3,17 @@
 use std::io::PipeWriter;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::stop_signal::{MAX_STOPPED, StopWatch};
 use crate::{Error, Log};
 
 /// When one process ends, how long the others get to end by themselves and say why.
 const GRACE: Duration = Duration::from_millis(200);
+/// How often a process that is run to its end is looked at.
+const POLL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 struct Member {
@@ -18,6 +21,7 @@ struct Member {
     child: Child,
     /// Whether its output has closed. A jailed process has no children, so nothing else holds that open.
     ended: bool,
+    stop_watch: StopWatch,
 }
 
 #[derive(Debug, Default)]
@@ -89,6 +93,7 @@ impl ProcessGroup {
             role,
             child,
             ended: false,
+            stop_watch: StopWatch::default(),
         });
         std::thread::Builder::new()
             .name(format!("{role} log"))
@@ -106,7 +111,9 @@ impl ProcessGroup {
     pub fn run(self: &Arc<Self>, role: &'static str, command: jail::Command) -> Result<(), Error> {
         self.spawn(role, command)?;
         let mut members = self.members.lock();
-        (self.changed).wait_while(&mut members, |members| members.are_running());
+        while members.are_running() {
+            self.watch(&mut members, POLL);
+        }
         members.check()?;
         let status = members.list.remove(0).child.wait()?;
         match status.code() {
@@ -124,7 +131,7 @@ impl ProcessGroup {
     /// Waits for `time`, unless the group ends first: then it kills what is left, and says why.
     pub fn wait(&self, time: Duration) -> Result<(), Error> {
         let mut members = self.members.lock();
-        (self.changed).wait_while_for(&mut members, |members| members.are_running(), time);
+        self.watch(&mut members, time);
         if members.are_running() {
             return Ok(());
         }
@@ -138,6 +145,21 @@ impl ProcessGroup {
             .min_by_key(|(_, status)| status.success())
             .ok_or(Error::Stopped)?;
         Err(self.ended(role, status))
+    }
+
+    /// Waits for `time`, or until the group ends. A member that a signal keeps stopped ends it.
+    fn watch(&self, members: &mut MutexGuard<'_, Members>, time: Duration) {
+        (self.changed).wait_while_for(members, |members| members.are_running(), time);
+        let now = Instant::now();
+        let overdue = |it: &mut Member| it.stop_watch.is_overdue(&it.child, now).then_some(it.role);
+        if let Some(role) = members.list.iter_mut().find_map(overdue) {
+            let seconds = MAX_STOPPED.as_secs();
+            let cause =
+                format!("the {role} was stopped by a signal, and not continued within {seconds} s");
+            members.stopped.get_or_insert(Stop::Fault(cause));
+            members.kill();
+            self.changed.notify_all();
+        }
     }
 
     /// Fails if the group has been stopped.
