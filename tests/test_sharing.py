@@ -3,7 +3,9 @@
 How well the shares hold is for the benchmarks and the scheduler's own simulations.
 """
 
+import ctypes
 import os
+import re
 import shutil
 import signal
 import time
@@ -159,19 +161,48 @@ def test_under_memory_pressure_idle_vms_are_suspended_and_new_ones_refused(home,
         assert "/suspended/" in home.run("logs", "idle").stdout
 
 
-def test_weights_that_are_paged_out_are_reported(home, model_file):
-    copy = shutil.copy(model_file, home.path / "m.gguf")
-    with home.serve(copy, *QUICK, "--", "--no-repack") as server:
+def page_out(pid):
+    """Has the kernel reclaim the weights that a process has mapped. That takes CAP_SYS_NICE."""
+    process_madvise, madv_pageout = 440, 21
+    libc, pidfd = ctypes.CDLL(None, use_errno=True), os.pidfd_open(pid)
+    maps = Path(f"/proc/{pid}/maps").read_text()
+    for addresses in re.findall(r"^(\w+)-(\w+) r--s", maps, re.M):
+        start, end = (int(address, 16) for address in addresses)
+        span = (ctypes.c_size_t * 2)(start, end - start)
+        done = libc.syscall(process_madvise, pidfd, span, ctypes.c_size_t(1), madv_pageout, 0)
+        assert done > 0, os.strerror(ctypes.get_errno())
+    os.close(pidfd)
+
+
+def test_weights_that_are_paged_out_are_reported_only_under_pressure(home, model_file):
+    # A named VM keeps its model in the store, which must not be the shared one.
+    (home.path / "models").unlink()
+    # Only pages that are clean, and that no other process has mapped, are reclaimed.
+    copy = shutil.copy(model_file, home.path / "own.gguf")
+    with open(copy, "rb") as file:
+        os.fsync(file.fileno())
+    psi = home.path / "psi"
+    psi.write_text("some avg10=0.00 avg60=0.00 avg300=0.00 total=1\n")
+    (home.path / "config.toml").write_text(f"pressure_file = '{psi}'")
+    home.run("vm", "create", "m", "--model", copy, "--autostart", *QUICK, "--", "--no-repack")
+    with home.serve("m") as server:
 
         def is_whole_after_an_answer():  # The host itself may take pages back at any time.
-            server.greedy("Hi", 40)
+            server.greedy("Hi", 8)
             time.sleep(1)
             return server.status()["paged_out_bytes"] == 0
 
-        wait_until(is_whole_after_an_answer, "the weights to be read", 30)
-        # Writing the file anew takes its pages from all who have mapped them, as reclaim does.
-        shutil.copyfile(model_file, copy)
-        wait_until(lambda: server.status()["paged_out_bytes"] > 50e6, "it to be noticed", 10)
+        def is_noticed():
+            page_out(server.status()["pids"][0])
+            return server.status()["paged_out_bytes"] > 50e6
+
+        assert is_whole_after_an_answer()
+        assert not is_noticed()
+        time.sleep(1)
+        assert "paged out" not in server.log.read_text()
+
+        psi.write_text("some avg10=42.00 avg60=0.00 avg300=0.00 total=1\n")
+        wait_until(is_noticed, "it to be noticed", 30)
         assert "weights are being paged out" in home.run("ps").stderr
         assert "weights are being paged out" in server.log.read_text()
         assert 'nearmetal_vm_paged_out_bytes{vm="m"} 0' not in server.http.get("/metrics").text

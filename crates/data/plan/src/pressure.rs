@@ -8,6 +8,9 @@ use crate::{HostMemory, host_memory};
 
 /// The limit on stalls in the last ten seconds. A healthy host loading a model stays far below it.
 const MAX_STALLED_PERCENT: f64 = 10.0;
+/// The share of memory in use from which stalls count. With more free, they come from another cgroup's limit
+/// or from a host that takes idle pages back, and suspending our VMs would not end them.
+const STALLS_COUNT_FROM_PERCENT: u64 = 85;
 const MAX_USED_PERCENT: u64 = 95;
 
 /// The evidence that the host is under memory pressure.
@@ -41,12 +44,12 @@ impl Pressure {
             .first()
             .map(|dir| dir.join("memory.pressure"));
         let files = ours.into_iter().chain([root.join("proc/pressure/memory")]);
-        if let Some(worst) = files.filter_map(|file| stall(&file)).reduce(f64::max) {
-            return Self::stalled(worst);
-        }
         let room = HostMemory::under(root)?;
         let percent = room.used_bytes.checked_div(room.total_bytes / 100)?;
-        (percent >= MAX_USED_PERCENT).then_some(Self::Used { percent })
+        match files.filter_map(|file| stall(&file)).reduce(f64::max) {
+            Some(worst) => Self::stalled(worst).filter(|_| percent >= STALLS_COUNT_FROM_PERCENT),
+            None => (percent >= MAX_USED_PERCENT).then_some(Self::Used { percent }),
+        }
     }
 
     fn stalled(percent: f64) -> Option<Self> {
@@ -83,7 +86,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn stalls_decide_where_the_kernel_counts_them_and_free_memory_elsewhere() {
+    fn stalls_count_only_while_memory_is_short() {
         let root = tempfile::tempdir().unwrap();
         let with = |path: &str, text: &str| {
             files::write_atomic(root.path().join(path), text).unwrap();
@@ -100,6 +103,9 @@ mod tests {
         assert_eq!(with("proc/self/cgroup", "0::/a/b\n"), None);
         let ours = with("sys/fs/cgroup/a/b/memory.pressure", &psi("31.50"));
         assert_eq!(ours, Some(Pressure::Stalled { percent: 31.5 }));
+        assert_eq!(with("proc/meminfo", &meminfo(75_000)), None);
+        assert_eq!(with("sys/fs/cgroup/a/memory.max", "1000000"), None);
+        assert_eq!(with("sys/fs/cgroup/a/memory.current", "900000"), ours);
     }
 
     #[test]

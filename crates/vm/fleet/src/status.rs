@@ -51,7 +51,7 @@ pub struct Status {
     pub device: Option<Meter>,
     /// Whether the VM came from a snapshot, and did not boot.
     pub resumed: bool,
-    /// Weights that the host has taken back since the VM read them.
+    /// Weights that a host under memory pressure has taken back since the VM read them.
     pub paged_out_bytes: u64,
     pub warnings: Vec<String>,
 }

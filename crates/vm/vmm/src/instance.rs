@@ -9,10 +9,11 @@ use std::{fs, io};
 use control::Meter;
 use files::{At, Lock};
 use futures_util::future::BoxFuture;
-use home::{Home, RunDir, Target, pins};
+use home::{Config, Home, RunDir, Target, pins};
 use models::Task;
 use models::gguf::Header;
 use parking_lot::Mutex;
+use plan::Pressure;
 use tokio::net::UnixStream;
 
 use crate::drivers::{self, GuestSlot};
@@ -67,7 +68,7 @@ pub trait Instance: Debug + Send + Sync {
     /// The ids of the processes. It blocks while one is being started or killed.
     fn pids(&self) -> Vec<u32>;
 
-    /// The bytes of weights that the host has taken back since the VM read them.
+    /// The bytes of weights that a host under memory pressure has taken back since the VM read them.
     fn paged_out(&self) -> u64;
 
     fn meter(&self) -> Option<Meter> {
@@ -207,6 +208,7 @@ impl Instance for Processes {
         Box::pin(blocking(move || {
             // A model's header and a snapshot's buffers are megabytes, freed on a new thread each time.
             platform::return_free_memory();
+            let pressure_file = Config::load(&self.home).unwrap_or_default().pressure_file;
             let watchdog = Watchdog {
                 group: &self.group,
                 server: self.server().expect("the VM has been started"),
@@ -214,6 +216,7 @@ impl Instance for Processes {
                 meter: &|| self.meter(),
                 has_requests: &has_requests,
                 watchlist: &self.watchlist,
+                is_under_pressure: &|| Pressure::here(pressure_file.as_deref()).is_some(),
                 paged_out: &self.paged_out,
             };
             let Err(error) = watchdog.run();

@@ -29,6 +29,8 @@ pub struct Watchdog<'a> {
     pub meter: &'a dyn Fn() -> Option<Meter>,
     pub has_requests: &'a dyn Fn() -> bool,
     pub watchlist: &'a Watchlist,
+    /// Whether the host is under memory pressure.
+    pub is_under_pressure: &'a dyn Fn() -> bool,
     /// Where the bytes of weights that have been paged out are published.
     pub paged_out: &'a AtomicU64,
 }
@@ -73,8 +75,9 @@ impl Watchdog<'_> {
         }
     }
 
-    /// Warns when the host takes back weights that the VM has read. They are mapped from a file, so
-    /// nothing fails: each token just waits for the disk.
+    /// Warns when a host that is short of memory takes back weights that the VM has read. They are mapped
+    /// from a file, so nothing fails: each token just waits for the disk. A host with memory to spare may
+    /// take idle pages too, but those are read once and then stay.
     fn check_paging(&self, most_mapped: &mut u64, warning: &mut Option<String>) {
         // The first process is the one that computes.
         let first = self.group.pids().first().copied();
@@ -83,7 +86,8 @@ impl Watchdog<'_> {
         };
         *most_mapped = mapped.max(*most_mapped);
         let tolerated = (*most_mapped / 20).max(HARMLESS_LOSS);
-        let lost = Some(*most_mapped - mapped).filter(|&lost| lost > tolerated);
+        let lost = Some(*most_mapped - mapped)
+            .filter(|&lost| lost > tolerated && (self.is_under_pressure)());
         self.paged_out.store(lost.unwrap_or(0), Ordering::Relaxed);
         if let Some(old) = warning.take_if(|_| lost.is_none()) {
             self.group.log.retract(&old);
