@@ -65,6 +65,17 @@ def test_a_vm_on_a_card_is_saved_without_its_weights_or_a_guess(home, on_card):
     assert home.json("vm", "snapshots", "a")[0]["bytes"] < 170e6
 
 
+def test_two_vms_that_each_take_over_half_of_the_card_never_share_it(home, on_card):
+    large = [*on_card[:2], "--driver", "process", "--ctx", "16k", "--parallel", "1"]
+    for name in "ab":
+        home.run("vm", "create", name, "--model", MODEL, *large)
+    assert "of the GPU's memory" in home.run("serve", "a", "b", "--listen", "0", status=1).stderr
+    with home.serve("a") as server:
+        assert "`nearmetal stop a`" in home.run("vm", "set", "a", "--ctx", "20k", status=1).stderr
+        server.greedy("Hi", 1, model="b")
+        assert (server.status()["name"], "Computing on Mock GPU\n" in server.logs()) == ("b", True)
+
+
 def test_what_does_not_fit_the_card_stays_on_the_hosts_cpu(home, on_card, native):
     flags = [*ENGINE, "--device-memory", "190MB", "--threads", "1", "--", "--no-repack"]
     with home.serve(MODEL, "--driver", "process", *on_card, *flags) as server:
@@ -84,7 +95,7 @@ def test_the_layers_on_the_hosts_cpu_run_on_our_kernels(home, on_card, native):
 
 def test_a_card_that_runs_out_of_memory_says_so(home, on_card):
     # The split is planned for flash attention, without which a batch needs far more.
-    huge_batch = ["--ctx", "32k", "--", "-ub", "1280", "-fa", "off"]
+    huge_batch = ["--ctx", "32k", "--", "-ub", "2048", "-fa", "off"]
     failed = home.run(
         "run", MODEL, "hi", "--driver", "process", *on_card[:2], *huge_batch, status=1
     )

@@ -9,7 +9,7 @@ use ggml_sys::{Op, Tensor, Type};
 
 use crate::{from_ggml, leak, name};
 
-const CAPACITY: usize = 2 << 30;
+const CAPACITY: usize = 3 << 30;
 const ALIGNMENT: usize = 128;
 const PADDING: usize = 256;
 

@@ -15,7 +15,7 @@ const VIRTUAL_MACHINE: f64 = 310.0 * MIB;
 const TOKENIZER_ENTRY: f64 = 230.0;
 const HUGE_PAGE: f64 = 2.0 * MIB;
 /// The memory that a GPU's driver takes for each process, on the GPU and on the host.
-const GPU_CONTEXT: f64 = 500.0 * MIB;
+pub(crate) const GPU_CONTEXT: f64 = 500.0 * MIB;
 
 /// The rule of thumb for a macOS guest, which holds a copy of the model and is never ballooned.
 const MAC_GUEST_BASE: f64 = 8e9;

@@ -1,7 +1,8 @@
 //! Which of a model's layers fit on a GPU. The last layers go there first.
 
+use crate::memory::GPU_CONTEXT;
 use crate::profile::Role;
-use crate::{MIB, ModelProfile, Setup};
+use crate::{MIB, ModelProfile, Setup, to_bytes};
 
 /// The GPU memory reserved for the back end's scratch space and the device's undo buffers.
 const RESERVE: f64 = 768.0 * MIB;
@@ -29,6 +30,27 @@ impl GpuSplit {
     pub fn new(model: &ModelProfile, setup: &Setup, free_bytes: u64) -> Self {
         let quota = setup.device_quota.map_or(f64::MAX, |bytes| bytes as f64);
         GpuSizes::of(model, setup).fit(quota.min(free_bytes as f64 - RESERVE))
+    }
+
+    /// The GPU memory to reserve for the VM, with the driver's context and the scratch space.
+    /// It is no more than there is of the `free_bytes` that it was split for.
+    pub fn reservation(&self, free_bytes: u64) -> u64 {
+        to_bytes(self.gpu_bytes + RESERVE + GPU_CONTEXT).min(Self::reservable(free_bytes))
+    }
+
+    /// The part of a `reservation` that a running VM is sure to have allocated.
+    pub fn allocated(reservation: u64) -> u64 {
+        reservation.saturating_sub(to_bytes(RESERVE))
+    }
+
+    /// The most that reservations may add up to, on a GPU that has `free_bytes` beside one context.
+    pub fn reservable(free_bytes: u64) -> u64 {
+        free_bytes.saturating_add(to_bytes(GPU_CONTEXT))
+    }
+
+    /// The `free_bytes` that each of so many `vms` has, when they divide the GPU equally.
+    pub fn free_for_each(free_bytes: u64, vms: u64) -> u64 {
+        (Self::reservable(free_bytes) / vms.max(1)).saturating_sub(to_bytes(GPU_CONTEXT))
     }
 }
 

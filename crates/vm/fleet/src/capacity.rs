@@ -1,33 +1,36 @@
 //! Chooses a VM's context and slots, as far as memory allows.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use control::GpuInfo;
 use home::Target;
-use parking_lot::Mutex;
 use plan::Capacity;
 use vmm::gpu::Effort;
 use vmm::{Error, Footprint, Footprints};
 
-use crate::room::{Room, evictable, holders};
+use crate::contexts::Known;
+use crate::room::{Room, evictable, gpu_bytes, holders};
 use crate::vm::StartReason;
-use crate::{Fleet, Vm};
+use crate::{Fleet, Vm, gpu_memory};
 
-/// The footprint of a VM that is about to start. It blocks.
-pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Footprint, Error> {
+/// What a VM is to start with.
+#[derive(Clone, Debug)]
+pub struct Allotment {
+    pub footprint: Footprint,
+    /// The GPU, with the free bytes that `footprint` was planned for.
+    pub gpu: Option<GpuInfo>,
+}
+
+/// The allotment of a VM that is about to start. It blocks.
+pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Allotment, Error> {
     let target = &vm.target;
-    let footprints = |vm: &Vm, effort| {
+    let footprints = |vm: &Vm, gpu: &Option<GpuInfo>| {
         let snapshots = fleet.snapshots_for(&vm.target, &vm.reason);
-        fleet
-            .launcher
-            .footprints(fleet.home(), &vm.target, &snapshots, effort)
+        let free = gpu.as_ref().map(|gpu| gpu.free_bytes);
+        (fleet.launcher).footprints(fleet.home(), &vm.target, &snapshots, free)
     };
-    let mut own = footprints(vm, Effort::Prepare)?;
-    if let Some(most) = fleet.clone_options(&target.id()).capacity {
-        let is_within =
-            |it: &Footprint| it.capacity.ctx <= most.ctx && it.capacity.parallel <= most.parallel;
-        own.0.drain(..own.0.iter().position(is_within).unwrap_or(0));
-    }
+    let mut gpu = gpu_memory::measure(fleet, target, Effort::Prepare)?;
+    let mut own = footprints(vm, &gpu)?;
     // The VMs that `serve` starts must fit together, so the first leaves room for the others.
     let waits = |other: &Arc<Vm>| {
         let is_given = other.reason == StartReason::Command && other.target.clone.is_none();
@@ -36,34 +39,70 @@ pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Footprint, Error> {
             && !other.has_ended()
             && other.target.id() != target.id()
     };
-    let waiting = fleet.vms().into_iter().filter(waits);
-    let least =
-        waiting.filter_map(|other| Some(footprints(&other, Effort::Look).ok()?.least().bytes));
-    Ok(choose(
-        fleet,
-        target,
-        &vm.reason,
-        &own,
-        least.fold(0, u64::saturating_add),
-        fleet.open_prompts(target).slots(),
-    ))
+    let least = |other: Arc<Vm>| {
+        let gpu = gpu_memory::known(fleet, &other.target, Effort::Look).ok()?;
+        Some(footprints(&other, &gpu).ok()?.least())
+    };
+    let mut wanted = Wanted::default();
+    for other in fleet.vms().into_iter().filter(waits).filter_map(least) {
+        wanted.bytes = wanted.bytes.saturating_add(other.bytes);
+        wanted.gpu_bytes += if other.is_split { 0 } else { other.gpu_bytes };
+    }
+    let taken = taken_on_gpu(fleet, vm, own.least(), wanted);
+    if let Some(info) = gpu.as_mut().filter(|_| taken > 0) {
+        info.free_bytes = info.free_bytes.saturating_sub(taken);
+        own = footprints(vm, &gpu)?;
+    }
+    if let Some(most) = fleet.clone_options(&target.id()).capacity {
+        let is_within =
+            |it: &Footprint| it.capacity.ctx <= most.ctx && it.capacity.parallel <= most.parallel;
+        own.0.drain(..own.0.iter().position(is_within).unwrap_or(0));
+    }
+    let cached_slots = fleet.open_prompts(target).slots();
+    let footprint = choose(fleet, target, &vm.reason, &own, wanted, cached_slots);
+    Ok(Allotment { footprint, gpu })
 }
 
-/// Chooses among `footprints`, and leaves `wanted` bytes for VMs that have yet to start. Other VMs are
-/// evicted for a longer context, but not for more slots.
+/// The memory that is left for VMs that have yet to start.
+#[derive(Clone, Copy, Debug, Default)]
+struct Wanted {
+    bytes: u64,
+    gpu_bytes: u64,
+}
+
+/// The GPU's memory that `vm` does without, by leaving layers on the CPU. Only a VM that is split even
+/// when it is alone, or that has `--force`, makes do with what those that stay leave.
+fn taken_on_gpu(fleet: &Fleet, vm: &Vm, least: Footprint, wanted: Wanted) -> u64 {
+    let (mut staying, is_forced) = (holders(fleet), vm.target.settings.force);
+    if vm.reason.may_evict() {
+        staying = evictable(fleet, &staying).1;
+    }
+    // The VM that is being replaced will go, and its successor would keep the poorer split.
+    staying.retain(|other| other.target.id() != vm.target.id());
+    match least.is_split || is_forced {
+        true => gpu_bytes(&staying) + wanted.gpu_bytes,
+        false => 0,
+    }
+}
+
+/// Chooses among `footprints`, and leaves what is `wanted`. Other VMs are evicted for a longer context,
+/// but not for more slots.
 fn choose(
     fleet: &Fleet,
     target: &Target,
     reason: &StartReason,
     footprints: &Footprints,
-    wanted: u64,
+    wanted: Wanted,
     cached_slots: Option<u16>,
 ) -> Footprint {
     let others = holders(fleet);
     let room = Room::beside(fleet, &others);
     let (_, kept) = evictable(fleet, &others);
     let least = footprints.least();
-    let fits_beside_all = room.shortfall(target, least, 0, &others).is_none();
+    let fits_beside_all = room.fits(target, least, &others);
+    let fits = |footprint: Footprint, vms: &[Arc<Vm>]| {
+        room.fits(target, footprint.plus(wanted.bytes, wanted.gpu_bytes), vms)
+    };
     let chosen = footprints.choose(|footprint, spare| {
         let has_more_slots = footprint.capacity.parallel > least.capacity.parallel;
         let evicts = reason.may_evict() && !(has_more_slots && fits_beside_all);
@@ -71,10 +110,8 @@ fn choose(
         // A VM that is being replaced needs its memory only until its successor has started.
         let mut lasting = staying.clone();
         lasting.retain(|other| other.target.id() != target.id());
-        room.shortfall(target, footprint, wanted, staying).is_none()
-            && room
-                .shortfall(target, footprint, wanted.saturating_add(spare), &lasting)
-                .is_none()
+        let gpu_spare = footprint.gpu_bytes.saturating_sub(least.gpu_bytes);
+        fits(footprint, staying) && fits(footprint.plus(spare, gpu_spare), &lasting)
     });
     // A change of the number of slots loses the cached prompts, which one slot more or less is not worth.
     let keeps_prompts = |it: &Footprint| {
@@ -82,7 +119,7 @@ fn choose(
         Some(parallel) == cached_slots
             && ctx == chosen.capacity.ctx
             && parallel.abs_diff(chosen.capacity.parallel) == 1
-            && room.shortfall(target, *it, wanted, &others).is_none()
+            && fits(*it, &others)
     };
     footprints
         .0
@@ -90,19 +127,6 @@ fn choose(
         .copied()
         .find(keeps_prompts)
         .unwrap_or(chosen)
-}
-
-/// What has been read of each target's model. Clients list the models often, and a header is megabytes.
-#[derive(Debug, Default)]
-pub(crate) struct Contexts(Mutex<HashMap<String, Arc<Known>>>);
-
-#[derive(Debug)]
-struct Known {
-    target: Target,
-    /// Which of its snapshots existed.
-    snapshots: Vec<bool>,
-    trained: Option<u64>,
-    footprints: Footprints,
 }
 
 impl Fleet {
@@ -118,7 +142,7 @@ impl Fleet {
                 target,
                 &StartReason::Request,
                 &known.footprints,
-                0,
+                Wanted::default(),
                 None,
             )
             .capacity
@@ -152,13 +176,14 @@ impl Fleet {
         {
             return Some(old);
         }
+        let gpu = gpu_memory::known(self, target, Effort::Look).ok()?;
         let known = Arc::new(Known {
             target: target.clone(),
             snapshots,
             trained: target.model.header().ok()?.context_length(),
             footprints: self
                 .launcher
-                .footprints(self.home(), target, &sources, Effort::Look)
+                .footprints(self.home(), target, &sources, gpu.map(|gpu| gpu.free_bytes))
                 .ok()?,
         });
         self.contexts

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use home::{DriverKind, Target};
-use plan::Capacity;
 use plan::units::show;
+use plan::{Capacity, GpuSplit};
 use vmm::Footprints;
 use vmm::drivers::lume;
 use vmm::gpu::Effort;
 
 use crate::vm::{AfterDrain, StartReason};
-use crate::{CloneOptions, Error, Fleet, Vm};
+use crate::{CloneOptions, Error, Fleet, Vm, gpu_memory};
 
 /// A clone. Requests name it by its [`id`](Self::id), and dropping it stops it.
 #[derive(Debug)]
@@ -53,13 +53,24 @@ impl Fleet {
             );
             wanted = clones;
         }
-        let Some(free) = self
-            .free_memory()
-            .filter(|_| wanted > 1 && !target.settings.force)
-        else {
+        if wanted <= 1 || target.settings.force {
+            return Ok(wanted);
+        }
+        let footprint = self.clone_footprints(target, 1)?.least();
+        let on_gpu = self.gpu.free_bytes().map(GpuSplit::reservable);
+        if let Some(clones) = on_gpu.and_then(|all| all.checked_div(footprint.gpu_bytes))
+            && let Ok(clones) = usize::try_from(clones.max(1))
+            && clones < wanted
+        {
+            let (name, needs) = (target.name(), show(footprint.gpu_bytes));
+            tracing::info!(
+                "The GPU's memory is short, so clones run {clones} at a time, not {wanted}: each {name} needs {needs}"
+            );
+            wanted = clones;
+        }
+        let Some(free) = self.free_memory() else {
             return Ok(wanted);
         };
-        let footprint = self.clone_footprints(target)?.least();
         let (first, shared) = (
             footprint.bytes,
             if is_mac { 0 } else { footprint.shared_bytes },
@@ -81,15 +92,18 @@ impl Fleet {
     pub fn clone_capacity(&self, target: &Target, count: usize) -> Result<Capacity, Error> {
         let free = self.free_memory().unwrap_or(u64::MAX);
         Ok(self
-            .clone_footprints(target)?
+            .clone_footprints(target, count as u64)?
             .share(free, count as u64)
             .capacity)
     }
 
-    fn clone_footprints(&self, target: &Target) -> Result<Footprints, vmm::Error> {
+    /// The footprints of each of `count` clones, which divide the GPU equally.
+    fn clone_footprints(&self, target: &Target, count: u64) -> Result<Footprints, vmm::Error> {
         let snapshots = self.snapshots_for(target, &StartReason::Command);
+        let gpu = gpu_memory::known(self, target, Effort::Prepare)?;
+        let each = gpu.map(|gpu| GpuSplit::free_for_each(gpu.free_bytes, count));
         self.launcher
-            .footprints(self.home(), target, &snapshots, Effort::Prepare)
+            .footprints(self.home(), target, &snapshots, each)
     }
 
     fn free_memory(&self) -> Option<u64> {

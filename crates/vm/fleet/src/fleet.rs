@@ -9,7 +9,8 @@ use plan::Pressure;
 use scheduler::Scheduler;
 use vmm::{OnFailure, Source};
 
-use crate::capacity::Contexts;
+use crate::contexts::Contexts;
+use crate::latest_gpu::LatestGpu;
 use crate::prompt_caches::PromptCaches;
 use crate::table::VmTable;
 use crate::vm::{AfterDrain, Failure, StartReason};
@@ -27,6 +28,7 @@ pub struct Fleet {
     pub(crate) scheduler: Scheduler,
     pub(crate) prompts: PromptCaches,
     pub(crate) contexts: Contexts,
+    pub(crate) gpu: LatestGpu,
     pub(crate) table: Mutex<VmTable>,
     /// Held by the VM that is finding its memory. It is fair, so a busy model cannot keep another out.
     pub(crate) memory_queue: tokio::sync::Mutex<()>,
@@ -56,6 +58,7 @@ impl Fleet {
         Self {
             prompts: PromptCaches::new(SnapshotCache::new(&catalog.home), config.snapshot_budget),
             contexts: Contexts::default(),
+            gpu: LatestGpu::default(),
             catalog,
             config,
             is_public: false,

@@ -3,22 +3,32 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use control::GpuInfo;
 use home::{Home, Target};
 use plan::HostMemory;
-use vmm::gpu::Effort;
+use vmm::gpu::{Effort, Hardware};
 use vmm::{Footprints, Instance, Source};
 
 pub trait Launcher: Debug + Send + Sync {
     /// A VM that has not been started.
     fn create(&self, home: &Home, target: &Target) -> Arc<dyn Instance>;
 
-    /// The memory that such a VM needs, at each capacity that it could have. It blocks.
+    /// The GPU that such a VM would compute on, as it is now. It blocks.
+    fn gpu(
+        &self,
+        home: &Home,
+        target: &Target,
+        effort: Effort,
+    ) -> Result<Option<GpuInfo>, vmm::Error>;
+
+    /// The memory that such a VM needs at each capacity that it could have, on a GPU with `gpu` bytes
+    /// free. It blocks.
     fn footprints(
         &self,
         home: &Home,
         target: &Target,
         snapshots: &[Source],
-        effort: Effort,
+        gpu: Option<u64>,
     ) -> Result<Footprints, vmm::Error>;
 
     /// The host's memory, if the host tells.
@@ -34,14 +44,32 @@ impl Launcher for HostLauncher {
         vmm::create(home, target)
     }
 
+    fn gpu(
+        &self,
+        home: &Home,
+        target: &Target,
+        effort: Effort,
+    ) -> Result<Option<GpuInfo>, vmm::Error> {
+        let settings = &target.settings;
+        let hardware = match effort {
+            Effort::Look => Hardware::without_building(home, settings, effort),
+            _ => {
+                let engine = vmm::engine(home, settings.engine.as_deref())?;
+                Hardware::find(home, &engine, settings.device, effort)
+            }
+        };
+        // The VM's start says why a GPU cannot be used.
+        Ok(hardware.ok().and_then(|it| Some(it.gpu()?.info.clone())))
+    }
+
     fn footprints(
         &self,
         home: &Home,
         target: &Target,
         snapshots: &[Source],
-        effort: Effort,
+        gpu: Option<u64>,
     ) -> Result<Footprints, vmm::Error> {
-        Footprints::of(home, target, snapshots, effort)
+        Footprints::of(home, target, snapshots, gpu)
     }
 
     fn host_memory(&self) -> Option<HostMemory> {

@@ -5,25 +5,33 @@ use std::sync::Arc;
 use futures_util::future::select_all;
 use vmm::{Error, Footprint, blocking};
 
+use crate::capacity::Allotment;
 use crate::room::{Room, evictable, holders};
 use crate::vm::{AfterDrain, StartReason};
 use crate::{Fleet, Vm, capacity};
 
-/// Ends when `vm` may start, and returns its footprint. VMs get their memory in the order in which they ask.
-pub async fn reserve(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<Footprint, Error> {
+/// Ends when `vm` may start, and returns its allotment. VMs get their memory in the order in which they ask.
+pub async fn reserve(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<Allotment, Error> {
     let (_turn, name) = (fleet.memory_queue.lock().await, vm.target.name());
-    let (its_fleet, its_vm) = (fleet.clone(), vm.clone());
-    let footprint = blocking(move || footprint(&its_fleet, &its_vm)).await?;
+    let plan = || {
+        let (its_fleet, its_vm) = (fleet.clone(), vm.clone());
+        blocking(move || allotment(&its_fleet, &its_vm))
+    };
+    let mut allotment = plan().await?;
     loop {
-        let others = holders(fleet);
+        let (others, footprint) = (holders(fleet), allotment.footprint);
         let (its_fleet, its_vm, its_others) = (fleet.clone(), vm.clone(), others.clone());
         let Some(victim) =
             blocking(move || try_reserve(&its_fleet, &its_vm, footprint, &its_others)).await?
         else {
-            return Ok(footprint);
+            return Ok(allotment);
         };
         victim.drain(AfterDrain::Suspend, &format!("{name} needs its memory"));
         select_all(others.iter().map(|other| Box::pin(other.ended()))).await;
+        // What the evicted VM held of the GPU was an estimate, and can now be measured.
+        if footprint.gpu_bytes > 0 {
+            allotment = plan().await?;
+        }
     }
 }
 
@@ -34,8 +42,8 @@ pub fn fit_prompts(fleet: &Fleet) {
     }
 }
 
-/// The footprint that `vm` is to have. It fails while the host is under pressure.
-fn footprint(fleet: &Fleet, vm: &Vm) -> Result<Footprint, Error> {
+/// The allotment that `vm` is to have. It fails while the host is under pressure.
+fn allotment(fleet: &Fleet, vm: &Vm) -> Result<Allotment, Error> {
     let (target, name) = (&vm.target, vm.target.name());
     // A VM that has crashed only takes back what it had.
     let is_exempt = target.settings.force || vm.reason == StartReason::Restart;
@@ -54,8 +62,11 @@ fn try_reserve(
     others: &[Arc<Vm>],
 ) -> Result<Option<Arc<Vm>>, Error> {
     let (target, room) = (&vm.target, Room::beside(fleet, others));
-    if let Some(cause) = room.shortfall(target, footprint, 0, others) {
-        let (evictable, kept) = evictable(fleet, others);
+    if let Some(cause) = room.shortfall(target, footprint, others) {
+        let (mut evictable, kept) = evictable(fleet, others);
+        if room.host_shortfall(target, footprint, others).is_none() {
+            evictable.retain(|other| other.gpu_bytes() > 0);
+        }
         let least_wanted = evictable.into_iter().min_by_key(|other| {
             let demand = other.demand();
             (
@@ -65,7 +76,7 @@ fn try_reserve(
             )
         });
         // Nothing is evicted for a VM that would not fit even then.
-        let helps = vm.reason.may_evict() && room.shortfall(target, footprint, 0, &kept).is_none();
+        let helps = vm.reason.may_evict() && room.fits(target, footprint, &kept);
         match least_wanted.filter(|_| helps) {
             Some(victim) => return Ok(Some(victim)),
             // `--force` lifts the refusal, but room is still made where it can be.

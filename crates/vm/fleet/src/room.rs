@@ -1,10 +1,10 @@
-//! The memory that the VMs hold, and what that leaves of the host and of `memory_limit`.
+//! The memory that the VMs hold, and what that leaves of the host, of `memory_limit` and of the GPU.
 
 use std::sync::Arc;
 
 use home::Target;
-use plan::HostMemory;
 use plan::units::show;
+use plan::{GpuSplit, HostMemory};
 use platform::Resident;
 use vmm::Footprint;
 
@@ -34,6 +34,8 @@ pub fn evictable(fleet: &Fleet, vms: &[Arc<Vm>]) -> (Vec<Arc<Vm>>, Vec<Arc<Vm>>)
 pub struct Room {
     host: Option<HostMemory>,
     limit: Option<u64>,
+    /// The GPU's memory that all the VMs may reserve together.
+    gpu: Option<u64>,
     held: Usage,
 }
 
@@ -46,6 +48,7 @@ impl Room {
         Self {
             host: fleet.launcher.host_memory().map(without_prompts),
             limit: fleet.config.memory_limit,
+            gpu: fleet.gpu.free_bytes().map(GpuSplit::reservable),
             held: Usage::of(others),
         }
     }
@@ -62,16 +65,49 @@ impl Room {
         on_host.into_iter().chain(by_limit).min()
     }
 
-    /// What is lacking for a VM and for `more` bytes, if only `kept` stay.
+    /// What is lacking for a VM, if only `kept` stay.
     pub fn shortfall(
         &self,
         target: &Target,
         footprint: Footprint,
-        more: u64,
+        kept: &[Arc<Vm>],
+    ) -> Option<String> {
+        self.host_shortfall(target, footprint, kept)
+            .or_else(|| self.gpu_shortfall(target, footprint, kept))
+    }
+
+    pub fn fits(&self, target: &Target, footprint: Footprint, kept: &[Arc<Vm>]) -> bool {
+        self.shortfall(target, footprint, kept).is_none()
+    }
+
+    fn gpu_shortfall(
+        &self,
+        target: &Target,
+        footprint: Footprint,
+        kept: &[Arc<Vm>],
+    ) -> Option<String> {
+        let (name, held) = (target.name(), gpu_bytes(kept));
+        let left =
+            Some(self.gpu?.saturating_sub(held)).filter(|&left| footprint.gpu_bytes > left)?;
+        let [needs, held, left] = [footprint.gpu_bytes, held, left].map(show);
+        let is_own = |vm: &Arc<Vm>| vm.target.id() == target.id() && vm.gpu_bytes() > 0;
+        let remedy = match kept.iter().any(is_own) {
+            true => format!("Its running VM is one of them, so first run `nearmetal stop {name}`"),
+            false => "Stop a VM or another program on the GPU, lower --ctx or --parallel, or put layers on the CPU with --device-memory or --device cpu".into(),
+        };
+        Some(format!(
+            "{name} needs {needs} of the GPU's memory, other VMs hold {held}, and {left} is left. {remedy}"
+        ))
+    }
+
+    pub fn host_shortfall(
+        &self,
+        target: &Target,
+        footprint: Footprint,
         kept: &[Arc<Vm>],
     ) -> Option<String> {
         let (name, planned) = (target.name(), Usage::of(kept).planned);
-        let needs = added(footprint, target, kept).saturating_add(more);
+        let needs = added(footprint, target, kept);
         let on_host = || {
             let (host, freed) = (self.host?, self.held.planned.saturating_sub(planned));
             let used_bytes = host
@@ -82,6 +118,11 @@ impl Room {
         };
         past_limit(self.limit, name, needs, planned).or_else(on_host)
     }
+}
+
+/// The GPU's memory that `vms` have reserved.
+pub fn gpu_bytes(vms: &[Arc<Vm>]) -> u64 {
+    vms.iter().map(|vm| vm.gpu_bytes()).sum()
 }
 
 /// The memory that a VM of `target` adds. Weights that one of `others` has mapped cost nothing more.

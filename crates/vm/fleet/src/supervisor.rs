@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use control::GpuInfo;
 use home::DriverKind;
 use plan::Capacity;
 use prompts::Slots;
@@ -11,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use vmm::{Error, Reason, SaveOptions, Saved, StartOptions, blocking};
 
 use crate::admission::Admission;
+use crate::capacity::Allotment;
 use crate::table::VmTable;
 use crate::vm::{AfterDrain, Failure, Serving, StartReason, State};
 use crate::{Fleet, SnapshotCache, Vm, memory, slots, tags};
@@ -83,7 +85,7 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
     // The snapshot decides how much memory the VM needs, so wait for a suspension that is under way.
     // Another suspension may begin during the reservation, so wait again after it.
     fleet.wait_for_suspension(&target.id()).await;
-    let mut footprint = memory::reserve(fleet, vm).await?;
+    let Allotment { mut footprint, gpu } = memory::reserve(fleet, vm).await?;
     fleet.wait_for_suspension(&target.id()).await;
     if target.settings.driver == DriverKind::Lume {
         let home = fleet.home().clone();
@@ -93,7 +95,7 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
     }
     vm.instance
         .clone()
-        .start(start_options(fleet, vm, footprint.capacity))
+        .start(start_options(fleet, vm, footprint.capacity, gpu))
         .await?;
     let info = vm.instance.info().expect("the VM has started");
     if info.capacity != footprint.capacity {
@@ -141,7 +143,7 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
     Ok(())
 }
 
-fn start_options(fleet: &Fleet, vm: &Vm, capacity: Capacity) -> StartOptions {
+fn start_options(fleet: &Fleet, vm: &Vm, capacity: Capacity, gpu: Option<GpuInfo>) -> StartOptions {
     let clone = fleet.clone_options(&vm.target.id());
     let must_resume = matches!(vm.reason, StartReason::Replacement(Some(_)));
     let cache = fleet
@@ -150,6 +152,7 @@ fn start_options(fleet: &Fleet, vm: &Vm, capacity: Capacity) -> StartOptions {
     StartOptions {
         scheduler: clone.scheduler.unwrap_or_else(|| fleet.scheduler.clone()),
         capacity,
+        gpu,
         snapshots: fleet.snapshots_for(&vm.target, &vm.reason),
         boot_snapshots: cache.map(|cache| cache.boot_folder),
         changed: vm.after.as_ref().and_then(|it| it.changed.clone()),

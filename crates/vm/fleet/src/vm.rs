@@ -172,6 +172,11 @@ impl Vm {
             .or_else(planned)
     }
 
+    /// The GPU's memory that is reserved for the VM.
+    pub(crate) fn gpu_bytes(&self) -> u64 {
+        self.footprint.get().map_or(0, |it| it.gpu_bytes)
+    }
+
     /// # Panics
     /// If the VM has never run.
     pub(crate) fn serving(&self) -> &Serving {

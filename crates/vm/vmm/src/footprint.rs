@@ -1,16 +1,15 @@
-//! A VM's context and slots, and the host memory that it takes once those are full.
+//! A VM's context and slots, and the memory that it takes once those are full.
 
 use std::fmt;
 
 use home::{DriverKind, Home, Settings, Target, host_memory};
 use models::Task;
 use models::gguf::Header;
-use plan::{Capacity, GpuSplit, HostMemory, Memory, ModelProfile};
+use plan::{Capacity, GpuSplit, Memory, ModelProfile};
 
 use crate::drivers::qemu;
-use crate::gpu::{Effort, Hardware};
 use crate::snapshot::{Conditions, Snapshot};
-use crate::{Error, OnFailure, Source, engine};
+use crate::{Error, OnFailure, Source};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
@@ -18,6 +17,10 @@ pub struct Footprint {
     pub bytes: u64,
     /// The part of `bytes` that is weights which another VM could map too.
     pub shared_bytes: u64,
+    /// The GPU's memory that is reserved for the VM. Zero on the CPU.
+    pub gpu_bytes: u64,
+    /// Whether some layers do not fit on the GPU, and stay on the host's CPU.
+    pub is_split: bool,
     /// Why the context is what it is, and why the slots are.
     pub reasons: [Reason; 2],
 }
@@ -49,13 +52,29 @@ pub struct ModelSize<'a> {
     pub generates: bool,
 }
 
+impl Footprint {
+    /// This footprint, with so many more bytes of the host's and, if it is on the GPU, of the GPU's.
+    #[must_use]
+    pub fn plus(self, bytes: u64, gpu_bytes: u64) -> Self {
+        Self {
+            bytes: self.bytes.saturating_add(bytes),
+            gpu_bytes: match self.gpu_bytes {
+                0 => 0,
+                own => own.saturating_add(gpu_bytes),
+            },
+            ..self
+        }
+    }
+}
+
 impl Footprints {
-    /// The footprints on this host. A VM that can resume from one of `snapshots` has that one's capacity.
+    /// The footprints on this host, and a GPU with `gpu` bytes free. A VM that can resume from one of
+    /// `snapshots` has that one's capacity.
     pub fn of(
         home: &Home,
         target: &Target,
         snapshots: &[Source],
-        effort: Effort,
+        gpu: Option<u64>,
     ) -> Result<Self, Error> {
         let (settings, header) = (&target.settings, target.model.header()?);
         let profile = target.profile(&header)?;
@@ -80,30 +99,12 @@ impl Footprints {
                 source.on_failure == OnFailure::Discard && state.guest.capacity.is_some();
             (capacity == largest.capacity || !may_change).then_some((capacity, reasons))
         });
-        let on = |gpu| match saved {
+        Ok(match saved {
             Some((capacity, reasons)) => {
                 Self(vec![model.footprint(settings, capacity, gpu, reasons)])
             }
             None => Self::new(model, settings, gpu, host_memory()),
-        };
-        // Asking a GPU takes a second or two. A small model with nothing to choose is counted as if there were none.
-        let is_chosen = saved.is_some() || largest.reasons == [Reason::Given; 2];
-        let is_small = |host: HostMemory| on(None).0[0].bytes <= host.free() / 8;
-        if is_chosen && HostMemory::here().is_none_or(is_small) {
-            return Ok(on(None));
-        }
-        let hardware = match effort {
-            Effort::Look => Hardware::without_building(home, settings, effort).ok(),
-            _ => Hardware::find(
-                home,
-                &engine(home, settings.engine.as_deref())?,
-                settings.device,
-                effort,
-            )
-            .ok(),
-        };
-        let gpu = hardware.as_ref().and_then(Hardware::gpu);
-        Ok(on(gpu.map(|gpu| gpu.info.free_bytes)))
+        })
     }
 
     /// The footprints on a host with `total` bytes of memory, and a GPU with `gpu` bytes free.
@@ -183,11 +184,18 @@ impl ModelSize<'_> {
         gpu: Option<u64>,
         reasons: [Reason; 2],
     ) -> Footprint {
-        let memory = Memory::new(self.profile, &settings.setup(self.header, capacity), 1, gpu);
+        let setup = settings.setup(self.header, capacity);
+        let memory = Memory::new(self.profile, &setup, 1, gpu);
+        let split = memory.gpu_bytes.and(gpu);
+        let split = split.map(|free| GpuSplit::new(self.profile, &setup, free));
         Footprint {
             capacity,
             bytes: memory.host_bytes,
             shared_bytes: memory.host_shared_bytes,
+            gpu_bytes: split
+                .zip(gpu)
+                .map_or(0, |(split, free)| split.reservation(free)),
+            is_split: split.is_some_and(|split| split.on_cpu > 0),
             reasons,
         }
     }

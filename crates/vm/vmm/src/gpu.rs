@@ -4,7 +4,8 @@ use std::fmt;
 use std::io::Seek;
 use std::sync::Arc;
 
-use control::{GpuInfo, Job};
+pub use control::GpuInfo;
+use control::Job;
 use engine::{Engine, GpuApi, GpuBackend};
 use home::{DeviceKind, Home, Settings};
 
@@ -76,6 +77,22 @@ impl Hardware {
             (None, DeviceKind::Cuda) => Err(Error::GpuUnbuilt(GpuApi::Cuda)),
             (None, DeviceKind::Metal) => Err(Error::GpuUnbuilt(GpuApi::Metal)),
         }
+    }
+
+    /// The GPU that was found earlier as `info`, without asking it again.
+    pub(crate) fn found(
+        home: &Home,
+        engine: &Engine,
+        kind: DeviceKind,
+        info: GpuInfo,
+    ) -> Result<Self, Error> {
+        let api = match kind {
+            DeviceKind::Cuda => GpuApi::Cuda,
+            DeviceKind::Metal => GpuApi::Metal,
+            DeviceKind::Auto | DeviceKind::Cpu => GpuApi::NATIVE,
+        };
+        let backend = GpuBackend::ensure(&home.cache, engine, api)?;
+        Ok(Self::Gpu(Gpu { api, info, backend }))
     }
 
     pub fn gpu(&self) -> Option<&Gpu> {

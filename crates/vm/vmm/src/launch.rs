@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use control::Kernels;
+use control::{GpuInfo, Kernels};
 use engine::Engine;
 use files::Lock;
 use home::{DeviceKind, Home, Settings, Target};
@@ -29,6 +29,8 @@ pub struct StartOptions {
     pub scheduler: Scheduler,
     /// The capacity of a VM that boots. One that resumes has its snapshot's.
     pub capacity: Capacity,
+    /// The GPU, if one has been found. The VM is laid out as if just its `free_bytes` were free.
+    pub gpu: Option<GpuInfo>,
     /// The snapshots to resume from, the best first. A snapshot that does not exist is skipped.
     pub snapshots: Vec<Source>,
     /// The folder of boot snapshots, which are of guests that have only booted. They are tried last.
@@ -116,7 +118,10 @@ impl<'a> Launch<'a> {
 
     pub fn hardware(&self) -> Result<Hardware, Error> {
         let kind = self.settings.device;
-        Hardware::find(self.home, self.engine, kind, Effort::Prepare)
+        match self.options.gpu.clone() {
+            Some(info) => Hardware::found(self.home, self.engine, kind, info),
+            None => Hardware::find(self.home, self.engine, kind, Effort::Prepare),
+        }
     }
 
     /// The description of a VM that has neither a Linux guest nor a device.

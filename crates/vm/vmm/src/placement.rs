@@ -31,6 +31,11 @@ impl Placement {
         self.hardware.gpu()
     }
 
+    /// The layers that do not fit on the GPU, if there is one.
+    pub fn layers_on_cpu(&self) -> Option<usize> {
+        self.gpu().map(|_| self.split.on_cpu)
+    }
+
     /// Whether the host's CPU multiplies by any of the weights.
     pub fn uses_cpu(&self) -> bool {
         self.gpu().is_none() || self.split.on_cpu > 0

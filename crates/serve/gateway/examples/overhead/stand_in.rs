@@ -14,7 +14,7 @@ use models::{Model, Task};
 use plan::{Capacity, HostMemory};
 use prompts::{Content, Contents};
 use tokio::net::UnixStream;
-use vmm::gpu::Effort;
+use vmm::gpu::{Effort, GpuInfo};
 use vmm::{
     BootInfo, Error, Footprint, Footprints, Instance, Log, SaveOptions, Saved, SlotAction, Source,
     StartOptions,
@@ -91,12 +91,16 @@ impl Launcher for StandIns {
         })
     }
 
+    fn gpu(&self, _: &Home, _: &Target, _: Effort) -> Result<Option<GpuInfo>, Error> {
+        Ok(None)
+    }
+
     fn footprints(
         &self,
         _: &Home,
         target: &Target,
         _: &[Source],
-        _: Effort,
+        _: Option<u64>,
     ) -> Result<Footprints, Error> {
         Ok(Footprints(vec![Footprint {
             capacity: capacity(target),

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use control::Kernels;
+use control::{GpuInfo, Kernels};
 use fleet::Launcher;
 use futures_util::future::BoxFuture;
-use home::{Home, Target};
-use plan::{Capacity, HostMemory};
+use home::{DeviceKind, Home, Target};
+use plan::{Capacity, GpuSplit, HostMemory};
 use prompts::{Content, Contents, Origin};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -36,6 +36,17 @@ pub struct FakeDriver {
     pub is_broken: AtomicBool,
     /// The larger VMs that could be chosen, each as its context, its slots and its gigabytes.
     pub larger: Mutex<Vec<(u32, u16, u64)>>,
+    pub gpu: Mutex<Option<FakeGpu>>,
+}
+
+/// A GPU. A VM needs on it what its model needs, and a larger VM half of what it adds on the host.
+#[derive(Clone, Debug, Default)]
+pub struct FakeGpu {
+    pub gigabytes: u64,
+    /// The gigabytes that each model needs, by its name.
+    pub models: HashMap<&'static str, u64>,
+    /// Whether asking it fails while a VM is on it.
+    pub is_mute_when_used: bool,
 }
 
 impl FakeDriver {
@@ -49,6 +60,27 @@ impl FakeDriver {
     pub fn last(&self) -> Arc<FakeVm> {
         self.started().pop().expect("no VM has been started")
     }
+
+    fn all_footprints(&self, target: &Target, gpu: Option<u64>) -> Vec<Footprint> {
+        let model = || self.gpu.lock().unwrap().as_ref().unwrap().models[&*target.model.name];
+        let footprint = |&(ctx, parallel, gigabytes): &(u32, u16, u64)| {
+            let whole = gpu.map_or(0, |_| model() * GB + (gigabytes - 3) * GB / 2);
+            Footprint {
+                capacity: Capacity { ctx, parallel },
+                bytes: gigabytes * GB,
+                shared_bytes: 2 * GB,
+                gpu_bytes: whole.min(gpu.unwrap_or(0)),
+                is_split: whole > gpu.unwrap_or(0),
+                ..Footprint::default()
+            }
+        };
+        let larger = self.larger.lock().unwrap();
+        larger
+            .iter()
+            .chain([&(4096, 1, 3)])
+            .map(footprint)
+            .collect()
+    }
 }
 
 impl Launcher for FakeDriver {
@@ -59,6 +91,7 @@ impl Launcher for FakeDriver {
             is_broken: self.is_broken.load(Ordering::SeqCst),
             end: watch::Sender::new(None),
             info: OnceLock::new(),
+            gpu_free: OnceLock::new(),
             log: Log::default(),
             slots: Mutex::default(),
         });
@@ -66,27 +99,38 @@ impl Launcher for FakeDriver {
         vm
     }
 
+    fn gpu(&self, _: &Home, target: &Target, _: Effort) -> Result<Option<GpuInfo>, Error> {
+        let gpu = self.gpu.lock().unwrap().clone();
+        let Some(gpu) = gpu.filter(|_| target.settings.device != DeviceKind::Cpu) else {
+            return Ok(None);
+        };
+        let allocated = |vm: Arc<FakeVm>| {
+            let (free, capacity) = (vm.gpu_free.get()?, vm.info.get()?.capacity);
+            let mut all = self.all_footprints(&vm.target, Some(*free)).into_iter();
+            let own = all.find(|it| it.capacity == capacity)?;
+            vm.is_alive().then(|| GpuSplit::allocated(own.gpu_bytes))
+        };
+        let used: u64 = self.started().into_iter().filter_map(allocated).sum();
+        let info = GpuInfo {
+            name: "Fake GPU".into(),
+            device: "Fake0".into(),
+            free_bytes: (gpu.gigabytes * GB)
+                .checked_sub(used)
+                .expect("the GPU is out of memory"),
+            total_bytes: gpu.gigabytes * GB,
+            bytes_per_s: None,
+        };
+        Ok(Some(info).filter(|_| used == 0 || !gpu.is_mute_when_used))
+    }
+
     fn footprints(
         &self,
         _: &Home,
-        _: &Target,
+        target: &Target,
         _: &[Source],
-        _: Effort,
+        gpu: Option<u64>,
     ) -> Result<Footprints, Error> {
-        let footprint = |&(ctx, parallel, gigabytes)| Footprint {
-            capacity: Capacity { ctx, parallel },
-            bytes: gigabytes * GB,
-            shared_bytes: 2 * GB,
-            ..Footprint::default()
-        };
-        let larger = self.larger.lock().unwrap();
-        Ok(Footprints(
-            larger
-                .iter()
-                .chain([&(4096, 1, 3)])
-                .map(footprint)
-                .collect(),
-        ))
+        Ok(Footprints(self.all_footprints(target, gpu)))
     }
 
     fn host_memory(&self) -> Option<HostMemory> {
@@ -104,6 +148,8 @@ enum End {
 pub struct FakeVm {
     pub target: Target,
     pub started_at: OnceLock<Instant>,
+    /// The GPU's free bytes that it was laid out for, if it is on the GPU.
+    pub gpu_free: OnceLock<u64>,
     is_broken: bool,
     end: watch::Sender<Option<End>>,
     info: OnceLock<BootInfo>,
@@ -142,6 +188,9 @@ impl FakeVm {
 impl Instance for FakeVm {
     fn start(self: Arc<Self>, options: StartOptions) -> BoxFuture<'static, Result<(), Error>> {
         self.started_at.set(Instant::now()).unwrap();
+        if let Some(gpu) = &options.gpu {
+            self.gpu_free.set(gpu.free_bytes).unwrap();
+        }
         Box::pin(async move {
             tokio::select! {
                 () = sleep(BOOT) => {}
@@ -207,6 +256,7 @@ impl Instance for FakeVm {
             is_packed: false,
             kernels: Kernels::Auto,
             capacity: None,
+            layers_on_cpu: None,
         };
         let state = SavedState {
             conditions: Conditions::default(),

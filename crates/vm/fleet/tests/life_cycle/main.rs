@@ -1,6 +1,7 @@
 //! The fleet's life cycle, against a fake driver and a paused clock.
 
 mod fake;
+mod gpu;
 mod memory;
 mod named;
 mod prompt_cache;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fleet::{ActiveRequest, Catalog, Fleet, Refusal, RequestSize, SlotRequest};
-use home::{Config, Home, PinnedModel, Record, Settings, Target};
+use home::{Config, Home, PinnedModel, Record, Registry, Settings, Target};
 use models::{Model, Task};
 use prompts::{Fingerprint, Tenant, Wanted};
 use tempfile::TempDir;
@@ -70,6 +71,14 @@ impl World {
         let home = self.fleet.home();
         let (model, _) = PinnedModel::import(&home.store, &target.model).unwrap();
         Record::new(home, name, model, target.settings).unwrap()
+    }
+
+    /// Records a named VM that starts with the gateway.
+    fn autostart(&self, name: &str) {
+        let mut record = self.new_record(name, self.target(name));
+        record.autostart = true;
+        let staged = Registry::new(self.fleet.home()).stage(&record);
+        staged.unwrap().commit().unwrap();
     }
 
     /// A plain model with a file of its own.

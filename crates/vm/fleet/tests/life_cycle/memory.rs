@@ -1,7 +1,7 @@
 //! Eviction, draining, the limits on memory, and clones.
 
 use fleet::{CloneOptions, Refusal};
-use home::{Config, Registry, Target};
+use home::{Config, Target};
 use plan::Capacity;
 
 use crate::fake::GB;
@@ -148,12 +148,8 @@ async fn a_vm_takes_half_of_the_spare_memory_and_evicts_for_context_but_not_for_
 async fn the_vms_that_serve_is_given_leave_room_for_each_other() {
     let world = limited(7);
     *world.driver.larger.lock().unwrap() = vec![(32768, 1, 5)];
-    for name in ["a", "b"] {
-        let mut record = world.new_record(name, world.target(name));
-        record.autostart = true;
-        let staged = Registry::new(world.fleet.home()).stage(&record);
-        staged.unwrap().commit().unwrap();
-    }
+    world.autostart("a");
+    world.autostart("b");
     world.fleet.start_given().await.unwrap();
     assert_eq!(world.ps(), "a running, b running");
 }

@@ -12,7 +12,7 @@ use crate::fake::BOOT;
 use crate::{SIZE, World, pass, request};
 
 impl World {
-    async fn with_vm(max_queue: u16) -> Self {
+    pub async fn with_vm(max_queue: u16) -> Self {
         let world = Self::new(Config {
             max_queue,
             ..Config::default()
@@ -22,7 +22,7 @@ impl World {
         world
     }
 
-    fn record(&self) -> Record {
+    pub fn record(&self) -> Record {
         Registry::new(self.fleet.home()).require("vm").unwrap()
     }
 
@@ -37,7 +37,7 @@ impl World {
         command.await.unwrap()
     }
 
-    async fn set_ctx(&self, ctx: u32) -> Result<Outcome, Error> {
+    pub async fn set_ctx(&self, ctx: u32) -> Result<Outcome, Error> {
         let mut record = Box::new(self.record());
         record.settings.ctx = Some(ctx);
         self.execute(VmCommand::Set { record }).await

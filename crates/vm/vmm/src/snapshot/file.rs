@@ -115,6 +115,8 @@ pub struct VirtualHardware {
     pub kernels: Kernels,
     /// `None` for a guest that has its conditions' capacity, and whose driver cannot save a slot.
     pub capacity: Option<Capacity>,
+    /// The layers that did not fit on its GPU. `None` without a GPU, and in a snapshot of 0.1.0.
+    pub layers_on_cpu: Option<usize>,
 }
 
 impl Manifest {

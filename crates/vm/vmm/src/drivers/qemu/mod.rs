@@ -8,16 +8,13 @@ mod monitor;
 mod start;
 
 use std::fs::File;
-use std::path::Path;
 use std::time::SystemTime;
 
 use engine::{Image, Kernel};
 use home::{Home, Settings};
-use plan::Capacity;
 
 use super::{Driver, GuestSlot};
 use crate::launch::Launch;
-use crate::snapshot::Snapshot;
 use crate::{BootInfo, Error, OnFailure, SnapshotError, Source};
 pub use board::Board;
 pub(crate) use memory::has_room;
@@ -46,8 +43,10 @@ impl Driver for Qemu {
             if *on_failure != OnFailure::Fail && !path.exists() {
                 continue;
             }
-            if *on_failure == OnFailure::Discard && has_other_capacity(path, options.capacity) {
-                log.note("It is not resumed, as its context or its number of slots has changed");
+            if *on_failure == OnFailure::Discard
+                && let Some(what) = starter.change_since(path)
+            {
+                log.note(format_args!("It is not resumed, as {what} has changed"));
                 continue;
             }
             match starter.resume(path) {
@@ -78,13 +77,6 @@ impl Driver for Qemu {
             ..starter.boot(&image)?
         })
     }
-}
-
-fn has_other_capacity(snapshot: &Path, capacity: Capacity) -> bool {
-    let saved = Snapshot::open(snapshot)
-        .ok()
-        .and_then(|it| it.manifest.state?.guest.capacity);
-    saved.is_some_and(|saved| saved != capacity)
 }
 
 fn kernel(home: &Home, settings: &Settings) -> Result<Kernel, Error> {

@@ -85,6 +85,19 @@ impl<'a> Starter<'a> {
             .bytes([u8::from(accel::availability(arch).is_ok())]))
     }
 
+    /// What a boot would now have otherwise than the guest in `snapshot`, if anything.
+    pub fn change_since(&self, snapshot: &Path) -> Option<&'static str> {
+        let saved = Snapshot::open(snapshot).ok()?.manifest.state?.guest;
+        if saved
+            .capacity
+            .is_some_and(|it| it != self.launch.options.capacity)
+        {
+            return Some("its context or its number of slots");
+        }
+        let layers = saved.layers_on_cpu.zip(self.placement.layers_on_cpu())?;
+        (layers.0 != layers.1).then_some("the number of its layers that fit on the GPU")
+    }
+
     pub fn boot(&self, image: &Image) -> Result<BootInfo, Error> {
         let (group, arch) = (self.launch.group, self.launch.settings.arch());
         let boot = |accel, deadline| {
@@ -95,6 +108,7 @@ impl<'a> Starter<'a> {
                 is_packed: self.placement.uses_cpu(),
                 kernels: self.placement.kernels(self.launch.settings),
                 capacity: Some(self.launch.options.capacity),
+                layers_on_cpu: self.placement.layers_on_cpu(),
             };
             let spawned = self.spawn(hardware, shared_memory("mailbox", SHARED)?, Some(image))?;
             await_greeting(&spawned.link, group, deadline)?;
