@@ -79,7 +79,7 @@ pub async fn identify(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    let caller = caller(&state, peer, request.headers()).map_err(|denied| match denied {
+    let caller = caller(&state, peer, &request).map_err(|denied| match denied {
         Denied::Missing | Denied::Unknown => {
             Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", denied)
         }
@@ -97,14 +97,14 @@ pub async fn identify(
         .map(|body| Body::new(body.map_err(hold))))
 }
 
-fn caller(state: &GatewayState, peer: Peer, headers: &HeaderMap) -> Result<Caller, Denied> {
-    let (Some(keyring), secret) = (&state.keyring, secret(headers)) else {
+fn caller(state: &GatewayState, peer: Peer, request: &Request) -> Result<Caller, Denied> {
+    let (Some(keyring), secret) = (&state.keyring, secret(request.headers())) else {
         return Ok(Caller::Owner);
     };
     let anonymous = match peer {
         Peer::Owner if secret.is_none() => return Ok(Caller::Owner),
         // Behind a proxy on this host, the whole world is on loopback.
-        Peer::Network { from, .. } if from.is_loopback() && !is_forwarded(headers) => {
+        Peer::Network { from, .. } if from.is_loopback() && !is_forwarded(request) => {
             match state.config.allow_anonymous_loopback {
                 true => Anonymous::Always,
                 false => Anonymous::UntilAKeyExists,
@@ -115,12 +115,15 @@ fn caller(state: &GatewayState, peer: Peer, headers: &HeaderMap) -> Result<Calle
     keyring.identify(secret, anonymous)
 }
 
-fn is_forwarded(headers: &HeaderMap) -> bool {
-    headers.keys().any(|name| {
-        FORWARDED
-            .iter()
-            .any(|start| name.as_str().starts_with(start))
-    })
+/// Whether a proxy seems to have sent the request. A bare `proxy_pass` in nginx adds no header, but it speaks
+/// HTTP/1.0, which no SDK does.
+fn is_forwarded(request: &Request) -> bool {
+    request.version() == axum::http::Version::HTTP_10
+        || request.headers().keys().any(|name| {
+            FORWARDED
+                .iter()
+                .any(|start| name.as_str().starts_with(start))
+        })
 }
 
 /// The caller's secret. OpenAI's clients send it as a bearer token and Anthropic's as `x-api-key`. Some
