@@ -179,6 +179,15 @@ impl Client {
         }
     }
 
+    /// Calls a route that answers in JSON.
+    pub async fn post(&self, path: &str, request: &Value) -> Result<Value, Error> {
+        decode(
+            self.call(Method::POST, path, request.to_string().into())
+                .await?,
+        )
+        .await
+    }
+
     /// Calls any route: as the owner, unless the request has a key.
     pub async fn request(&self, request: Request<Bytes>) -> Result<Response<Bytes>, Error> {
         let answer = net::unix::send_request(self.connect().await?, request).await;

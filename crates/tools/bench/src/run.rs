@@ -181,7 +181,7 @@ impl Local {
         )
     }
 
-    fn describe(&self, conditions: &mut Conditions) -> Result<(), Error> {
+    pub(crate) fn describe(&self, conditions: &mut Conditions) -> Result<(), Error> {
         let (model, settings) = (&self.model, &self.settings);
         conditions.model = Some(model.name.clone());
         conditions.synthetic = self.synthetic.as_ref().map(ModelShape::identity);

@@ -155,6 +155,15 @@ impl Server {
         body
     }
 
+    /// Sends a request that is not streamed.
+    pub fn post(&self, path: &str, mut body: Value) -> Result<Value, Error> {
+        let Self::Ours { client, name } = self else {
+            return Err(Error::Untimed("only completions are sent to an endpoint"));
+        };
+        body["model"] = name.as_str().into();
+        block_on(async { Ok(client.post(path, &body).await?) })
+    }
+
     /// The row of `ps`, which is empty for a remote.
     pub fn status(&self) -> Result<Status, Error> {
         let Self::Ours { client, name } = self else {

@@ -4,11 +4,12 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use bench::{Local, Remote, Speeds, Subject, Workload};
+use bench::{Local, Remote, Subject, Workload};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
 use gateway::Gateway;
 use home::{Destination, DriverKind, Home, Settings, Target};
+use models::Task;
 use serde::Serialize;
 use synthetic::ModelShape;
 use vmm::blocking;
@@ -136,7 +137,12 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
     }) = args.command
     {
         let speeds = bench::compare(&native, &vm)?;
-        return print_and_check(&speeds, &speeds, &report_args);
+        return print_and_check(
+            &speeds,
+            &speeds.warnings,
+            |it| speeds.require(it),
+            &report_args,
+        );
     }
     let named = args.target.as_ref().map(|word| home.named_vm(word));
     let named = named.transpose()?.flatten();
@@ -183,7 +189,12 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
         (None, target) => {
             let word = target.context("the parser demands a target without --url")?;
             let target = prepare(home, word, named, settings).await?;
-            Subject::Local(Local::new(&gateway, target, args.synthetic))
+            let generates = target.model.task == Task::Generation;
+            let local = Local::new(&gateway, target, args.synthetic);
+            if !generates {
+                return retrieval(local, workload, args.html.is_some(), &args.report_args).await;
+            }
+            Subject::Local(local)
         }
         (Some(remote), Some(word)) => {
             if named.is_some() {
@@ -218,14 +229,46 @@ pub async fn bench(home: Home, args: Bench) -> Result<()> {
         std::fs::write(&path, report.html())
             .with_context(|| format!("cannot write {}", path.display()))
     });
-    let checked = print_and_check(&report, &report.speeds, &args.report_args);
+    let speeds = &report.speeds;
+    let checked = print_and_check(
+        &report,
+        &speeds.warnings,
+        |it| speeds.require(it),
+        &args.report_args,
+    );
     saved.and(checked)
+}
+
+async fn retrieval(
+    local: Local,
+    workload: Workload,
+    wants_html: bool,
+    report_args: &ReportArgs,
+) -> Result<()> {
+    if wants_html
+        || workload.vms > 1
+        || workload.agents > 0
+        || workload.schema
+        || workload.depth > 0
+    {
+        bail!(usage_error(
+            "an embedder or a reranker has a workload of its own; leave out --html, --vms, --agents, --schema and --depth"
+        ));
+    }
+    let report = bench::run_retrieval(local, workload).await?;
+    print_and_check(
+        &report,
+        &report.warnings,
+        |it| report.require(it),
+        report_args,
+    )
 }
 
 /// Prints a report. A share that is too low fails the call even if no one reads the report to its end.
 fn print_and_check(
     report: &(impl Display + Serialize),
-    speeds: &Speeds,
+    warnings: &[String],
+    require: impl Fn(f64) -> Result<(), bench::Error>,
     report_args: &ReportArgs,
 ) -> Result<()> {
     let printed = if report_args.format.json {
@@ -233,11 +276,11 @@ fn print_and_check(
     } else {
         output::write(report.to_string())
     };
-    for warning in &speeds.warnings {
+    for warning in warnings {
         tracing::warn!("{warning}");
     }
     if let Some(least) = report_args.min_share {
-        speeds.require(least)?;
+        require(least)?;
     }
     printed
 }
