@@ -15,7 +15,7 @@ CLIENTS := target/clients
 DASHBOARD := crates/serve/monitor/dashboard
 SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/data/engine/src/cross/*.sh crates/base/jail/tests/support/sandbox-exec)
 
-.PHONY: run build install test check lint conformance accuracy test-neon test-clients dist soak setup-test
+.PHONY: run build install test check lint conformance accuracy test-neon test-clients test-retrieval dist soak setup-test
 .NOTPARALLEL:
 
 run:
@@ -64,6 +64,9 @@ test-neon:
 
 test-clients: build $(CLIENTS)/venv/installed $(CLIENTS)/node_modules/installed
 	cd tests && ../$(CLIENTS)/venv/bin/python -m real_clients
+
+test-retrieval: build $(VENV)/installed
+	scripts/check-retrieval
 
 dist: build
 	scripts/dist $(NEARMETAL) target/dist

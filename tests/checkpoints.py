@@ -66,7 +66,7 @@ class Checkpoint:
         }
         config |= {f"{end}_token_id": number for end, number in ends.items()} | self.config
         tensors = self.tensors(config)
-        documents |= {"config.json": config} | self.files | self.save(tensors, folder)
+        documents |= {"config.json": config} | self.files | save(tensors, folder, self.shards)
         for name, document in documents.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(json.dumps(document))
@@ -105,21 +105,49 @@ class Checkpoint:
             for name, shape in shapes.items()
         }
 
-    def save(self, tensors, folder):
-        """Writes the weights as BF16, and returns their index if they need one."""
-        where = {}
-        for shard in range(self.shards):
-            file = f"model-{shard + 1:05}-of-{self.shards:05}" if self.shards > 1 else "model"
-            header, data = {}, b""
-            for name in list(tensors)[shard :: self.shards]:
-                halves = (tensors[name].view(numpy.uint32) >> 16).astype("<u2").tobytes()
-                span = [len(data), len(data) + len(halves)]
-                header[name] = {"dtype": "BF16", "shape": tensors[name].shape, "data_offsets": span}
-                data += halves
-                where[name] = f"{file}.safetensors"
-            text = json.dumps(header).encode()
-            (folder / f"{file}.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
-        return {"model.safetensors.index.json": {"weight_map": where}} if self.shards > 1 else {}
+
+def save(tensors, folder, shards=1):
+    """Writes the weights as BF16, and returns their index if they need one."""
+    where = {}
+    for shard in range(shards):
+        file = f"model-{shard + 1:05}-of-{shards:05}" if shards > 1 else "model"
+        header, data = {}, b""
+        for name in list(tensors)[shard::shards]:
+            halves = (tensors[name].view(numpy.uint32) >> 16).astype("<u2").tobytes()
+            span = [len(data), len(data) + len(halves)]
+            header[name] = {"dtype": "BF16", "shape": tensors[name].shape, "data_offsets": span}
+            data += halves
+            where[name] = f"{file}.safetensors"
+        text = json.dumps(header).encode()
+        (folder / f"{file}.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return {"model.safetensors.index.json": {"weight_map": where}} if shards > 1 else {}
+
+
+def write_xlm_roberta(folder, positions):
+    """An encoder of one layer, without its tokenizer."""
+    vocabulary, random = 250_002, numpy.random.default_rng(1)
+    config = {
+        "model_type": "xlm-roberta",
+        "vocab_size": vocabulary,
+        "hidden_size": WIDTH,
+        "intermediate_size": WIDTH,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "max_position_embeddings": positions,
+        "type_vocab_size": 1,
+    }
+    tables = {"word": vocabulary, "position": positions, "token_type": 1}
+    shapes = {f"embeddings.{it}_embeddings.weight": (rows, WIDTH) for it, rows in tables.items()}
+    parts = (
+        "attention.self.query attention.self.key attention.self.value attention.output.dense "
+        "attention.output.LayerNorm intermediate.dense output.dense output.LayerNorm"
+    )
+    for module in ("embeddings.LayerNorm", *(f"encoder.layer.0.{it}" for it in parts.split())):
+        shapes[f"{module}.weight"] = (WIDTH,) if module.endswith("Norm") else (WIDTH, WIDTH)
+        shapes[f"{module}.bias"] = (WIDTH,)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save({name: random.standard_normal(shape, "f4") for name, shape in shapes.items()}, folder)
 
 
 def sample_path(name):

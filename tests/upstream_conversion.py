@@ -43,7 +43,7 @@ def used_by_the_engine(metadata):
 
 def assert_same(home, folder, ours, kind):
     theirs = home.path / "theirs.gguf"
-    converter = [os.environ["CONVERTER_PYTHON"], ggufs.engine_source() / "convert_hf_to_gguf.py"]
+    converter = [os.environ["TORCH_PYTHON"], ggufs.engine_source() / "convert_hf_to_gguf.py"]
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
     arguments = [folder, "--outtype", kind, "--outfile", theirs]
     subprocess.run([*converter, *arguments], env=environment, check=True)

@@ -18,6 +18,8 @@ pub enum Error {
         repository: String,
         cause: convert::Error,
     },
+    #[error("{0} is a folder of safetensors; convert it first, with `nearmetal pull {0}`")]
+    NotConverted(String),
     #[error("cannot quantise {name}: {cause}")]
     Quantize { name: String, cause: String },
     #[error(
@@ -89,4 +91,11 @@ pub enum Error {
     StoredAs { given: String, names: Vec<String> },
     #[error("{0} is in use by another nearmetal command, such as `run` or `bench`; end that first")]
     InUse(String),
+}
+
+impl Error {
+    pub(crate) fn convert(repository: &str, cause: convert::Error) -> Self {
+        let repository = repository.to_owned();
+        Self::Convert { repository, cause }
+    }
 }

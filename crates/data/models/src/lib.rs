@@ -13,6 +13,7 @@ mod hub;
 mod model;
 mod store;
 mod task;
+mod tokenizer;
 
 pub use convert::Error as ConvertError;
 pub use error::Error;
@@ -20,6 +21,7 @@ pub use hub::{Error as HubError, Hub};
 pub use model::{Model, Origin, Projector};
 pub use store::{BlobKind, Imported, Quantize, Removal, Store};
 pub use task::Task;
+pub use tokenizer::{Tokenizer, TooLong};
 
 /// The model to serve when the user names none.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";

@@ -88,7 +88,8 @@ impl Header {
         declared.filter(|kind| (pooling::MEAN..=pooling::RANK).contains(kind))
     }
 
-    fn is_encoder(&self) -> bool {
+    /// Whether the model sees a whole text at once, and keeps no cache.
+    pub fn is_encoder(&self) -> bool {
         self.architecture()
             .is_some_and(|name| ENCODERS.contains(&name))
     }

@@ -29,7 +29,7 @@ pub mod sse;
 mod vocabulary;
 
 pub use answer::{Writer, new_id};
-pub use batch::Batch;
+pub use batch::{Batch, Tokenizing, tokenize};
 pub use chat::{Chat, Message, Passes, Role, Template};
 pub use chat_request::ChatRequest;
 pub use chunk::{CallPart, Chunk, Chunks, StreamError, Usage, error_message};

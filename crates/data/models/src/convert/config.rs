@@ -1,4 +1,4 @@
-//! The shape of a model, from `config.json`.
+//! The shape of a decoder, from `config.json`.
 
 use serde::Deserialize;
 use serde_json::Value as Json;
@@ -6,20 +6,18 @@ use serde_json::Value as Json;
 use super::config_files::CONFIG;
 use super::family::Family;
 use super::rope::Rope;
-use super::{ConfigFiles, Error, section};
+use super::{Error, section};
 use crate::gguf::Metadata;
 
 /// Limits on sizes, since buffers are allocated from them.
-const MAX_LAYERS: u32 = 512;
+pub(super) const MAX_LAYERS: u32 = 512;
 const MAX_EXPERTS: u32 = 1024;
-const MAX_WIDTH: u32 = 1 << 20;
+pub(super) const MAX_WIDTH: u32 = 1 << 20;
 
 /// A checked configuration: no size is zero or absurd.
 #[derive(Debug)]
 pub(super) struct Config {
     pub(super) family: &'static Family,
-    /// Whether the weights are F32. Otherwise they have 16 bits.
-    pub(super) is_f32: bool,
     pub(super) vocab_size: u32,
     pub(super) layers: u32,
     pub(super) hidden_size: u32,
@@ -75,12 +73,11 @@ struct RawConfig {
 }
 
 impl Config {
-    pub(super) fn read(configs: &ConfigFiles) -> Result<Self, Error> {
-        let json: Json = configs.required(CONFIG)?;
+    pub(super) fn read(json: &Json) -> Result<Self, Error> {
         // The family comes first, since another architecture's sizes have other names.
-        let family = Family::of(&json)?;
-        check_supported(&json)?;
-        let raw = RawConfig::deserialize(&json).map_err(|cause| Error::invalid(CONFIG, cause))?;
+        let family = Family::of(json)?;
+        check_supported(json)?;
+        let raw = RawConfig::deserialize(json).map_err(|cause| Error::invalid(CONFIG, cause))?;
 
         let width = |name, value| size(name, value, MAX_WIDTH);
         let heads = width("num_attention_heads", raw.num_attention_heads)?;
@@ -97,9 +94,6 @@ impl Config {
         // The defaults are those of the transformers library.
         Ok(Self {
             family,
-            is_f32: ["dtype", "torch_dtype"]
-                .iter()
-                .any(|&key| json[key] == "float32"),
             vocab_size: width("vocab_size", raw.vocab_size)?,
             layers: size("num_hidden_layers", raw.num_hidden_layers, MAX_LAYERS)?,
             hidden_size: width("hidden_size", raw.hidden_size)?,
@@ -109,7 +103,7 @@ impl Config {
             head_size,
             experts: experts.transpose()?.unwrap_or_default(),
             tied_embeddings: raw.tie_word_embeddings.unwrap_or(false),
-            rope: Rope::read(&json)?,
+            rope: Rope::read(json)?,
             token_ids: raw.token_ids,
             causal: raw.is_causal.unwrap_or(true),
             context_length: raw.max_position_embeddings.unwrap_or(2048),
@@ -169,11 +163,6 @@ impl Experts {
 }
 
 fn check_supported(config: &Json) -> Result<(), Error> {
-    if !config["quantization_config"].is_null() || !config["quantization"].is_null() {
-        return Err(Error::Unsupported(
-            "weights that are already quantised".into(),
-        ));
-    }
     let dense_layers = config["mlp_only_layers"].get(0).is_some()
         || config["decoder_sparse_step"]
             .as_u64()
@@ -187,7 +176,7 @@ fn check_supported(config: &Json) -> Result<(), Error> {
     }
 }
 
-fn size(name: &str, value: u32, limit: u32) -> Result<u32, Error> {
+pub(super) fn size(name: &str, value: u32, limit: u32) -> Result<u32, Error> {
     if !(1..=limit).contains(&value) {
         let cause = format!("{name} is {value}, outside 1 to {limit}");
         return Err(Error::invalid(CONFIG, cause));

@@ -10,22 +10,30 @@ pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const MODULES: &str = "modules.json";
 pub(super) const POOLING: &str = "1_Pooling/config.json";
+pub(super) const PROMPTS: &str = "config_sentence_transformers.json";
+pub(super) const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
 pub(super) const SENTENCEPIECE: &str = "tokenizer.model";
 pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const WORD_LIST: &str = "vocab.txt";
 
-const ALL: [&str; 9] = [
+const ALL: [&str; 13] = [
     ADDED_TOKENS,
     CHAT_TEMPLATE,
     CONFIG,
     GENERATION_CONFIG,
+    MODULES,
     POOLING,
+    PROMPTS,
+    SENTENCE_CONFIG,
     SENTENCEPIECE,
     SHARD_INDEX,
     TOKENIZER,
     TOKENIZER_CONFIG,
+    WORD_LIST,
 ];
 
 /// The contents of the config files that a repository has, by name.

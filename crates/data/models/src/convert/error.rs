@@ -9,7 +9,7 @@ pub enum Error {
     Files(#[from] files::Error),
     #[error(
         "its architecture is {0:?}, and only {known} are converted; {ADVICE}",
-        known = super::family::ALL.map(|family| family.class).join(", ")
+        known = super::classes()
     )]
     Architecture(String),
     #[error("it uses {0}, which is not supported; {ADVICE}")]
@@ -30,7 +30,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(super) fn invalid(file: &str, cause: impl ToString) -> Self {
+    pub(crate) fn invalid(file: &str, cause: impl ToString) -> Self {
         Self::Invalid {
             file: file.to_owned(),
             cause: cause.to_string(),

@@ -1,4 +1,4 @@
-//! The architectures that we convert. Each is Llama, except for the differences listed here.
+//! The decoders that we convert. Each is Llama, except for the differences listed here.
 
 use serde_json::Value as Json;
 

@@ -61,7 +61,8 @@ impl Shards {
             let data_offset = (LENGTH_BYTES + header.len()) as u64;
             let mut entries: BTreeMap<String, &RawValue> =
                 serde_json::from_slice(&header).map_err(invalid)?;
-            entries.remove("__metadata__");
+            // Old encoders store the numbers of their positions, which are no weights.
+            entries.retain(|name, _| name != "__metadata__" && !name.ends_with(".position_ids"));
             for (name, entry) in entries {
                 let entry = serde_json::from_str(entry.get()).map_err(invalid)?;
                 let tensor = Tensor::new(entry, &shard, data_offset)

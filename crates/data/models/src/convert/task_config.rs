@@ -1,10 +1,10 @@
-//! Whether a checkpoint generates, embeds or reranks. Its `config.json` does not tell.
+//! Whether a decoder generates, embeds or reranks. Its `config.json` does not tell.
 
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::config_files::{GENERATION_CONFIG, POOLING};
-use super::{ConfigFiles, Error, section};
+use super::config_files::GENERATION_CONFIG;
+use super::{ConfigFiles, Error, section, sentence_transformers};
 use crate::gguf::{Metadata, Value};
 use crate::task::pooling;
 
@@ -43,20 +43,8 @@ impl TaskConfig {
                 _ => Err(Error::Unsupported("a reranker without yes and no".into())),
             };
         }
-        let Some(settings) = configs.optional::<Json>(POOLING)? else {
-            return Ok(Self::Generation);
-        };
-        // The sentence-transformers library has had two formats for the pooling mode.
-        let modes = [
-            ("pooling_mode_mean_tokens", "mean", pooling::MEAN),
-            ("pooling_mode_cls_token", "cls", pooling::FIRST),
-            ("pooling_mode_lasttoken", "lasttoken", pooling::LAST),
-        ];
-        modes
-            .into_iter()
-            .find(|&(switch, name, _)| settings[switch] == true || settings["pooling_mode"] == name)
-            .map(|(.., pooling)| Self::Embedding { pooling })
-            .ok_or_else(|| Error::Unsupported("an unknown way of pooling".into()))
+        let pooling = sentence_transformers::pooling(configs)?;
+        Ok(pooling.map_or(Self::Generation, |pooling| Self::Embedding { pooling }))
     }
 
     pub(super) fn metadata(

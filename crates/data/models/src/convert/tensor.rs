@@ -1,5 +1,7 @@
 //! One tensor of the GGUF, and how its data is rewritten.
 
+use std::iter::zip;
+
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -25,6 +27,8 @@ pub(super) struct Tensor<'a> {
 pub(super) enum Data<'a> {
     /// The same rows of each source in turn. A stack of experts has a source for each.
     Stored(Vec<&'a safetensors::Tensor>, Rows),
+    /// A table, and then the table again with a vector added to each row.
+    Doubled(&'a safetensors::Tensor, Vec<f32>),
     Computed(Vec<f32>),
 }
 
@@ -33,6 +37,7 @@ pub(super) enum Rows {
     InOrder,
     Rotary { head_size: u64 },
     Only([u64; 2]),
+    Range { start: u64, count: u64 },
 }
 
 impl Precision {
@@ -85,6 +90,7 @@ impl Rows {
                 .map(|row| rope::source_row(row, head_size))
                 .collect(),
             Self::Only(rows) => rows.to_vec(),
+            Self::Range { start, count } => (start..start + count).collect(),
         }
     }
 }
@@ -107,19 +113,33 @@ impl Tensor<'_> {
             let too_large = || Error::Range(self.name.clone());
             sink(&self.precision.encode(values).ok_or_else(too_large)?)
         };
-        let (sources, rows) = match &self.data {
-            Data::Computed(values) => return write(values),
-            Data::Stored(sources, rows) => (sources, rows),
-        };
-        for source in sources {
-            // A vector counts as rows of one element, so that a bias is reordered with its matrix.
-            let width = source.shape.get(1).copied().unwrap_or(1);
-            let mut values = vec![0.0; usize::try_from(width).expect("it is a row of a real file")];
-            for index in rows.indices(source.shape[0]) {
-                source.read_row(index, &mut values)?;
-                write(&values)?;
+        match &self.data {
+            Data::Computed(values) => write(values),
+            Data::Stored(sources, rows) => sources
+                .iter()
+                .try_for_each(|source| each_row(source, *rows, |row| write(row))),
+            Data::Doubled(source, shift) => {
+                each_row(source, Rows::InOrder, |row| write(row))?;
+                each_row(source, Rows::InOrder, |row| {
+                    zip(&mut *row, shift).for_each(|(value, shift)| *value += shift);
+                    write(row)
+                })
             }
         }
-        Ok(())
     }
+}
+
+fn each_row(
+    source: &safetensors::Tensor,
+    rows: Rows,
+    mut take: impl FnMut(&mut [f32]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    // A vector counts as rows of one element, so that a bias is reordered with its matrix.
+    let width = source.shape.get(1).copied().unwrap_or(1);
+    let mut values = vec![0.0; usize::try_from(width).expect("it is a row of a real file")];
+    for index in rows.indices(source.shape[0]) {
+        source.read_row(index, &mut values)?;
+        take(&mut values)?;
+    }
+    Ok(())
 }

@@ -13,7 +13,7 @@ use net::Download;
 pub(crate) use choose::{Choice, choose};
 pub use error::Error;
 pub(crate) use file::{FileInfo, RemoteFile};
-pub(crate) use reference::Reference;
+pub(crate) use reference::{DEFAULT_TAG, Reference};
 pub(crate) use repository::Repository;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";

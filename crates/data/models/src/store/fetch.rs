@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use files::{At, Lock};
 use tempfile::TempDir;
 
-use super::Quantize;
 use super::layout::Layout;
 use super::record::{Location, Record};
+use super::{Quantize, converted};
 use crate::convert::{self, ConfigFiles, Conversion};
 use crate::gguf::{self, Header};
 use crate::hub::{self, Choice, FileInfo, Hub, Reference, RemoteFile, Repository};
@@ -44,18 +44,17 @@ pub(super) fn model(
     };
     let Repository { name, files, .. } = &fetch.repository;
     let convertible = files.iter().any(|file| file.path.ends_with(".safetensors"));
-    let (model, blobs, work_dir) = match hub::choose(name, files, reference.tag.as_deref()) {
+    let tag = reference.tag.as_deref();
+    let (model, blobs, work_dir) = match hub::choose(name, files, tag) {
         Ok(choice) => fetch.download(&choice)?,
-        Err(hub::Error::NoWeights(_)) if convertible => fetch.convert(reference.tag(), quantize)?,
+        Err(hub::Error::NoWeights(_)) if convertible => fetch.convert(tag, quantize)?,
         Err(no_tag @ hub::Error::NoSuchTag { .. }) if convertible => {
             // If conversion fails, the list of the repository's GGUF files is the better advice.
             let to_no_tag = |error| match error {
                 Error::Convert { .. } => no_tag.into(),
                 error => error,
             };
-            fetch
-                .convert(reference.tag(), quantize)
-                .map_err(to_no_tag)?
+            fetch.convert(tag, quantize).map_err(to_no_tag)?
         }
         Err(error) => return Err(error.into()),
     };
@@ -71,6 +70,21 @@ pub(super) fn model(
 }
 
 impl Fetched {
+    /// The model in a file that has been made from a local folder.
+    pub(super) fn of_converted(
+        name: &str,
+        path: PathBuf,
+        work_dir: TempDir,
+    ) -> Result<Self, Error> {
+        let model = Model::inspect(name, std::slice::from_ref(&path))?;
+        let blob = Blob::new(path, None)?;
+        Ok(Self {
+            record: Record::new(&model, [Location::Sha256(blob.sha256.clone())])?,
+            blobs: vec![blob],
+            _work_dir: Some(work_dir),
+        })
+    }
+
     /// Moves the new files into `blobs`. The caller holds the store's lock, and saves the record.
     pub(super) fn move_to_blobs(self, layout: &Layout) -> Result<Record, Error> {
         for Blob { path, sha256, .. } in self.blobs.iter().filter(|blob| blob.lock.is_none()) {
@@ -152,34 +166,18 @@ impl Fetch<'_> {
         whole.then_some(Blob { path, sha256, lock })
     }
 
-    fn convert(&self, tag: &str, quantize: &Quantize<'_>) -> FetchResult {
-        let convert_error = |cause| self.convert_error(cause);
+    fn convert(&self, tag: Option<&str>, quantize: &Quantize<'_>) -> FetchResult {
+        let name = &self.repository.name;
         let configs = ConfigFiles::gather(|name| {
             let file = self.repository.file(name);
             file.map(|file| self.repository.read(file)).transpose()
         })?;
-        let conversion =
-            Conversion::new(&self.repository.name, tag, configs).map_err(convert_error)?;
+        let conversion = Conversion::new(name, tag, configs);
+        let conversion = conversion.map_err(|cause| Error::convert(name, cause))?;
         let shards = self.shards(&conversion)?;
-
-        let work_dir = self.work_dir()?;
-        let mut path = work_dir.path().join("converted.gguf");
-        conversion.run(&shards, &path).map_err(convert_error)?;
-        if let Some(kind) = conversion.quantization {
-            let quantized = work_dir.path().join("quantized.gguf");
-            let failure = |cause| Error::Quantize {
-                name: self.name(tag),
-                cause,
-            };
-            quantize(&path, &quantized, kind).map_err(failure)?;
-            // The quantiser parsed untrusted input, so a link from it must not lead out of its
-            // jail.
-            if !fs::symlink_metadata(&quantized).is_ok_and(|status| status.is_file()) {
-                return Err(failure("the quantiser wrote no file".into()));
-            }
-            path = quantized;
-        }
-        let model = self.inspect(tag, std::slice::from_ref(&path))?;
+        let (path, work_dir) =
+            converted::make(name, &conversion, &shards, &self.staging, quantize)?;
+        let model = self.inspect(&conversion.tag, std::slice::from_ref(&path))?;
         for (_, shard) in shards {
             files::remove(&shard)?;
         }
@@ -189,7 +187,12 @@ impl Fetch<'_> {
     /// Downloads the weights, once it is clear that none is missing and that they fit.
     fn shards(&self, conversion: &Conversion) -> Result<Vec<(String, PathBuf)>, Error> {
         let listed = |name: &String| {
-            let missing = || self.convert_error(convert::Error::MissingFile(name.clone()));
+            let missing = || {
+                Error::convert(
+                    &self.repository.name,
+                    convert::Error::MissingFile(name.clone()),
+                )
+            };
             self.repository.file(name).ok_or_else(missing)
         };
         let files = conversion.shards.iter().map(listed);
@@ -211,17 +214,6 @@ impl Fetch<'_> {
             .save(file, &self.staging.join("downloads"))?)
     }
 
-    /// An empty private folder. Its name is new, as a killed pull's quantiser may still be writing.
-    fn work_dir(&self) -> Result<TempDir, Error> {
-        let parent = self.staging.join("work");
-        files::remove(&parent)?;
-        fs::create_dir_all(&parent).at("create", &parent)?;
-        let folder = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(&parent);
-        Ok(folder.at("create a folder in", &parent)?)
-    }
-
     fn inspect(&self, tag: &str, shards: &[PathBuf]) -> Result<Model, Error> {
         let origin = Origin {
             repository: self.repository.name.clone(),
@@ -236,11 +228,6 @@ impl Fetch<'_> {
 
     fn name(&self, tag: &str) -> String {
         format!("{}:{tag}", self.repository.name)
-    }
-
-    fn convert_error(&self, cause: convert::Error) -> Error {
-        let repository = self.repository.name.clone();
-        Error::Convert { repository, cause }
     }
 }
 

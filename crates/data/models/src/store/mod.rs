@@ -3,7 +3,9 @@
 //! Readers take no lock. Blobs and records appear by renaming, a blob before its record, and a
 //! record goes before its blobs. So a crash at any moment leaves a model whole or unlisted.
 
+mod converted;
 mod fetch;
+mod folder;
 mod import;
 mod layout;
 mod record;
@@ -15,7 +17,8 @@ use files::Lock;
 
 use crate::gguf::ShardName;
 use crate::hub::{Hub, Reference};
-use crate::{Error, Model};
+use crate::{Error, Model, Task};
+use folder::Folder;
 pub use import::Imported;
 pub use layout::BlobKind;
 use layout::Layout;
@@ -40,6 +43,7 @@ pub struct Store {
 enum Resolved {
     Stored(Record),
     Local(Model),
+    Folder(Folder),
     Hub(Reference),
 }
 
@@ -88,6 +92,7 @@ impl Store {
         match self.resolve(model)? {
             Resolved::Stored(record) => record.model(&self.layout).map(Some),
             Resolved::Local(model) => Ok(Some(model)),
+            Resolved::Folder(_) => Err(Error::NotConverted(model.to_owned())),
             Resolved::Hub(_) => self.get(model),
         }
     }
@@ -108,6 +113,7 @@ impl Store {
         match self.resolve(model)? {
             Resolved::Stored(record) => self.publish(|| Ok(record), as_name),
             Resolved::Local(model) => self.register(&model, as_name),
+            Resolved::Folder(folder) => self.pull_folder(&folder, as_name, quantize),
             Resolved::Hub(reference) => self.pull_reference(&reference, as_name, quantize),
         }
     }
@@ -129,6 +135,11 @@ impl Store {
             && let Some(record) = self.named(text)?
         {
             return Ok(Resolved::Stored(record));
+        }
+        if reference.is_none()
+            && let Some(folder) = Folder::parse(text)
+        {
+            return Ok(Resolved::Folder(folder));
         }
         let path = Path::new(text);
         let like_gguf = text.to_ascii_lowercase().ends_with(".gguf");
@@ -246,21 +257,32 @@ impl Store {
     /// The record of `reference`, under its own name or a name that the user chose.
     fn pulled(&self, reference: &Reference) -> Result<Option<Record>, Error> {
         let own = self.named(&reference.to_string())?;
-        Ok(own.or_else(|| self.renamed(reference)))
+        Ok(self.chosen(reference, own))
+    }
+
+    /// The record for `reference`, given the one under its `own` name.
+    fn chosen(&self, reference: &Reference, own: Option<Record>) -> Option<Record> {
+        match own {
+            // An embedder's default is not Q4_K_M, and a later pull of that must not change its vectors.
+            Some(own) if reference.tag.is_none() && own.task != Task::Generation => {
+                self.renamed(reference).or(Some(own))
+            }
+            own => own.or_else(|| self.renamed(reference)),
+        }
     }
 
     fn renamed(&self, reference: &Reference) -> Option<Record> {
         let records = self.records().into_iter().flatten();
         let candidates = records.filter_map(|record| Some((record.pulled_as(reference)?, record)));
         // The model that an untagged pull chose is stored under its real tag.
-        let best = candidates.min_by_key(|(name, record)| *name != record.name);
+        let best = candidates.min_by_key(|(name, record)| (!record.untagged, *name != record.name));
         best.map(|(_, record)| record)
     }
 
     /// A record for `reference`, under its own name, if its file is here already.
     fn reusable(&self, reference: &Reference) -> Result<Option<Record>, Error> {
         let own = self.replaceable(&reference.to_string())?;
-        let Some(mut record) = own.or_else(|| self.renamed(reference)) else {
+        let Some(mut record) = self.chosen(reference, own) else {
             return Ok(None);
         };
         if let Some(name) = record.pulled_as(reference) {

@@ -29,7 +29,7 @@ pub(super) struct Record {
     architecture: String,
     quantization: String,
     #[serde(default)]
-    task: Task,
+    pub(super) task: Task,
     origin: Option<Origin>,
     /// Whether a pull of the repository without a tag chose this model.
     #[serde(default, skip_serializing_if = "Not::not")]

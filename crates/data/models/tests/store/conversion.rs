@@ -21,7 +21,7 @@ fn env(change: impl Fn(&mut Llama)) -> TestEnv {
 }
 
 /// The dimensions and the values of a tensor.
-fn tensor(path: &Path, name: &str) -> (Vec<u64>, Vec<f32>) {
+pub fn tensor(path: &Path, name: &str) -> (Vec<u64>, Vec<f32>) {
     let mut tensors = Header::read(path).unwrap().tensors.into_iter();
     let info = tensors.find(|info| info.name == name).unwrap();
     let file = fs::read(path).unwrap();
@@ -42,13 +42,13 @@ fn tensor(path: &Path, name: &str) -> (Vec<u64>, Vec<f32>) {
     (info.dims, values)
 }
 
-fn rows(order: &[u8], width: u8) -> Vec<f32> {
+pub fn rows(order: &[u8], width: u8) -> Vec<f32> {
     let row = |index: &u8| (index * width..(index + 1) * width).map(f32::from);
     order.iter().flat_map(row).collect()
 }
 
 #[track_caller]
-fn assert_metadata(path: &Path, expected: &[(&str, Value)]) {
+pub fn assert_metadata(path: &Path, expected: &[(&str, Value)]) {
     let header = Header::read(path).unwrap();
     for (key, value) in expected {
         assert_eq!(header.metadata.get(*key), Some(value), "{key}");

@@ -9,7 +9,6 @@ pub struct Llama {
     pub config: Json,
     pub tokenizer: Json,
     pub tokenizer_config: Json,
-    /// Each tensor holds 0, 1, 2 and so on, times `scale`.
     pub tensors: Vec<(String, Vec<u16>)>,
     pub scale: f32,
     pub dtype: &'static str,
@@ -67,42 +66,45 @@ impl Llama {
         hub.put("tokenizer.json", self.tokenizer.to_string());
         hub.put("tokenizer_config.json", self.tokenizer_config.to_string());
         if self.shards == 1 {
-            return hub.put("model.safetensors", self.safetensors(&self.tensors));
+            return hub.put(
+                "model.safetensors",
+                safetensors(&self.tensors, self.dtype, self.scale),
+            );
         }
         let mut index = json!({});
         let per_shard = self.tensors.len().div_ceil(self.shards);
         for (number, tensors) in self.tensors.chunks(per_shard).enumerate() {
             let file = format!("model-{number}.safetensors");
-            hub.put(&file, self.safetensors(tensors));
+            hub.put(&file, safetensors(tensors, self.dtype, self.scale));
             for (name, _) in tensors {
                 index["weight_map"][name] = json!(file);
             }
         }
         hub.put("model.safetensors.index.json", index.to_string());
     }
+}
 
-    fn safetensors(&self, tensors: &[(String, Vec<u16>)]) -> Vec<u8> {
-        let mut header = json!({"__metadata__": {"format": "pt"}});
-        let mut data = Vec::new();
-        for (name, shape) in tensors {
-            let start = data.len();
-            for index in 0..shape.iter().product::<u16>() {
-                let value = f32::from(index) * self.scale;
-                match self.dtype {
-                    "F32" => data.extend(value.to_le_bytes()),
-                    "F16" => data.extend(f16::from_f32(value).to_le_bytes()),
-                    _ => data.extend(bf16::from_f32(value).to_le_bytes()),
-                }
+/// A file in which each tensor holds 0, 1, 2 and so on, times `scale`.
+pub fn safetensors(tensors: &[(String, Vec<u16>)], dtype: &str, scale: f32) -> Vec<u8> {
+    let mut header = json!({"__metadata__": {"format": "pt"}});
+    let mut data = Vec::new();
+    for (name, shape) in tensors {
+        let start = data.len();
+        for index in 0..shape.iter().product::<u16>() {
+            let value = f32::from(index) * scale;
+            match dtype {
+                "F32" => data.extend(value.to_le_bytes()),
+                "F16" => data.extend(f16::from_f32(value).to_le_bytes()),
+                _ => data.extend(bf16::from_f32(value).to_le_bytes()),
             }
-            header[name] =
-                json!({"dtype": self.dtype, "shape": shape, "data_offsets": [start, data.len()]});
         }
-        let header = header.to_string();
-        [
-            &(header.len() as u64).to_le_bytes(),
-            header.as_bytes(),
-            &data,
-        ]
-        .concat()
+        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]});
     }
+    let header = header.to_string();
+    [
+        &(header.len() as u64).to_le_bytes(),
+        header.as_bytes(),
+        &data,
+    ]
+    .concat()
 }

@@ -1,8 +1,11 @@
 //! The store as its callers use it, against a hub on loopback.
 
+mod bert;
 mod checksums;
 mod conversion;
+mod encoders;
 mod faults;
+mod folders;
 mod hub;
 mod llama;
 mod local;

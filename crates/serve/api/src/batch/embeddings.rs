@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Map, Value, json};
 
-use super::{Batch, cut, may_truncate, size};
+use super::{Batch, cut, may_truncate, numbers, size};
 use crate::answer::write_json;
 use crate::fields::MAX_INPUTS;
 use crate::{Invalid, Vocabulary, vocabulary};
@@ -56,11 +56,12 @@ impl Embeddings {
     }
 
     fn vector(&self, item: &Value) -> Option<Vec<f32>> {
-        let bytes = BASE64_STANDARD.decode(item["embedding"].as_str()?).ok()?;
-        let numbers = bytes.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it));
-        let mut vector = Vec::from_iter(numbers.take(self.dimensions.unwrap_or(usize::MAX)));
+        let mut vector = numbers(item)?;
+        let width = vector.len();
+        vector.truncate(self.dimensions.unwrap_or(width));
+        vector.shrink_to_fit();
         let length = vector.iter().map(|it| it * it).sum::<f32>().sqrt();
-        if vector.len() * 4 < bytes.len() && self.norm != Some(-1) && length > 0.0 {
+        if vector.len() < width && self.norm != Some(-1) && length > 0.0 {
             vector.iter_mut().for_each(|it| *it /= length);
         }
         self.vectors
@@ -94,6 +95,10 @@ impl Batch for Embeddings {
         are_own
             .then_some(())
             .ok_or_else(|| Invalid::new("input", reason))
+    }
+
+    fn may_truncate(&self) -> bool {
+        self.may_truncate
     }
 
     fn body(&self, inputs: Range<usize>) -> Value {

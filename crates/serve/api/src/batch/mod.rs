@@ -2,14 +2,19 @@
 
 mod embeddings;
 mod rerank;
+mod tokenizing;
 
 use std::fmt::Debug;
 use std::ops::Range;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde_json::{Map, Value};
 
 pub(crate) use embeddings::Embeddings;
 pub(crate) use rerank::Rerank;
+
+pub use tokenizing::{Tokenizing, tokenize};
 
 use crate::{Invalid, Vocabulary};
 
@@ -27,6 +32,14 @@ pub trait Batch: Debug + Send + Sync {
 
     fn check_tokens(&self, _: &Vocabulary) -> Result<(), Invalid> {
         Ok(())
+    }
+
+    /// Whether the request lets a long input be cut.
+    fn may_truncate(&self) -> bool;
+
+    /// Agrees, if it can, to have its bodies go through [`Tokenizing`], and to take embeddings as the answers.
+    fn use_token_ids(&mut self) -> bool {
+        true
     }
 
     /// The body for llama-server that has these inputs.
@@ -49,6 +62,13 @@ pub trait Batch: Debug + Send + Sync {
 fn may_truncate(body: &Map<String, Value>) -> bool {
     let given = body.get("truncate").or(body.get("truncation"));
     given.is_some_and(|it| it == true || it == "END")
+}
+
+/// An item of llama-server's embeddings, which was asked for in base64.
+fn numbers(item: &Value) -> Option<Vec<f32>> {
+    let bytes = BASE64_STANDARD.decode(item["embedding"].as_str()?).ok()?;
+    let numbers = bytes.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it));
+    Some(numbers.collect())
 }
 
 /// The bytes of the strings in `input`, and one for each number.

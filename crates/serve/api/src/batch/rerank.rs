@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use serde_json::{Map, Value, json};
 
-use super::{Batch, cut, may_truncate, size};
+use super::tokenizing::text;
+use super::{Batch, cut, may_truncate, numbers, size};
 use crate::Invalid;
 use crate::answer::write_json;
 
@@ -20,6 +21,8 @@ pub struct Rerank {
     may_truncate: bool,
     /// The query and the document as they have been cut, by the document's index.
     truncated: HashMap<usize, [Value; 2]>,
+    /// Whether the pairs go to llama-server as token ids, and each score comes back as an embedding.
+    uses_token_ids: bool,
     scores: Vec<f64>,
 }
 
@@ -48,6 +51,7 @@ impl Rerank {
                 == Some(&true.into()),
             may_truncate: may_truncate(&body),
             truncated: HashMap::new(),
+            uses_token_ids: false,
             scores: Vec::new(),
         })
     }
@@ -79,6 +83,16 @@ impl Batch for Rerank {
             .collect()
     }
 
+    fn may_truncate(&self) -> bool {
+        self.may_truncate
+    }
+
+    fn use_token_ids(&mut self) -> bool {
+        let mut all = self.documents.iter().chain([&self.query]);
+        self.uses_token_ids = all.all(|it| text(it).is_some());
+        self.uses_token_ids
+    }
+
     fn body(&self, inputs: Range<usize>) -> Value {
         match self
             .truncated
@@ -91,10 +105,20 @@ impl Batch for Rerank {
     }
 
     fn accept(&mut self, answer: Value, count: usize) -> Option<()> {
-        let results = answer["results"].as_array()?;
         for index in 0..count {
-            let result = results.iter().find(|result| result["index"] == index)?;
-            self.scores.push(result["relevance_score"].as_f64()?);
+            let item = |list: &str| {
+                answer[list]
+                    .as_array()?
+                    .iter()
+                    .find(|it| it["index"] == index)
+            };
+            self.scores.push(match self.uses_token_ids {
+                true => (*numbers(item("data")?)?
+                    .first()
+                    .filter(|it| it.is_finite())?)
+                .into(),
+                false => item("results")?["relevance_score"].as_f64()?,
+            });
         }
         self.truncated.clear();
         Some(())

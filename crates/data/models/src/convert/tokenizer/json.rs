@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 use super::{ConfigFiles, Error, TOKENIZER};
@@ -36,8 +37,11 @@ pub(super) struct Options {
     byte_fallback: bool,
     #[serde(default)]
     pub(super) ignore_merges: bool,
-    continuing_subword_prefix: Option<String>,
+    pub(super) continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
+    pub(super) max_input_chars_per_word: Option<usize>,
+    pub(super) unk_token: Option<String>,
+    pub(super) unk_id: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -54,14 +58,21 @@ pub(super) enum Merge {
 }
 
 impl Pipeline {
-    pub(super) fn read(configs: &ConfigFiles) -> Result<Option<Self>, Error> {
-        let pipeline: Option<Self> = configs.optional(TOKENIZER)?;
-        let Some(Self { model, .. }) = &pipeline else {
-            return Ok(None);
-        };
+    /// The model's type. Old files name none, and are told by their other fields.
+    pub(super) fn kind(&self) -> &str {
+        match &self.model.r#type {
+            Some(kind) => kind,
+            None if self.model.unk_id.is_some() => "Unigram",
+            None if self.model.max_input_chars_per_word.is_some() => "WordPiece",
+            None => "BPE",
+        }
+    }
+
+    pub(super) fn check_bpe(&self) -> Result<(), Error> {
+        let model = &self.model;
         let affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix];
-        let what = match model.r#type.as_deref().unwrap_or("BPE") {
-            "BPE" if affixes.into_iter().flatten().all(String::is_empty) => return Ok(pipeline),
+        let what = match self.kind() {
+            "BPE" if affixes.into_iter().flatten().all(String::is_empty) => return Ok(()),
             "BPE" => "a tokenizer that marks the ends of words".to_owned(),
             other => format!("a tokenizer of the type {other:?}"),
         };
@@ -85,14 +96,13 @@ impl Pipeline {
     }
 }
 
-impl Bpe {
-    pub(super) fn read(configs: &ConfigFiles) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct File {
-            model: Bpe,
-        }
-        configs.required(TOKENIZER).map(|File { model }| model)
+/// The `model` of `tokenizer.json`, as a type that has its vocabulary.
+pub(super) fn model<T: DeserializeOwned>(configs: &ConfigFiles) -> Result<T, Error> {
+    #[derive(Deserialize)]
+    struct File<T> {
+        model: T,
     }
+    configs.required(TOKENIZER).map(|File { model }| model)
 }
 
 impl Merge {

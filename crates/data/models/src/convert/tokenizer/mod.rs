@@ -1,11 +1,15 @@
 //! A model's tokenizer, as the `tokenizer.*` keys of a GGUF.
 
+mod encoder;
 mod json;
 mod pre_tokenizer;
 mod protobuf;
 mod sentencepiece;
 mod special_tokens;
+mod template;
+mod unigram;
 mod vocabulary;
+mod word_piece;
 
 use serde_json::Value as Json;
 
@@ -13,6 +17,7 @@ use super::config::Config;
 use super::config_files::{SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG};
 use super::{ConfigFiles, Error, section};
 use crate::gguf::Metadata;
+pub(super) use encoder::EncoderTokenizer;
 use json::{Bpe, Pipeline};
 use vocabulary::{TokenType, Vocabulary};
 
@@ -22,9 +27,11 @@ pub(super) struct Tokenizer {
 }
 
 impl Tokenizer {
+    /// Reads a decoder's tokenizer.
     pub(super) fn read(configs: &ConfigFiles, config: &Config) -> Result<Self, Error> {
         let settings: Json = configs.optional(TOKENIZER_CONFIG)?.unwrap_or_default();
-        let pipeline = Pipeline::read(configs)?;
+        let pipeline: Option<Pipeline> = configs.optional(TOKENIZER)?;
+        pipeline.iter().try_for_each(Pipeline::check_bpe)?;
         let mut vocabulary = Vocabulary::new(config.vocab_size);
         // Where there are both files, `tokenizer.model` may be a leftover or another format.
         let byte_level = pipeline.as_ref().filter(|it| !it.is_sentencepiece());
@@ -78,7 +85,7 @@ fn byte_level_bpe(
 ) -> Result<Metadata, Error> {
     let pre = pre_tokenizer::name(&pipeline.pre_tokenizer, pipeline.model.ignore_merges)?;
     let nfc = pipeline.normalizes_to_nfc()?;
-    let Bpe { vocab, merges } = Bpe::read(configs)?;
+    let Bpe { vocab, merges } = json::model(configs)?;
     for (text, id) in vocab {
         vocabulary.set(id, text, TokenType::Normal, 0.0)?;
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::json::{Bpe, Pipeline, flatten};
+use super::json::{self, Bpe, Pipeline, flatten};
 use super::protobuf::{Field, fields};
 use super::vocabulary::TokenType::{self, Byte, Control, Normal, Unknown, Unused};
 use super::vocabulary::Vocabulary;
@@ -81,7 +81,7 @@ pub(super) fn from_json(
     configs: &ConfigFiles,
     vocabulary: &mut Vocabulary,
 ) -> Result<Metadata, Error> {
-    let Bpe { vocab, merges } = Bpe::read(configs)?;
+    let Bpe { vocab, merges } = json::model(configs)?;
     let mut scores = HashMap::new();
     for (rank, merge) in merges.into_iter().enumerate() {
         let text = merge.into_text().replacen(' ', "", 1);

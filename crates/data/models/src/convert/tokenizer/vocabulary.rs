@@ -19,6 +19,7 @@ pub(super) enum TokenType {
     Byte = 6,
 }
 
+#[derive(Default)]
 pub(super) struct Vocabulary {
     pub(super) texts: Vec<String>,
     pub(super) kinds: Vec<TokenType>,
@@ -27,13 +28,23 @@ pub(super) struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// Distinct placeholder tokens, as the engine requires: embeddings often have padding rows.
     pub(super) fn new(rows: u32) -> Self {
-        Self {
-            texts: (0..rows).map(|id| format!("[PAD{id}]")).collect(),
-            kinds: vec![TokenType::Unused; rows as usize],
-            scores: vec![PADDING_SCORE; rows as usize],
-        }
+        let mut vocabulary = Self::default();
+        vocabulary.grow(rows);
+        vocabulary
+    }
+
+    /// Adds distinct placeholder tokens, as the engine requires: embeddings often have padding rows.
+    pub(super) fn grow(&mut self, rows: u32) {
+        let new = self.texts.len()..rows as usize;
+        self.texts.extend(new.map(|id| format!("[PAD{id}]")));
+        self.kinds.resize(rows as usize, TokenType::Unused);
+        self.scores.resize(rows as usize, PADDING_SCORE);
+    }
+
+    pub(super) fn id(&self, text: &str) -> Option<u32> {
+        let mut tokens = (0..).zip(&self.texts);
+        tokens.find_map(|(id, token)| (token == text).then_some(id))
     }
 
     pub(super) fn check(&self, id: u32) -> Result<(), Error> {

@@ -2,14 +2,18 @@
 
 use std::ops::Range;
 
-use api::Batch;
+use api::{Batch, Endpoint, Tokenizing};
+use models::TooLong;
 
 use super::{AnswerEnd, Interrupt, Session};
+use crate::failure::Failure;
 use crate::text::escape_controls;
 
-/// The most inputs in a piece, and their most bytes, for each of the VM's slots. A longer input is alone.
+/// The most inputs in a piece, and their most bytes, for each group of slots. A longer input is alone.
 const PIECE_INPUTS: usize = 16;
 const PIECE_BYTES: usize = 4 << 10;
+/// The slots in a group. They share their batches, so a larger piece would only keep other clients waiting.
+const GROUP_SLOTS: usize = 4;
 
 impl Session<'_> {
     pub(super) async fn batch(
@@ -19,6 +23,12 @@ impl Session<'_> {
         if batch.has_tokens() {
             batch.check_tokens(&self.vocabulary().await?)?;
         }
+        let tokenizer = self.tokenizer().await?.filter(|_| batch.use_token_ids());
+        self.tokenizing = tokenizer.map(|tokenizer| Tokenizing {
+            tokenizer,
+            ctx: self.limits.ctx,
+            may_cut: batch.may_truncate(),
+        });
         let (sizes, mut start) = (batch.sizes(), 0);
         while start < sizes.len() {
             let inputs = start..start + piece_length(&sizes[start..], self.slots);
@@ -78,11 +88,16 @@ impl Session<'_> {
         batch: &mut dyn Batch,
         inputs: Range<usize>,
     ) -> Result<(), Interrupt> {
-        let piece = self.limits.batch(
-            self.exchange.route.path(),
-            &batch.body(inputs.clone()),
-            inputs.len(),
-        )?;
+        let (mut route, mut body) = (self.exchange.route, batch.body(inputs.clone()));
+        if let Some(tokenizing) = self.tokenizing.clone() {
+            let ids = self
+                .exchange
+                .memory
+                .blocking(move || tokenizing.apply(body));
+            let too_long = |it: TooLong| Failure::too_long(it.tokens, it.is_exact, it.room);
+            (route, body) = (Endpoint::Embeddings, ids.await.map_err(too_long)?);
+        }
+        let piece = self.limits.batch(route.path(), &body, inputs.len())?;
         let answer = self.fetch(piece).await?;
         self.exchange.reply.name(self.name);
         batch
@@ -93,14 +108,14 @@ impl Session<'_> {
 
 /// How many of the inputs with these sizes go in the next piece.
 fn piece_length(sizes: &[usize], slots: usize) -> usize {
-    let mut bytes = 0;
+    let (groups, mut bytes) = (slots.div_ceil(GROUP_SLOTS), 0);
     let fits = |size: &&usize| {
         bytes += **size;
-        bytes <= PIECE_BYTES * slots
+        bytes <= PIECE_BYTES * groups
     };
     sizes
         .iter()
-        .take(PIECE_INPUTS * slots)
+        .take(PIECE_INPUTS * groups)
         .take_while(fits)
         .count()
         .max(1)
@@ -113,7 +128,7 @@ mod tests {
     #[test]
     fn a_piece_is_bounded_in_inputs_and_in_bytes_and_is_never_empty() {
         assert_eq!(piece_length(&[3; 100], 1), PIECE_INPUTS);
-        assert_eq!(piece_length(&[1500; 100], 2), 5);
+        assert_eq!(piece_length(&[1500; 100], 8), 5);
         assert_eq!(piece_length(&[1 << 20, 3], 1), 1);
     }
 }

@@ -12,7 +12,7 @@ mod slot;
 
 use std::sync::Arc;
 
-use api::{Endpoint, Request as Parsed, Tokens};
+use api::{Endpoint, Request as Parsed, Tokenizing, Tokens};
 use axum::http::{Method, StatusCode};
 use fleet::{ActiveRequest, Cause, RequestSize};
 use futures_util::FutureExt;
@@ -38,6 +38,8 @@ struct Session<'a> {
     limits: Limits,
     slots: usize,
     streams: bool,
+    /// Set for a batch whose texts the gateway tokenises.
+    tokenizing: Option<Tokenizing>,
 }
 
 pub(super) async fn answer(
@@ -79,6 +81,7 @@ pub(super) async fn answer(
         limits,
         slots: capacity.parallel.into(),
         streams: request.streams,
+        tokenizing: None,
     };
     let json = match parsed {
         Parsed::Chat(chat, writer) => return session.chat(chat, writer).await,
@@ -94,7 +97,7 @@ pub(super) async fn answer(
                 .await?;
             json!({"input_tokens": counted["input_tokens"]})
         }
-        Parsed::Tokenize(body) => session.query(Endpoint::Tokenize.path(), || body).await?,
+        Parsed::Tokenize(body) => session.tokenize(body).await?,
     };
     session.exchange.reply.name(name);
     let write = move || escape_controls(json.to_string().into());
@@ -181,6 +184,15 @@ impl Session<'_> {
             .memory
             .grow(if computes { 0 } else { bytes })?;
         Ok(json)
+    }
+
+    async fn tokenize(&mut self, body: Value) -> Result<Value, Interrupt> {
+        let Some(tokenizer) = self.tokenizer().await? else {
+            return self.query(Endpoint::Tokenize.path(), || body).await;
+        };
+        self.limits.check_query(&body)?;
+        let work = move || api::tokenize(&tokenizer, &body);
+        Ok(self.exchange.memory.blocking(work).await)
     }
 
     /// Asks something that needs no slot.

@@ -77,16 +77,19 @@ impl Limits {
 
     /// A piece that does not run the model. With a null `body`, it is a GET.
     pub fn query(&self, path: &'static str, body: &Value) -> Result<Piece, Failure> {
-        let (prompt, most) = (
-            Prompt::of(body),
-            LEAST_QUERY_BYTES.max(MAX_BYTES_PER_TOKEN * self.ctx),
-        );
-        if prompt.texts().map(str::len).sum::<usize>() > most {
+        self.check_query(body)?;
+        self.piece(path, body, &Prompt::of(body), false)
+    }
+
+    /// Refuses more text than may be counted or tokenised.
+    pub fn check_query(&self, body: &Value) -> Result<(), Failure> {
+        let most = LEAST_QUERY_BYTES.max(MAX_BYTES_PER_TOKEN * self.ctx);
+        if Prompt::of(body).texts().map(str::len).sum::<usize>() > most {
             return Err(Failure::too_large(format!(
                 "the text is over this VM's limit of {most} bytes to tokenise"
             )));
         }
-        self.piece(path, body, &prompt, false)
+        Ok(())
     }
 
     /// Refuses one prompt of a list of completions, if it cannot fit.
