@@ -157,8 +157,10 @@ def test_a_batch_lets_others_in_and_stops_when_its_sender_leaves(agents, route, 
         assert agents.http.post(route, json=one, headers=tagged(f"beside {route}")).is_success
     row, ran = record(agents.home, route), graphs() - before - 1
     assert (row["outcome"], ran < 1000) == ("cancelled", True)
-    # A graph is one prompt or one input here. The last prompt may have been cancelled as it began.
-    assert (ran - 1) * each <= row["input_tokens"] <= ran * each
+    # A graph has one prompt, or an input in each of up to eight slots. The last prompt may have
+    # been cancelled as it began.
+    most = 8 * (ran + 1) if route == EMBEDDINGS else ran
+    assert (ran - 1) * each <= row["input_tokens"] <= most * each
     assert record(agents.home, f"beside {route}")["input_tokens"] == each
     assert graphs() - before - 1 == ran
 

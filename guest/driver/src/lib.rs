@@ -19,6 +19,7 @@ mod host_device;
 mod http;
 mod link;
 mod mapping;
+mod mask;
 mod query;
 mod registry;
 mod sampler;

@@ -76,8 +76,13 @@ pub fn for_lume(launch: &Launch<'_>, device: &str) -> Vec<OsString> {
 /// The arguments for a server that computes on the device.
 pub fn for_device(launch: &Launch<'_>, placement: &Placement) -> Vec<OsString> {
     let draft = launch.target.environment.draft.as_ref();
+    // Above warnings there are two lines for each input, which double an emulated guest's time on short ones.
+    let verbosity = match launch.model.task {
+        Task::Generation => "",
+        Task::Embedding | Task::Reranking => "--log-verbosity 2",
+    };
     let placement = format!(
-        "--host {SERVER_SOCKET} {} {} --fit off --lazy-mode off --threads 1",
+        "--host {SERVER_SOCKET} {} {} --fit off --lazy-mode off --threads 1 {verbosity}",
         placement.arguments(),
         draft.map_or(String::new(), |_| placement.draft_arguments())
     );

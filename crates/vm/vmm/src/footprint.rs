@@ -11,6 +11,8 @@ use crate::drivers::qemu;
 use crate::snapshot::{Conditions, Snapshot};
 use crate::{Error, OnFailure, Source};
 
+const ENCODER_SLOTS: u16 = 8;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
     pub capacity: Capacity,
@@ -116,6 +118,11 @@ impl Footprints {
                 ..Capacity::default()
             },
             (false, true) => settings.most_capacity,
+            // An encoder's slots have no cache, and let short texts share a batch.
+            (false, false) if model.header.is_some_and(Header::is_encoder) => Capacity {
+                parallel: ENCODER_SLOTS,
+                ..Capacity::LEAST
+            },
             // An embedder has no conversation, and may need all of its input in one batch.
             (false, false) => Capacity::LEAST,
         };

@@ -2,8 +2,8 @@
 
 use engine::Arch;
 use home::host_memory;
-use models::Model;
 use models::gguf::Header;
+use models::{Model, Task};
 use plan::Setup;
 
 use crate::launch::Launch;
@@ -49,7 +49,9 @@ impl MemoryLayout {
         let by_default = || {
             let setup = launch.setup();
             // A slot keeps its last grammar. Real ones are small, so they do not decide `has_room`.
-            let grammars = u64::from(setup.parallel) * wire::boot::MAX_GRAMMAR_BYTES as u64;
+            let generates = launch.model.task == Task::Generation;
+            let grammars = u64::from(if generates { setup.parallel } else { 0 })
+                * wire::boot::MAX_GRAMMAR_BYTES as u64;
             let draft = draft.map_or(0, |header| plan::guest_model_bytes(&header, &setup));
             (needed(launch.header, &setup, has_media) + grammars + draft).min(most(host_memory()))
         };
