@@ -1,4 +1,5 @@
-MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# Empty stands for the default model, which depends on the host.
+MODEL ?=
 PORT ?= 8080
 MINUTES ?= 20
 SEED ?= 1
@@ -21,7 +22,8 @@ SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/data/engine/src/cr
 run:
 	@scripts/setup run '$(PORT)'
 	cargo build --release --locked
-	@exec $(NEARMETAL) serve '$(MODEL)' --listen '127.0.0.1:$(PORT)'
+	@model=$(if $(MODEL),'$(MODEL)',$$($(NEARMETAL) internal default-model)) && \
+	  exec $(NEARMETAL) serve "$$model" --listen '127.0.0.1:$(PORT)'
 
 build:
 	@scripts/setup build

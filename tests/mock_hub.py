@@ -43,7 +43,8 @@ class HubHandler(Handler):
         else:
             path = folder.joinpath(*rest[2:])
             self.begin(200, path.stat().st_size)
-            with path.open("rb") as file:
+            # It ignores `Range`, so a client that wants only a header hangs up.
+            with path.open("rb") as file, contextlib.suppress(ConnectionError):
                 shutil.copyfileobj(file, self.wfile)
 
 

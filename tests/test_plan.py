@@ -187,7 +187,7 @@ def test_each_of_four_slots_has_the_whole_context_in_the_memory_foretold(home):
         (["--efficiency", "0"], 2, "such as 0.7 or 70%"),
         (["--hardware", "m9"], 2, "m4-max"),
         (["--depth", "8k"], 2, "raise --ctx"),
-        (["org/model"], 1, "nearmetal pull org/model"),
+        (["model"], 1, "`nearmetal ls` lists"),
     ],
 )
 def test_wrong_calls_name_the_next_step(bare, call, status, words):

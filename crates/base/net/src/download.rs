@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -100,7 +101,7 @@ impl Download {
     /// Downloads at most `limit` bytes into memory.
     pub fn read(self, limit: u64) -> Result<Document, Error> {
         let attempt = || {
-            let mut response = self.request(Method::GET, 0, true)?;
+            let mut response = self.request(Method::GET, None, true)?;
             if response.status() != 200 {
                 return Err(Failure::of_status(&self.url, &response));
             }
@@ -119,6 +120,37 @@ impl Download {
         retry(attempt, || 0)
     }
 
+    /// Downloads a part of the file into memory, or less if the file ends first. No hash is checked.
+    ///
+    /// A server that ignores `Range` is read from the start, and hung up on where `range` ends.
+    pub fn read_range(&self, range: Range<u64>) -> Result<Vec<u8>, Error> {
+        let wanted = format!("bytes={}-{}", range.start, range.end.saturating_sub(1));
+        let attempt = || {
+            let mut response = self.request(Method::GET, Some(&wanted), true)?;
+            let mut position = match (response.status().as_u16(), range_start(&response)) {
+                (200, _) => 0,
+                (206, Some(start)) if start <= range.start => start,
+                _ => return Err(Failure::of_status(&self.url, &response)),
+            };
+            let mut bytes = Vec::new();
+            while position < range.end
+                && let Some(chunk) = self.next_chunk(&mut response)?
+            {
+                let index = |offset: u64| {
+                    let index = usize::try_from(offset.saturating_sub(position));
+                    index.map_or(chunk.len(), |index| index.min(chunk.len()))
+                };
+                bytes.extend_from_slice(&chunk[index(range.start)..index(range.end)]);
+                position += chunk.len() as u64;
+            }
+            Ok(bytes)
+        };
+        if range.is_empty() {
+            return Ok(Vec::new());
+        }
+        retry(attempt, || 0)
+    }
+
     /// Asks for the headers alone. A redirect is an answer, and is not followed.
     pub fn head(&self) -> Result<Head, Error> {
         self.ask_head(false)
@@ -131,7 +163,7 @@ impl Download {
 
     fn ask_head(&self, follows: bool) -> Result<Head, Error> {
         let attempt = || {
-            let response = self.request(Method::HEAD, 0, follows)?;
+            let response = self.request(Method::HEAD, None, follows)?;
             match response.status().as_u16() {
                 200 | 300..400 => Ok(Head(response)),
                 _ => Err(Failure::of_status(&self.url, &response)),
@@ -143,7 +175,8 @@ impl Download {
     /// Tries once to make `partial` the whole, verified file.
     fn attempt(&self, partial: &Path) -> Result<(), Failure> {
         let kept = self.checksum.as_ref().map_or(0, |_| length(partial));
-        let response = self.request(Method::GET, kept, true)?;
+        let rest = (kept > 0).then(|| format!("bytes={kept}-"));
+        let response = self.request(Method::GET, rest.as_deref(), true)?;
         let resumed = match response.status().as_u16() {
             // Also the answer of a server that ignores `Range`.
             200 => self.receive(response, partial, 0).map(|()| false)?,
@@ -168,8 +201,13 @@ impl Download {
         }
     }
 
-    /// Asks for the bytes from `start` on, and goes where redirects lead if it `follows`.
-    fn request(&self, method: Method, start: u64, follows: bool) -> Result<Response, Failure> {
+    /// Asks for a `range` or for the whole, and goes where redirects lead if it `follows`.
+    fn request(
+        &self,
+        method: Method,
+        range: Option<&str>,
+        follows: bool,
+    ) -> Result<Response, Failure> {
         static CLIENT: LazyLock<Client> = LazyLock::new(|| Client::new(crate::Proxy::ForAll));
         let first = Url::parse(&self.url).map_err(|cause| self.network(cause))?;
         let mut url = first.clone();
@@ -178,8 +216,8 @@ impl Download {
                 return Err(self.network("it leads to no http or https address").into());
             }
             let mut request = Request::builder().method(&method).uri(url.as_str());
-            if start > 0 {
-                request = request.header("range", format!("bytes={start}-"));
+            if let Some(range) = range {
+                request = request.header("range", range);
             }
             // Hubs redirect within their own host, which needs the token, and to CDNs, which do not.
             let is_trusted =

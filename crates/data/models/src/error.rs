@@ -98,4 +98,27 @@ impl Error {
         let repository = repository.to_owned();
         Self::Convert { repository, cause }
     }
+
+    /// Whether the hub could not be reached.
+    pub fn is_network(&self) -> bool {
+        matches!(
+            self,
+            Self::Hub(hub::Error::Download(net::Error::Network { .. }))
+        )
+    }
+
+    /// Whether the hub lacks the model, or will not give it.
+    pub fn is_refusal(&self) -> bool {
+        use hub::Error::{Download, Gated, NoWeights, NotFound, Refused};
+        matches!(
+            self,
+            Self::Hub(
+                Gated { .. }
+                    | Refused { .. }
+                    | NotFound(_)
+                    | NoWeights(_)
+                    | Download(net::Error::Status { status: 404, .. })
+            )
+        )
+    }
 }

@@ -19,9 +19,6 @@ pub use convert::Error as ConvertError;
 pub use error::Error;
 pub use hub::{Error as HubError, Hub};
 pub use model::{Model, Origin, Projector};
-pub use store::{BlobKind, Imported, Quantize, Removal, Store};
+pub use store::{BlobKind, Imported, Preview, Quantize, Removal, Store};
 pub use task::Task;
 pub use tokenizer::{Tokenizer, TooLong};
-
-/// The model to serve when the user names none.
-pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";

@@ -166,12 +166,20 @@ fn siblings(path: &Path, count: u64) -> Result<Vec<PathBuf>, Error> {
 }
 
 fn joined_header(shards: &[PathBuf]) -> Result<Header, Error> {
+    join_headers(shards, |index| Ok(Header::read(&shards[index])?))
+}
+
+/// Checks that the headers of `shards`, which `read` gives by index, make up one model, and joins them.
+pub(crate) fn join_headers(
+    shards: &[PathBuf],
+    read: impl Fn(usize) -> Result<Header, Error>,
+) -> Result<Header, Error> {
     let bad_shard = |index: usize, reason| Error::Shard {
         path: shards[index].clone(),
         reason,
     };
     let read = |index: usize| {
-        let header = Header::read(&shards[index])?;
+        let header = read(index)?;
         let number = header.number("split.no").unwrap_or(0).saturating_add(1);
         let (count, expected) = (shard_count(&header), shards.len());
         if (number, count) != (index as u64 + 1, expected as u64) {
@@ -198,7 +206,7 @@ fn joined_header(shards: &[PathBuf]) -> Result<Header, Error> {
 }
 
 /// The architecture of a model, or else what kind of GGUF this is.
-fn architecture(header: &Header) -> Result<&str, &'static str> {
+pub(crate) fn architecture(header: &Header) -> Result<&str, &'static str> {
     let kind = header.metadata.get("general.type").and_then(Value::as_str);
     match (header.architecture(), kind) {
         (_, Some("adapter")) => Err("an adapter"),

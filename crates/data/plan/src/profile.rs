@@ -1,10 +1,11 @@
 //! A model's sizes, read from its header.
 
-use models::Model;
 use models::gguf::{Array, Header, TensorInfo, TensorType, Value};
+use models::{Model, Preview};
 
 use crate::Setup;
 use crate::kv_cache::{self, LayerCache};
+use crate::quantization::Recipe;
 
 const EMBEDDINGS: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
@@ -55,6 +56,20 @@ pub(crate) enum Role {
 impl ModelProfile {
     /// Reads the sizes from the model's `header`, which has the tensors of all its shards.
     pub fn new(model: &Model, header: &Header) -> Self {
+        Self::of_header(header, model.bytes, model.projector_bytes())
+    }
+
+    /// The sizes that a model will have once it is pulled.
+    pub fn of_preview(preview: &Preview) -> Self {
+        let profile = Self::of_header(&preview.header, preview.bytes, preview.projector_bytes);
+        match preview.quantize_to.and_then(Recipe::named) {
+            Some(recipe) => recipe.apply(&profile),
+            None => profile,
+        }
+    }
+
+    /// `bytes` is the size of all the model's files, with the projector.
+    fn of_header(header: &Header, bytes: u64, projector_bytes: u64) -> Self {
         let number = |key| header.hyperparameter(key).unwrap_or(0) as f64;
         let has_output = header.tensors.iter().any(|tensor| tensor.name == OUTPUT);
         let weight = |tensor| Weight::new(tensor, has_output);
@@ -73,7 +88,7 @@ impl ModelProfile {
             Some(Value::Array(Array::String(merges))) => merges.len(),
             _ => 0,
         };
-        let projector_bytes = model.projector_bytes() as f64;
+        let projector_bytes = projector_bytes as f64;
         let tensor_bytes: f64 = weights.iter().map(|weight| weight.bytes).sum();
         let blocks = header.hyperparameter("block_count").unwrap_or(0);
         let blocks = u16::try_from(blocks).map_or(MAX_BLOCKS, |it| it.min(MAX_BLOCKS));
@@ -82,7 +97,7 @@ impl ModelProfile {
             blocks: blocks.into(),
             layers: kv_cache::layers(header, blocks.into()),
             vocabulary,
-            header_bytes: (model.bytes as f64 - projector_bytes - tensor_bytes).max(0.0),
+            header_bytes: (bytes as f64 - projector_bytes - tensor_bytes).max(0.0),
             uploaded_bytes: projector_bytes,
             draft: None,
             width: number("embedding_length"),

@@ -14,7 +14,7 @@ use vmm::drivers::lume::{Installed, metal};
 use vmm::drivers::qemu::Board;
 use vmm::gpu::{Effort, Hardware};
 
-/// The memory that is enough to run the default model.
+/// The memory that is enough to run the smaller default model.
 const MIN_MEMORY: u64 = 1_000_000_000;
 /// The disk space that is enough to build the engine, or to pull and convert a small model.
 const MIN_DISK: u64 = 2_000_000_000;

@@ -55,7 +55,7 @@ impl Edit {
 
         let model = match (&self.model, &old) {
             (Some(name), _) => self.obtain(home, name)?,
-            (None, None) => self.obtain(home, models::DEFAULT_MODEL)?,
+            (None, None) => self.obtain(home, vmm::default_model(home, &self.settings)?)?,
             (None, Some(old)) => kept_model(home, old)?,
         };
         let draft = match &self.draft {
@@ -162,12 +162,7 @@ impl Edit {
     fn obtain(&self, home: &Home, model: &str) -> Result<Model, Error> {
         match home.store.find(model)? {
             Some(found) => Ok(found),
-            None => Ok(vmm::pull(
-                home,
-                model,
-                None,
-                self.settings.engine.as_deref(),
-            )?),
+            None => Ok(vmm::pull(home, model, None, &self.settings)?),
         }
     }
 }

@@ -7,8 +7,10 @@
 
 pub mod accel;
 mod arguments;
+mod default_model;
 pub mod drivers;
 mod error;
+mod fit;
 pub mod flags;
 mod footprint;
 pub mod gpu;
@@ -32,6 +34,7 @@ pub mod weights;
 mod worker;
 
 pub use accel::Accel;
+pub use default_model::{DEFAULT_MODEL, default_model};
 pub use drivers::{SaveOptions, Saved};
 pub use error::{Error, LumeError, SnapshotError};
 pub use footprint::{Footprint, Footprints, ModelSize, Reason};

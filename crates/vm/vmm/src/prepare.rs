@@ -50,7 +50,7 @@ pub fn prepare(
     })?;
     let fetch = |(word, found): (&String, Option<Destination>)| match found {
         Some(destination) => Ok(destination),
-        None => pull(home, word, None, settings.engine.as_deref()).map(of_model),
+        None => pull(home, word, None, settings).map(of_model),
     };
     let destinations = words
         .iter()

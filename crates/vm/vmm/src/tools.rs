@@ -9,7 +9,7 @@ use home::{Home, Settings};
 use models::Model;
 
 use crate::process::ProcessGroup;
-use crate::{Error, worker};
+use crate::{Error, fit, worker};
 
 /// The quantiser's buffer size. Left to itself, it takes a whole tensor at once, which can be gigabytes.
 const QUANTIZER_BUFFER_MIB: &str = "32";
@@ -27,15 +27,18 @@ pub fn engine(home: &Home, prebuilt: Option<&Path>) -> Result<Engine, Error> {
     Ok(engine)
 }
 
-/// Stores `model`. The engine is waited for only if the model has to be quantised.
+/// Stores `model`, after a warning if a VM with `settings` would not fit this host.
+///
+/// The engine is waited for only if the model has to be quantised.
 pub fn pull(
     home: &Home,
     model: &str,
     name: Option<&str>,
-    prebuilt: Option<&Path>,
+    settings: &Settings,
 ) -> Result<Model, Error> {
+    fit::warn_before_download(home, model, settings)?;
     let quantize = |from: &Path, to: &Path, kind: &str| {
-        let engine = engine(home, prebuilt)?;
+        let engine = engine(home, settings.engine.as_deref())?;
         let mut command = engine.command(engine::QUANTIZER);
         command
             .read(from)

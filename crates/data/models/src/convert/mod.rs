@@ -8,6 +8,7 @@ mod config_files;
 mod encoder;
 mod error;
 mod family;
+mod preview;
 mod rope;
 mod safetensors;
 mod sentence_transformers;
@@ -33,6 +34,7 @@ pub(crate) use config_files::ConfigFiles;
 use config_files::{CONFIG, SHARD_INDEX};
 use encoder::Encoder;
 pub use error::Error;
+pub(crate) use preview::ShardHeader;
 use safetensors::Shards;
 use task_config::TaskConfig;
 use tensor::Precision;
@@ -126,15 +128,19 @@ impl Conversion {
         })
     }
 
+    fn tensors<'a>(&'a self, shards: &'a Shards) -> Result<Vec<tensor::Tensor<'a>>, Error> {
+        match &self.network {
+            Network::Decoder(config, task) => {
+                tensor_map::map_tensors(config, *task, self.precision, shards)
+            }
+            Network::Encoder(encoder) => encoder.map_tensors(self.precision, shards),
+        }
+    }
+
     /// Writes the GGUF. `shards` pairs each of [`Self::shards`] with its local path.
     pub(crate) fn run(&self, shards: &[(String, PathBuf)], out: &Path) -> Result<(), Error> {
         let shards = Shards::open(shards)?;
-        let tensors = match &self.network {
-            Network::Decoder(config, task) => {
-                tensor_map::map_tensors(config, *task, self.precision, &shards)?
-            }
-            Network::Encoder(encoder) => encoder.map_tensors(self.precision, &shards)?,
-        };
+        let tensors = self.tensors(&shards)?;
         let specs: Vec<_> = tensors.iter().map(tensor::Tensor::spec).collect();
 
         let file = BufWriter::with_capacity(1 << 20, File::create(out).at("create", out)?);

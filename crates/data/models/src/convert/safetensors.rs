@@ -15,8 +15,8 @@ use serde_json::value::RawValue;
 
 use super::Error;
 
-const MAX_HEADER_BYTES: usize = 16 << 20;
-const LENGTH_BYTES: usize = size_of::<u64>();
+pub(super) const MAX_HEADER_BYTES: usize = 16 << 20;
+pub(super) const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// The tensors of all of a model's files, by name.
 pub(super) struct Shards(pub(super) BTreeMap<String, Tensor>);
@@ -30,10 +30,15 @@ pub(super) struct Tensor {
     shard: Rc<Shard>,
 }
 
-struct Shard {
-    file: File,
-    path: PathBuf,
-    length: u64,
+pub(super) struct Shard {
+    pub(super) contents: Contents,
+    pub(super) length: u64,
+}
+
+pub(super) enum Contents {
+    File(File, PathBuf),
+    /// The header of a file that has not been downloaded. What lies beyond it reads as zeros.
+    Start(Vec<u8>),
 }
 
 #[derive(Clone, Copy)]
@@ -53,11 +58,19 @@ struct HeaderEntry {
 impl Shards {
     /// Reads the headers. Each file comes with its name for error messages.
     pub(super) fn open(files: &[(String, PathBuf)]) -> Result<Self, Error> {
+        let open = |(name, path): &(String, PathBuf)| Ok((name.clone(), Shard::open(path)?));
+        Self::read(files.iter().map(open))
+    }
+
+    pub(super) fn read(
+        files: impl Iterator<Item = Result<(String, Shard), Error>>,
+    ) -> Result<Self, Error> {
         let mut tensors = BTreeMap::new();
-        for (file_name, path) in files {
-            let invalid = |cause| Error::invalid(file_name, cause);
-            let shard = Rc::new(Shard::open(path)?);
-            let header = shard.header(file_name)?;
+        for file in files {
+            let (file_name, shard) = file?;
+            let invalid = |cause| Error::invalid(&file_name, cause);
+            let shard = Rc::new(shard);
+            let header = shard.header(&file_name)?;
             let data_offset = (LENGTH_BYTES + header.len()) as u64;
             let mut entries: BTreeMap<String, &RawValue> =
                 serde_json::from_slice(&header).map_err(invalid)?;
@@ -81,8 +94,7 @@ impl Shard {
         let file = File::open(path).at("read", path)?;
         Ok(Self {
             length: file.metadata().at("read", path)?.len(),
-            file,
-            path: path.to_owned(),
+            contents: Contents::File(file, path.to_owned()),
         })
     }
 
@@ -104,10 +116,15 @@ impl Shard {
     }
 
     fn read(&self, buffer: &mut [u8], offset: u64) -> Result<(), Error> {
-        Ok(self
-            .file
-            .read_exact_at(buffer, offset)
-            .at("read", &self.path)?)
+        match &self.contents {
+            Contents::File(file, path) => file.read_exact_at(buffer, offset).at("read", path)?,
+            Contents::Start(bytes) => {
+                let rest = usize::try_from(offset).ok().and_then(|at| bytes.get(at..));
+                let mut rest = rest.unwrap_or_default().iter().copied();
+                buffer.fill_with(|| rest.next().unwrap_or(0));
+            }
+        }
+        Ok(())
     }
 }
 

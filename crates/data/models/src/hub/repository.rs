@@ -137,6 +137,14 @@ impl<'a> Repository<'a> {
         Ok(file.info.get_or_init(|| FileInfo { bytes, checksum }))
     }
 
+    pub(crate) fn total_bytes<'f>(
+        &self,
+        files: impl IntoIterator<Item = &'f RemoteFile>,
+    ) -> Result<u64, Error> {
+        let add = |sum: u64, file| Ok(sum.saturating_add(self.info(file)?.bytes));
+        files.into_iter().try_fold(0, add)
+    }
+
     fn describe(&self, file: &RemoteFile) -> Result<Description, net::Error> {
         let download = self.hub.download(&self.route(file));
         let head = download.head()?;
@@ -169,6 +177,25 @@ impl<'a> Repository<'a> {
         let bytes = document.map_err(|error| self.map_error(error))?.bytes;
         self.check_size(file, bytes.len() as u64)?;
         Ok(bytes)
+    }
+
+    /// Extends `start` to the file's first `length` bytes, or to all of a shorter file.
+    pub(crate) fn read_start(
+        &self,
+        file: &RemoteFile,
+        start: &mut Vec<u8>,
+        length: u64,
+    ) -> Result<(), Error> {
+        let (route, end) = (self.route(file), length.min(self.info(file)?.bytes));
+        let more = self
+            .hub
+            .download(&route)
+            .read_range(start.len() as u64..end);
+        start.extend(more.map_err(|error| self.map_error(error))?);
+        if (start.len() as u64) < end {
+            return Err(self.bad_answer(&route, "it is shorter than was listed"));
+        }
+        Ok(())
     }
 
     /// Downloads a file into `folder`, resuming any partial download there.

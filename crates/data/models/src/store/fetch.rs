@@ -9,11 +9,11 @@ use tempfile::TempDir;
 
 use super::layout::Layout;
 use super::record::{Location, Record};
+use super::source::Source;
 use super::{Quantize, converted};
-use crate::convert::{self, ConfigFiles, Conversion};
+use crate::convert::Conversion;
 use crate::gguf::{self, Header};
 use crate::hub::{self, Choice, FileInfo, Hub, Reference, RemoteFile, Repository};
-use crate::model::check_shard_count;
 use crate::{Error, Model, Origin};
 
 /// A complete, checked model that is not yet in the store.
@@ -42,21 +42,9 @@ pub(super) fn model(
         repository: Repository::open(hub, &reference.repository)?,
         staging: layout.staging(&reference.repository),
     };
-    let Repository { name, files, .. } = &fetch.repository;
-    let convertible = files.iter().any(|file| file.path.ends_with(".safetensors"));
-    let tag = reference.tag.as_deref();
-    let (model, blobs, work_dir) = match hub::choose(name, files, tag) {
-        Ok(choice) => fetch.download(&choice)?,
-        Err(hub::Error::NoWeights(_)) if convertible => fetch.convert(tag, quantize)?,
-        Err(no_tag @ hub::Error::NoSuchTag { .. }) if convertible => {
-            // If conversion fails, the list of the repository's GGUF files is the better advice.
-            let to_no_tag = |error| match error {
-                Error::Convert { .. } => no_tag.into(),
-                error => error,
-            };
-            fetch.convert(tag, quantize).map_err(to_no_tag)?
-        }
-        Err(error) => return Err(error.into()),
+    let (model, blobs, work_dir) = match Source::of(&fetch.repository, reference.tag.as_deref())? {
+        Source::Gguf(choice) => fetch.download(&choice)?,
+        Source::Checkpoint(conversion, files) => fetch.convert(&conversion, &files, quantize)?,
     };
     fetch.repository.warn_of_unchecked();
     let locations = blobs.iter().map(|it| Location::Sha256(it.sha256.clone()));
@@ -116,13 +104,16 @@ type FetchResult = Result<(Model, Vec<Blob>, Option<TempDir>), Error>;
 
 impl Fetch<'_> {
     fn download(&self, choice: &Choice) -> FetchResult {
-        check_shard_count(&self.name(&choice.tag), choice.shards.len() as u64)?;
         let wanted = choice.shards.iter().copied().chain(choice.projector);
         let wanted: Vec<_> = wanted.collect();
         let info = self.info(&wanted)?;
         let stored: Vec<_> = info.iter().map(|file| self.stored(file)).collect();
-        let absent = info.iter().zip(&stored).filter(|(_, blob)| blob.is_none());
-        self.check_space(total(absent.map(|(file, _)| *file)))?;
+        let absent = wanted
+            .iter()
+            .zip(&stored)
+            .filter(|(_, blob)| blob.is_none());
+        let bytes = self.repository.total_bytes(absent.map(|(file, _)| *file))?;
+        check_space(self.layout, &self.repository.name, bytes)?;
 
         let mut blobs = Vec::new();
         for ((file, info), blob) in wanted.iter().zip(info).zip(stored) {
@@ -166,46 +157,23 @@ impl Fetch<'_> {
         whole.then_some(Blob { path, sha256, lock })
     }
 
-    fn convert(&self, tag: Option<&str>, quantize: &Quantize<'_>) -> FetchResult {
+    fn convert(
+        &self,
+        conversion: &Conversion,
+        files: &[&RemoteFile],
+        quantize: &Quantize<'_>,
+    ) -> FetchResult {
         let name = &self.repository.name;
-        let configs = ConfigFiles::gather(|name| {
-            let file = self.repository.file(name);
-            file.map(|file| self.repository.read(file)).transpose()
-        })?;
-        let conversion = Conversion::new(name, tag, configs);
-        let conversion = conversion.map_err(|cause| Error::convert(name, cause))?;
-        let shards = self.shards(&conversion)?;
-        let (path, work_dir) =
-            converted::make(name, &conversion, &shards, &self.staging, quantize)?;
+        let bytes = self.repository.total_bytes(files.iter().copied())?;
+        check_space(self.layout, name, conversion.disk_bytes(bytes))?;
+        let save = |file: &&RemoteFile| Ok((file.path.clone(), self.save(file)?));
+        let shards: Vec<_> = files.iter().map(save).collect::<Result<_, Error>>()?;
+        let (path, work_dir) = converted::make(name, conversion, &shards, &self.staging, quantize)?;
         let model = self.inspect(&conversion.tag, std::slice::from_ref(&path))?;
         for (_, shard) in shards {
             files::remove(&shard)?;
         }
         Ok((model, vec![Blob::new(path, None)?], Some(work_dir)))
-    }
-
-    /// Downloads the weights, once it is clear that none is missing and that they fit.
-    fn shards(&self, conversion: &Conversion) -> Result<Vec<(String, PathBuf)>, Error> {
-        let listed = |name: &String| {
-            let missing = || {
-                Error::convert(
-                    &self.repository.name,
-                    convert::Error::MissingFile(name.clone()),
-                )
-            };
-            self.repository.file(name).ok_or_else(missing)
-        };
-        let files = conversion.shards.iter().map(listed);
-        let files: Vec<_> = files.collect::<Result<_, _>>()?;
-        self.check_space(conversion.disk_bytes(total(self.info(&files)?)))?;
-        let save = |file: &RemoteFile| Ok((file.path.clone(), self.save(file)?));
-        files.into_iter().map(save).collect()
-    }
-
-    /// Checks the free disk space for `bytes`, less what earlier attempts have downloaded.
-    fn check_space(&self, bytes: u64) -> Result<(), Error> {
-        let needed = bytes.saturating_sub(files::size(&self.staging)?);
-        Ok(files::check_space(self.layout.root(), needed)?)
     }
 
     fn save(&self, file: &RemoteFile) -> Result<PathBuf, Error> {
@@ -231,7 +199,8 @@ impl Fetch<'_> {
     }
 }
 
-fn total<'a>(files: impl IntoIterator<Item = &'a FileInfo>) -> u64 {
-    let sizes = files.into_iter().map(|file| file.bytes);
-    sizes.fold(0, u64::saturating_add)
+/// Checks the free disk space for `bytes`, less what earlier pulls of `repository` have downloaded.
+pub(super) fn check_space(layout: &Layout, repository: &str, bytes: u64) -> Result<(), Error> {
+    let needed = bytes.saturating_sub(files::size(&layout.staging(repository))?);
+    Ok(files::check_space(layout.root(), needed)?)
 }

@@ -8,8 +8,10 @@ mod fetch;
 mod folder;
 mod import;
 mod layout;
+mod preview;
 mod record;
 mod remove;
+mod source;
 
 use std::path::Path;
 
@@ -22,6 +24,7 @@ use folder::Folder;
 pub use import::Imported;
 pub use layout::BlobKind;
 use layout::Layout;
+pub use preview::Preview;
 use record::{Location, Record};
 pub use remove::Removal;
 

@@ -42,6 +42,8 @@ pub struct State {
     /// The offset that each download asked for.
     pub offsets: Vec<usize>,
     pub served: Vec<String>,
+    /// The bytes of the responses that were sent to their end.
+    pub sent_bytes: usize,
 }
 
 /// Makes some text of a file's contents.
@@ -117,10 +119,12 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) {
         let range = head
             .iter()
             .find_map(|line| line.strip_prefix("range: bytes="));
-        let offset = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+        let (first, last) = range.and_then(|it| it.split_once('-')).unwrap_or(("0", ""));
+        let offset = first.parse().unwrap();
         state.offsets.push(offset);
         cut = state.cuts.pop();
-        if offset > 0 && !state.ignores_range {
+        if range.is_some() && !state.ignores_range {
+            body.truncate(last.parse().map_or(usize::MAX, |last: usize| last + 1));
             header = format!("content-range: bytes {offset}-{}/*\r\n", body.len() - 1);
             status = if offset < body.len() { 206 } else { 416 };
             body.drain(..offset.min(body.len()));
@@ -131,9 +135,9 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) {
         "HTTP/1.1 {status} X\r\n{header}connection: close\r\ncontent-length: {length}\r\n\r\n"
     );
     body.truncate(cut.unwrap_or(length));
-    stream
-        .write_all(&[head.as_bytes(), &body].concat())
-        .unwrap();
+    if stream.write_all(&[head.as_bytes(), &body].concat()).is_ok() {
+        state.sent_bytes += body.len();
+    }
 }
 
 impl State {

@@ -10,6 +10,7 @@ mod hub;
 mod llama;
 mod local;
 mod mirrors;
+mod preview;
 mod pull;
 mod removal;
 mod shards;

@@ -5,7 +5,7 @@ use std::fs;
 use crate::{TestEnv, assert_fails, gguf_with};
 
 /// A shard as `llama-gguf-split` makes it: only the first has the model's metadata.
-fn shard(number: u16, count: u16) -> Vec<u8> {
+pub fn shard(number: u16, count: u16) -> Vec<u8> {
     let mut keys = vec![
         ("split.no", (number - 1).into()),
         ("split.count", count.into()),
@@ -15,7 +15,7 @@ fn shard(number: u16, count: u16) -> Vec<u8> {
     gguf_with(keys, 100 * usize::from(number))
 }
 
-fn name(number: u16) -> String {
+pub fn name(number: u16) -> String {
     format!("m-Q4_K_M-0000{number}-of-00003.gguf")
 }
 

@@ -27,6 +27,8 @@ pub enum Command {
         #[arg(long, conflicts_with = "conformance")]
         source: bool,
     },
+    /// Print the default model for this host
+    DefaultModel,
     /// Fetch the guest's kernel, and print its folder
     Kernel,
     /// Make a Linux guest's image, and print the paths of its kernel and its initramfs
@@ -81,6 +83,7 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
             };
             output::line(Engine::pinned(&home.cache, programs)?.dir().display())?;
         }
+        Command::DefaultModel => output::line(vmm::default_model(home, &Settings::default())?)?,
         Command::Fields { json: false } => output::write(api::fields::manual())?,
         Command::Fields { json: true } => output::line(api::fields::json())?,
         Command::Kernel => output::line(Kernel::default(&home.cache, Arch::HOST)?.dir().display())?,

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use anyhow::Result;
 use api::Client;
-use home::Home;
+use home::{Home, Settings};
 use mcp::{Pull, Stdio, Transport};
 
 pub async fn serve(home: Home, verbose: bool) -> Result<()> {
@@ -23,7 +23,8 @@ pub async fn serve(home: Home, verbose: bool) -> Result<()> {
         // Set but empty is a key that went missing, and must not make its client the owner.
         secret: std::env::var_os("NEARMETAL_KEY").map(|key| key.to_string_lossy().into()),
         pull: Pull::new(move |model| {
-            let stored = vmm::pull(&home, model, None, None).map_err(|error| error.to_string())?;
+            let stored = vmm::pull(&home, model, None, &Settings::default())
+                .map_err(|error| error.to_string())?;
             Ok(stored.name)
         }),
         verbose,

@@ -73,7 +73,15 @@ async fn connect(
         (None, Some(client)) => client.default_target().await?,
         (target, _) => target,
     };
-    let word = target.unwrap_or_else(|| models::DEFAULT_MODEL.into());
+    let word = match target {
+        Some(word) => word,
+        None => {
+            let (home, settings) = (home.clone(), settings.clone());
+            vmm::blocking(move || vmm::default_model(&home, &settings))
+                .await?
+                .into()
+        }
+    };
     let name = home.absolute_name(&word);
     if let Some(client) = running
         && client.knows(&name).await?

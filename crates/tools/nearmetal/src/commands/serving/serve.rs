@@ -63,7 +63,7 @@ async fn start(home: Home, args: Serve) -> Result<Gateway> {
         Some(curl) => tracing::info!("Try it from another terminal:\n\n  {curl}\n"),
         None => tracing::info!(
             "There is no model yet. Get one with `nearmetal pull {}`",
-            models::DEFAULT_MODEL
+            vmm::DEFAULT_MODEL
         ),
     }
     Ok(gateway)

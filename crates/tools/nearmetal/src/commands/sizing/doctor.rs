@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use doctor::{Check, DriverTest, Report};
-use home::Home;
+use home::{Home, Settings};
 
 use crate::output::{self, OutputFormat};
 
@@ -32,7 +32,13 @@ pub async fn doctor(home: Home, args: Args) -> Result<()> {
     let mut drivers = Vec::new();
     if args.self_test {
         output::check_destination(&args.report, "--report")?;
-        let model = args.model.as_deref().unwrap_or(models::DEFAULT_MODEL);
+        let model = match args.model.as_deref() {
+            Some(model) => model,
+            None => {
+                let home = home.clone();
+                vmm::blocking(move || vmm::default_model(&home, &Settings::default())).await?
+            }
+        };
         drivers = doctor::self_test(&home, model).await?;
     }
     let checks = vmm::blocking(move || doctor::check_host(&home)).await;

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
-use home::Home;
+use home::{Home, Settings};
 use models::Model;
 
 use crate::output::{self, OutputFormat};
@@ -62,8 +62,11 @@ fn pull(home: &Home, args: Pull) -> Result<()> {
     let projector = projector
         .map(|checked| home.store.import(&checked?.0))
         .transpose()?;
-    let engine = settings::prebuilt(args.engine);
-    let mut model = vmm::pull(home, &args.model, args.name.as_deref(), engine.as_deref())?;
+    let settings = Settings {
+        engine: settings::prebuilt(args.engine),
+        ..Settings::default()
+    };
+    let mut model = vmm::pull(home, &args.model, args.name.as_deref(), &settings)?;
     if let Some(projector) = projector {
         model = home.store.set_projector(&model.name, &projector)?;
     }

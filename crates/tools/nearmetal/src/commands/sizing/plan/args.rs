@@ -8,7 +8,7 @@ use crate::settings::{SettingsArgs, length};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A stored model or a GGUF file [default: a dense one of 4.2GB]
+    /// A stored model, a GGUF file, or org/repo[:QUANT], of which only the headers are fetched [default: a dense one of 4.2GB]
     pub model: Option<String>,
     /// Plan for a dense model of this size, such as 4.2GB, in place of a MODEL
     #[arg(long, value_name = "SIZE", value_parser = units::size, conflicts_with = "model")]

@@ -1,11 +1,12 @@
 //! `plan`.
 
 mod args;
+mod subject;
 mod text;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use home::{Config, Home, Settings};
-use models::{Model, Task};
+use models::Task;
 use plan::{
     Alternative, Batched, Capacity, DriverKind, Forecast, HostMemory, Load, Machine, ModelProfile,
     Processor, Setup, Source, SpeedCheck,
@@ -14,6 +15,7 @@ use serde::Serialize;
 use vmm::{Footprint, Footprints, ModelSize};
 
 pub use args::Args;
+use subject::{PullCost, Subject};
 
 use crate::{output, usage_error};
 
@@ -31,6 +33,8 @@ struct Report {
     measured: Option<SpeedCheck>,
     model: Option<String>,
     quantization: Option<String>,
+    /// `None` unless the model has yet to be pulled.
+    pull: Option<PullCost>,
     /// Whether the model's size is neither a file's nor given.
     is_size_assumed: bool,
     driver: DriverKind,
@@ -50,23 +54,25 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     // For a named VM, the flags ask what a change would do.
     let named = args.model.as_ref().map(|name| home.named_vm(name));
     let (model, settings) = match named.transpose()?.flatten() {
-        Some(vm) => (Some(vm.model), vm.settings),
+        Some(vm) => (Some(Subject::of_target(&vm)?), vm.settings),
         None => (
-            args.model.map(|name| find(home, &name)).transpose()?,
+            args.model
+                .map(|name| Subject::find(home, &name))
+                .transpose()?,
             Settings::default(),
         ),
     };
     let settings = args.settings.over(settings)?;
-    let header = model.as_ref().map(Model::header).transpose()?;
-    let profile = match model.as_ref().zip(header.as_ref()) {
-        Some((model, header)) => ModelProfile::new(model, header),
+    let header = model.as_ref().map(|model| &model.header);
+    let profile = match &model {
+        Some(model) => model.profile.clone(),
         None => ModelProfile::of_size(args.model_size.unwrap_or(USUAL_MODEL_BYTES)),
     };
-    let least = settings.setup(header.as_ref(), Capacity::LEAST);
+    let least = settings.setup(header, Capacity::LEAST);
     let machine = machine(home, &args.machine, &settings, &least)?;
     let size = ModelSize {
         profile: &profile,
-        header: header.as_ref(),
+        header,
         generates: model.as_ref().is_none_or(|it| it.task == Task::Generation),
     };
     // `memory_limit` is for this host, and not for one that the flags describe.
@@ -83,7 +89,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     let gpu = machine.gpu_bytes().map(|bytes| bytes / u64::from(args.vms));
     let footprint = Footprints::new(size, &settings, gpu, total)
         .share(free.unwrap_or(u64::MAX), args.vms.into());
-    let mut setup = settings.setup(header.as_ref(), footprint.capacity);
+    let mut setup = settings.setup(header, footprint.capacity);
     let (vms, depth, ctx) = (args.vms, args.depth, setup.ctx);
     if depth > ctx {
         let cause = format!("--depth {depth} is past the context of {ctx} tokens; raise --ctx");
@@ -116,6 +122,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         measured: (args.measured_tok_s).map(|tok_s| SpeedCheck::new(tok_s, &plan, &machine, load)),
         is_size_assumed: model.is_none() && args.model_size.is_none(),
         quantization: model.as_ref().map(|model| model.quantization.clone()),
+        pull: model.as_ref().and_then(|model| model.pull),
         model: model.map(|model| model.name),
         driver: setup.driver,
         parallel: setup.parallel,
@@ -139,13 +146,6 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         return output::json(&report);
     }
     text::write(&report)
-}
-
-/// Finds a model. It never downloads, as the point of a plan may be to avoid a download.
-fn find(home: &Home, name: &str) -> Result<Model> {
-    home.store.find(name)?.with_context(|| {
-        format!("{name} has not been pulled; run `nearmetal pull {name}`, or plan for its size alone with --model-size")
-    })
 }
 
 /// The machine that the flags name, or else this one, with each figure that they give.

@@ -64,6 +64,18 @@ fn answer(report: &Report) -> String {
     };
     let speed = tok_s(plan.decode_tok_s);
     let mut text = format!("{model} {fit}.\nIt would decode {speed}{each}. The limit is {limit}.");
+    if let Some(pull) = report.pull {
+        text += &format!(
+            "\nA pull would download {}, and needs {} of disk space{}.",
+            show(pull.download_bytes),
+            show(pull.disk_bytes),
+            if pull.fits_on_disk {
+                ""
+            } else {
+                ", which is more than is free"
+            },
+        );
+    }
     if let Some(measured) = &report.measured {
         text += &format!(
             "\n{} reads {}, which is {} of the bandwidth{}.",
