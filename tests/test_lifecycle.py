@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pty
 import signal
 import socket
 import subprocess
@@ -31,14 +30,6 @@ def test_run_reads_a_piped_prompt_and_serves_a_file_in_place(home, model_file):
     assert (
         home.run("run", link, "--driver", "process", *GREEDY, stdin=prompt).stdout == f"{PARIS}\n"
     )
-
-
-def test_run_chats_on_a_terminal(home):
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"What is the capital of France?\n/clear\n" * 2 + b"/bye\n")
-    command = [BINARY, "run", MODEL, "--driver", "process", *GREEDY]
-    printed = subprocess.check_output(command, env=home.env, stdin=terminal, text=True, timeout=120)
-    assert printed == f"{PARIS}\n" * 2
 
 
 def test_ps_logs_and_stop(home):

@@ -1,18 +1,21 @@
 //! `run`.
 
-use std::io::{IsTerminal, Write};
+mod answer;
+mod chat;
+mod editor;
+
+use std::io::IsTerminal;
 
 use anyhow::{Result, anyhow, bail};
-use api::{ChatRequest, Client, Message, Role};
+use api::{Client, Message, Role};
 use clap::Args;
 use fleet::{CloneOptions, VmClone};
 use gateway::Gateway;
 use home::{Destination, Home, Settings};
-use terminal::printable;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, stdin};
+use tokio::io::{AsyncReadExt, stdin};
 
 use crate::settings::SettingsArgs;
-use crate::{output, usage_error};
+use crate::usage_error;
 
 /// The limit on a prompt or an answer, which is far more than any context holds.
 const MAX_TEXT_BYTES: u64 = 8 << 20;
@@ -51,10 +54,12 @@ pub async fn run(home: Home, args: Run) -> Result<()> {
     }
     let (client, target, _private) = connect(home, args.target, settings, may_share).await?;
     match prompt {
-        Some(prompt) => _ = answer(&client, &target, &[Message::new(Role::User, &prompt)]).await?,
-        None => chat(&client, &target).await?,
+        Some(prompt) => {
+            let messages = [Message::new(Role::User, &prompt)];
+            answer::print(&client, &target, &messages, &mut String::new()).await
+        }
+        None => chat::chat(&client, &target).await,
     }
-    Ok(())
 }
 
 /// This process's own gateway, and its one VM unless the target is a remote.
@@ -113,55 +118,4 @@ async fn piped_prompt() -> Result<String> {
     let text =
         files::decode(&bytes).map_err(|cause| anyhow!("the piped prompt is refused: {cause}"))?;
     Ok(text.replace("\r\n", "\n").trim_end_matches('\n').into())
-}
-
-async fn chat(client: &Client, target: &str) -> Result<()> {
-    tracing::info!("Type a message. /clear starts afresh; /bye or Ctrl-D leaves.");
-    let mut lines = BufReader::new(stdin()).lines();
-    let mut messages = Vec::new();
-    loop {
-        std::io::stderr().write_all(b">>> ")?;
-        match lines.next_line().await?.as_deref().map(str::trim) {
-            None | Some("/bye") => return Ok(()),
-            Some("") => {}
-            Some("/clear") => messages.clear(),
-            Some(line) => {
-                messages.push(Message::new(Role::User, line));
-                match answer(client, target, &messages).await {
-                    Ok(text) => messages.push(Message::new(Role::Assistant, &text)),
-                    // The conversation so far is worth keeping.
-                    Err(error) => {
-                        tracing::error!("{error}");
-                        messages.pop();
-                    }
-                }
-            }
-        }
-    }
-}
-
-/// Prints the answer as it comes, and returns it.
-async fn answer(client: &Client, target: &str, messages: &[Message]) -> Result<String> {
-    let (mut chunks, _) = client
-        .chat(ChatRequest::new(Some(target), messages))
-        .await?;
-    let (mut whole, mut is_cut_short) = (String::new(), false);
-    while let Some(chunk) = chunks.next().await? {
-        is_cut_short |= chunk.is_cut_short();
-        // The model is untrusted, and even a pipe may end at a terminal.
-        output::write(printable(&chunk.text))?;
-        whole.push_str(&chunk.text);
-        if whole.len() as u64 > MAX_TEXT_BYTES {
-            bail!("the answer is over the limit of {MAX_TEXT_BYTES} bytes");
-        }
-    }
-    if !whole.ends_with('\n') {
-        output::line("")?;
-    }
-    if is_cut_short {
-        tracing::warn!(
-            "the answer was cut short by the limit on its length; --ctx raises the context",
-        );
-    }
-    Ok(whole)
 }
