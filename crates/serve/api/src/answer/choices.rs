@@ -77,7 +77,7 @@ impl ChoicesWriter {
             true => json!({"role": "assistant", "content": null}),
             false => json!({}),
         };
-        if !event.text.is_empty() || (!self.streams && event.calls.is_empty()) {
+        if !event.text.is_empty() || !self.streams {
             message["content"] = event.text.into();
         }
         if !event.reasoning.is_empty() {

@@ -29,6 +29,8 @@ pub struct ResponseWriter {
     reasoning_bytes: u64,
     bytes: u64,
     is_cut_short: bool,
+    /// llama-server's timings, for the last event of a stream.
+    timings: Option<Value>,
 }
 
 #[derive(Debug)]
@@ -67,6 +69,7 @@ impl ResponseWriter {
             reasoning_bytes: 0,
             bytes: 0,
             is_cut_short: false,
+            timings: None,
         }
     }
 
@@ -266,7 +269,7 @@ impl Item {
 }
 
 impl Writer for ResponseWriter {
-    fn write(&mut self, _: usize, event: Event, out: &mut Vec<u8>) {
+    fn write(&mut self, _: usize, mut event: Event, out: &mut Vec<u8>) {
         if !std::mem::replace(&mut self.has_begun, true) && self.streams {
             self.send("response.created", json!({"response": self.response}), out);
             self.send(
@@ -292,6 +295,7 @@ impl Writer for ResponseWriter {
             self.add(item, &call.function.arguments, Vec::new(), out);
         }
         self.is_cut_short = event.finish == Some(Finish::Length);
+        self.timings = event.rest.remove("timings");
     }
 
     fn finish(&mut self, tokens: Tokens, out: &mut Vec<u8>) {
@@ -319,7 +323,7 @@ impl Writer for ResponseWriter {
         match self.streams {
             true => self.send(
                 &format!("response.{status}"),
-                json!({"response": response}),
+                json!({"response": response, "timings": self.timings}),
                 out,
             ),
             false => write_json(out, &response),

@@ -157,6 +157,7 @@ impl Batch for Embeddings {
                 true => {
                     let bytes = Vec::from_iter(vector.into_iter().flat_map(f32::to_le_bytes));
                     write_json(&mut out, &BASE64_STANDARD.encode(bytes));
+                    out.extend(br#","encoding_format":"base64""#);
                 }
                 false => write_json(&mut out, &vector),
             }
