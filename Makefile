@@ -4,6 +4,8 @@ PORT ?= 8080
 MINUTES ?= 20
 SEED ?= 1
 MODELS ?= $(foreach size,135M 360M 1.7B,HuggingFaceTB/SmolLM2-$(size)-Instruct)
+# The last release.
+RELEASE ?= ab0bc84
 PREFIX ?= $(HOME)/.local
 
 # With the default shell, Apple's make looks for a program before it has set this.
@@ -16,7 +18,8 @@ CLIENTS := target/clients
 DASHBOARD := crates/serve/monitor/dashboard
 SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/data/engine/src/cross/*.sh crates/base/jail/tests/support/sandbox-exec)
 
-.PHONY: run build install test check lint conformance accuracy test-neon test-clients test-retrieval dist soak setup-test
+.PHONY: run build install test check lint conformance accuracy test-neon test-clients test-retrieval check-upgrade dist soak setup-test
+
 .NOTPARALLEL:
 
 run:
@@ -69,6 +72,9 @@ test-clients: build $(CLIENTS)/venv/installed $(CLIENTS)/node_modules/installed
 
 test-retrieval: build $(VENV)/installed
 	scripts/check-retrieval
+
+check-upgrade:
+	scripts/check-upgrade '$(RELEASE)'
 
 dist: build
 	scripts/dist $(NEARMETAL) target/dist

@@ -58,7 +58,8 @@ def share_builds(cache):
 
 
 class Home:
-    def __init__(self, path, cache):
+    def __init__(self, path, cache, binary=BINARY):
+        self.binary = binary
         self.path = path
         self.cache = cache
         self.env = os.environ | {"NEARMETAL_HOME": str(path), "NEARMETAL_CACHE": str(cache)}
@@ -66,7 +67,7 @@ class Home:
     def run(self, *args, status=0, env=None, stdin=b"", timeout=300):
         """Runs a command to its end. The result's stdout and stderr are text."""
         done = subprocess.run(
-            [BINARY, *args],
+            [self.binary, *args],
             env=self.env | (env or {}),
             input=stdin,
             capture_output=True,
@@ -83,7 +84,7 @@ class Home:
     @contextlib.contextmanager
     def serve(self, *args, wrapper=()):
         with tempfile.NamedTemporaryFile("w+") as log:
-            command = [*wrapper, BINARY, "serve", "--listen", "127.0.0.1:0", *args]
+            command = [*wrapper, self.binary, "serve", "--listen", "127.0.0.1:0", *args]
             process = subprocess.Popen(command, env=self.env, stderr=log)
             try:
                 yield Server(self, process, Path(log.name))
