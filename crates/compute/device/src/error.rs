@@ -17,7 +17,7 @@ pub enum Error {
     Abi { engine: PathBuf, difference: String },
     #[error("cannot {action}: {cause}")]
     Io { action: String, cause: io::Error },
-    #[error("the repacked weights in {} are damaged; delete that file", .0.display())]
+    #[error("the repacked weights in {} have no valid index", .0.display())]
     Pack(PathBuf),
     #[error("{} found no GPU that it can use", .0.display())]
     NoGpu(PathBuf),

@@ -12,39 +12,35 @@ use crate::{Error, Home, Settings, Target};
 /// its name.
 pub fn verify(home: &Home, target: &Target) -> Result<Vec<Arc<WatchedFile>>, Error> {
     let verify = |(path, pinned): (&Path, Option<&str>)| {
-        let name = || target.name().to_owned();
+        let (name, of_blob) = (target.name().to_owned(), home.store.hash_of_blob(path));
+        let path = path.to_owned();
         if !path.exists() {
-            return Err(Error::FileLost {
-                name: name(),
-                path: path.into(),
-            });
+            return Err(Error::FileLost { name, path });
         }
-        let (file, of_blob) = (WatchedFile::open(path)?, home.store.hash_of_blob(path));
+        let file = WatchedFile::open(&path)?;
         let Some(then) = of_blob.as_deref().or(pinned) else {
             return Ok(file);
         };
         // With the checksum in the key, damage that leaves the dates alone has the file hashed again.
-        let now = sha256(
-            home,
-            path,
-            CacheKey::default().bytes(file.checksum.to_le_bytes()),
-        )?;
-        match &of_blob {
-            _ if now == then => Ok(file),
-            Some(_) => {
-                home.store.set_aside(path, then)?;
-                Err(Error::FileLost {
-                    name: name(),
-                    path: path.into(),
-                })
-            }
-            None => Err(Error::FileChanged {
-                name: name(),
-                path: path.into(),
-                then: then.into(),
-                now,
-            }),
+        let key = CacheKey::default().bytes(file.checksum.to_le_bytes());
+        let now = sha256(home, &path, key, |cached| cached == then)?;
+        if now == then {
+            return Ok(file);
         }
+        if of_blob.is_none() {
+            let then = then.into();
+            return Err(Error::FileChanged {
+                name,
+                path,
+                then,
+                now,
+            });
+        }
+        // Unless a pull has replaced it meanwhile.
+        if file.is_at_path() {
+            home.store.set_aside(&path, then)?;
+        }
+        Err(Error::FileLost { name, path })
     };
     target.files().map(verify).collect()
 }
@@ -59,18 +55,26 @@ pub fn engine(home: &Home, settings: &Settings) -> Result<String, Error> {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         let is_library = name.contains(".so") || name.ends_with(".dylib");
         if file.is_file() && (name == engine::SERVER || is_library) {
-            key = key.bytes(sha256(home, &file, CacheKey::default())?);
+            key = key.bytes(sha256(home, &file, CacheKey::default(), |it| {
+                it.len() == 64
+            })?);
         }
     }
     Ok(format!("{COMMIT}+{}", key.name()))
 }
 
-/// A file's hash. It is computed again only after the file's metadata or `key` has changed.
-fn sha256(home: &Home, file: &Path, key: CacheKey) -> Result<String, Error> {
+/// A file's hash. It is computed again only after the file's metadata or `key` has changed, or if
+/// the cached one is not `believable`.
+fn sha256(
+    home: &Home,
+    file: &Path,
+    key: CacheKey,
+    believable: impl Fn(&str) -> bool,
+) -> Result<String, Error> {
     let key = key.file(file)?;
     let cached = home.cache.path("hashes").join(key.name());
     let known = std::fs::read_to_string(&cached).unwrap_or_default();
-    if known.len() == 64 {
+    if believable(&known) {
         return Ok(known);
     }
     if files::size(file)? > 4 << 30 {

@@ -19,7 +19,6 @@ const PARTS: [&str; 4] = ["start", "resume", "clone", "size"];
 const ROUNDS: usize = 3;
 /// The rounds of `resume`, in each of which a native server computes the whole long prompt.
 const RESUME_ROUNDS: usize = 2;
-const NATIVE: &str = "--driver native";
 /// The planner rounds a context up to a multiple of this.
 const CELL_STEP: f64 = 256.0;
 
@@ -33,12 +32,17 @@ fn main() -> Result<()> {
     let model = locate(&call.models[0])?;
     let home = Home::new(&model, "")?;
     let no_snapshots = Home::new(&model, "snapshot_budget = 0\n")?;
+    let engine = home.engine()?;
+    let native = &|| Server::native(&engine, &model, &[]);
+    let [resumed, cold] = [&home, &no_snapshots].map(|home| || Server::start(home, MODEL));
+    let sides: [Start<'_>; 3] = [&resumed, native, &cold];
     // These fill the caches, and leave the boot snapshot.
-    first_start(&home, "", 0)?;
-    first_start(&no_snapshots, NATIVE, 0)?;
+    for start in sides {
+        first_start(start, 0)?;
+    }
     figures::head();
     if call.wants("start") {
-        starts(&home, &no_snapshots)?;
+        starts(sides)?;
     }
     let needs_prompt = call.wants("resume") || call.wants("size");
     if !needs_prompt && !call.wants("clone") {
@@ -62,7 +66,7 @@ fn main() -> Result<()> {
         }
     }
     if call.wants("resume") {
-        resumes(&home, &server, &no_snapshots, &long)?;
+        resumes(&home, &server, native, &long)?;
     }
     if call.wants("clone") {
         wait_until_suspended(&home)?;
@@ -73,24 +77,19 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Starts a gateway for the model, and asks it for one token. Also returns the time at which the
-/// gateway was spawned.
-fn serve_once(home: &Home, settings: &str, text: &str) -> Result<(Instant, Answer)> {
-    let server = Server::start(home, &format!("{MODEL} {settings}"))?;
-    Ok((server.spawned, server.ask(MODEL, text, 1)?))
+/// Starts a server for the model.
+type Start<'a> = &'a dyn Fn() -> Result<Server>;
+
+/// The seconds from spawning a server to the first token of a short request.
+fn first_start(start: Start<'_>, variant: usize) -> Result<f64> {
+    let server = start()?;
+    let answer = server.ask(MODEL, &prompt(SHORT_PROMPT_TOKENS, variant), 1)?;
+    Ok(answer.seconds_to_first_token(server.spawned))
 }
 
-/// The seconds from spawning `serve` to the first token of a short request.
-fn first_start(home: &Home, settings: &str, variant: usize) -> Result<f64> {
-    let (spawned, answer) = serve_once(home, settings, &prompt(SHORT_PROMPT_TOKENS, variant))?;
-    Ok(answer.seconds_to_first_token(spawned))
-}
-
-fn starts(home: &Home, no_snapshots: &Home) -> Result<()> {
-    let sides = [(home, ""), (no_snapshots, NATIVE), (no_snapshots, "")];
-    let [resumed, native, cold] = interleave(ROUNDS, sides, |(home, settings), round| {
-        first_start(home, settings, round + 1)
-    })?;
+fn starts(sides: [Start<'_>; 3]) -> Result<()> {
+    let [resumed, native, cold] =
+        interleave(ROUNDS, sides, |start, round| first_start(start, round + 1))?;
     let (resumed_share, cold_share) = (ratios(&resumed, &native), ratios(&cold, &native));
     row("start to first token: native, s", 2, native);
     row("start to first token: boot snapshot, s", 2, resumed);
@@ -102,14 +101,14 @@ fn starts(home: &Home, no_snapshots: &Home) -> Result<()> {
 
 /// Times a resumed VM against a restarted native server. Both clocks start at the request, so the
 /// native server's own restart is not held against it.
-fn resumes(home: &Home, server: &Server, no_snapshots: &Home, text: &str) -> Result<()> {
+fn resumes(home: &Home, server: &Server, native: Start<'_>, text: &str) -> Result<()> {
     let [vm, native] = interleave(RESUME_ROUNDS, [true, false], |is_vm, _| {
         // Before native's sample too, which a suspension would slow.
         wait_until_suspended(home)?;
         if is_vm {
             server.ask(VM, text, 1)
         } else {
-            Ok(serve_once(no_snapshots, NATIVE, text)?.1)
+            native()?.ask(MODEL, text, 1)
         }
     })?;
     let waits = |answers: &[Answer]| {

@@ -1,6 +1,6 @@
 //! A home that lasts for one run, with the user's cache, and the commands that run in it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -23,7 +23,7 @@ impl Home {
         Ok(home)
     }
 
-    /// Adds a model, whose file is used where it is.
+    /// Adds a copy of a model.
     pub fn add(&self, model: &Path, name: &str) -> Result<()> {
         printed(self.command("pull --as").arg(name).arg(model)).map(drop)
     }
@@ -50,6 +50,12 @@ impl Home {
         Ok(serde_json::from_value(self.json(words)?)?)
     }
 
+    /// The folder of the pinned engine.
+    pub fn engine(&self) -> Result<PathBuf> {
+        let path = printed(&mut self.command("internal engine"))?;
+        Ok(String::from_utf8(path)?.trim_end().into())
+    }
+
     /// A VM's row of `ps`.
     pub fn status(&self, vm: &str) -> Result<Value> {
         let row = self.rows("ps")?.into_iter().find(|row| row["name"] == vm);
@@ -60,6 +66,19 @@ impl Home {
     pub fn remove(&self, vm: &str) -> Result<()> {
         self.run(&format!("stop {vm}"))?;
         self.run(&format!("vm rm {vm}"))
+    }
+}
+
+impl Drop for Home {
+    /// Removes the models, as that takes their repacked copies out of the user's cache.
+    fn drop(&mut self) {
+        drop(std::fs::remove_dir_all(self.0.path().join("vms")));
+        for model in self.rows("ls").unwrap_or_default() {
+            drop(self.run(&format!(
+                "rm {}",
+                model["name"].as_str().unwrap_or_default()
+            )));
+        }
     }
 }
 

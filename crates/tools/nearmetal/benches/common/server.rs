@@ -1,19 +1,21 @@
-//! A running `nearmetal serve`, and answers from its HTTP port, timed as they come.
+//! A running `nearmetal serve` or native llama-server, and answers from its HTTP port, timed as they come.
 
+use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::home::Home;
 
 /// The longest that a request may take. A long prompt on a small CPU is silent for minutes.
 const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
-/// A running gateway. Dropping it stops the gateway and its VMs.
+/// A running gateway or native server. Dropping it stops that, and a gateway's VMs.
 pub struct Server {
     process: Child,
     address: String,
@@ -24,6 +26,7 @@ pub struct Answer {
     pub sent: Instant,
     /// The arrival time of each token. There is at least one.
     pub tokens: Vec<Instant>,
+    pub text: String,
     /// The server's counts, which are zero after a hang-up.
     pub usage: api::Usage,
 }
@@ -37,7 +40,23 @@ impl Answer {
 impl Server {
     /// Starts a gateway, and returns once the targets among `words` serve.
     pub fn start(home: &Home, words: &str) -> Result<Self> {
-        let mut command = home.command(&format!("serve --listen 127.0.0.1:0 {words}"));
+        let command = home.command(&format!("serve --listen 127.0.0.1:0 {words}"));
+        Self::spawn(command, "Serving on http://")
+    }
+
+    /// Starts the `engine`'s llama-server as its own users do, and returns once it serves.
+    pub fn native(engine: &Path, model: &Path, flags: &[&OsStr]) -> Result<Self> {
+        let mut command = Command::new(engine.join("llama-server"));
+        command.env("LD_LIBRARY_PATH", engine).stdout(Stdio::null());
+        command
+            .args(["--port", "0", "--model"])
+            .arg(model)
+            .args(flags);
+        Self::spawn(command, "listening on http://")
+    }
+
+    /// Runs `command`, and waits for the line of its log in which the address follows `ready`.
+    fn spawn(mut command: Command, ready: &str) -> Result<Self> {
         let spawned = Instant::now();
         let mut server = Self {
             process: command.stderr(Stdio::piped()).spawn()?,
@@ -47,9 +66,9 @@ impl Server {
         let mut log = BufReader::new(server.process.stderr.take().context("no stderr")?);
         let mut said = String::new();
         server.address = loop {
-            ensure!(log.read_line(&mut said)? > 0, "`serve` ended: {said}");
-            let rest = said.split_once("Serving on http://");
-            if let Some((address, _)) = rest.and_then(|(_, rest)| rest.split_once('/')) {
+            ensure!(log.read_line(&mut said)? > 0, "the server ended: {said}");
+            let rest = said.split_once(ready);
+            if let Some((address, _)) = rest.and_then(|(_, rest)| rest.split_once(['/', '\n'])) {
                 break address.to_owned();
             }
         };
@@ -68,20 +87,23 @@ impl Server {
         target: &str,
         prompt: &str,
         tokens: u32,
-        mut goes_on: impl FnMut() -> bool,
+        goes_on: impl FnMut() -> bool,
     ) -> Result<Answer> {
-        let body = json!({
-            "model": target,
-            "prompt": prompt,
-            "max_tokens": tokens,
-            "ignore_eos": true,
-            "seed": 1,
-            "stream": true,
-            "stream_options": {"include_usage": true},
-        });
+        self.stream(request(target, prompt, tokens), goes_on)
+    }
+
+    pub fn ask_greedy(&self, target: &str, prompt: &str, tokens: u32) -> Result<Answer> {
+        let mut body = request(target, prompt, tokens);
+        body["temperature"] = 0.into();
+        self.stream(body, || true)
+    }
+
+    fn stream(&self, body: Value, mut goes_on: impl FnMut() -> bool) -> Result<Answer> {
+        let target = &body["model"];
         let mut answer = Answer {
             sent: Instant::now(),
             tokens: Vec::new(),
+            text: String::new(),
             usage: api::Usage::default(),
         };
         let request = net::http::Request::post(format!("http://{}/v1/completions", self.address));
@@ -94,6 +116,7 @@ impl Server {
             let mut chunks = api::Chunks::new(response.into_body());
             while let Some(chunk) = chunks.next().await? {
                 answer.usage = chunk.usage.unwrap_or(answer.usage);
+                answer.text += &chunk.text;
                 if chunk.is_token(answer.tokens.is_empty()) {
                     answer.tokens.push(chunk.received);
                     if !goes_on() {
@@ -110,6 +133,18 @@ impl Server {
         ensure!(!answer.tokens.is_empty(), "{target} streamed no token");
         Ok(answer)
     }
+}
+
+fn request(target: &str, prompt: &str, tokens: u32) -> Value {
+    json!({
+        "model": target,
+        "prompt": prompt,
+        "max_tokens": tokens,
+        "ignore_eos": true,
+        "seed": 1,
+        "stream": true,
+        "stream_options": {"include_usage": true},
+    })
 }
 
 impl Drop for Server {
