@@ -10,8 +10,8 @@ use api::Dialect;
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::header::{AUTHORIZATION, CONNECTION};
+use axum::http::{HeaderMap, Method, StatusCode, Version};
 use axum::middleware::Next;
 use axum::response::Response;
 use http_body_util::BodyExt;
@@ -115,10 +115,14 @@ fn caller(state: &GatewayState, peer: Peer, request: &Request) -> Result<Caller,
     keyring.identify(secret, anonymous)
 }
 
-/// Whether a proxy seems to have sent the request. A bare `proxy_pass` in nginx adds no header, but it speaks
-/// HTTP/1.0, which no SDK does.
+/// Whether a proxy seems to have sent the request. A bare `proxy_pass` in nginx adds no forwarding header, but it
+/// speaks HTTP/1.0 and yet asks for the connection to be closed, which that version does unasked.
 fn is_forwarded(request: &Request) -> bool {
-    request.version() == axum::http::Version::HTTP_10
+    let closes = request
+        .headers()
+        .get(CONNECTION)
+        .is_some_and(|it| it == "close");
+    (request.version() == Version::HTTP_10 && closes)
         || request.headers().keys().any(|name| {
             FORWARDED
                 .iter()
