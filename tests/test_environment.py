@@ -7,7 +7,9 @@ import pytest
 
 import ggufs
 from clients import add_key, bearer
-from harness import ENGINE, MODEL, NAME, QUESTION
+from harness import CANNOT_START, ENGINE, MODEL, NAME, QUESTION
+
+pytest_plugins = ["remote_mock"]
 
 QUICK = ("--model", MODEL, "--driver", "process", "--ctx", "1024")
 SYSTEM = "Answer as a pirate would."
@@ -47,6 +49,11 @@ def test_the_environment_is_stored_by_hash_and_travels_with_snapshots(home, mode
     shown = home.json("vm", "show", "a")
     assert (shown["system"], shown["lora"]["name"]) == (SYSTEM, "pirate.gguf")
     assert shown["draft"]["model"]["name"] == NAME
+    planned = [
+        home.json("plan", it, "--ctx", "512", "--parallel", "1", "--bandwidth", "1GB/s")
+        for it in ("a", MODEL)
+    ]
+    assert planned[0]["kv_bytes"] == 2 * planned[1]["kv_bytes"]
 
     with home.serve("a") as server:
         whole = chat(server, "a")
@@ -154,3 +161,20 @@ def test_n_gram_drafts_come_from_a_request_alone(home, kind):
         assert count > 0
         assert text == drafted("a", LIST * 2 + guess, "plain")[1]
         assert drafted("b", guess) == alone
+
+
+def test_a_remote_gets_the_system_prompt_of_run_or_of_the_vm_that_it_stands_in_for(home, mock):
+    def sent():
+        return mock.seen.pop(None)["body"]["messages"]
+
+    home.run("remote", "add", "mock", "--url", mock.url, "--model", "big")
+    home.run("run", "mock", "Hi", "--system", "- Be brief")
+    assert [(it["role"], it["content"]) for it in sent()] == [
+        ("system", "- Be brief"),
+        ("user", "Hi"),
+    ]
+
+    home.run("vm", "create", "a", *QUICK, *CANNOT_START, "--system", SYSTEM, "--fallback", "mock")
+    with home.serve() as server:
+        server.openai.chat.completions.create(model="a", messages=QUESTION)
+    assert sent() == [{"role": "system", "content": SYSTEM}, *QUESTION]

@@ -180,7 +180,6 @@ def test_an_autostart_vm_is_never_evicted_and_a_broken_one_falls_back(home, mock
     home.run("vm", "clone", "kept", "other")
     home.run("vm", "clone", "kept", "broken")
     home.run("vm", "set", "broken", "--autostart", "--fallback", "mock", *CANNOT_START)
-    home.run("vm", "set", "broken", "--system", "Be brief.")
     needs = home.json("plan", "kept", "--bandwidth", "1GB/s")["host_bytes"]
     (home.path / "config.toml").write_text(f"memory_limit = '{needs * 2.5}B'")
     with home.serve() as server:

@@ -1,4 +1,4 @@
-"""Taking something away needs no free space. The disk is a small tmpfs, in a namespace."""
+"""On a full disk, which is a tmpfs in a namespace, removals work and failures change nothing."""
 
 import json
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from clients import add_key, bearer
-from harness import BINARY, ROOT, Home
+from harness import BINARY, ROOT, Home, wait_until
 
 
 class SmallHome(Home):
@@ -89,3 +89,25 @@ def test_without_a_gateway_things_are_removed_and_a_failure_changes_nothing(smal
     assert small.json("ls") == []
     small.fill()
     small.run("prune")
+
+
+def test_a_change_that_fails_leaves_a_vm_its_record_and_its_suspended_state(
+    small, tmp_path_factory
+):
+    def ask():
+        server.http.post("/v1/embeddings", json={"model": "a", "input": "a"}).raise_for_status()
+        wait_until(lambda: server.status()["state"] == "suspended", "the suspension")
+
+    # The guest's memory is larger than the disk.
+    (small.outside / "suspended").symlink_to(tmp_path_factory.mktemp("suspended"))
+    small.run("vm", "create", "a", "--model", ROOT / "tests/formats/tiny.gguf")
+    small.run("vm", "snapshot", "a", "t")
+    small.run("vm", "set", "a", "--idle", "1s")
+    with small.serve(wrapper=small.enter) as server:
+        ask()
+    before = small.json("vm", "ls")
+    assert before[0]["state"] == "suspended"
+    small.fill()
+    for change in ("set a --ctx 64", "restore a t", "undo a", "snapshot a u", "clone a b"):
+        assert "No space" in small.run("vm", *change.split(), status=1).stderr
+    assert small.json("vm", "ls") == before

@@ -1,14 +1,10 @@
 //! What `vm create` and `vm set` make of a record, before a [`crate::VmCommand`] stores it.
 
-use std::path::PathBuf;
-
-use home::{Environment, Home, Idle, PinnedFile, PinnedModel, Record, Remotes, Settings, pins};
-use models::{Imported, Model, Task, companion};
+use home::{Home, Idle, PinnedModel, Record, Remotes, Settings, pins};
+use models::{Imported, Model};
 
 use crate::Error;
-
-/// A change to something optional. `None` keeps the old value, and `Some(None)` takes it away.
-pub type Change<T> = Option<Option<T>>;
+use crate::edit_environment::{Change, EnvironmentEdit};
 
 #[derive(Debug)]
 pub struct Edit {
@@ -21,10 +17,7 @@ pub struct Edit {
     pub autostart: bool,
     /// The remote to fall back to.
     pub fallback: Change<String>,
-    pub system: Change<String>,
-    pub template: Change<PathBuf>,
-    pub lora: Change<PathBuf>,
-    pub draft: Change<String>,
+    pub environment: EnvironmentEdit,
 }
 
 /// A record that is yet to be stored.
@@ -36,75 +29,24 @@ pub struct Edited {
 }
 
 impl Edit {
-    /// Makes the new record. It blocks, and checks all that it can before a download or a copy.
+    /// Makes the new record. It blocks, and checks all that it can before the model is downloaded or copied.
     pub fn apply(self, home: &Home, old: Option<Record>) -> Result<Edited, Error> {
         let fallback = self.fallback(home, old.as_ref())?;
-        let mut environment = old
-            .as_ref()
-            .map(|it| it.environment.clone())
-            .unwrap_or_default();
-        let template = self.template.iter().flatten().next();
-        let template = template
-            .map(|path| companion::read_template(path).map(|text| (path, text)))
-            .transpose()?;
-        self.check(
-            home,
-            old.as_ref(),
-            template.as_ref().map(|(_, text)| text.as_str()),
-        )?;
-
+        let environment = old.as_ref().map(|it| it.environment.clone());
+        let obtain = |name: &str| self.obtain(home, name);
+        let environment = self
+            .environment
+            .over(environment.unwrap_or_default(), obtain)?;
+        self.check(home, old.as_ref(), environment.new_template())?;
         let model = match (&self.model, &old) {
-            (Some(name), _) => self.obtain(home, name)?,
-            (None, None) => self.obtain(home, vmm::default_model(home, &self.settings)?)?,
+            (Some(name), _) => obtain(name)?,
+            (None, None) => obtain(vmm::default_model(home, &self.settings)?)?,
             (None, Some(old)) => kept_model(home, old)?,
         };
-        let draft = match &self.draft {
-            Some(name) => name
-                .as_ref()
-                .map(|name| self.obtain(home, name))
-                .transpose()?,
-            None => environment.draft_model().cloned(),
-        };
-        let lora = self
-            .lora
-            .clone()
-            .unwrap_or_else(|| environment.lora.as_ref().map(|it| it.path.clone()));
-        lora.iter()
-            .try_for_each(|path| companion::check_adapter(&model, path))?;
-        draft
-            .iter()
-            .try_for_each(|draft| companion::check_draft(&model, draft))?;
+        environment.check(&model, &self.settings)?;
 
         let (model, mut blobs) = PinnedModel::import(&home.store, &model)?;
-        let mut pin = |source: &PathBuf, blob: Imported| {
-            let file = PinnedFile::new(source, &blob);
-            blobs.push(blob);
-            Some(file)
-        };
-        match (&self.template, &template) {
-            (_, Some((path, text))) => {
-                environment.template = pin(path, home.store.import_template(text)?)
-            }
-            (Some(None), _) => environment.template = None,
-            _ => {}
-        }
-        match &self.lora {
-            Some(Some(path)) => environment.lora = pin(path, home.store.import(path)?),
-            Some(None) => environment.lora = None,
-            None => {}
-        }
-        environment.draft = None;
-        if let Some(mut draft) = draft {
-            // Only the model itself looks at images.
-            draft.bytes -= draft.projector_bytes();
-            draft.projector = None;
-            let (draft, its_blobs) = PinnedModel::import(&home.store, &draft)?;
-            environment.draft = Some(draft);
-            blobs.extend(its_blobs);
-        }
-        environment.system = self.system.unwrap_or(environment.system);
-        check_environment(&environment, &model.model, &self.settings)?;
-
+        let environment = environment.pin(&home.store, &mut blobs)?;
         let mut record = match old {
             None => Record::new(home, &self.name, model, self.settings)?,
             Some(old) => Record {
@@ -175,28 +117,4 @@ fn kept_model(home: &Home, record: &Record) -> Result<Model, Error> {
         pins::verify(home, &record.clone().into())?;
     }
     Ok(record.model.clone())
-}
-
-/// Refuses parts of an environment that would be ignored.
-fn check_environment(
-    environment: &Environment,
-    model: &Model,
-    settings: &Settings,
-) -> Result<(), Error> {
-    let has_template = environment.template.is_some();
-    if has_template && vmm::flags::has(&settings.flags, &["--chat-template"]) {
-        return Err(Error::TwoTemplates);
-    }
-    let given = [
-        ("system", environment.system.is_some()),
-        ("template", has_template),
-    ];
-    match given.into_iter().find(|&(_, is_given)| is_given) {
-        Some((flag, _)) if model.task != Task::Generation => Err(Error::NotGenerating {
-            flag,
-            model: model.name.clone(),
-            task: model.task,
-        }),
-        _ => Ok(()),
-    }
 }

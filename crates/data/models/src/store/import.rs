@@ -49,7 +49,7 @@ impl Store {
     }
 
     pub fn import_template(&self, text: &str) -> Result<Imported, Error> {
-        let write = |copy: &Path| Ok(fs::write(copy, text).at("write", copy)?);
+        let write = |copy: &Path| Ok(files::write_atomic(copy, text)?);
         let blob = self.add(files::sha256_of(text), BlobKind::Template, write)?;
         blob.ok_or_else(|| Error::Unsettled(self.layout.root().into()))
     }
@@ -94,7 +94,10 @@ impl Store {
             if files::sha256(&copy)? != sha256 {
                 return Ok(None);
             }
-            fs::set_permissions(&copy, Permissions::from_mode(0o444)).at("protect", &copy)?;
+            // A copy has its original's mode, so a private file stays private.
+            let mode = copy.metadata().at("read", &copy)?.permissions().mode() & 0o444;
+            fs::set_permissions(&copy, Permissions::from_mode(mode | 0o400))
+                .at("protect", &copy)?;
             let _store = self.lock()?;
             files::rename_durably(&copy, &self.layout.blob_of(&sha256, kind))?;
             self.hold(sha256, kind).map(Some)

@@ -1,6 +1,7 @@
 //! Local files, names, and the stored records.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use models::Projector;
 use serde_json::{Value as Json, json};
@@ -34,6 +35,17 @@ fn a_local_file_is_used_in_place_until_a_pull_copies_it() {
     fs::remove_file(&path).unwrap();
     assert_eq!(env.store.list()[0].architecture, "llama");
     assert!(env.entries("staging").is_empty());
+}
+
+#[test]
+fn the_copy_of_a_private_file_is_private() {
+    let env = TestEnv::new();
+    let path = env.file("m.gguf", &gguf("llama", 8));
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+    let template = env.store.import_template("{{ messages }}").unwrap();
+    for copy in [env.pull(&path).unwrap().path, template.path] {
+        assert_eq!(copy.metadata().unwrap().permissions().mode() & 0o777, 0o400);
+    }
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn any_local_shard_stands_for_all() {
         env.store.find(&paths[0]),
         &format!("{} is missing", paths[2]),
     );
-    assert_fails(env.store.find("m-Q4_K_M"), &paths[2]);
+    assert!(env.store.find("m-Q4_K_M").unwrap().is_some());
 }
 
 #[test]

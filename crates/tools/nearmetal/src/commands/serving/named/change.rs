@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use api::execute;
 use clap::Args;
-use fleet::{Change, Edit, Edited, VmCommand};
+use fleet::{Change, Edit, Edited, EnvironmentEdit, VmCommand};
 use home::{Home, Record, Registry};
 
 use super::{describe, valid_name};
@@ -128,11 +128,13 @@ impl VmArgs {
             autostart: self.autostart
                 || (old.as_ref().is_some_and(|old| old.autostart) && !self.no_autostart),
             fallback: change(self.fallback, self.no_fallback),
-            system: change(self.system, self.no_system)
-                .map(|it| it.filter(|text| !text.is_empty())),
-            template: change(self.template, self.no_template),
-            lora: change(self.lora, self.no_lora),
-            draft: change(self.draft, self.no_draft),
+            environment: EnvironmentEdit {
+                system: change(self.system, self.no_system)
+                    .map(|it| it.filter(|text| !text.is_empty())),
+                template: change(self.template, self.no_template),
+                lora: change(self.lora, self.no_lora),
+                draft: change(self.draft, self.no_draft),
+            },
         };
         let home = home.clone();
         match vmm::blocking(move || edit.apply(&home, old)).await {

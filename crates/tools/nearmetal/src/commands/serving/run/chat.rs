@@ -12,16 +12,17 @@ use crate::{output, signals};
 
 const HELP: &str = "Ctrl-C stops an answer; /clear starts afresh; /bye or Ctrl-D leaves.";
 
-pub async fn chat(client: &Client, target: &str) -> Result<()> {
+/// Chats, from the `messages` that `/clear` goes back to.
+pub async fn chat(client: &Client, target: &str, mut messages: Vec<Message>) -> Result<()> {
     let editor = LineEditor::new()?;
     signals::claim_interrupt();
     tracing::info!("Type a message. {HELP}");
-    let mut messages = Vec::new();
+    let opening = messages.len();
     loop {
         match editor.read(">>> ").await {
             Ok(line) => match line.trim() {
                 "/bye" => return Ok(()),
-                "/clear" => messages.clear(),
+                "/clear" => messages.truncate(opening),
                 "" => {}
                 // Pasted code keeps the indentation of its first line.
                 _ => take_turn(client, target, &mut messages, line.trim_end()).await?,

@@ -26,6 +26,9 @@ pub struct Run {
     pub target: Option<String>,
     /// Read from a pipe if left out
     pub prompt: Option<String>,
+    /// The system prompt, in place of a named VM's own
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
     #[command(flatten)]
     pub settings: SettingsArgs,
 }
@@ -53,12 +56,13 @@ pub async fn run(home: Home, args: Run) -> Result<()> {
         ));
     }
     let (client, target, _private) = connect(home, args.target, settings, may_share).await?;
+    let mut messages = Vec::from_iter(args.system.map(|text| Message::new(Role::System, &text)));
     match prompt {
         Some(prompt) => {
-            let messages = [Message::new(Role::User, &prompt)];
+            messages.push(Message::new(Role::User, &prompt));
             answer::print(&client, &target, &messages, &mut String::new()).await
         }
-        None => chat::chat(&client, &target).await,
+        None => chat::chat(&client, &target, messages).await,
     }
 }
 
