@@ -57,6 +57,13 @@ impl EncoderTokenizer {
             let scores = [("scores", vocabulary.scores.clone().into())];
             metadata.extend(section("tokenizer.ggml", scores));
         }
+        if takes_pairs && pipeline.kind() == "BPE" {
+            // The engine tokenises these pairs, and finds special tokens in them only if it has a template.
+            metadata.insert(
+                "tokenizer.chat_template.rerank".into(),
+                template.pair().into(),
+            );
+        }
         metadata.extend(special_tokens(&template, &vocabulary)?);
         let tokenizer = Tokenizer {
             vocabulary,

@@ -27,6 +27,13 @@ impl<'a> Template<'a> {
         template.ok_or_else(|| Error::Unsupported("an unknown tokenizer post-processor".into()))
     }
 
+    /// A pair, as the engine's template for reranking.
+    pub(super) fn pair(&self) -> String {
+        let Self { first, last, .. } = self;
+        let between = last.repeat(1 + usize::from(self.doubles_separator));
+        format!("{first}{{query}}{between}{{document}}{last}")
+    }
+
     fn named(part: &'a Json, takes_pairs: bool) -> Option<Self> {
         let is_bert = match part["type"].as_str()? {
             "BertProcessing" => true,
