@@ -84,8 +84,10 @@ def test_the_environment_is_stored_by_hash_and_travels_with_snapshots(home, mode
         assert server.status("b")["resumed"]
     home.run("vm", "rm", "b")
     home.run("vm", "rm", "a@whole")
+    home.run("prune")
+    home.run("vm", "undo", "a")
+    home.run("vm", "rm", "a")
     assert [it["kind"] for it in home.json("prune")["removed"]].count("blob") == 2
-    assert "is missing or damaged" in home.run("vm", "undo", "a", status=1).stderr
 
 
 def test_an_adapter_gives_the_bits_that_it_gives_natively(home, model_file):

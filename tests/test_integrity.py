@@ -91,9 +91,6 @@ def test_a_named_vm_and_a_pulled_file_have_their_own_copy_which_is_checked(home,
 
 
 def test_repacked_weights_are_checked_by_content_and_made_again(home, mine):
-    def stamp(path):
-        return path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns
-
     with home.serve(mine, *QUICK) as server:
         right = answer(server, "mine")
         (pack,) = home.cache.glob("packs/*/*/weights")
@@ -106,13 +103,13 @@ def test_repacked_weights_are_checked_by_content_and_made_again(home, mine):
         assert server.tokens(PROMPT, 4) == right
 
         # A page that is dirty already can be written to with no trace, as a bad disk would.
-        home.run("stop", "mine")
         middle = slice(len(good) // 2, len(good) // 2 + 4096)
         with pack.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            home.run("stop", "mine")
             mapped[middle] = good[middle]
-            before = stamp(pack)
+            server.greedy("Hi", 1)
+            home.run("stop", "mine")
             mapped[middle] = bytes(4096)
-            assert stamp(pack) == before
         assert server.tokens(PROMPT, 4) == right
         assert pack.read_bytes() == good
 

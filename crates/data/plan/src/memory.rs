@@ -59,15 +59,21 @@ impl Memory {
         let split = gpu.map(|gpu| GpuSplit::new(model, setup, free(gpu)));
         let gpu_share = split.map(|split| split.share);
         let on_host = 1.0 - gpu_share.unwrap_or(0.0);
-        let repacked = on_host * model.total(|it| repacked(it, setup));
+        let draft = model
+            .draft()
+            .map_or(0.0, |it| it.bytes() + repacked(it, setup));
+        let repacked = on_host * repacked(model, setup);
         let context = gpu.map_or(0.0, |_| GPU_CONTEXT);
         let saved: f64 = model.layers.iter().map(|it| it.checkpoint(setup)).sum();
         let checkpoints = saved * f64::from(setup.parallel) * f64::from(CHECKPOINTS);
         let growing = checkpoints + on_host * kv + if on_host > 0.0 { compute } else { 0.0 };
-        // A projector or an adapter is read into each VM's own memory, where the rest is mapped.
+        // A projector or an adapter is read into each VM's own memory, where the rest is mapped. Another
+        // VM of the model may have another draft model, so that counts as the VM's own too.
         let table = split.map_or(0.0, |split| split.share * split.table_bytes);
-        let mapped = table + on_host * (weights - model.uploaded_bytes);
-        let own = guest + context + on_host * model.uploaded_bytes;
+        let mapped = table
+            + on_host
+                * (weights - model.uploaded_bytes - model.draft().map_or(0.0, ModelProfile::bytes));
+        let own = guest + context + on_host * (model.uploaded_bytes + draft);
         let (shared, idle, growing) = match setup.driver {
             DriverKind::Lume => (0.0, guest, 0.0),
             // Native llama-server repacks for itself, and clears its KV cache as it starts.

@@ -34,15 +34,15 @@ impl Edit {
         let fallback = self.fallback(home, old.as_ref())?;
         let environment = old.as_ref().map(|it| it.environment.clone());
         let obtain = |name: &str| self.obtain(home, name);
-        let environment = self
-            .environment
-            .over(environment.unwrap_or_default(), obtain)?;
+        let mut environment = self.environment.over(environment.unwrap_or_default())?;
         self.check(home, old.as_ref(), environment.new_template())?;
         let model = match (&self.model, &old) {
             (Some(name), _) => obtain(name)?,
             (None, None) => obtain(vmm::default_model(home, &self.settings)?)?,
             (None, Some(old)) => kept_model(home, old)?,
         };
+        let draft = self.environment.draft.clone().flatten();
+        environment.draft = draft.as_deref().map(obtain).transpose()?;
         environment.check(&model, &self.settings)?;
 
         let (model, mut blobs) = PinnedModel::import(&home.store, &model)?;

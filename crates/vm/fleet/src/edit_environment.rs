@@ -26,16 +26,12 @@ pub(crate) struct Unpinned {
     /// A new template's file and its text.
     template: Option<(PathBuf, String)>,
     lora: Option<PathBuf>,
-    draft: Option<Model>,
+    pub draft: Option<Model>,
 }
 
 impl EnvironmentEdit {
-    /// Applies the change to `old`. `obtain` finds or pulls a model.
-    pub(crate) fn over(
-        &self,
-        old: Environment,
-        obtain: impl FnOnce(&str) -> Result<Model, Error>,
-    ) -> Result<Unpinned, Error> {
+    /// Applies the change to `old`, but for a new draft model, which may have to be pulled.
+    pub(crate) fn over(&self, old: Environment) -> Result<Unpinned, Error> {
         let read = |path: PathBuf| companion::read_template(&path).map(|text| (path, text));
         Ok(Unpinned {
             kept: Environment {
@@ -46,13 +42,7 @@ impl EnvironmentEdit {
             },
             template: self.template.clone().flatten().map(read).transpose()?,
             lora: self.lora.clone().flatten(),
-            draft: self
-                .draft
-                .clone()
-                .flatten()
-                .as_deref()
-                .map(obtain)
-                .transpose()?,
+            draft: None,
         })
     }
 }

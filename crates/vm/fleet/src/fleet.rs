@@ -1,5 +1,6 @@
 //! The fleet itself: it makes, lists and stops VMs.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -29,6 +30,8 @@ pub struct Fleet {
     pub(crate) prompts: PromptCaches,
     pub(crate) contexts: Contexts,
     pub(crate) gpu: LatestGpu,
+    /// The targets under whose VMs a file has changed. They start again only with that file back, or after `stop`.
+    pub(crate) changed_files: Mutex<HashMap<String, vmm::ChangedFile>>,
     pub(crate) table: Mutex<VmTable>,
     /// Held by the VM that is finding its memory. It is fair, so a busy model cannot keep another out.
     pub(crate) memory_queue: tokio::sync::Mutex<()>,
@@ -64,6 +67,7 @@ impl Fleet {
             is_public: false,
             launcher,
             scheduler,
+            changed_files: Mutex::default(),
             table: Mutex::default(),
             memory_queue: tokio::sync::Mutex::default(),
         }
@@ -127,7 +131,8 @@ impl Fleet {
         let freed = self
             .suspended_path(&id)
             .map_or(Ok(0), |path| files::remove(&path))?;
-        Ok(freed + self.prompts.clear(&id)? > 0 || !vms.is_empty())
+        let had_changed = self.changed_files.lock().remove(&id).is_some();
+        Ok(freed + self.prompts.clear(&id)? > 0 || had_changed || !vms.is_empty())
     }
 
     /// The rows of `ps`. It blocks.

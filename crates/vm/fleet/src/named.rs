@@ -169,6 +169,11 @@ impl NamedVm<'_> {
             .disk
             .take()
             .filter(|_| source(&record) == source(&old));
+        self.change(record, &old)
+    }
+
+    /// Replaces the `old` record, and keeps the state that the VM starts from if that still fits.
+    fn change(self, record: Record, old: &Record) -> Result<Outcome, Error> {
         // The state that the VM was restored to still serves, unless the guest is now another.
         let base = self.registry.base(self.name);
         let now = Conditions::of(self.home, &record.clone().into())?;
@@ -176,7 +181,7 @@ impl NamedVm<'_> {
         let computing = |Record { settings: it, .. }: &Record| {
             (it.device, it.kernels, it.parallel, it.most_capacity)
         };
-        if fits.is_ok() && computing(&record) == computing(&old) {
+        if fits.is_ok() && computing(&record) == computing(old) {
             // Only a start shows whether that state still fits the hardware.
             match self.replace(record.clone(), Some(&base), self.is_serving()) {
                 Err(Error::NotReplaced { .. }) => {}
@@ -246,11 +251,14 @@ impl NamedVm<'_> {
     }
 
     fn undo(self) -> Result<Outcome, Error> {
-        let previous = self.registry.require(self.name)?.previous;
-        let record = previous.ok_or_else(|| Error::NothingToUndo(self.name.into()))?;
+        let now = self.registry.require(self.name)?;
+        let record = now
+            .previous
+            .clone()
+            .ok_or_else(|| Error::NothingToUndo(self.name.into()))?;
         let record = record.relocate(self.home);
         pins::verify(self.home, &record.clone().into())?;
-        self.replace(record, None, self.is_serving())
+        self.change(record, &now)
     }
 
     fn copy(self, tag: Option<&str>, to: &str, cold: bool) -> Result<Outcome, Error> {

@@ -16,7 +16,7 @@ use crate::{Error, SnapshotCache, tags};
 
 /// Removes a stored model, and the repacked copies and automatic snapshots that only it needed.
 pub fn remove_model(home: &Home, model: &str) -> Result<Removal, Error> {
-    let mut removal = home.store.remove(model, &pinned_files(home)?)?;
+    let mut removal = home.store.remove(model, &files_of(records(home)?))?;
     let snapshots = SnapshotCache::new(home);
     removal.freed_bytes += files::remove(&snapshots.suspended(&removal.name))?;
     removal.freed_bytes += files::remove(&snapshots.prompts_of(&removal.name))?;
@@ -30,7 +30,13 @@ pub fn remove_model(home: &Home, model: &str) -> Result<Removal, Error> {
 }
 
 pub fn prune(home: &Home) -> Result<Vec<Freed>, Error> {
-    let mut freed = home.store.prune(|| pinned_files(home))?;
+    // `rm` names what it deletes, and `prune` does not, so this also keeps what `vm undo` needs.
+    let with_previous = |record: Record| {
+        let previous = record.previous.clone().map(|it| it.relocate(home));
+        previous.into_iter().chain([record])
+    };
+    let mut freed =
+        (home.store).prune(|| Ok::<_, Error>(files_of(records(home)?.flat_map(with_previous))))?;
     freed.extend(tags::sweep_drafts(home)?);
     freed.extend(SnapshotCache::new(home).prune()?);
     freed.extend(tags::sweep_disks(home)?);
@@ -47,15 +53,17 @@ pub fn prune(home: &Home) -> Result<Vec<Freed>, Error> {
     Ok(freed)
 }
 
-/// The files that named VMs and their snapshots need, whether or not the store lists them.
-fn pinned_files(home: &Home) -> Result<Vec<PathBuf>, Error> {
-    let files = |(_, record): (String, Record)| {
-        Vec::from_iter(Target::from(record).files().map(|(path, _)| path.into()))
-    };
+/// The files of `records`, whether or not the store lists them.
+fn files_of(records: impl IntoIterator<Item = Record>) -> Vec<PathBuf> {
+    let files = |record| Vec::from_iter(Target::from(record).files().map(|(path, _)| path.into()));
+    records.into_iter().flat_map(files).collect()
+}
+
+/// The records of the named VMs and of their snapshots.
+fn records(home: &Home) -> Result<impl Iterator<Item = Record>, Error> {
     Ok(tags::all_records(home)?
         .into_iter()
-        .flat_map(files)
-        .collect())
+        .map(|(_, record)| record))
 }
 
 /// The entries of the cache that this home or another would use at its next start.

@@ -48,6 +48,12 @@ async fn supervise(fleet: Arc<Fleet>, vm: Arc<Vm>) {
         ),
         Err(error) => (error, None),
     };
+    if let Error::Changed(file) = &error {
+        fleet
+            .changed_files
+            .lock()
+            .insert(vm.target.id(), file.clone());
+    }
     let (state, its_fleet, its_vm) = (end_state(&vm, error, served_for), fleet.clone(), vm.clone());
     blocking(move || {
         its_vm.end(state);
@@ -97,6 +103,7 @@ async fn start(fleet: &Arc<Fleet>, vm: &Arc<Vm>) -> Result<(), Error> {
         .clone()
         .start(start_options(fleet, vm, footprint.capacity, gpu))
         .await?;
+    fleet.changed_files.lock().remove(&target.id());
     let info = vm.instance.info().expect("the VM has started");
     if info.capacity != footprint.capacity {
         (footprint.capacity, footprint.reasons) = (info.capacity, [Reason::Snapshot; 2]);
@@ -155,7 +162,7 @@ fn start_options(fleet: &Fleet, vm: &Vm, capacity: Capacity, gpu: Option<GpuInfo
         gpu,
         snapshots: fleet.snapshots_for(&vm.target, &vm.reason),
         boot_snapshots: cache.map(|cache| cache.boot_folder),
-        changed: vm.after.as_ref().and_then(|it| it.changed.clone()),
+        changed: fleet.changed_files.lock().get(&vm.target.id()).cloned(),
     }
 }
 
@@ -221,11 +228,6 @@ fn end_state(vm: &Vm, error: Error, served_for: Option<Duration>) -> State {
         Error::Stopped => State::Stopped,
         Error::NoRoom(cause) => State::NoRoom(cause),
         error => State::Failed(Failure {
-            changed: match &error {
-                Error::Changed(file) => Some(file.clone()),
-                _ if served_for.is_some() => None,
-                _ => earlier.and_then(|it| it.changed.clone()),
-            },
             cause: error.into(),
             count,
             retry_at: Instant::now() + back_off.min(LAST_BACK_OFF),

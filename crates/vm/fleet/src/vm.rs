@@ -47,8 +47,6 @@ pub(crate) struct Failure {
     pub count: u32,
     /// When the next may start.
     pub retry_at: Instant,
-    /// The file that has changed under this VM, or under one of those that failed before it.
-    pub changed: Option<vmm::ChangedFile>,
 }
 
 impl Failure {

@@ -10,8 +10,8 @@ use control::Meter;
 use files::{At, Lock};
 use futures_util::future::BoxFuture;
 use home::{Config, Home, RunDir, Target, pins};
-use models::Task;
 use models::gguf::Header;
+use models::{Task, Tokenizer};
 use parking_lot::Mutex;
 use plan::Pressure;
 use tokio::net::UnixStream;
@@ -142,7 +142,12 @@ impl Processes {
             locks: &self.locks,
             watchlist: &self.watchlist,
         };
-        drivers::of(settings.driver).start(&launch, &self.guest)
+        let mut info = drivers::of(settings.driver).start(&launch, &self.guest)?;
+        // Now, as the path may name another file later. A benchmark's baseline tokenises by itself.
+        if model.task != Task::Generation && !settings.is_plain {
+            info.tokenizer = Tokenizer::of(header.clone()).map(Arc::new);
+        }
+        Ok(info)
     }
 
     /// Says where the VM is not what its user may expect.

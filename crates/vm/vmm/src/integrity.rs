@@ -9,11 +9,12 @@ use parking_lot::Mutex;
 use crate::Error;
 use crate::process::ProcessGroup;
 
-/// A file that has changed under a VM, and the checksum that it had before.
+/// A file that has changed under a VM.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChangedFile {
     pub path: PathBuf,
-    checksum: u32,
+    /// The checksum that each of the VM's files had at its start, as others may have changed too.
+    checksums: Vec<(PathBuf, u32)>,
 }
 
 #[derive(Debug, Default)]
@@ -64,10 +65,16 @@ impl Watchlist {
     /// Fails while a file that changed under an earlier VM does not have its old contents back. Nothing
     /// else pins a file that is served in place, and half of it may have been overwritten.
     pub fn check_restored(&self, changed: &ChangedFile) -> Result<(), Error> {
-        match self.checksum_of(&changed.path) {
-            Some(checksum) if checksum != changed.checksum => Err(Error::Changed(changed.clone())),
-            _ => Ok(()),
-        }
+        let differs =
+            |(path, then): &&(PathBuf, u32)| self.checksum_of(path).is_some_and(|now| now != *then);
+        changed
+            .checksums
+            .iter()
+            .find(differs)
+            .map_or(Ok(()), |(path, _)| {
+                let (path, checksums) = (path.clone(), changed.checksums.clone());
+                Err(Error::Changed(ChangedFile { path, checksums }))
+            })
     }
 
     fn check_each(&self, is_good: impl Fn(&WatchedFile) -> bool) -> Result<(), Error> {
@@ -75,8 +82,13 @@ impl Watchlist {
         if self.changed.get().is_none()
             && let Some(file) = files.iter().find(|it| !is_good(it))
         {
-            let (path, checksum) = (file.path.clone(), file.checksum);
-            self.changed.get_or_init(|| ChangedFile { path, checksum });
+            self.changed.get_or_init(|| ChangedFile {
+                path: file.path.clone(),
+                checksums: files
+                    .iter()
+                    .map(|it| (it.path.clone(), it.checksum))
+                    .collect(),
+            });
         }
         let changed = self.changed.get().cloned();
         changed.map_or(Ok(()), |it| Err(Error::Changed(it)))

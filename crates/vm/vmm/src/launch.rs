@@ -9,8 +9,8 @@ use control::{GpuInfo, Kernels};
 use engine::Engine;
 use files::Lock;
 use home::{DeviceKind, Home, Settings, Target};
-use models::Model;
 use models::gguf::Header;
+use models::{Model, Tokenizer};
 use parking_lot::Mutex;
 use plan::{Capacity, ModelProfile, Setup};
 use prompts::{Content, Contents, Origin};
@@ -67,6 +67,8 @@ pub struct BootInfo {
     pub contents: Contents,
     /// The origin of the VM's prompts. `None` if the VM cannot save and restore them.
     pub origin: Option<Origin>,
+    /// The tokenizer, if the host tokenises for the model.
+    pub tokenizer: Option<Arc<Tokenizer>>,
     pub slot_port: SlotPort,
     /// llama-server's arguments, if it runs on the hardware.
     pub arguments: Vec<String>,

@@ -17,7 +17,7 @@ use std::path::Path;
 
 use files::Lock;
 
-use crate::gguf::ShardName;
+use crate::gguf::{Header, ShardName};
 use crate::hub::{Hub, Reference};
 use crate::{Error, Model, Task};
 use folder::Folder;
@@ -169,13 +169,14 @@ impl Store {
         if as_name.is_none() {
             check_name(&model.name)?;
             // Many files are called `model.gguf`, so a name that nobody chose replaces only its own copy.
-            if let Some(record) = self.replaceable(&model.name)?
-                && let Ok(holder) = record.model(&self.layout)
-            {
-                if !record.is_from(&model.path, &self.layout) {
+            match self.replaceable(&model.name)? {
+                Some(old) if old.is_from(&model.path, &self.layout) => {
+                    projector = old.projector(&self.layout)
+                }
+                Some(old) if old.model(&self.layout).is_ok() => {
                     return Err(Error::NameTaken(model.name.clone()));
                 }
-                projector = holder.projector;
+                _ => {}
             }
         }
         let with_projector = projector.map(|path| model.clone().with_projector(&path));
@@ -293,7 +294,11 @@ impl Store {
         }
         match record.model(&self.layout) {
             Err(Error::Lost { .. }) => Ok(None),
-            result => result.map(|_| Some(record)),
+            // No start gets as far as to check the contents of a file whose header is damaged.
+            model => Ok(model?
+                .files()
+                .all(|file| Header::read(file).is_ok())
+                .then_some(record)),
         }
     }
 

@@ -87,6 +87,12 @@ impl Record {
         self.source.as_deref() == Some(path) || self.paths(layout).iter().any(|it| it == path)
     }
 
+    /// The projector's path, if that file is still there.
+    pub(super) fn projector(&self, layout: &Layout) -> Option<PathBuf> {
+        let file = self.files.iter().find(|file| file.role == PROJECTOR)?;
+        self.locate(file, layout).ok().map(|(path, _)| path)
+    }
+
     pub(super) fn set_projector(&mut self, blob: &Imported) -> Result<(), Error> {
         let location = Location::Sha256(blob.sha256.clone());
         let file = File::new(&blob.path, PROJECTOR, location)?;

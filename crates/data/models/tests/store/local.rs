@@ -49,6 +49,17 @@ fn the_copy_of_a_private_file_is_private() {
 }
 
 #[test]
+fn a_pull_mends_a_download_whose_header_is_damaged() {
+    let env = TestEnv::new();
+    let bytes = gguf("llama", 8);
+    env.hub.put("m-Q4_K_M.gguf", bytes.clone());
+    let blob = env.pull("Org/Model").unwrap().path;
+    files::write_atomic(&blob, vec![0; bytes.len()]).unwrap();
+    env.pull("Org/Model").unwrap();
+    assert_eq!(fs::read(blob).unwrap(), bytes);
+}
+
+#[test]
 fn a_pull_mends_a_damaged_copy() {
     let env = TestEnv::new();
     let bytes = gguf("llama", 8);
@@ -181,6 +192,8 @@ fn a_local_projector_stays_with_its_model() {
     assert_eq!(model.projector, Some(blob.path));
     assert_eq!(model.bytes, plain.bytes + gguf("clip", 64).len() as u64);
     assert_eq!(model.bytes, plain.bytes + model.projector_bytes());
+    assert_eq!(env.pull(&path).unwrap(), model);
+    fs::remove_file(&model.path).unwrap();
     assert_eq!(env.pull(&path).unwrap(), model);
     assert_eq!(env.store.list(), [model]);
 }

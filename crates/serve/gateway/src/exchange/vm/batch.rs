@@ -23,7 +23,7 @@ impl Session<'_> {
         if batch.has_tokens() {
             batch.check_tokens(&self.vocabulary().await?)?;
         }
-        let tokenizer = self.tokenizer().await?.filter(|_| batch.use_token_ids());
+        let tokenizer = self.tokenizer().filter(|_| batch.use_token_ids());
         self.tokenizing = tokenizer.map(|tokenizer| Tokenizing {
             tokenizer,
             ctx: self.limits.ctx,

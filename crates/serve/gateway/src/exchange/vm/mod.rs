@@ -187,7 +187,7 @@ impl Session<'_> {
     }
 
     async fn tokenize(&mut self, body: Value) -> Result<Value, Interrupt> {
-        let Some(tokenizer) = self.tokenizer().await? else {
+        let Some(tokenizer) = self.tokenizer() else {
             return self.query(Endpoint::Tokenize.path(), || body).await;
         };
         self.limits.check_query(&body)?;

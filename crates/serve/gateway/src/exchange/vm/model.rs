@@ -5,19 +5,17 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use api::{Chat, Template, Vocabulary};
-use fleet::{Cause, Vm};
-use models::{Task, Tokenizer};
+use fleet::Vm;
+use models::Tokenizer;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{Interrupt, Session};
-use crate::failure::Failure;
 
 #[derive(Debug, Default)]
 struct Description {
     template: OnceLock<Template>,
     vocabulary: OnceLock<Vocabulary>,
-    tokenizer: OnceLock<Option<Arc<Tokenizer>>>,
 }
 
 fn description(vm: &Arc<Vm>) -> Arc<Description> {
@@ -69,28 +67,9 @@ impl Session<'_> {
         Ok(description.template.get_or_init(|| template).clone())
     }
 
-    /// The tokenizer of a model whose texts the gateway tokenises. A benchmark's baseline does its own.
-    pub(super) async fn tokenizer(&mut self) -> Result<Option<Arc<Tokenizer>>, Interrupt> {
-        let (vm, description) = (self.queued.vm(), description(self.queued.vm()));
-        if vm.target.model.task == Task::Generation || vm.target.settings.is_plain {
-            return Ok(None);
-        }
-        if let Some(tokenizer) = description.tokenizer.get() {
-            return Ok(tokenizer.clone());
-        }
-        let model = vm.target.model.clone();
-        let read = vmm::blocking(move || model.header().map(Tokenizer::of)).await;
-        let tokenizer = read.map_err(|error| {
-            let cause = Cause {
-                summary: "its tokenizer cannot be read".into(),
-                full: error.to_string(),
-            };
-            Failure::vm(self.name, cause)
-        })?;
-        Ok(description
-            .tokenizer
-            .get_or_init(|| tokenizer.map(Arc::new))
-            .clone())
+    /// The tokenizer of a model whose texts the gateway tokenises.
+    pub(super) fn tokenizer(&self) -> Option<Arc<Tokenizer>> {
+        self.queued.vm().instance.info()?.tokenizer.clone()
     }
 
     pub(super) async fn vocabulary(&mut self) -> Result<Vocabulary, Interrupt> {
