@@ -148,7 +148,9 @@ fn clones(home: &Home, server: &Server, tag: &str, text: &str) -> Result<()> {
 fn sizes(home: &Home, fresh: f64, cached: f64, tokens: f64) -> Result<()> {
     let cells = (tokens / CELL_STEP).ceil() * CELL_STEP;
     // Any bandwidth will do. Given one, the planner does not measure this host's.
-    let plan = home.json(&format!("plan {MODEL} --ctx {cells} --bandwidth 1GB/s"))?;
+    let plan = home.json(&format!(
+        "plan {MODEL} --ctx {cells} --parallel 1 --bandwidth 1GB/s"
+    ))?;
     let kv = number(&plan, "/kv_bytes")? * tokens / cells;
     let megabytes = |label, bytes: f64| row(&format!("{label}, MB"), 0, [bytes / 1e6]);
     megabytes("snapshot, fresh", fresh);
