@@ -239,21 +239,6 @@ def test_a_forwarded_request_needs_a_key_even_while_there_is_none(front, header)
     assert front.http.post(CHAT, json=ask(), headers={header: "for=192.0.2.1"}).status_code == 401
 
 
-def test_a_bare_nginx_proxy_is_known_by_its_http_version(front):
-    def status(version, more=""):
-        with socket.create_connection(("127.0.0.1", httpx.URL(front.url).port)) as connection:
-            head = f"GET /v1/models {version}\r\nHost: 127.0.0.1\r\n{more}\r\n"
-            connection.sendall(head.encode())
-            return int(connection.recv(4096).split()[1])
-
-    close = "Connection: close\r\n"
-    assert [status("HTTP/1.0", close), status("HTTP/1.0"), status("HTTP/1.1", close)] == [
-        401,
-        200,
-        200,
-    ]
-
-
 def test_sigterm_lets_requests_finish_and_then_fails_the_rest_clearly(home, mock):
     (home.path / "config.toml").write_text('shutdown_grace = "3s"')
     home.run("remote", "add", "mock", "--url", mock.url, "--model", "big")

@@ -10,8 +10,8 @@ use api::Dialect;
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, CONNECTION};
-use axum::http::{HeaderMap, Method, StatusCode, Version};
+use axum::http::header::AUTHORIZATION;
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use http_body_util::BodyExt;
@@ -79,7 +79,7 @@ pub async fn identify(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    let caller = caller(&state, peer, &request).map_err(|denied| match denied {
+    let caller = caller(&state, peer, request.headers()).map_err(|denied| match denied {
         Denied::Missing | Denied::Unknown => {
             Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", denied)
         }
@@ -97,14 +97,14 @@ pub async fn identify(
         .map(|body| Body::new(body.map_err(hold))))
 }
 
-fn caller(state: &GatewayState, peer: Peer, request: &Request) -> Result<Caller, Denied> {
-    let (Some(keyring), secret) = (&state.keyring, secret(request.headers())) else {
+fn caller(state: &GatewayState, peer: Peer, headers: &HeaderMap) -> Result<Caller, Denied> {
+    let (Some(keyring), secret) = (&state.keyring, secret(headers)) else {
         return Ok(Caller::Owner);
     };
     let anonymous = match peer {
         Peer::Owner if secret.is_none() => return Ok(Caller::Owner),
         // Behind a proxy on this host, the whole world is on loopback.
-        Peer::Network { from, .. } if from.is_loopback() && !is_forwarded(request) => {
+        Peer::Network { from, .. } if from.is_loopback() && !is_forwarded(headers) => {
             match state.config.allow_anonymous_loopback {
                 true => Anonymous::Always,
                 false => Anonymous::UntilAKeyExists,
@@ -115,19 +115,12 @@ fn caller(state: &GatewayState, peer: Peer, request: &Request) -> Result<Caller,
     keyring.identify(secret, anonymous)
 }
 
-/// Whether a proxy seems to have sent the request. A bare `proxy_pass` in nginx adds no forwarding header, but it
-/// speaks HTTP/1.0 and yet asks for the connection to be closed, which that version does unasked.
-fn is_forwarded(request: &Request) -> bool {
-    let closes = request
-        .headers()
-        .get(CONNECTION)
-        .is_some_and(|it| it == "close");
-    (request.version() == Version::HTTP_10 && closes)
-        || request.headers().keys().any(|name| {
-            FORWARDED
-                .iter()
-                .any(|start| name.as_str().starts_with(start))
-        })
+fn is_forwarded(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| {
+        FORWARDED
+            .iter()
+            .any(|start| name.as_str().starts_with(start))
+    })
 }
 
 /// The caller's secret. OpenAI's clients send it as a bearer token and Anthropic's as `x-api-key`. Some
