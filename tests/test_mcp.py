@@ -142,8 +142,8 @@ async def test_a_revoked_key_stops_at_once(keyed):
 async def test_only_an_admin_is_shown_a_host_path(home):
     keys = [add_key(home, "agent"), add_key(home, "ops", "--admin")]
     (home.path / "ledger.sqlite").write_text("This is not a database.")
-    # A file where the gateway's folder would be, so that looking for the gateway fails.
-    (home.path / "run").touch()
+    # A loop where the gateway's folder would be, so that looking for the gateway fails.
+    (home.path / "run").symlink_to("run")
     no_gateway = types.SimpleNamespace(home=home)
     for key, is_admin in zip(keys, (False, True), strict=True):
         async with over_stdio(no_gateway, key) as client:

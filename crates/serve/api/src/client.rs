@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use files::At;
 use fleet::{Fleet, Outcome, Phase, Status, VmCommand};
 use home::{Config, Home, RunDir, SocketPath};
 use http_body_util::BodyExt;
@@ -61,7 +62,7 @@ impl Client {
     pub async fn if_running(home: &Home) -> Result<Option<Self>, Error> {
         // Nothing is created, as commands that free a full disk ask too.
         let dir = RunDir::root_path(&home.dir);
-        if !dir.exists() {
+        if !dir.try_exists().at("read", &dir)? {
             return Ok(None);
         }
         let client = Self::at(&dir)?;
