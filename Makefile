@@ -18,7 +18,7 @@ CLIENTS := target/clients
 DASHBOARD := crates/serve/monitor/dashboard
 SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/data/engine/src/cross/*.sh crates/base/jail/tests/support/sandbox-exec)
 
-.PHONY: run build install test check lint conformance accuracy test-neon test-clients test-retrieval check-upgrade dist soak setup-test
+.PHONY: run build install test test-slow check lint conformance accuracy test-neon test-clients test-retrieval check-upgrade dist soak setup-test
 
 .NOTPARALLEL:
 
@@ -40,7 +40,11 @@ install: build
 test: check
 	$(NEARMETAL) internal engine --conformance
 	$(NEARMETAL) internal image --arch arm64
-	$(VENV)/bin/pytest tests --ignore tests/test_layout.py
+	$(VENV)/bin/pytest tests --ignore tests/test_layout.py -m 'not slow'
+
+test-slow: build setup-test $(VENV)/installed
+	$(NEARMETAL) internal engine --conformance
+	$(VENV)/bin/pytest tests -m slow
 
 check: lint
 	cargo build --release --locked

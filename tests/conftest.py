@@ -10,6 +10,10 @@ from harness import MODEL, Home, pinned_engine, share_builds
 collect_ignore = ["real_clients"]
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left to `make test-slow`")
+
+
 @pytest.fixture(scope="session")
 def engine():
     return pinned_engine()

@@ -28,6 +28,7 @@ def assert_all_on_the_device(server):
     assert set(re.findall(r"graph.* splits = ([^,]*),", server.logs())) == {"1"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("suites")
 def test_a_quick_part_of_llama_cpps_own_suites(home):
     command = [ROOT / "scripts/conformance", BINARY, "quick"]

@@ -94,6 +94,7 @@ def test_several_clients_decode_under_a_schema_from_a_cached_context(home):
     assert taken == [(2 * 7, 100, 99)] * 4
 
 
+@pytest.mark.slow
 def test_several_vms_run_a_synthetic_model_at_once(home, tmp_path):
     page = tmp_path / "report.html"
     workload = ["--rounds", "2", "--tokens", "32", "--prompt-tokens", "64", "--vms", "2"]
@@ -327,6 +328,7 @@ def test_llama_bench_results_are_compared(home, tmp_path):
     assert "n_threads is 4 for native and 8 for the VM" in unlike.stderr
 
 
+@pytest.mark.slow
 def test_agents_take_turns_beside_plain_llama_server(home):
     small = ["--rounds", "2", "--tokens", "4", "--prompt-tokens", "64", "--driver", "process"]
     call = ["bench", MODEL, "--json", "--agents", "5", *small, "--", "--top-k", "20"]

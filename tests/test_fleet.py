@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +32,10 @@ def own_store(home, model_file):
     """A home with two models of its own, `a` and `b`."""
     (home.path / "models").unlink()
     for name in "ab":
-        home.run("pull", shutil.copy(model_file, home.path / f"{name}.gguf"))
+        # With the same bytes, the two would share their weights.
+        path = home.path / f"{name}.gguf"
+        path.write_bytes(model_file.read_bytes() + name.encode())
+        home.run("pull", path)
     return home
 
 
@@ -106,11 +108,13 @@ def test_a_start_outlasts_its_caller_and_a_failed_one_is_tried_again(own_store):
 
         good = path.read_bytes()
         path.write_bytes(good.replace(b"llama", b"alpac", 40))
+        home.run("pull", path)
         failed = server.complete("Hi", 1, model="b")
         assert (failed.status_code, "architecture" in failed.text) == (502, False)
         assert "unknown model architecture" in server.cause()
         assert rows(home)["b"]["state"] == "failed"
         path.write_bytes(good)
+        home.run("pull", path)
         server.greedy("Hi", 1, model="b")
 
 

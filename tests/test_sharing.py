@@ -174,6 +174,7 @@ def page_out(pid):
     os.close(pidfd)
 
 
+@pytest.mark.slow
 def test_weights_that_are_paged_out_are_reported_only_under_pressure(home, model_file):
     # A named VM keeps its model in the store, which must not be the shared one.
     (home.path / "models").unlink()
