@@ -42,6 +42,14 @@ pub struct Connection {
 pub struct Busy(Arc<Connection>);
 
 impl Connection {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            has_had_request: false.into(),
+            busy: 0.into(),
+            idle_since: Instant::now().into(),
+        })
+    }
+
     pub fn occupy(self: &Arc<Self>) -> Busy {
         self.busy.fetch_add(1, Relaxed);
         Busy(Arc::clone(self))
@@ -93,11 +101,7 @@ pub async fn serve<L: Listener, P: Copy + Send + Sync + 'static>(
             // That frees its descriptor, and lets the latest connections be read before their turn comes.
             tokio::task::yield_now().await;
         }
-        let connection = Arc::new(Connection {
-            has_had_request: false.into(),
-            busy: 0.into(),
-            idle_since: Instant::now().into(),
-        });
+        let connection = Connection::new();
         let peer = peer(&stream, address);
         let task = tasks.spawn(serve_one(
             stream,
@@ -109,7 +113,8 @@ pub async fn serve<L: Listener, P: Copy + Send + Sync + 'static>(
     }
 }
 
-async fn serve_one(
+/// Serves `router` on one connection, until that is closed or has been idle for too long.
+pub async fn serve_one(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     router: Router,
     peer: impl Copy + Send + Sync + 'static,
@@ -147,12 +152,7 @@ mod tests {
     /// The time after which a connection that has sent `bytes` is closed.
     async fn closed_after(bytes: &[u8]) -> Duration {
         let ((mut ours, theirs), start) = (tokio::io::duplex(1 << 10), Instant::now());
-        let connection = Connection {
-            has_had_request: false.into(),
-            busy: 0.into(),
-            idle_since: start.into(),
-        };
-        tokio::spawn(serve_one(theirs, Router::new(), (), connection.into()));
+        tokio::spawn(serve_one(theirs, Router::new(), (), Connection::new()));
         ours.write_all(bytes).await.unwrap();
         ours.read_to_end(&mut Vec::new()).await.unwrap();
         start.elapsed()

@@ -2,20 +2,21 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 
 use axum::Router;
 use axum::http::header::CONNECTION;
+use axum::serve::Listener;
 use files::Lock;
 use home::{Config, RunDir};
 use keys::Keyring;
 use ledger::Ledger;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
-use tokio::task::JoinHandle;
 
 use crate::Error;
+use crate::connections::{Connection, serve_one};
 use crate::failure::Failure;
 
 /// The soft limit on descriptors that we ask for. A stream takes two and a cached prompt one, and
@@ -62,19 +63,17 @@ impl Reservation {
     }
 
     /// Answers 503 while `work` is done, so that no caller is left hanging by a long set-up.
-    pub async fn refuse_during<T>(&self, work: impl Future<Output = T>) -> T {
+    pub async fn refuse_during<T>(&mut self, work: impl Future<Output = T>) -> T {
         let refuse = || async { ([(CONNECTION, "close")], Failure::starting()) };
-        let copy = self
-            .listener
-            .as_fd()
-            .try_clone_to_owned()
-            .and_then(|fd| TcpListener::from_std(fd.into()));
-        let refusing = copy.map(|copy| {
-            tokio::spawn(axum::serve(copy, Router::new().fallback(refuse)).into_future())
-        });
-        let done = work.await;
-        refusing.iter().for_each(JoinHandle::abort);
-        done
+        let (router, mut work) = (Router::new().fallback(refuse), pin!(work));
+        loop {
+            let (stream, _) = tokio::select! {
+                done = &mut work => return done,
+                accepted = Listener::accept(&mut self.listener) => accepted,
+            };
+            // The task outlives `work`, so that a caller that has been accepted gets its answer.
+            tokio::spawn(serve_one(stream, router.clone(), (), Connection::new()));
+        }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -94,4 +93,39 @@ pub fn raise_descriptor_limit() {
     let current = current.map(|now| now.max(wanted));
     // Failing that, fewer streams fit.
     setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap_or_default();
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpStream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_large_upload_during_the_start_gets_its_refusal() {
+        let home = tempfile::tempdir().unwrap();
+        let config = Config {
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            ..Config::default()
+        };
+        let mut reservation = Reservation::new(home.path(), &config).await.unwrap();
+        let (address, body) = (reservation.address(), vec![b' '; 32 << 20]);
+        let head = format!(
+            "POST /v1/completions HTTP/1.1\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
+        let upload = async {
+            let (mut stream, mut answer) = (TcpStream::connect(address).await?, String::new());
+            stream.write_all(head.as_bytes()).await?;
+            stream.write_all(&body).await?;
+            stream.read_to_string(&mut answer).await?;
+            io::Result::Ok(answer)
+        };
+        let answer = reservation.refuse_during(upload).await.unwrap();
+        assert!(answer.starts_with("HTTP/1.1 503"), "{answer}");
+        assert!(answer.contains("still starting"), "{answer}");
+    }
 }

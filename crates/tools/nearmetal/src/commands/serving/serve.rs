@@ -46,7 +46,7 @@ async fn start(home: Home, args: Serve) -> Result<Gateway> {
     let settings: Settings = args.settings.try_into()?;
     let mut config = Config::load(&home)?;
     config.listen = args.listen.unwrap_or(config.listen);
-    let reservation = Reservation::new(&home.dir, &config).await?;
+    let mut reservation = Reservation::new(&home.dir, &config).await?;
     let (mut address, needs_key) = (reservation.address(), reservation.needs_key()?);
     if address.ip().is_unspecified() {
         tracing::info!("Listening on {address}, without TLS");
