@@ -84,6 +84,13 @@ def test_memory_counts_all_experts_and_speed_the_active_ones(bare, made_up):
     assert plan["decode_tok_s"] == pytest.approx(100e9 / (2 * MIB))
 
 
+def test_an_embedder_gets_its_memory_and_no_speed_of_decoding(bare, made_up):
+    call = ["plan", made_up(HEADS | {"block_count": 1}, architecture="bert"), *IDEAL]
+    text = bare.run(*call).stdout
+    assert ("MEMORY" in text, "tok/s" in text) == (True, False)
+    assert bare.json(*call)["task"] == "embedding"
+
+
 def test_absurd_hyperparameters_do_not_fit(bare, made_up):
     keys = dict.fromkeys([*HEADS, "block_count", "embedding_length"], 2**32 - 1)
     call = ["plan", made_up(keys), *IDEAL, "--memory", "1TB", "--ctx", "16384k", "--vms", "255"]

@@ -33,6 +33,7 @@ struct Report {
     measured: Option<SpeedCheck>,
     model: Option<String>,
     quantization: Option<String>,
+    task: Task,
     /// `None` unless the model has yet to be pulled.
     pull: Option<PullCost>,
     /// Whether the model's size is neither a file's nor given.
@@ -70,10 +71,11 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     };
     let least = settings.setup(header, Capacity::LEAST);
     let machine = machine(home, &args.machine, &settings, &least)?;
+    let task = model.as_ref().map_or(Task::Generation, |model| model.task);
     let size = ModelSize {
         profile: &profile,
         header,
-        generates: model.as_ref().is_none_or(|it| it.task == Task::Generation),
+        generates: task == Task::Generation,
     };
     // `memory_limit` is for this host, and not for one that the flags describe.
     let limit = args
@@ -122,6 +124,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         measured: (args.measured_tok_s).map(|tok_s| SpeedCheck::new(tok_s, &plan, &machine, load)),
         is_size_assumed: model.is_none() && args.model_size.is_none(),
         quantization: model.as_ref().map(|model| model.quantization.clone()),
+        task,
         pull: model.as_ref().and_then(|model| model.pull),
         model: model.map(|model| model.name),
         driver: setup.driver,

@@ -1,6 +1,7 @@
 //! A plan for people to read: the answer, then the tables that it comes from.
 
 use anyhow::Result;
+use models::Task;
 use plan::units::show;
 use plan::{Bottleneck, Figure, Source};
 use terminal::printable;
@@ -11,6 +12,10 @@ use crate::output::{self, or_dash, yes_no};
 pub fn write(report: &Report) -> Result<()> {
     output::line(printable(answer(report)))?;
     section(["MEMORY", "", ""], memory(report))?;
+    // The other tables are about decoding.
+    if report.task != Task::Generation {
+        return Ok(());
+    }
     section(["DECODE", "EACH", "IN ALL", "HOST MEMORY"], speeds(report))?;
     let head = [
         "QUANTIZATION",
@@ -49,21 +54,7 @@ fn answer(report: &Report) -> String {
         (Some(false), None) => format!("does not fit on the GPU, and needs {needs} on the host"),
         (None, None) => format!("needs {needs}; give --memory to learn whether that fits"),
     };
-    let limit = match plan.limit {
-        Bottleneck::Memory => "the size of the host's memory",
-        Bottleneck::GpuMemory => "the size of the GPU's memory, as the rest runs on the CPU",
-        Bottleneck::DeviceMemory => "the device's quota",
-        Bottleneck::Bandwidth => "memory bandwidth",
-        Bottleneck::Compute => "the CPU's arithmetic",
-        Bottleneck::FixedCost => "the fixed cost of each token",
-    };
-    let each = if report.load.vms > 1 {
-        " in each VM"
-    } else {
-        ""
-    };
-    let speed = tok_s(plan.decode_tok_s);
-    let mut text = format!("{model} {fit}.\nIt would decode {speed}{each}. The limit is {limit}.");
+    let mut text = format!("{model} {fit}.\n{}", speed(report));
     if let Some(pull) = report.pull {
         text += &format!(
             "\nA pull would download {}, and needs {} of disk space{}.",
@@ -89,10 +80,33 @@ fn answer(report: &Report) -> String {
             },
         );
     }
-    if machine.bandwidth.source == Source::Measured && machine.calibrated_with.is_none() {
+    let is_rough = machine.bandwidth.source == Source::Measured && machine.calibrated_with.is_none();
+    if is_rough && report.task == Task::Generation {
         text += "\nThe speed is a rough estimate until `nearmetal bench` has run here once.";
     }
     text
+}
+
+fn speed(report: &Report) -> String {
+    if report.task != Task::Generation {
+        return "It decodes no tokens; `nearmetal bench` measures its texts a second.".into();
+    }
+    let plan = &report.plan;
+    let limit = match plan.limit {
+        Bottleneck::Memory => "the size of the host's memory",
+        Bottleneck::GpuMemory => "the size of the GPU's memory, as the rest runs on the CPU",
+        Bottleneck::DeviceMemory => "the device's quota",
+        Bottleneck::Bandwidth => "memory bandwidth",
+        Bottleneck::Compute => "the CPU's arithmetic",
+        Bottleneck::FixedCost => "the fixed cost of each token",
+    };
+    let each = if report.load.vms > 1 {
+        " in each VM"
+    } else {
+        ""
+    };
+    let speed = tok_s(plan.decode_tok_s);
+    format!("It would decode {speed}{each}. The limit is {limit}.")
 }
 
 fn memory(report: &Report) -> Vec<[String; 3]> {
