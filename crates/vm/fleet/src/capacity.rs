@@ -8,7 +8,7 @@ use plan::Capacity;
 use vmm::gpu::Effort;
 use vmm::{Error, Footprint, Footprints};
 
-use crate::contexts::Known;
+use crate::model_sizes::ModelSizes;
 use crate::room::{Room, evictable, gpu_bytes, holders};
 use crate::vm::StartReason;
 use crate::{Fleet, Vm, gpu_memory};
@@ -40,15 +40,15 @@ pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Allotment, Error> {
             && other.target.id() != target.id()
     };
     let least = |other: Arc<Vm>| {
-        let gpu = gpu_memory::known(fleet, &other.target, Effort::Look).ok()?;
+        let gpu = gpu_memory::cached(fleet, &other.target, Effort::Look).ok()?;
         Some(footprints(&other, &gpu).ok()?.least())
     };
-    let mut wanted = Wanted::default();
+    let mut held_back = HeldBack::default();
     for other in fleet.vms().into_iter().filter(waits).filter_map(least) {
-        wanted.bytes = wanted.bytes.saturating_add(other.bytes);
-        wanted.gpu_bytes += if other.is_split { 0 } else { other.gpu_bytes };
+        held_back.bytes = held_back.bytes.saturating_add(other.bytes);
+        held_back.gpu_bytes += if other.is_split { 0 } else { other.gpu_bytes };
     }
-    let taken = taken_on_gpu(fleet, vm, own.least(), wanted);
+    let taken = taken_on_gpu(fleet, vm, own.least(), held_back);
     if let Some(info) = gpu.as_mut().filter(|_| taken > 0) {
         info.free_bytes = info.free_bytes.saturating_sub(taken);
         own = footprints(vm, &gpu)?;
@@ -59,20 +59,20 @@ pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Allotment, Error> {
         own.0.drain(..own.0.iter().position(is_within).unwrap_or(0));
     }
     let cached_slots = fleet.open_prompts(target).slots();
-    let footprint = choose(fleet, target, &vm.reason, &own, wanted, cached_slots);
+    let footprint = choose(fleet, target, &vm.reason, &own, held_back, cached_slots);
     Ok(Allotment { footprint, gpu })
 }
 
 /// The memory that is left for VMs that have yet to start.
 #[derive(Clone, Copy, Debug, Default)]
-struct Wanted {
+struct HeldBack {
     bytes: u64,
     gpu_bytes: u64,
 }
 
 /// The GPU's memory that `vm` does without, by leaving layers on the CPU. Only a VM that is split even
 /// when it is alone, or that has `--force`, makes do with what those that stay leave.
-fn taken_on_gpu(fleet: &Fleet, vm: &Vm, least: Footprint, wanted: Wanted) -> u64 {
+fn taken_on_gpu(fleet: &Fleet, vm: &Vm, least: Footprint, held_back: HeldBack) -> u64 {
     let (mut staying, is_forced) = (holders(fleet), vm.target.settings.force);
     if vm.reason.may_evict() {
         staying = evictable(fleet, &staying).1;
@@ -80,19 +80,19 @@ fn taken_on_gpu(fleet: &Fleet, vm: &Vm, least: Footprint, wanted: Wanted) -> u64
     // The VM that is being replaced will go, and its successor would keep the poorer split.
     staying.retain(|other| other.target.id() != vm.target.id());
     match least.is_split || is_forced {
-        true => gpu_bytes(&staying) + wanted.gpu_bytes,
+        true => gpu_bytes(&staying) + held_back.gpu_bytes,
         false => 0,
     }
 }
 
-/// Chooses among `footprints`, and leaves what is `wanted`. Other VMs are evicted for a longer context,
+/// Chooses among `footprints`, and leaves what is `held_back`. Other VMs are evicted for a longer context,
 /// but not for more slots.
 fn choose(
     fleet: &Fleet,
     target: &Target,
     reason: &StartReason,
     footprints: &Footprints,
-    wanted: Wanted,
+    held_back: HeldBack,
     cached_slots: Option<u16>,
 ) -> Footprint {
     let others = holders(fleet);
@@ -101,7 +101,11 @@ fn choose(
     let least = footprints.least();
     let fits_beside_all = room.fits(target, least, &others);
     let fits = |footprint: Footprint, vms: &[Arc<Vm>]| {
-        room.fits(target, footprint.plus(wanted.bytes, wanted.gpu_bytes), vms)
+        room.fits(
+            target,
+            footprint.plus(held_back.bytes, held_back.gpu_bytes),
+            vms,
+        )
     };
     let chosen = footprints.choose(|footprint, spare| {
         let has_more_slots = footprint.capacity.parallel > least.capacity.parallel;
@@ -133,7 +137,7 @@ impl Fleet {
     /// The most tokens that one request to `target` may have, in its VM or in one that would start now.
     /// `None` if its model cannot be read. It blocks.
     pub fn context_length(&self, target: &Target) -> Option<u64> {
-        let known = self.known(target)?;
+        let sizes = self.sizes_of(target)?;
         let running = self.table.lock().current(&target.id(), None);
         let running = running.filter(|vm| !vm.has_ended() && !vm.target.is_outdated_by(target));
         let expected = || {
@@ -141,8 +145,8 @@ impl Fleet {
                 self,
                 target,
                 &StartReason::Request,
-                &known.footprints,
-                Wanted::default(),
+                &sizes.footprints,
+                HeldBack::default(),
                 None,
             )
             .capacity
@@ -160,24 +164,24 @@ impl Fleet {
             .iter()
             .any(|flag| flag.contains("yarn"));
         Some(
-            known
+            sizes
                 .trained
                 .filter(|&it| it > 0 && !is_stretched)
                 .map_or(ctx, |it| it.min(ctx)),
         )
     }
 
-    fn known(&self, target: &Target) -> Option<Arc<Known>> {
+    fn sizes_of(&self, target: &Target) -> Option<Arc<ModelSizes>> {
         let sources = self.snapshots_for(target, &StartReason::Request);
         let snapshots = Vec::from_iter(sources.iter().map(|source| source.path.exists()));
-        let old = self.contexts.0.lock().get(&target.id()).cloned();
+        let old = self.model_sizes.0.lock().get(&target.id()).cloned();
         if let Some(old) =
             old.filter(|old| !old.target.is_outdated_by(target) && old.snapshots == snapshots)
         {
             return Some(old);
         }
-        let gpu = gpu_memory::known(self, target, Effort::Look).ok()?;
-        let known = Arc::new(Known {
+        let gpu = gpu_memory::cached(self, target, Effort::Look).ok()?;
+        let sizes = Arc::new(ModelSizes {
             target: target.clone(),
             snapshots,
             trained: target.model.header().ok()?.context_length(),
@@ -186,10 +190,10 @@ impl Fleet {
                 .footprints(self.home(), target, &sources, gpu.map(|gpu| gpu.free_bytes))
                 .ok()?,
         });
-        self.contexts
+        self.model_sizes
             .0
             .lock()
-            .insert(target.id(), Arc::clone(&known));
-        Some(known)
+            .insert(target.id(), Arc::clone(&sizes));
+        Some(sizes)
     }
 }

@@ -100,7 +100,7 @@ impl Fleet {
     /// The footprints of each of `count` clones, which divide the GPU equally.
     fn clone_footprints(&self, target: &Target, count: u64) -> Result<Footprints, vmm::Error> {
         let snapshots = self.snapshots_for(target, &StartReason::Command);
-        let gpu = gpu_memory::known(self, target, Effort::Prepare)?;
+        let gpu = gpu_memory::cached(self, target, Effort::Prepare)?;
         let each = gpu.map(|gpu| GpuSplit::free_for_each(gpu.free_bytes, count));
         self.launcher
             .footprints(self.home(), target, &snapshots, each)

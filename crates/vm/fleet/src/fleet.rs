@@ -10,8 +10,8 @@ use plan::Pressure;
 use scheduler::Scheduler;
 use vmm::{OnFailure, Source};
 
-use crate::contexts::Contexts;
 use crate::latest_gpu::LatestGpu;
+use crate::model_sizes::ModelSizeCache;
 use crate::prompt_caches::PromptCaches;
 use crate::table::VmTable;
 use crate::vm::{AfterDrain, Failure, StartReason};
@@ -28,7 +28,7 @@ pub struct Fleet {
     pub(crate) launcher: Arc<dyn Launcher>,
     pub(crate) scheduler: Scheduler,
     pub(crate) prompts: PromptCaches,
-    pub(crate) contexts: Contexts,
+    pub(crate) model_sizes: ModelSizeCache,
     pub(crate) gpu: LatestGpu,
     /// The targets under whose VMs a file has changed. They start again only with that file back, or after `stop`.
     pub(crate) changed_files: Mutex<HashMap<String, vmm::ChangedFile>>,
@@ -60,7 +60,7 @@ impl Fleet {
     ) -> Self {
         Self {
             prompts: PromptCaches::new(SnapshotCache::new(&catalog.home), config.snapshot_budget),
-            contexts: Contexts::default(),
+            model_sizes: ModelSizeCache::default(),
             gpu: LatestGpu::default(),
             catalog,
             config,

@@ -14,7 +14,7 @@ use crate::vm::State;
 use crate::{Fleet, Vm};
 
 /// The GPU that `target` would compute on. It is asked only if it has never been. It blocks.
-pub fn known(fleet: &Fleet, target: &Target, effort: Effort) -> Result<Option<GpuInfo>, Error> {
+pub fn cached(fleet: &Fleet, target: &Target, effort: Effort) -> Result<Option<GpuInfo>, Error> {
     match fleet.gpu.for_target(target) {
         None => measure(fleet, target, effort),
         found => Ok(found),

@@ -233,10 +233,10 @@ impl NamedVm<'_> {
         let Some(now) = self.record.filter(|now| !now.pins_the_same(&record)) else {
             return restore(record);
         };
-        let (kept, outcome) = match tags::find(self.home, now)? {
+        let (kept, outcome) = match tags::with_record(self.home, now)? {
             Some(tag) => (tag, restore(record)?),
             None => {
-                let (tag, path) = tags::unused(self.home, self.name, KEPT_TAG)?;
+                let (tag, path) = tags::next_free(self.home, self.name, KEPT_TAG)?;
                 self.save_record(now, &path)?;
                 (
                     tag,

@@ -54,7 +54,7 @@ pub fn list(home: &Home, name: &str) -> Result<Vec<Tag>, Error> {
 }
 
 /// The tag of a snapshot that `record`'s VM could be restored to, to be as it is now.
-pub(crate) fn find(home: &Home, record: &Record) -> Result<Option<String>, Error> {
+pub(crate) fn with_record(home: &Home, record: &Record) -> Result<Option<String>, Error> {
     let has_record = |tag: &Tag| {
         let saved = Snapshot::open(&tag.path)
             .ok()
@@ -68,7 +68,7 @@ pub(crate) fn find(home: &Home, record: &Record) -> Result<Option<String>, Error
 }
 
 /// The first free tag of `prefix` and a number, and its path.
-pub(crate) fn unused(home: &Home, name: &str, prefix: &str) -> Result<(String, PathBuf), Error> {
+pub(crate) fn next_free(home: &Home, name: &str, prefix: &str) -> Result<(String, PathBuf), Error> {
     let mut number = 0;
     loop {
         number += 1;

@@ -140,7 +140,7 @@ fn model_arguments(launch: &Launch<'_>) -> Vec<OsString> {
     if let Some(draft) = environment.draft_model() {
         arguments.push("--model-draft".into());
         arguments.extend(shard_names(DRAFT, draft).next());
-        if !flags::choose_drafter(&launch.settings.flags) {
+        if !flags::names_draft_method(&launch.settings.flags) {
             arguments.extend(["--spec-type", "draft-simple"].map(Into::into));
         }
     }

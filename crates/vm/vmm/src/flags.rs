@@ -83,7 +83,7 @@ pub fn has(flags: &[String], names: &[&str]) -> bool {
 }
 
 /// Whether the flags choose how a draft model is used.
-pub fn choose_drafter(flags: &[String]) -> bool {
+pub fn names_draft_method(flags: &[String]) -> bool {
     let mut types = flags
         .windows(2)
         .filter(|pair| name_of(&pair[0]) == "--spec-type");

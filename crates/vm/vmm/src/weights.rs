@@ -59,6 +59,7 @@ fn pack(cache: &Cache, engine: &Engine, shard: &Path, kernels: Kernels) -> Resul
         .bytes(kernels.into_str())
         .bytes(PACK_LAYOUT.to_le_bytes())
         .bytes(PACK_MAGIC)
+        // An entry that was made without this file is another entry, and not a damaged one.
         .bytes(CHECKSUMS);
     Ok(versions(cache, engine, shard).join(version.name()))
 }

@@ -9,7 +9,6 @@ use net::{Algorithm, Checksum};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use sha2::{Digest, Sha256};
 
 use super::file::{Description, FileInfo, RemoteFile};
 use super::{Error, Hub};
@@ -203,7 +202,7 @@ impl<'a> Repository<'a> {
         let (route, expected) = (self.route(file), self.info(file)?);
         let dest = match expected.sha256() {
             Some(hash) => folder.join(hash),
-            None => folder.join(hex::encode(Sha256::digest(&route))),
+            None => folder.join(files::sha256_of(&route)),
         };
         let label = format!("Downloading {} {}", self.name, file.path);
         let download = self.hub.download(&route).label(label);

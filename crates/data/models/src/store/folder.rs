@@ -83,13 +83,8 @@ impl Store {
         // A name has no slash, so it shares this lock and staging folder with no repository.
         let waiting_for = format!("another pull of {name}");
         let _lock = Lock::acquire(&self.layout.lock(&name), &waiting_for)?;
-        // Many folders are called `final`, so a name that nobody chose replaces only its own conversion.
-        if as_name.is_none()
-            && let Some(holder) = self.replaceable(&name)?
-            && holder.model(&self.layout).is_ok()
-            && !holder.is_from(&source, &self.layout)
-        {
-            return Err(Error::NameTaken(name));
+        if as_name.is_none() {
+            self.claim_name(&name, &source)?;
         }
         files::check_space(
             self.layout.root(),

@@ -168,16 +168,8 @@ impl Store {
         let mut projector = None;
         if as_name.is_none() {
             check_name(&model.name)?;
-            // Many files are called `model.gguf`, so a name that nobody chose replaces only its own copy.
-            match self.replaceable(&model.name)? {
-                Some(old) if old.is_from(&model.path, &self.layout) => {
-                    projector = old.projector(&self.layout)
-                }
-                Some(old) if old.model(&self.layout).is_ok() => {
-                    return Err(Error::NameTaken(model.name.clone()));
-                }
-                _ => {}
-            }
+            let old = self.claim_name(&model.name, &model.path)?;
+            projector = old.and_then(|old| old.projector(&self.layout));
         }
         let with_projector = projector.map(|path| model.clone().with_projector(&path));
         let (copy, blobs) =
@@ -258,14 +250,24 @@ impl Store {
         }
     }
 
+    /// Fails if `name` is that of a model from elsewhere, and returns its record if that is from `source`.
+    /// Many files are called `model.gguf`, so a name that nobody chose replaces only its own model.
+    fn claim_name(&self, name: &str, source: &Path) -> Result<Option<Record>, Error> {
+        match self.replaceable(name)? {
+            Some(old) if old.is_from(source, &self.layout) => Ok(Some(old)),
+            Some(old) if old.model(&self.layout).is_ok() => Err(Error::NameTaken(name.into())),
+            _ => Ok(None),
+        }
+    }
+
     /// The record of `reference`, under its own name or a name that the user chose.
     fn pulled(&self, reference: &Reference) -> Result<Option<Record>, Error> {
         let own = self.named(&reference.to_string())?;
-        Ok(self.chosen(reference, own))
+        Ok(self.best_record(reference, own))
     }
 
     /// The record for `reference`, given the one under its `own` name.
-    fn chosen(&self, reference: &Reference, own: Option<Record>) -> Option<Record> {
+    fn best_record(&self, reference: &Reference, own: Option<Record>) -> Option<Record> {
         match own {
             // An embedder's default is not Q4_K_M, and a later pull of that must not change its vectors.
             Some(own) if reference.tag.is_none() && own.task != Task::Generation => {
@@ -286,7 +288,7 @@ impl Store {
     /// A record for `reference`, under its own name, if its file is here already.
     fn reusable(&self, reference: &Reference) -> Result<Option<Record>, Error> {
         let own = self.replaceable(&reference.to_string())?;
-        let Some(mut record) = self.chosen(reference, own) else {
+        let Some(mut record) = self.best_record(reference, own) else {
             return Ok(None);
         };
         if let Some(name) = record.pulled_as(reference) {

@@ -80,7 +80,8 @@ fn answer(report: &Report) -> String {
             },
         );
     }
-    let is_rough = machine.bandwidth.source == Source::Measured && machine.calibrated_with.is_none();
+    let is_rough =
+        machine.bandwidth.source == Source::Measured && machine.calibrated_with.is_none();
     if is_rough && report.task == Task::Generation {
         text += "\nThe speed is a rough estimate until `nearmetal bench` has run here once.";
     }

@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 use vmm::Footprints;
 
 #[derive(Debug, Default)]
-pub(crate) struct Contexts(pub Mutex<HashMap<String, Arc<Known>>>);
+pub(crate) struct ModelSizeCache(pub Mutex<HashMap<String, Arc<ModelSizes>>>);
 
 #[derive(Debug)]
-pub(crate) struct Known {
+pub(crate) struct ModelSizes {
     pub target: Target,
     /// Which of its snapshots existed.
     pub snapshots: Vec<bool>,
