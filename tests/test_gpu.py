@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import ggufs
 from harness import ENGINE, MODEL, ROOT
 
 PROMPT = "Once upon a time, in a small village,"
@@ -63,6 +64,22 @@ def test_a_vm_on_a_card_is_saved_without_its_weights_or_a_guess(home, on_card):
         assert server.tokens(text, 8) == expected
     # The weights alone are 100 MB.
     assert home.json("vm", "snapshots", "a")[0]["bytes"] < 170e6
+
+
+def test_an_adapter_and_a_draft_model_give_on_a_card_what_they_give_natively(
+    home, on_card, model_file
+):
+    lora = ggufs.write_lora(home.path / "lora.gguf", model_file)
+    settings = ["--model", MODEL, "--lora", lora, "--draft", MODEL, "--parallel", "1", *on_card]
+    answers = []
+    for driver in ("native", "process"):
+        home.run("vm", "create", driver, "--driver", driver, *settings)
+        with home.serve(driver) as server:
+            answer = server.complete(PROMPT, 16).json()
+            answers.append((answer["choices"][0]["text"], answer["timings"]["draft_n_accepted"]))
+            assert "Computing on Mock GPU\n" in server.logs()
+    assert answers[0] == answers[1]
+    assert answers[0][1] > 0
 
 
 def test_two_vms_that_each_take_over_half_of_the_card_never_share_it(home, on_card):
