@@ -32,7 +32,8 @@ def test_an_arm64_guest_has_natives_greedy_tokens_both_booted_and_resumed(home):
                 # The driver's exception must unwind through code from another compiler.
                 refusal = server.complete("Hi", 1, grammar=EXPONENTIAL_GRAMMAR, ignore_eos=False)
                 assert refusal.json()["error"]["code"] == "grammar_too_complex"
-            assert [token for token, _ in server.tokens(PROMPT, 64)] == native
+            afresh = server.tokens(PROMPT, 64, cache_prompt=False)
+            assert [token for token, _ in afresh] == native
             status = server.status()
             assert status["resumed"] == resumed
             assert status["device"]["graphs_run"] >= 64

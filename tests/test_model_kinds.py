@@ -36,8 +36,15 @@ def look_at(server, colour, side):
     parts = [picture(colour, side), {"type": "text", "text": "What is this?"}]
     messages = [{"role": "user", "content": parts}]
     answer = server.openai.chat.completions.create(
-        model="vision", messages=messages, max_tokens=2, temperature=0, logprobs=True
+        model="vision",
+        messages=messages,
+        max_tokens=2,
+        temperature=0,
+        logprobs=True,
+        # Otherwise one driver would take up the prompt that another has saved, and encode no image.
+        extra_body={"cache_prompt": False},
     )
+    assert answer.usage.prompt_tokens_details.cached_tokens == 0
     return [(token.token, token.logprob) for token in answer.choices[0].logprobs.content]
 
 
