@@ -38,9 +38,11 @@ def wait_until(condition, what, timeout=180):
 
 def is_alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        status = Path(f"/proc/{pid}/status").read_text()
     except (FileNotFoundError, ProcessLookupError):
         return False
+    # Its first thread may be a zombie while the others still hold its sockets open.
+    return not re.search(r"^State:\t[ZX].*^Threads:\t[01]$", status, re.MULTILINE | re.DOTALL)
 
 
 def pinned_engine():
