@@ -85,6 +85,7 @@ def test_a_vm_is_measured_against_native(home, model_file, tmp_path):
     assert not re.search(r"<script|src=|href=|url\(|NaN|\binf\b", html)
 
 
+@pytest.mark.slow
 def test_several_clients_decode_under_a_schema_from_a_cached_context(home):
     workload = [*SHORT, "--prompt-tokens", "0", "--depth", "100", "--schema"]
     settings = ["--driver", "process", "--threads", "1", "--parallel", "2"]
@@ -266,6 +267,7 @@ def test_an_endpoint_is_measured_by_its_own_counts(home, mock, tmp_path):
     assert KEY not in done.stdout + done.stderr + html
 
 
+@pytest.mark.slow
 def test_an_endpoint_is_compared_with_native(home):
     settings = ["--threads", "1"]
     with home.serve(MODEL, "--driver", "process", *settings) as server:

@@ -188,6 +188,7 @@ def test_eval_keeps_to_two_guests(home, lume, tmp_path):
     assert len(lume.calls("run")) == 2
 
 
+@pytest.mark.slow
 def test_bench_measures_it(home, lume):
     flags = ["--rounds", "3", "--tokens", "8", "--prompt-tokens", "0"]
     report = home.json("bench", MODEL, *LUME, *flags)
