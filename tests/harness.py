@@ -45,6 +45,11 @@ def is_alive(pid):
     return not re.search(r"^State:\t[ZX].*^Threads:\t[01]$", status, re.MULTILINE | re.DOTALL)
 
 
+def goes_on(lines, count):
+    """Whether a stream has `count` more lines and no error. A model may write that word too."""
+    return all('"error":' not in next(lines) for _ in range(count))
+
+
 def pinned_engine():
     """The folder of the pinned engine, in the user's own cache."""
     return Path(subprocess.check_output([BINARY, "internal", "engine"], text=True).strip())

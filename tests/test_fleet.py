@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from harness import MODEL, is_alive, wait_until
+from harness import MODEL, goes_on, is_alive, wait_until
 from remote_mock import CHAT, ask, record, records, tagged
 
 pytest_plugins = ["remote_mock"]
@@ -78,7 +78,7 @@ def test_room_for_one_model_and_requests_for_two(own_store):
         with server.endless("a") as lines:
             waiting = pool.submit(server.complete, "Hi", 1, model="b")
             wait_until(lambda: "b needs its memory" in home.run("logs", "a").stdout, "b to ask")
-            assert all("error" not in next(lines) for _ in range(20))
+            assert goes_on(lines, 20)
             assert (rows(home)["a"]["active"], rows(home)["b"]["pids"]) == (1, [])
         assert waiting.result().status_code == 200
         assert list(rows(home)) == ["b"]

@@ -1,13 +1,12 @@
 """A VM that goes past a limit stops, alone, and its callers are told why."""
 
-import itertools
 import os
 import signal
 
 import openai
 import pytest
 
-from harness import MODEL, NAME, is_alive, wait_until
+from harness import MODEL, NAME, goes_on, is_alive, wait_until
 
 
 def test_the_quota_on_device_memory(home):
@@ -76,7 +75,7 @@ def test_a_stopped_process_ends_its_vm_but_a_sleeping_host_does_not(home, new_ho
             f"{role} failed: the {role} was stopped by a signal" for role in ("device", "server")
         ]
         assert server.greedy("1, 2, 3, 4, 5,", 6, model="guest") == " 6, 7,"
-        assert not any("error" in line for line in itertools.islice(dream, 100))
+        assert goes_on(dream, 100)
         assert sleeper.status()["pids"] == asleep[1:]
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import CANNOT_START, MODEL, NAME, ROOT, is_alive, wait_until
+from harness import CANNOT_START, MODEL, NAME, ROOT, goes_on, is_alive, wait_until
 from remote_mock import CHAT, ask, record, tagged
 
 pytest_plugins = ["remote_mock"]
@@ -153,7 +153,7 @@ def test_a_serving_vm_is_replaced_with_no_failed_request(home):
 
             with server.endless("a") as lines:
                 home.run("vm", "set", "a", "--driver", "native", "--threads", "1")
-                assert all("error" not in next(lines) for _ in range(20))
+                assert goes_on(lines, 20)
                 assert all(map(is_alive, first))
             assert running()[0] == "native"
             assert not any(map(is_alive, first))

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from clients import add_key, bearer
-from harness import BINARY, ENGINE, MODEL, NAME, Home, is_alive, share_builds, wait_until
+from harness import BINARY, ENGINE, MODEL, NAME, Home, goes_on, is_alive, share_builds, wait_until
 
 PROMPT = "The quick brown fox jumps over the lazy dog. " * 12 + "Then"
 HEADER = struct.Struct("<8sIIQ")
@@ -94,7 +94,7 @@ def test_a_snapshot_lets_requests_finish_and_queues_new_ones(home):
         with server.endless("a") as lines:
             snapshot = pool.submit(home.run, "vm", "snapshot", "a", "late")
             queued = wait_until(held_request, "the snapshot to hold requests back")
-            assert all("error" not in next(lines) for _ in range(60))
+            assert goes_on(lines, 60)
             assert (snapshot.done(), queued.done()) == (False, False), "a slot is free for it"
         assert "with its memory" in snapshot.result().stderr
         queued.result()
