@@ -41,24 +41,39 @@ def test_an_arm64_guest_has_natives_greedy_tokens_both_booted_and_resumed(home):
                 assert "qemu-system-aarch64" in command.read()
 
 
-def test_seeded_sampling_equals_natives(home):
-    # The driver shortlists or thins out the candidates for the first five, and not for the rest.
+def test_seeded_sampling_equals_natives_in_its_tokens_and_its_candidates(home):
+    def grammar(rule, **more):
+        return {"ignore_eos": False, "grammar": f"root ::= {rule}", **more}
+
+    person = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
+    people = {"type": "array", "minItems": 9, "items": person | {"required": ["name", "age"]}}
     settings = [
+        # The device's ranking is enough for these.
         {"top_k": 3},
         {"top_p": 1, "min_p": 0},
         {"logit_bias": [[40000, 14], [260, -3], [28, False]]},
-        {"ignore_eos": False, "grammar": 'root ::= ([A-Z] [0-9] " "){99}'},
+        grammar("[^e]{500}"),
+        # These take the whole row, and the grammars try only some of it.
+        {"top_k": 100},
+        grammar('([A-Z] [0-9] " "){99}', logit_bias=[[49, 3], [50, False]]),
+        grammar('([α-ω] | "日本" | " é"){99}', top_p=1, min_p=0),
+        grammar('("x" <[260]> [ a-z]{9} | " in" !<[28]>){99}'),
+        {"ignore_eos": False, "json_schema": people},
+        # These get no shortlist.
         {"repeat_penalty": 1.2},
         {"logit_bias": [[40000, 30], [40000, -30]]},
         {"top_k": 500},
     ]
+    common = {"temperature": 1.5, "seed": 3, "n_probs": 20, "post_sampling_probs": True}
 
     def sample(driver):
         with home.serve(MODEL, *ENGINE, "--driver", driver) as server:
-            return [server.greedy(PROMPT, 24, temperature=1.5, seed=3, **it) for it in settings]
+            answers = [server.complete(PROMPT, 14, **common, **it).json() for it in settings]
+        return [answer["choices"][0]["logprobs"]["content"] for answer in answers]
 
     native = sample("native")
-    assert len(set(native)) > 4
+    assert len({str(tokens) for tokens in native}) > 9
+    assert min(len(tokens) for tokens in native) > 6
     assert sample("qemu") == native
 
 

@@ -53,6 +53,18 @@ def test_other_clients_of_the_vm_change_no_bit(home, expected, layout):
             assert server.tokens(PROMPT, COUNT) == expected
 
 
+def test_clients_that_sample_in_one_batch_each_get_their_own_tokens(vm):
+    settings = [{"seed": 1}, {"seed": 2, "top_k": 100}, {"seed": 3, "logprobs": 2}]
+
+    def sample(more):
+        return vm.greedy("Once upon a time", 24, temperature=1.5, **more)
+
+    alone = [sample(more) for more in settings]
+    assert len(set(alone)) == len(settings)
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(sample, settings)) == alone
+
+
 def test_other_vms_change_no_bit(home, expected):
     for name in "ab":
         home.run("vm", "create", name, "--model", MODEL, *PROCESS)

@@ -49,6 +49,7 @@ pub enum Action {
     Query,
     StorePrompt,
     LoadPrompt,
+    ReadLogits,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -90,6 +91,7 @@ impl CaseStep {
             Query,
             StorePrompt,
             LoadPrompt,
+            ReadLogits,
         ];
         all[self.action as usize % all.len()]
     }

@@ -11,7 +11,7 @@ use control::{DeviceConfig, Kernels, Offer};
 use device::{Error, Session};
 use ggml_sys::{FLAG_COMPUTE, Op};
 use wire::message::{
-    Address, AllocSize, Allocate, CopyBytes, Define, Fill, Fixed, Free, Handle, LoadPrompt,
+    Address, AllocSize, Allocate, CopyBytes, Define, Draw, MAX_LOGIT_ROWS, ReadLogits, Fill, Fixed, Free, Handle, LoadPrompt,
     MapFile, OpenPrompt, Optimize, Read, Request, Run, SetUsage, StorePrompt, SupportsOp, Tensor,
     Write,
 };
@@ -238,6 +238,10 @@ impl Guest {
                 )
             }
             Action::Read => self.send(Read { from: to, size }, &[]),
+            Action::ReadLogits => {
+                let draws = vec![Draw::GREEDY; usize::from(step.other) % (2 * MAX_LOGIT_ROWS)];
+                self.send(ReadLogits { from: to, size }, draws.as_bytes())
+            }
             Action::Free => self.send(Free { buffer }, &[]),
             Action::SetUsage => self.send(
                 SetUsage {

@@ -72,6 +72,7 @@ fn encode(command: Command<'_>) -> Vec<u8> {
         Command::CheckPrompt(fixed) => bytes(fixed, &[]),
         Command::Load(fixed) => bytes(fixed, &[]),
         Command::Read(fixed) => bytes(fixed, &[]),
+        Command::ReadLogits(fixed, tail) => bytes(fixed, tail.as_bytes()),
         Command::Fill(fixed) => bytes(fixed, &[]),
         Command::CopyBytes(fixed) => bytes(fixed, &[]),
         Command::Define(fixed, tail) => bytes(fixed, tail.as_bytes()),

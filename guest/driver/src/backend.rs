@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::host_device::{self, HostDevice};
 use crate::slots::Lookup;
-use crate::{Driver, buffer, driver, encode, fatal};
+use crate::{Driver, buffer, driver, encode, fatal, logits};
 
 static GUID: [u8; 16] = *b"nearmetal device";
 
@@ -55,9 +55,10 @@ unsafe extern "C" fn get_tensor_async(
 ) {
     // SAFETY: ggml's contract, by which `size` bytes at `data` are ours until it synchronises.
     unsafe {
-        driver()
-            .link
-            .read_later(buffer::address(&*tensor).plus(offset), data.cast(), size)
+        let (tensor, from) = (&*tensor, buffer::address(&*tensor).plus(offset));
+        if tensor.span() != Some(size as u64) || !logits::read_later(tensor, from, data.cast()) {
+            driver().link.read_later(from, data.cast(), size);
+        }
     }
 }
 

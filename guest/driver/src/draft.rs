@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, PoisonError};
 
+use crate::logits;
 use crate::sampler::call;
 use crate::slot_section::{Context, Section};
 
@@ -54,6 +55,7 @@ unsafe extern "C" fn context_of(result: *mut c_void) -> Context {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn llama_free(context: Context) {
     let _ = CONTEXT.compare_exchange(context, null_mut(), Ordering::Relaxed, Ordering::Relaxed);
+    logits::forget(context);
     // SAFETY: as the caller promises.
     unsafe { call!(c"llama_free" as fn(Context) -> (), context) }
 }

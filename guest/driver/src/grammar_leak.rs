@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 
+use crate::chain;
 use crate::sampler::{Raw, call};
 
 thread_local! {
@@ -35,7 +36,7 @@ unsafe extern "C-unwind" fn llama_sampler_init_grammar(
     sampler
 }
 
-/// `common_sampler_init`.
+/// `common_sampler_init`. This also has the new chain recorded.
 ///
 /// # Safety
 /// As for llama.cpp's.
@@ -53,12 +54,14 @@ unsafe extern "C-unwind" fn init_samplers(model: Raw, settings: Raw) -> Raw {
     let on_exception = FreeUnowned;
     // SAFETY: as the caller promises.
     let samplers = unsafe {
-        call!(
-            c"_Z19common_sampler_initPK11llama_modelR22common_params_sampling"
-                as fn(Raw, Raw) -> Raw,
-            model,
-            settings
-        )
+        chain::record(|| {
+            call!(
+                c"_Z19common_sampler_initPK11llama_modelR22common_params_sampling"
+                    as fn(Raw, Raw) -> Raw,
+                model,
+                settings
+            )
+        })
     };
     std::mem::forget(on_exception);
     samplers

@@ -67,6 +67,8 @@ static LIMITED_THREADS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static USAGE: Cell<Option<Usage>> = const { Cell::new(None) };
+    /// The grammar that this thread has applied last, which may since have been freed.
+    pub static LAST_APPLIED: Cell<Raw> = const { Cell::new(std::ptr::null_mut()) };
 }
 
 /// Changes this thread's usage, if the thread is in the grammar's code.
@@ -188,7 +190,8 @@ unsafe extern "C-unwind" fn init(
 /// # Safety
 /// As for llama.cpp's.
 #[unsafe(export_name = "_Z24llama_grammar_apply_implRK13llama_grammarP22llama_token_data_array")]
-unsafe extern "C-unwind" fn apply(grammar: Raw, candidates: Raw) {
+pub unsafe extern "C-unwind" fn apply(grammar: Raw, candidates: Raw) {
+    LAST_APPLIED.set(grammar);
     // SAFETY: as the caller promises.
     limited(|| unsafe {
         call!(

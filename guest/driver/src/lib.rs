@@ -11,15 +11,20 @@
 
 mod backend;
 mod buffer;
+mod chain;
 mod draft;
 mod encode;
+mod grammar_filter;
 mod grammar_leak;
 mod grammar_limit;
 mod host_device;
 mod http;
 mod link;
+mod logit_rows;
+mod logits;
 mod mapping;
 mod mask;
+mod prefix_tree;
 mod query;
 mod registry;
 mod sampler;

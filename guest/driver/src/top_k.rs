@@ -8,33 +8,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::sampler::{Raw, call};
-use crate::shortlist;
+use crate::sampler::{Raw, TokenData, TokenDataArray, call};
 
 /// The largest k for which the sampler uses a heap. Past it, the sampler sorts by buckets.
-const MAX_HEAP_K: usize = 128;
+pub const MAX_HEAP_K: usize = 128;
 
 /// The address of the top-k samplers' vtable, and the largest k that any of them has had.
 static VTABLE: AtomicUsize = AtomicUsize::new(0);
 static MAX_K: AtomicUsize = AtomicUsize::new(0);
-
-/// `llama_token_data`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(C)]
-struct Candidate {
-    token: i32,
-    logit_bits: i32,
-    probability_bits: i32,
-}
-
-/// `llama_token_data_array`.
-#[repr(C)]
-struct Candidates {
-    data: *mut Candidate,
-    size: usize,
-    selected: i64,
-    sorted: bool,
-}
 
 /// # Safety
 /// `sampler` must be alive.
@@ -54,22 +35,22 @@ pub unsafe fn note(sampler: Raw, k: usize) {
 /// # Safety
 /// As for llama.cpp's.
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn llama_sampler_apply(sampler: Raw, candidates: *mut Candidates) {
+unsafe extern "C-unwind" fn llama_sampler_apply(sampler: Raw, candidates: *mut TokenDataArray) {
     if sampler.is_null() {
         return;
     }
-    shortlist::note_applied(sampler);
     let k = MAX_K.load(Relaxed);
     // SAFETY: a sampler that is not null is alive, and may change the candidates as it likes.
     unsafe {
         if vtable(sampler) == VTABLE.load(Relaxed)
             && let list = &mut *candidates
             && !list.sorted
+            && list.size > k
         {
             list.size = prefilter(std::slice::from_raw_parts_mut(list.data, list.size), k);
         }
         call!(
-            c"llama_sampler_apply" as fn(Raw, *mut Candidates) -> (),
+            c"llama_sampler_apply" as fn(Raw, *mut TokenDataArray) -> (),
             sampler,
             candidates
         );
@@ -77,7 +58,7 @@ unsafe extern "C-unwind" fn llama_sampler_apply(sampler: Raw, candidates: *mut C
 }
 
 /// Moves the survivors to the front, and returns their count.
-fn prefilter(candidates: &mut [Candidate], k: usize) -> usize {
+fn prefilter(candidates: &mut [TokenData], k: usize) -> usize {
     let Some(kept) = survivors(candidates, |it| it.logit_bits, k, &[]) else {
         return candidates.len();
     };
@@ -92,11 +73,12 @@ fn prefilter(candidates: &mut [Candidate], k: usize) -> usize {
 /// dropped.
 pub fn survivors<T>(
     items: &[T],
-    bits: impl Fn(&T) -> i32,
+    bits: impl Fn(&T) -> u32,
     k: usize,
     biased: &[usize],
 ) -> Option<Vec<usize>> {
     const INFINITY: i32 = f32::INFINITY.to_bits().cast_signed();
+    let bits = |it: &T| bits(it).cast_signed();
     let rank = |it: &T| bits(it) ^ ((bits(it) >> 31) & i32::MAX);
     let magnitude = |index: usize| items.get(index).map(|it| bits(it) & i32::MAX);
     let mut kept = Vec::from_iter(
@@ -144,10 +126,10 @@ fn first<T>(items: &[T], is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
 mod tests {
     use super::*;
 
-    fn prefiltered(logits: &[f32], k: usize) -> Vec<i32> {
-        let mut candidates = Vec::from_iter((0..).zip(logits).map(|(token, logit)| Candidate {
+    fn prefiltered(logits: &[f32], k: usize) -> Vec<u32> {
+        let mut candidates = Vec::from_iter((0..).zip(logits).map(|(token, logit)| TokenData {
             token,
-            logit_bits: logit.to_bits().cast_signed(),
+            logit_bits: logit.to_bits(),
             probability_bits: 0,
         }));
         let kept = prefilter(&mut candidates, k);
@@ -175,9 +157,8 @@ mod tests {
     fn a_biased_token_is_kept_and_crowds_out_no_other() {
         let mut logits = [0.0f32; 40];
         (logits[0], logits[1], logits[20], logits[21], logits[38]) = (9.0, 1.0, 8.0, 2.0, 3.0);
-        let kept = |logits: &[f32], biased: &[usize]| {
-            survivors(logits, |it| it.to_bits().cast_signed(), 1, biased)
-        };
+        let kept =
+            |logits: &[f32], biased: &[usize]| survivors(logits, |it| it.to_bits(), 1, biased);
         assert_eq!(kept(&logits, &[]), Some(vec![0]));
         assert_eq!(kept(&logits, &[0, 5, 20]), Some(vec![0, 1, 5, 20, 21, 38]));
         assert_eq!(kept(&logits, &[40]), None);

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use check::{Refusal, Rule};
 use ggml_sys::{COMMIT, Op};
-use wire::message::{GRAPH_SLOTS, VERSION};
+use wire::message::{GRAPH_SLOTS, MAX_LOGIT_ROWS, VERSION};
 use wire::{channel, message};
 
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +50,10 @@ pub enum Error {
     EmptySlot(u64),
     #[error("refused: {0} is not a buffer usage")]
     Usage(u64),
+    #[error(
+        "refused: {size} bytes are not {rows} rows of logits, or are past the limit of one reply or {MAX_LOGIT_ROWS} rows"
+    )]
+    Logits { size: u64, rows: usize },
     #[error("refused: no open prompt file has {size} bytes to read at {offset}")]
     PromptRange { offset: u64, size: u64 },
     #[error("refused: the saved state is not one that a device wrote")]

@@ -9,6 +9,7 @@ mod executor;
 mod ggml;
 mod ggml_graph;
 mod gpu;
+mod logits;
 pub mod pack;
 mod persist;
 mod probe;

@@ -17,7 +17,7 @@ use crate::program::Program;
 use crate::prompt_file::PromptFile;
 use crate::turn::Turns;
 use crate::weights::Weights;
-use crate::{Error, Ggml, query};
+use crate::{Error, Ggml, logits, query};
 
 /// The most distinct lines that a guest can make the device log.
 const MAX_LOG_LINES: usize = 256;
@@ -129,6 +129,9 @@ impl State {
                 self.meter.bytes_written += bytes.len() as u64;
             }
             Command::Read(read) => reply(&self.buffers.read(read.from, read.size)?)?,
+            Command::ReadLogits(read, draws) => {
+                logits::read(&mut self.buffers, read, draws.len(), reply)?
+            }
             Command::Fill(fill) => {
                 self.buffers
                     .fill(fill.to, fill.size, fill.value.to_le_bytes()[0])?

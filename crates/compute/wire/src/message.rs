@@ -7,6 +7,8 @@
 use ggml_sys::{MAX_DIMS, MAX_OP_PARAMS, MAX_SRC};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::channel::CAPACITY;
+
 pub const VERSION: u32 = 1;
 
 /// How many graphs the device keeps for one guest.
@@ -14,6 +16,12 @@ pub const GRAPH_SLOTS: u32 = 16;
 /// The most tensors in one graph, nodes and leaves together.
 pub const MAX_TENSORS: usize = 32_768;
 pub const MAX_DEVICES: usize = 8;
+/// The most rows of one [`ReadLogits`].
+pub const MAX_LOGIT_ROWS: usize = 64;
+
+/// A row's highest logits, in falling order. Unused places hold [`Candidate::NONE`], as do all the
+/// places of a row that has a NaN.
+pub type Ranking = [Candidate; 64];
 
 /// Commands start on this boundary.
 pub const ALIGN: usize = 8;
@@ -114,6 +122,31 @@ plain_data! {
         pub size: u64,
     }
 
+    /// Reads rows of `f32` logits, and has the device rank them. Tail: a [`Draw`] for each row.
+    /// Answer: the bytes, and then a [`Ranking`] for each row.
+    pub struct ReadLogits {
+        pub from: Address,
+        pub size: u64,
+    }
+
+    /// A hint of how the guest will choose a token from a row of logits. It changes no result.
+    pub struct Draw {
+        /// 0 for no limit.
+        pub top_k: u32,
+        /// These three are the bits of an `f32`.
+        pub top_p: u32,
+        pub min_p: u32,
+        pub temperature: u32,
+        /// The sampler's next random number, as a fraction of 2^32.
+        pub random: u32,
+    }
+
+    pub struct Candidate {
+        pub token: u32,
+        /// The bits of an `f32`.
+        pub logit: u32,
+    }
+
     pub struct Fill {
         pub to: Address,
         pub size: u64,
@@ -154,12 +187,11 @@ plain_data! {
         pub device: u64,
     }
 
-    /// A hint of how the guest will choose its next tokens. It changes no result.
+    /// A hint for all later tokens, with the fields of a [`Draw`]. Only the drivers in older
+    /// snapshots send it, and they read logits with [`Read`].
     pub struct Sampler {
         pub seed: u32,
-        /// 0 for no limit.
         pub top_k: u32,
-        /// These three are the bits of an `f32`.
         pub top_p: u32,
         pub min_p: u32,
         pub temperature: u32,
@@ -257,14 +289,38 @@ impl Address {
     }
 }
 
-impl Sampler {
+impl ReadLogits {
+    /// The size of the answer for that many rows. `None` unless the logits make so many whole rows,
+    /// within the limits on rows and on a message.
+    pub fn answer_len(&self, rows: usize) -> Option<usize> {
+        let size = usize::try_from(self.size).ok()?;
+        let is_whole = (1..=MAX_LOGIT_ROWS).contains(&rows)
+            && size > 0
+            && size.is_multiple_of(rows * size_of::<f32>());
+        let length = size.checked_add(is_whole.then(|| rows * size_of::<Ranking>())?)?;
+        (length <= CAPACITY).then_some(length)
+    }
+}
+
+impl Draw {
     pub const GREEDY: Self = Self {
-        seed: 0,
         top_k: 1,
         top_p: 1f32.to_bits(),
         min_p: 0,
         temperature: 0,
+        random: 0,
     };
+}
+
+impl Candidate {
+    pub const NONE: Self = Self {
+        token: u32::MAX,
+        logit: f32::NEG_INFINITY.to_bits(),
+    };
+
+    pub fn logit(self) -> f32 {
+        f32::from_bits(self.logit)
+    }
 }
 
 impl Tensor {
@@ -367,6 +423,7 @@ commands! {
     21 StorePrompt,
     22 LoadPrompt,
     23 CheckPrompt,
+    24 ReadLogits[Draw],
 }
 
 impl Command<'_> {

@@ -1,7 +1,7 @@
 //! What a decode step's inputs mean, and which memory its graph changes.
 
 use check::{Extent, Tensor};
-use ggml_sys::backend::USAGE_COMPUTE;
+use ggml_sys::backend::{USAGE_ANY, USAGE_COMPUTE};
 use ggml_sys::{FLAG_OUTPUT, Op, Type};
 
 use super::step::DecodeStep;
@@ -18,6 +18,8 @@ pub struct GraphEffects {
     pub results: Vec<Extent>,
     /// The KV cache.
     pub tables: Vec<KvTable>,
+    /// Whether the graph reads a table before it stores into it.
+    reads_old_rows: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,13 +59,17 @@ impl GraphEffects {
             step.writes.iter().position(fills).filter(|_| is_given)
         };
         let operand = |tensor: &Tensor, index: usize| tensor.src[index].map(usize::from);
+        let usage = |extent: &Extent| Some(state.buffers.record(extent.buffer)?.usage());
 
         let logits = state.buffers.extent(step.read.from, step.read.size, true);
         let mut effects = Self {
             inputs: vec![InputKind::Integers; step.writes.len()],
             results: vec![logits.ok()?],
             tables: Vec::new(),
+            reads_old_rows: false,
         };
+        // What the nodes so far have read of the KV cache, or of other memory without a usage.
+        let mut cache_reads = Vec::<Extent>::new();
         let readers = readers(tensors);
         for (number, tensor) in tensors.iter().enumerate() {
             if let Some(input) = input_at(number)
@@ -74,7 +80,7 @@ impl GraphEffects {
             let Some(extent) = extents[number].filter(|_| tensor.is_node) else {
                 continue;
             };
-            let is_scratch = state.buffers.record(extent.buffer)?.usage() == USAGE_COMPUTE;
+            let is_scratch = usage(&extent)? == USAGE_COMPUTE;
             if tensor.op == Op::GetRows
                 && let Some(input) = operand(tensor, 1).and_then(input_at)
                 && let vocabulary = tensors[operand(tensor, 0)?].layout.ne[1]
@@ -87,6 +93,7 @@ impl GraphEffects {
                 let [_, rows, 1, 1] = tensor.layout.ne else {
                     return None;
                 };
+                effects.reads_old_rows |= cache_reads.iter().any(|it| it.overlaps(&extent));
                 effects.tables.push(KvTable {
                     extent,
                     row_bytes: tensor.layout.nb[1],
@@ -103,15 +110,30 @@ impl GraphEffects {
             {
                 effects.results.push(extent);
             }
+            if tensor.computes() {
+                let operands = tensor.src.iter().flatten();
+                let read = operands.filter_map(|&number| extents[usize::from(number)]);
+                cache_reads.extend(read.filter(|it| usage(it) == Some(USAGE_ANY)));
+            }
         }
         let on_gpu = |extent: &Extent| {
             let backend = program.executor.backend();
             backend.is_gpu() && state.buffers.info_for(backend, extent.buffer).is_some()
         };
         let suits = effects.inputs.contains(&InputKind::Tokens)
+            && (effects.tables.iter()).all(|it| effects.inputs[it.input] == InputKind::Integers)
             && effects.results.len() <= MAX_RESULTS
             && effects.results.iter().all(on_gpu);
         suits.then_some(effects)
+    }
+
+    /// Whether running `step` leaves no trace of `predicted`, a step of this graph that has just run.
+    /// That is so if only their tokens differ, as both then store the same rows.
+    pub fn overwrites(&self, step: &DecodeStep, predicted: &DecodeStep) -> bool {
+        let mut writes = (self.inputs.iter()).zip(step.writes.iter().zip(&predicted.writes));
+        !self.reads_old_rows
+            && step.is_like(predicted)
+            && writes.all(|(&input, (real, guess))| input == InputKind::Tokens || real == guess)
     }
 }
 

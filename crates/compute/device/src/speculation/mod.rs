@@ -14,11 +14,11 @@ mod undo;
 use std::rc::Rc;
 use std::time::Instant;
 
-use wire::message::{self, Command, Request};
+use wire::message::Request;
 
 use self::cost_model::CostModel;
 use self::effects::GraphEffects;
-use self::sampler::SamplerReplica;
+use self::sampler::Hints;
 use self::step::DecodeStep;
 use self::undo::UndoLog;
 use crate::Error;
@@ -29,7 +29,9 @@ use crate::state::{Reply, State};
 pub struct Speculator {
     history: Option<DecodeHistory>,
     pending: Option<Prediction>,
-    sampler: SamplerReplica,
+    /// The reply to the step that ran last, speculatively or not.
+    reply: Vec<u8>,
+    hints: Hints,
     undo: UndoLog,
     pub costs: CostModel,
 }
@@ -39,7 +41,6 @@ pub struct Speculator {
 struct DecodeHistory {
     before: Option<DecodeStep>,
     last: DecodeStep,
-    reply: Vec<u8>,
     /// Computed at the second step. `None` after that means the graph does not suit speculation.
     effects: Option<Rc<GraphEffects>>,
 }
@@ -47,8 +48,8 @@ struct DecodeHistory {
 #[derive(Debug)]
 struct Prediction {
     step: DecodeStep,
-    /// `None` unless the prediction has run. If it was not run, it still counts in the miss rate.
-    reply: Option<Vec<u8>>,
+    /// A prediction that has not run still counts in the miss rate.
+    has_run: bool,
 }
 
 impl Speculator {
@@ -57,7 +58,8 @@ impl Speculator {
         Some(Self {
             history: None,
             pending: None,
-            sampler: SamplerReplica::new(message::Sampler::GREEDY),
+            reply: Vec::new(),
+            hints: Hints::default(),
             undo: UndoLog::new(gpu)?,
             costs: CostModel::default(),
         })
@@ -69,18 +71,17 @@ impl Speculator {
         request: &Request,
         reply: Reply<'_>,
     ) -> Result<(), Error> {
-        self.follow_sampler(request);
+        self.hints.follow(request);
         let step = DecodeStep::of(request);
-        let ready = self.resolve(state, step.as_ref())?;
+        let is_ready = self.resolve(state, step.as_ref())?;
         let history = self.history.take();
         let Some(step) = step else {
             return state.execute_all(request, reply);
         };
-        let answer = match ready {
-            Some(answer) => answer,
-            None => self.time(state, &step)?,
-        };
-        reply(&answer)?;
+        if !is_ready {
+            self.time(state, &step)?;
+        }
+        reply(&self.reply)?;
         let (before, effects) = match history.filter(|it| it.last.is_like(&step)) {
             Some(it) if it.before.is_some() => (Some(it.last), it.effects),
             Some(it) => (Some(it.last), GraphEffects::of(state, &step).map(Rc::new)),
@@ -89,45 +90,31 @@ impl Speculator {
         self.history = Some(DecodeHistory {
             before,
             last: step,
-            reply: answer,
             effects,
         });
         Ok(())
     }
 
-    /// Keeps our sampler in step. The guest draws once for each graph whose output it reads.
-    fn follow_sampler(&mut self, request: &Request) {
-        let mut has_run = false;
-        for command in request.commands().map_while(Result::ok) {
-            match command {
-                Command::Sampler(hint) => self.sampler = SamplerReplica::new(hint),
-                Command::Run(_) => has_run = true,
-                Command::Read(_) if std::mem::take(&mut has_run) => self.sampler.advance(),
-                _ => {}
-            }
-        }
-    }
-
-    /// Returns the reply to `step` if `step` ran speculatively. Rolls back any other step that ran.
-    fn resolve(
-        &mut self,
-        state: &mut State,
-        step: Option<&DecodeStep>,
-    ) -> Result<Option<Vec<u8>>, Error> {
+    /// Returns whether `step` has run speculatively. Rolls back any other step that ran, unless `step`
+    /// is about to overwrite it.
+    fn resolve(&mut self, state: &mut State, step: Option<&DecodeStep>) -> Result<bool, Error> {
         if let Some(next) = self.pending.take() {
             let is_hit = step == Some(&next.step);
             self.costs.record(is_hit);
-            if next.reply.is_some() && is_hit {
-                state.meter.guesses_kept += 1;
+            let effects = self.history.as_ref().and_then(|it| it.effects.as_ref());
+            let overwrites =
+                |(effects, step): (&Rc<GraphEffects>, _)| effects.overwrites(step, &next.step);
+            if next.has_run && (is_hit || effects.zip(step).is_some_and(overwrites)) {
+                state.meter.guesses_kept += u64::from(is_hit);
                 self.undo.commit();
-                return Ok(next.reply);
+                return Ok(is_hit);
             }
-            if next.reply.is_some() {
+            if next.has_run {
                 self.roll_back(state)?;
             }
         }
         self.undo.invalidate();
-        Ok(None)
+        Ok(false)
     }
 
     /// Rolls back any speculation, which leaves the state as the guest knows it.
@@ -146,32 +133,38 @@ impl Speculator {
         Ok(())
     }
 
-    fn time(&mut self, state: &mut State, step: &DecodeStep) -> Result<Vec<u8>, Error> {
+    fn time(&mut self, state: &mut State, step: &DecodeStep) -> Result<(), Error> {
         let start = Instant::now();
         let waited = state.turns.waited();
-        let reply = step.run(state)?;
+        step.run(state, &mut self.reply)?;
         let waited = state.turns.waited() - waited;
         self.costs
             .device_took(start.elapsed().saturating_sub(waited));
-        Ok(reply)
+        Ok(())
     }
 
     /// Predicts the next request. True if the prediction is worth [running](Self::run).
     pub fn predict(&mut self) -> bool {
+        if self.pending.is_some() {
+            return false;
+        }
         let predict = |history: &DecodeHistory| {
             let (before, effects) = (history.before.as_ref()?, history.effects.as_ref()?);
             Some(predict::next(
                 effects,
                 before,
                 &history.last,
-                &history.reply,
-                &self.sampler,
+                &self.reply,
+                &self.hints,
             ))
         };
         let Some(step) = self.history.as_ref().and_then(predict) else {
             return false;
         };
-        self.pending = Some(Prediction { step, reply: None });
+        self.pending = Some(Prediction {
+            step,
+            has_run: false,
+        });
         self.costs.is_profitable()
     }
 
@@ -184,9 +177,13 @@ impl Speculator {
             return Ok(());
         }
         match self.time(state, &next.step) {
-            Ok(reply) => next.reply = Some(reply),
+            Ok(()) => next.has_run = true,
             // A predicted index is out of range, which is not the guest's fault.
-            Err(Error::Graph(_)) => return self.roll_back(state),
+            Err(Error::Graph(_)) => {
+                self.roll_back(state)?;
+                self.history = None;
+                return Ok(());
+            }
             Err(error) => return Err(error),
         }
         state.meter.graphs_guessed += 1;

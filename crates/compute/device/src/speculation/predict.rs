@@ -1,42 +1,41 @@
 //! Predicts the next decode step from the last two. A misprediction costs only time.
 
+use wire::message::Ranking;
+
 use super::effects::{GraphEffects, InputKind};
-use super::sampler::{self, SamplerReplica};
+use super::sampler::{self, Hints};
 use super::step::DecodeStep;
 
-/// The step that is likely to follow `before` and `last`. `logits` is the reply to `last`.
+/// The step that is likely to follow `before` and `last`. `reply` is the reply to `last`.
 pub fn next(
     effects: &GraphEffects,
     before: &DecodeStep,
     last: &DecodeStep,
-    logits: &[u8],
-    sampler: &SamplerReplica,
+    reply: &[u8],
+    hints: &Hints,
 ) -> DecodeStep {
     let mut next = last.clone();
     let earlier = before.writes.iter().zip(&last.writes);
-    for ((input, (_, bytes)), ((_, before), (_, last))) in
+    for ((input, (_, bytes)), ((_, before), (_, latest))) in
         effects.inputs.iter().zip(&mut next.writes).zip(earlier)
     {
         match *input {
-            InputKind::Tokens => choose(bytes.as_chunks_mut().0, logits.as_chunks().0, sampler),
+            InputKind::Tokens => {
+                let tokens = bytes.as_chunks_mut().0;
+                let rankings = last.rankings(reply, tokens.len());
+                choose(tokens, &rankings, hints);
+            }
             InputKind::Integers => extrapolate(bytes, before),
-            InputKind::Mask(width) => shift_mask(bytes, before, last, width),
+            InputKind::Mask(width) => shift_mask(bytes, before, latest, width),
         }
     }
     next
 }
 
-/// Predicts the tokens. A batch's rows cannot be matched to samplers, so each gets its top token.
-fn choose(tokens: &mut [[u8; 4]], logits: &[[u8; 4]], sampler: &SamplerReplica) {
-    if let [token] = tokens {
-        *token = sampler.choose(logits).to_ne_bytes();
-        return;
-    }
-    let rows = logits.chunks_exact(logits.len() / tokens.len());
-    for (token, row) in tokens.iter_mut().zip(rows) {
-        if let [(_, best)] = sampler::top_tokens(row, 1)[..] {
-            *token = best.to_ne_bytes();
-        }
+/// Predicts the tokens. A sequence keeps its row from step to step.
+fn choose(tokens: &mut [[u8; 4]], rankings: &[Ranking], hints: &Hints) {
+    for (row, (token, ranking)) in tokens.iter_mut().zip(rankings).enumerate() {
+        *token = sampler::choose(hints.draw(row), ranking).to_ne_bytes();
     }
 }
 
@@ -50,10 +49,18 @@ fn extrapolate(integers: &mut [u8], before: &[u8]) {
 
 /// Repeats the last step's changes to the mask one element on: a cell opens, or leaves a window.
 fn shift_mask(mask: &mut [u8], before: &[u8], last: &[u8], width: usize) {
-    let changes = before.chunks_exact(width).zip(last.chunks_exact(width));
-    for (element, (before, last)) in mask.chunks_exact_mut(width).skip(1).zip(changes) {
-        if before.iter().ne(last) {
-            element.copy_from_slice(last);
+    // A mask is long and few of its elements change, so equal runs are passed over first.
+    let run = 128 * width;
+    let runs = (0..)
+        .step_by(run)
+        .zip(before.chunks(run).zip(last.chunks(run)));
+    for (start, (before, last)) in runs.filter(|(_, (before, last))| before != last) {
+        let changes = before.chunks_exact(width).zip(last.chunks_exact(width));
+        let elements = mask[start..].chunks_exact_mut(width).skip(1);
+        for (element, (before, last)) in elements.zip(changes) {
+            if before.iter().ne(last) {
+                element.copy_from_slice(last);
+            }
         }
     }
 }
@@ -65,18 +72,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_row_gives_its_likeliest_token() {
-        let mut tokens = [[0; 4]; 2];
-        let logits = [1.0, 9.0, 4.0, f32::NAN, -3.0, -2.5].map(f32::to_ne_bytes);
-        choose(
-            &mut tokens,
-            &logits,
-            &SamplerReplica::new(wire::message::Sampler::GREEDY),
-        );
-        assert_eq!(tokens.map(i32::from_ne_bytes), [1, 2]);
-    }
-
-    #[test]
     fn cells_and_windows_move_on() {
         let mut cells = [8i64, 4100, 0];
         extrapolate(cells.as_mut_bytes(), [7i64, 4098, 0].as_bytes());
@@ -85,5 +80,12 @@ mod tests {
         let mut mask = *b"-oo--";
         shift_mask(&mut mask, b"oo---", b"-oo--", 1);
         assert_eq!(&mask, b"--oo-");
+
+        let open = |cells: usize| Vec::from_iter((0..300).map(|cell| u16::from(cell >= cells)));
+        for cells in 1..299 {
+            let (before, last, mut mask) = (open(cells - 1), open(cells), open(cells));
+            shift_mask(mask.as_mut_bytes(), before.as_bytes(), last.as_bytes(), 2);
+            assert_eq!(mask, open(cells + 1));
+        }
     }
 }

@@ -1,60 +1,73 @@
-//! Predicts the guest's next token, by sampling as the guest does with the same random numbers.
+//! Predicts the guest's next tokens, by sampling as the guest does with the same random numbers.
 //!
-//! Only the default chain is followed. Penalties or a grammar make some predictions wrong.
+//! Only the default chain is followed. Penalties, or a grammar that rejects the first choice, make a
+//! prediction wrong. No hint needs a check, as it affects only predictions.
 
 use rand_mt::Mt;
-use wire::message;
+use wire::message::{self, Candidate, Command, Draw, Request};
 
-/// The most candidates kept. Tokens of lower rank are almost never chosen.
-const MAX_CANDIDATES: usize = 256;
-
-#[derive(Debug)]
-pub struct SamplerReplica {
-    top_k: usize,
-    top_p: f32,
-    min_p: f32,
-    temperature: f32,
-    random: Mt,
-    /// The random number for the latest logits, from 0 to 1.
-    draw: f64,
+/// What the guest has said of its samplers.
+#[derive(Debug, Default)]
+pub struct Hints {
+    /// A draw for each row of the latest logits.
+    draws: Vec<Draw>,
+    /// For a guest that sends a seed in place of draws: its settings and its random numbers.
+    seeded: Option<(message::Sampler, Mt)>,
 }
 
-impl SamplerReplica {
-    /// `hint` needs no check, as it affects only predictions.
-    pub fn new(hint: message::Sampler) -> Self {
-        let top_k = usize::try_from(hint.top_k).ok().filter(|&k| k > 0);
-        Self {
-            top_k: top_k.map_or(MAX_CANDIDATES, |k| k.min(MAX_CANDIDATES)),
-            top_p: f32::from_bits(hint.top_p),
-            min_p: f32::from_bits(hint.min_p),
-            temperature: f32::from_bits(hint.temperature),
-            random: Mt::new(hint.seed),
-            draw: 0.0,
+impl Hints {
+    pub fn follow(&mut self, request: &Request) {
+        let mut has_run = false;
+        for command in request.commands().map_while(Result::ok) {
+            match command {
+                Command::ReadLogits(_, draws) => draws.clone_into(&mut self.draws),
+                Command::Sampler(hint) => self.seeded = Some((hint, Mt::new(hint.seed))),
+                Command::Run(_) => has_run = true,
+                Command::Read(_) if std::mem::take(&mut has_run) => self.draw_from_seed(),
+                _ => {}
+            }
         }
     }
 
-    /// Draws a number whenever the guest gets logits. C++ makes a `double` of two words, low first.
-    pub fn advance(&mut self) {
-        let [low, high] = [(); 2].map(|()| f64::from(self.random.next_u32()));
-        self.draw = (high + low / 2f64.powi(32)) / 2f64.powi(32);
+    /// The guest draws once for each graph whose output it reads. C++ takes two words, low first.
+    fn draw_from_seed(&mut self) {
+        self.draws.clear();
+        if let Some((hint, generator)) = &mut self.seeded {
+            let [_, random] = [(); 2].map(|()| generator.next_u32());
+            self.draws.push(Draw {
+                top_k: hint.top_k,
+                top_p: hint.top_p,
+                min_p: hint.min_p,
+                temperature: hint.temperature,
+                random,
+            });
+        }
     }
 
-    pub fn choose(&self, logits: &[[u8; 4]]) -> i32 {
-        let mut best = top_tokens(logits, self.top_k);
-        let Some(&(most, first)) = best.first() else {
-            return 0;
-        };
-        let weights = |best: &[(f32, i32)], temperature: f32| {
-            let weight = |&(logit, _): &(f32, _)| f64::from(((logit - most) / temperature).exp());
-            best.iter().map(weight).collect::<Vec<_>>()
-        };
-        best.truncate(cumulative_index(&weights(&best, 1.0), self.top_p.into()) + 1);
-        best.retain(|&(logit, _)| logit >= most + self.min_p.ln());
-        let chosen = cumulative_index(&weights(&best, self.temperature), self.draw);
-        best.get(chosen)
-            .filter(|_| self.temperature > 0.0)
-            .map_or(first, |&(_, token)| token)
+    pub fn draw(&self, row: usize) -> Draw {
+        self.draws.get(row).copied().unwrap_or(Draw::GREEDY)
     }
+}
+
+/// The token that `draw` chooses. Tokens below the ranking are taken to have no chance.
+pub fn choose(draw: Draw, ranking: &[Candidate]) -> u32 {
+    let [top_p, min_p, temperature] =
+        [draw.top_p, draw.min_p, draw.temperature].map(f32::from_bits);
+    let mut best = ranking.to_vec();
+    if let Ok(top_k @ 1..) = draw.top_k.try_into() {
+        best.truncate(top_k);
+    }
+    let first = ranking[0];
+    let weights = |best: &[Candidate], temperature: f32| {
+        let weight = |it: &Candidate| ((it.logit() - first.logit()) / temperature).exp();
+        Vec::from_iter(best.iter().map(weight).map(f64::from))
+    };
+    best.truncate(cumulative_index(&weights(&best, 1.0), top_p.into()) + 1);
+    let floor = first.logit() + min_p.ln();
+    best.retain(|it| it.logit() >= floor);
+    let random = f64::from(draw.random) / 2f64.powi(32);
+    let chosen = best.get(cumulative_index(&weights(&best, temperature), random));
+    chosen.filter(|_| temperature > 0.0).unwrap_or(&first).token
 }
 
 /// The index at which the running sum of `weights` reaches `share` of their total.
@@ -67,40 +80,24 @@ fn cumulative_index(weights: &[f64], share: f64) -> usize {
     weights.iter().take_while(falls_short).count()
 }
 
-/// The `count` highest logits with their tokens, the highest first.
-pub fn top_tokens(logits: &[[u8; 4]], count: usize) -> Vec<(f32, i32)> {
-    let (mut best, mut floor) = (Vec::with_capacity(count + 1), f32::NEG_INFINITY);
-    for (logit, token) in logits
-        .iter()
-        .map(|&bytes| f32::from_ne_bytes(bytes))
-        .zip(0..)
-    {
-        if logit > floor {
-            let rank = best.partition_point(|&(other, _)| other >= logit);
-            best.insert(rank, (logit, token));
-            best.truncate(count);
-            floor = best.get(count - 1).map_or(floor, |&(last, _)| last);
-        }
-    }
-    best
-}
-
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use wire::message::{Address, Fixed, Read, Run};
 
-    fn tokens([top_p, min_p, temperature]: [f32; 3], top_k: u32) -> Vec<i32> {
-        let mut sampler = SamplerReplica::new(message::Sampler {
-            seed: 1,
-            top_k,
-            top_p: top_p.to_bits(),
-            min_p: min_p.to_bits(),
-            temperature: temperature.to_bits(),
-        });
-        let logits = [0.1, f32::NAN, 0.4, 0.2, 0.3].map(|p: f32| p.ln().to_ne_bytes());
-        let mut tokens = Vec::from_iter((0..200).map(|_| {
-            sampler.advance();
-            sampler.choose(&logits)
+    use super::*;
+    use crate::logits;
+
+    fn tokens([top_p, min_p, temperature]: [f32; 3], top_k: u32) -> Vec<u32> {
+        let ranking = logits::rank(&[0.1, 0.0, 0.4, 0.2, 0.3].map(|p: f32| p.ln().to_ne_bytes()));
+        let mut tokens = Vec::from_iter((0..128).map(|step| {
+            let draw = Draw {
+                top_k,
+                top_p: top_p.to_bits(),
+                min_p: min_p.to_bits(),
+                temperature: temperature.to_bits(),
+                random: step << 25,
+            };
+            choose(draw, &ranking)
         }));
         tokens.sort_unstable();
         tokens.dedup();
@@ -115,5 +112,32 @@ mod tests {
         assert_eq!(tokens([1.0, 0.3, 1.0], 0), [2, 3, 4]);
         assert_eq!(tokens([1.0, 0.0, 0.0], 0), [2]);
         assert_eq!(tokens([f32::NAN; 3], u32::MAX), [2]);
+    }
+
+    #[test]
+    fn a_seed_gives_a_draw_for_each_graph_that_is_read() {
+        let hint = message::Sampler {
+            seed: 5489,
+            top_k: 7,
+            top_p: 0,
+            min_p: 0,
+            temperature: 0,
+        };
+        let (from, mut bytes) = (Address::NONE, Vec::new());
+        hint.encode(&[], |piece| bytes.extend(piece));
+        for _ in 0..2 {
+            Run { slot: 0 }.encode(&[], |piece| bytes.extend(piece));
+            Read { from, size: 4 }.encode(&[], |piece| bytes.extend(piece));
+            Read { from, size: 4 }.encode(&[], |piece| bytes.extend(piece));
+        }
+        let (mut request, mut hints) = (Request::default(), Hints::default());
+        request.replace(bytes.len()).copy_from_slice(&bytes);
+        hints.follow(&request);
+        // The fourth word of `std::mt19937` with its default seed.
+        assert_eq!(
+            (hints.draw(0).top_k, hints.draw(0).random),
+            (7, 3_586_334_585)
+        );
+        assert_eq!(hints.draw(1), Draw::GREEDY);
     }
 }

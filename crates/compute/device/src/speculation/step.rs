@@ -1,10 +1,13 @@
 //! A request that decodes a token: writes of inputs, one graph, and a read of the logits.
 
 use wire::channel::CAPACITY;
-use wire::message::{Address, Command, Read, Request, Run, Write};
+use wire::message::{
+    Address, Command, Draw, MAX_LOGIT_ROWS, Ranking, Read, ReadLogits, Request, Run, Write,
+};
+use zerocopy::FromBytes;
 
-use crate::Error;
 use crate::state::State;
+use crate::{Error, logits};
 
 /// The limits of a decode step. A larger request is a prompt, or nothing that llama.cpp sends.
 const MAX_INPUTS: usize = 32;
@@ -16,6 +19,8 @@ pub struct DecodeStep {
     pub run: Run,
     /// The logits.
     pub read: Read,
+    /// The rows of a `ReadLogits`, whose draws change no reply. 0 for a plain `Read`.
+    ranked_rows: usize,
 }
 
 impl DecodeStep {
@@ -34,32 +39,58 @@ impl DecodeStep {
                 _ => return None,
             }
         };
-        match (commands.next()?, commands.next()) {
-            (Ok(Command::Read(read)), None) if read.size <= CAPACITY as u64 => {
-                Some(Self { writes, run, read })
+        let (read, ranked_rows) = match commands.next()?.ok()? {
+            Command::Read(read) if read.size <= CAPACITY as u64 => (read, 0),
+            Command::ReadLogits(read @ ReadLogits { from, size }, draws) => {
+                read.answer_len(draws.len())?;
+                (Read { from, size }, draws.len())
             }
-            _ => None,
-        }
+            _ => return None,
+        };
+        commands.next().is_none().then_some(Self {
+            writes,
+            run,
+            read,
+            ranked_rows,
+        })
     }
 
     /// Whether the two steps differ only in the bytes that they write.
     pub fn is_like(&self, other: &Self) -> bool {
         let target = |(to, bytes): &(Address, Vec<u8>)| (*to, bytes.len());
-        (self.run, self.read) == (other.run, other.read)
+        (self.run, self.read, self.ranked_rows) == (other.run, other.read, other.ranked_rows)
             && (self.writes.iter().map(target)).eq(other.writes.iter().map(target))
     }
 
-    /// Runs the step like any request, with all the checks, and returns the reply.
-    pub fn run(&self, state: &mut State) -> Result<Vec<u8>, Error> {
-        let mut reply = Vec::new();
+    /// Runs the step like any request, with all the checks, and replaces `reply`.
+    pub fn run(&self, state: &mut State, reply: &mut Vec<u8>) -> Result<(), Error> {
+        let Read { from, size } = self.read;
+        let read = match &[Draw::GREEDY; MAX_LOGIT_ROWS][..self.ranked_rows] {
+            [] => Command::Read(self.read),
+            draws => Command::ReadLogits(ReadLogits { from, size }, draws),
+        };
+        reply.clear();
         let writes = self.writes.iter();
         let writes = writes.map(|(to, bytes)| Command::Write(Write { to: *to }, bytes));
-        for command in writes.chain([Command::Run(self.run), Command::Read(self.read)]) {
+        for command in writes.chain([Command::Run(self.run), read]) {
             state.execute(command, &mut |bytes| {
                 reply.extend_from_slice(bytes);
                 Ok(())
             })?;
         }
-        Ok(reply)
+        Ok(())
+    }
+
+    /// The rankings of the logits in this step's `reply`, which has that many rows.
+    pub fn rankings(&self, reply: &[u8], rows: usize) -> Vec<Ranking> {
+        let (logits, rankings) =
+            reply.split_at(reply.len() - self.ranked_rows * size_of::<Ranking>());
+        if self.ranked_rows == rows {
+            let rankings = rankings.chunks_exact(size_of::<Ranking>());
+            return rankings.flat_map(Ranking::read_from_bytes).collect();
+        }
+        let logits = logits.as_chunks().0;
+        let rows = logits.chunks_exact((logits.len() / rows).max(1)).take(rows);
+        rows.map(logits::rank).collect()
     }
 }

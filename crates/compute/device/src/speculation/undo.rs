@@ -70,7 +70,7 @@ impl UndoLog {
         true
     }
 
-    /// Accepts the prediction: each window advances past the row that it wrote.
+    /// Keeps what the prediction wrote, or what replaces that: each window advances past its row.
     pub fn commit(&mut self) {
         let rows = &self.overwritten[self.overwritten.len() - self.windows.len()..];
         let rest = |(window, row): (&Saved, &Saved)| {

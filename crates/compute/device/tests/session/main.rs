@@ -10,6 +10,7 @@ mod samples;
 mod faults;
 mod guest;
 mod indices;
+mod logits;
 mod mailbox;
 mod memory;
 mod prompt_file;
