@@ -11,6 +11,7 @@
 
 mod backend;
 mod buffer;
+mod causal_mask;
 mod chain;
 mod draft;
 mod encode;
