@@ -1,6 +1,8 @@
 """The GPU's path through the device, on a back end that stands in for one (tests/gpu)."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -53,9 +55,32 @@ def test_a_vm_that_runs_ahead_gives_what_native_gives(home, on_card, native):
         assert run - kept <= 3
 
 
+def test_a_vm_runs_ahead_of_several_sampled_clients_and_of_a_grammar(home, on_card):
+    def count_guesses(*clients):
+        def sample(more):
+            return server.greedy(PROMPT, 40, temperature=1.2, **more)
+
+        before = server.status()["device"]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(sample, clients))
+        after = server.status()["device"]
+        return [after[name] - before[name] for name in ("graphs_guessed", "guesses_kept")]
+
+    with home.serve(MODEL, *on_card) as server:
+        # The grammar rejects the first choice, so the sampler draws twice for that token.
+        run, kept = count_guesses({"ignore_eos": False, "grammar": 'root ::= "Z" [^~]{999}'})
+        assert run - 3 <= kept > 30
+        run, kept = count_guesses({"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2})
+        assert run - 4 <= kept > 15
+
+
 def test_a_vm_on_a_card_is_saved_without_its_weights_or_a_guess(home, on_card):
-    home.run("vm", "create", "a", "--model", MODEL, "--threads", "3", *on_card)
+    home.run("vm", "create", "a", "--model", MODEL, "--threads", "4", *on_card)
     with home.serve("a") as server:
+        # With this many threads, an emulated guest has two vCPUs.
+        status = server.status()
+        command = Path(f"/proc/{status['pids'][1]}/cmdline").read_text()
+        assert ("-smp\x002" in command) == (status["accel"] == "emulated")
         text = PROMPT + server.greedy(PROMPT, 20)
         assert server.status()["device"]["graphs_guessed"] > 0
         home.run("vm", "snapshot", "a", "t")

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::host_device::{self, HostDevice};
 use crate::slots::Lookup;
-use crate::{Driver, buffer, driver, encode, fatal, logits};
+use crate::{Driver, buffer, driver, encode, fatal, logits, threads};
 
 static GUID: [u8; 16] = *b"nearmetal device";
 
@@ -68,6 +68,7 @@ extern "C" fn synchronize(_: *mut Backend) {
 
 /// Queues the graph without ringing, so that the reads of its outputs travel with it.
 unsafe extern "C" fn compute(backend: *mut Backend, graph: *mut Graph) -> Status {
+    threads::isolate_decoder();
     let Driver {
         link,
         encoder,

@@ -6,25 +6,17 @@
 use wire::boot::{LINK_FD, SERVER_SOCKET};
 use wire::mux::{self, Side};
 
-use crate::{fatal, inherited};
+use crate::{fatal, inherited, threads};
 
 /// Starts the HTTP link. Call once. Outside a VM it does nothing, as the gateway connects directly.
 pub fn start_link() {
     if std::env::var_os(LINK_FD).is_none() {
         return;
     }
-    run_until_blocked();
+    threads::run_until_blocked();
     let link = inherited(LINK_FD);
     std::thread::spawn(|| match mux::run(link, Side::Guest(SERVER_SOCKET.into())) {
         Ok(()) => fatal("the host has gone"),
         Err(error) => fatal(error),
     });
-}
-
-/// Keeps a thread that is woken from preempting its waker. So the thread that decodes submits the
-/// next token before another thread sends the last. Threads that start later inherit this.
-fn run_until_blocked() {
-    let lowest = libc::sched_param { sched_priority: 1 };
-    // SAFETY: the call only reads the parameter. If the kernel refuses, we are merely slower.
-    unsafe { libc::sched_setscheduler(0, libc::SCHED_RR, &raw const lowest) };
 }

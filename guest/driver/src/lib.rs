@@ -34,6 +34,7 @@ mod slot_file;
 mod slot_section;
 mod slots;
 mod state_image;
+mod threads;
 mod top_k;
 
 use std::ffi::{CStr, c_void};

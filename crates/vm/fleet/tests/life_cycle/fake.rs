@@ -253,6 +253,7 @@ impl Instance for FakeVm {
             accel: Accel::Emulated,
             board: "fake".into(),
             private_bytes: 0,
+            has_second_cpu: false,
             is_packed: false,
             kernels: Kernels::Auto,
             capacity: None,

@@ -108,6 +108,9 @@ pub struct VirtualHardware {
     pub accel: Accel,
     pub board: String,
     pub private_bytes: u64,
+    /// Whether it has a second vCPU, on which llama-server decodes while the first serves HTTP.
+    #[serde(default)]
+    pub has_second_cpu: bool,
     /// Whether its device has the repacked weights.
     pub is_packed: bool,
     /// The kernels that computed the KV cache. The guest resumes on the same kernels.

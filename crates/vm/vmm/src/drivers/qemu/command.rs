@@ -27,6 +27,7 @@ const KERNEL_ARGUMENTS: &str = "console=hvc0 quiet loglevel=4 panic=-1 mitigatio
 pub struct QemuMachine<'a> {
     pub arch: Arch,
     pub accel: Accel,
+    pub has_second_cpu: bool,
     pub memory: MemoryLayout,
     /// QEMU's name for the board.
     pub board: &'a str,
@@ -60,7 +61,13 @@ impl QemuMachine<'_> {
                 ("kvm", "host")
             }
             Accel::Hvf => ("hvf", "host"),
+            _ if self.has_second_cpu => ("tcg,thread=multi,tb-size=128", kind.emulated_cpu),
             _ => ("tcg,thread=single,tb-size=128", kind.emulated_cpu),
+        };
+        // Nothing runs on the second vCPU but the thread that the guest's driver moves there.
+        let (cpus, cpu_list, isolation) = match self.has_second_cpu {
+            true => (2, "0-1", " isolcpus=domain,managed_irq,1 irqaffinity=0"),
+            false => (1, "0", ""),
         };
         let [memory, ram] = [fds.device.memory, fds.ram]
             .map(|file| platform::descriptor_path(command.inherit(file.into())));
@@ -78,10 +85,10 @@ impl QemuMachine<'_> {
         // thread rings the doorbell, and no other has to be woken first.
         let options = format!(
             "-nodefaults -no-user-config -display none -no-reboot
-             -machine {board},{traits} -accel {accel} -cpu {cpu} -smp 1 -m {total}B
+             -machine {board},{traits} -accel {accel} -cpu {cpu} -smp {cpus} -m {total}B
              -object memory-backend-file,id=private,size={private},mem-path={ram},share=on
              -object memory-backend-file,id=shared,size={SHARED},mem-path={memory},share=on
-             -numa node,nodeid=0,cpus=0,memdev=private -numa node,nodeid={SHARED_NODE},memdev=shared
+             -numa node,nodeid=0,cpus={cpu_list},memdev=private -numa node,nodeid={SHARED_NODE},memdev=shared
              -device virtio-serial-pci,addr=1,max_ports=4,ioeventfd=off
              -chardev stdio,id=console,signal=off -device virtconsole,chardev=console
              -chardev socket,id=link,fd={link} -device virtserialport,chardev=link,name={LINK_PORT}
@@ -98,7 +105,11 @@ impl QemuMachine<'_> {
             Some(Image { kernel, initramfs }) => command
                 .read(kernel)
                 .read(initramfs)
-                .args(["-append", KERNEL_ARGUMENTS, "-kernel"])
+                .args([
+                    "-append",
+                    &[KERNEL_ARGUMENTS, isolation].concat(),
+                    "-kernel",
+                ])
                 .arg(kernel)
                 .arg("-initrd")
                 .arg(initramfs),

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use engine::{CacheKey, Image};
+use engine::{Arch, CacheKey, Image};
 use files::At;
 use platform::shared_memory;
 use wire::boot::{BootConfig, GREETING};
@@ -25,7 +25,7 @@ use crate::launch::Launch;
 use crate::placement::Placement;
 use crate::process::ProcessGroup;
 use crate::snapshot::{Conditions, Part, Snapshot, VirtualHardware, pages};
-use crate::{BootInfo, Error, SlotPort, accel, arguments, origin, weights};
+use crate::{Accel, BootInfo, Error, SlotPort, accel, arguments, origin, weights};
 
 pub struct Starter<'a> {
     launch: &'a Launch<'a>,
@@ -82,7 +82,15 @@ impl<'a> Starter<'a> {
             .fold(key, |key, word| key.bytes(word.as_encoded_bytes()))
             .bytes(self.memory.private.to_le_bytes())
             .bytes(engine::cpu_flags())
+            .bytes([u8::from(self.has_cores_to_spare())])
             .bytes([u8::from(accel::availability(arch).is_ok())]))
+    }
+
+    /// Whether an emulated guest may have two vCPUs. While a GPU does all the computing, cores are idle:
+    /// one each for those two, the device and the rest. Another architecture's memory order would be slow.
+    fn has_cores_to_spare(&self) -> bool {
+        let launch = self.launch;
+        !self.placement.uses_cpu() && launch.threads() >= 4 && launch.settings.arch() == Arch::HOST
     }
 
     /// What a boot would now have otherwise than the guest in `snapshot`, if anything.
@@ -105,6 +113,7 @@ impl<'a> Starter<'a> {
                 accel,
                 board: Board::of(arch).name.into(),
                 private_bytes: self.memory.private,
+                has_second_cpu: accel == Accel::Emulated && self.has_cores_to_spare(),
                 is_packed: self.placement.uses_cpu(),
                 kernels: self.placement.kernels(self.launch.settings),
                 capacity: Some(self.launch.options.capacity),
@@ -187,6 +196,7 @@ impl<'a> Starter<'a> {
         let machine = QemuMachine {
             arch: launch.settings.arch(),
             accel: hardware.accel,
+            has_second_cpu: hardware.has_second_cpu,
             memory: MemoryLayout {
                 private: hardware.private_bytes,
             },
