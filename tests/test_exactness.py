@@ -47,6 +47,7 @@ def test_seeded_sampling_equals_natives_in_its_tokens_and_its_candidates(home):
 
     person = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
     people = {"type": "array", "minItems": 9, "items": person | {"required": ["name", "age"]}}
+    budget = {"tokens": 1, "start_tag": " the", "end_tag": "Z", "message": "qz"}
     settings = [
         # The device's ranking is enough for these.
         {"top_k": 3},
@@ -63,6 +64,7 @@ def test_seeded_sampling_equals_natives_in_its_tokens_and_its_candidates(home):
         {"repeat_penalty": 1.2},
         {"logit_bias": [[40000, 30], [40000, -30]]},
         {"top_k": 500},
+        {"logit_bias": [[260, 99]], **{f"reasoning_budget_{k}": v for k, v in budget.items()}},
     ]
     common = {"temperature": 1.5, "seed": 3, "n_probs": 20, "post_sampling_probs": True}
 
@@ -74,6 +76,7 @@ def test_seeded_sampling_equals_natives_in_its_tokens_and_its_candidates(home):
     native = sample("native")
     assert len({str(tokens) for tokens in native}) > 9
     assert min(len(tokens) for tokens in native) > 6
+    assert "Z" in [token["token"] for token in native[-1]], "the budget forces its end"
     assert sample("qemu") == native
 
 
