@@ -11,9 +11,9 @@ use control::{DeviceConfig, Kernels, Offer};
 use device::{Error, Session};
 use ggml_sys::{FLAG_COMPUTE, Op};
 use wire::message::{
-    Address, AllocSize, Allocate, CopyBytes, Define, Draw, MAX_LOGIT_ROWS, ReadLogits, Fill, Fixed, Free, Handle, LoadPrompt,
-    MapFile, OpenPrompt, Optimize, Read, Request, Run, SetUsage, StorePrompt, SupportsOp, Tensor,
-    Write,
+    Address, AllocSize, Allocate, CopyBytes, Define, Draw, Fill, Fixed, Free, Handle, LoadPrompt,
+    MAX_LOGIT_ROWS, MapFile, OpenPrompt, Optimize, Read, ReadLogits, Request, Run, SetUsage,
+    StorePrompt, SupportsOp, Tensor, Write,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
