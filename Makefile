@@ -16,6 +16,11 @@ NEARMETAL := target/release/nearmetal
 VENV := target/venv
 CLIENTS := target/clients
 DASHBOARD := crates/serve/monitor/dashboard
+KERNELS := crates/compute/cuda/kernels
+CUDA_SOURCES := $(wildcard $(KERNELS)/*.cu* $(KERNELS)/*/*.cuh tests/cuda/*)
+CUDA_FLAGS := -std=c++20 -Itests/cuda -I$(KERNELS) -Wall -Wextra -Wno-parentheses -Werror
+# Drivers that run our CUDA kernels on the CPU.
+EMULATED := $(if $(filter Linux,$(shell uname)),$(foreach card,hopper ampere,$(CURDIR)/target/emulated/$(card)/libcuda.so.1))
 SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run crates/data/engine/src/cross/*.sh crates/base/jail/tests/support/sandbox-exec)
 
 .PHONY: run build install test test-slow check lint conformance accuracy test-neon test-clients test-retrieval check-upgrade dist soak setup-test
@@ -42,14 +47,15 @@ test: check
 	$(NEARMETAL) internal image --arch arm64
 	$(VENV)/bin/pytest tests --ignore tests/test_layout.py -m 'not slow'
 
-test-slow: build setup-test $(VENV)/installed
+test-slow: setup-test build $(VENV)/installed $(EMULATED)
 	$(NEARMETAL) internal engine --conformance
 	$(VENV)/bin/pytest tests -m slow
 
-check: lint
+check: lint $(EMULATED)
 	cargo build --release --locked
 	engine=$$($(NEARMETAL) internal engine) && source=$$($(NEARMETAL) internal engine --source) && \
-	  NEARMETAL_TEST_ENGINE="$$engine" NEARMETAL_TEST_SOURCE="$$source" cargo test --release --locked
+	  NEARMETAL_TEST_ENGINE="$$engine" NEARMETAL_TEST_SOURCE="$$source" \
+	  NEARMETAL_TEST_CUDA="$(subst .1 /,.1:/,$(EMULATED))" cargo test --release --locked
 
 lint: setup-test $(VENV)/installed $(DASHBOARD)/node_modules/installed
 	cargo fmt --all --check
@@ -59,6 +65,8 @@ lint: setup-test $(VENV)/installed $(DASHBOARD)/node_modules/installed
 	$(VENV)/bin/ruff check tests .ci
 	$(VENV)/bin/ruff format --check tests .ci
 	$(VENV)/bin/pytest --quiet tests/test_layout.py
+	$(VENV)/bin/clang-format --dry-run --Werror $(CUDA_SOURCES)
+	$(if $(EMULATED),for hopper in 0 1; do $(VENV)/bin/clang-tidy --quiet tests/cuda/*.cpp -- $(CUDA_FLAGS) -DHOPPER=$$hopper || exit; done)
 	cd $(DASHBOARD) && npm run --silent lint
 	shellcheck $(SHELL_SCRIPTS)
 
@@ -80,7 +88,9 @@ test-retrieval: build $(VENV)/installed
 check-upgrade:
 	scripts/check-upgrade '$(RELEASE)'
 
-dist: build
+dist:
+	@scripts/setup dist
+	cargo build --release --locked
 	scripts/dist $(NEARMETAL) target/dist
 
 soak: build $(VENV)/installed
@@ -88,6 +98,12 @@ soak: build $(VENV)/installed
 
 setup-test:
 	@scripts/setup test
+
+$(CURDIR)/target/emulated/%/libcuda.so.1: $(CUDA_SOURCES)
+	mkdir -p $(@D)
+	c++ $(CUDA_FLAGS) -DHOPPER=$(if $(filter hopper,$*),1,0) -O2 -march=native -shared -fPIC -fvisibility=hidden \
+	  -fno-gnu-unique -fno-strict-aliasing -ffp-contract=off -fno-math-errno \
+	  -fsanitize=alignment -fsanitize-undefined-trap-on-error tests/cuda/*.cpp -o $@
 
 $(VENV)/installed: tests/requirements.txt
 	python3 -m venv --clear $(VENV)

@@ -104,6 +104,50 @@ def write_bert(path, context=128, pooling=gguf.PoolingType.MEAN, classifier=Fals
     finish(out)
 
 
+def write_decoder(path, architecture, **more):
+    """A Llama, Qwen 2 or Qwen 3 that is small enough for an emulated GPU. Its words are bytes."""
+    width, hidden, heads, head, layers = 128, 192, 2, 128 if architecture == "qwen3" else 64, 2
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    out = gguf.GGUFWriter(path, architecture)
+    out.add_context_length(1024)
+    out.add_embedding_length(width)
+    out.add_feed_forward_length(hidden)
+    out.add_block_count(layers)
+    out.add_head_count(heads)
+    out.add_head_count_kv(1)
+    out.add_key_length(head)
+    out.add_value_length(head)
+    out.add_layer_norm_rms_eps(1e-5)
+    out.add_tokenizer_model("llama")
+    out.add_token_list(words)
+    kinds = gguf.TokenType
+    out.add_token_types([kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256])
+    for key, value in more.items():
+        getattr(out, f"add_{key}")(value)
+    rows = {"attn_q": heads * head, "attn_k": head, "attn_v": head}
+    layer = {f"{name}.weight": (count, width) for name, count in rows.items()}
+    layer |= {f"ffn_{name}.weight": (hidden, width) for name in ("gate", "up")}
+    layer |= {"attn_output.weight": (width, heads * head), "ffn_down.weight": (width, hidden)}
+    gains = {"attn_norm": width, "ffn_norm": width}
+    if architecture == "qwen2":
+        layer |= {f"{name}.bias": (count,) for name, count in rows.items()}
+    if architecture == "qwen3":
+        gains |= {"attn_q_norm": head, "attn_k_norm": head}
+    blocks = [f"blk.{index}" for index in range(layers)]
+    shapes = {f"{block}.{name}": shape for block in blocks for name, shape in layer.items()}
+    add_random(out, shapes | {"token_embd.weight": (len(words), width)})
+    gains = {f"{block}.{name}": size for block in blocks for name, size in gains.items()}
+    gains |= {"output_norm": width} | ({"rope_freqs": head // 2} if architecture == "llama" else {})
+    for name, size in gains.items():
+        out.add_tensor(f"{name}.weight", numpy.linspace(0.5, 2, size, dtype=numpy.float32))
+    # Else each token would predict itself. Only letters are likely, so that answers are text.
+    output = numpy.zeros((len(words), width), numpy.float32)
+    output[3 + ord("a") : 4 + ord("z")] = numpy.random.default_rng(2).normal(0, 0.2, (26, width))
+    out.add_tensor("output.weight", output)
+    finish(out)
+    return path
+
+
 def write_projector(path, model_width):
     """One layer of Gemma 3's design, which makes four tokens of an image."""
     width, hidden, side, patch, merged = 32, 64, 32, 8, 2

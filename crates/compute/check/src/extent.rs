@@ -61,6 +61,16 @@ impl Extent {
         })
     }
 
+    /// Both extents as one, if they overlap or touch.
+    pub fn union(&self, other: &Self) -> Option<Self> {
+        let (offset, end) = (self.offset.min(other.offset), self.end().max(other.end()));
+        (self.buffer == other.buffer && end - offset <= self.size + other.size).then(|| Self {
+            offset,
+            size: end - offset,
+            ..*self
+        })
+    }
+
     pub fn address(&self) -> message::Address {
         message::Address {
             buffer: self.buffer,

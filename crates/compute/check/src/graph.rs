@@ -3,6 +3,7 @@
 use ggml_sys::Op;
 use wire::message::{self, Address, Handle};
 
+use crate::index::Constraint;
 use crate::{BufferInfo, Extent, Refusal, Role, Rule, Slice, Tensor, Topology, View, slice};
 
 /// The smallest page of any host. Memory is readable in whole pages.
@@ -32,7 +33,7 @@ impl Graph {
                 .add(tensor, raw.address)
                 .map_err(|rule| rule.at(number))?;
         }
-        let slices = slice::cut(topology.tensors(), &checker.extents)?;
+        let slices = slice::cut(topology.tensors(), &checker.extents, Some)?;
         Ok(Self {
             topology,
             extents: checker.extents,
@@ -62,12 +63,10 @@ impl Graph {
         &self.slices
     }
 
-    /// All nodes as one slice, which checks only the indices that no earlier node writes.
-    ///
-    /// This is for a GPU, which would lose most of its speed if it stopped to check the others. It
-    /// is safe only where an out-of-range index can reach nothing but the guest's own memory.
-    pub fn as_one_slice(&self) -> Slice {
-        slice::whole(self.topology.tensors(), &self.extents)
+    /// The slices for ggml's GPU kernels. Those sort any floats safely, but do not skip the expert -1.
+    pub fn gpu_slices(&self) -> Vec<Slice> {
+        let slices = slice::cut(self.topology.tensors(), &self.extents, Constraint::on_gpu);
+        slices.expect("the CPU's slices, which ask more, have passed")
     }
 
     pub fn uses(&self, buffer: Handle) -> bool {

@@ -23,6 +23,17 @@ pub(crate) enum Constraint {
     Ordered,
 }
 
+impl Constraint {
+    /// What ggml's GPU kernels assume in its place.
+    pub(crate) fn on_gpu(self) -> Option<Self> {
+        match self {
+            Self::Experts(limit) | Self::DistinctExperts(limit) => Some(Self::Rows(limit)),
+            Self::Ordered => None,
+            other => Some(other),
+        }
+    }
+}
+
 /// A tensor whose values decide where a kernel reads or writes.
 #[derive(Clone, Debug)]
 pub struct Indices {

@@ -15,14 +15,21 @@ pub struct Slice {
     pub indices: Vec<Indices>,
 }
 
+/// What some kernels assume in place of a constraint of the CPU's, if anything.
+type Adapt = fn(Constraint) -> Option<Constraint>;
+
 /// Cuts a graph into slices. A cut comes only before a node that trusts values, so never inside the
 /// CPU's one fusion, of `RMS_NORM` and `MUL`.
-pub(crate) fn cut(tensors: &[Tensor], extents: &[Option<Extent>]) -> Result<Vec<Slice>, Refusal> {
+pub(crate) fn cut(
+    tensors: &[Tensor],
+    extents: &[Option<Extent>],
+    adapt: Adapt,
+) -> Result<Vec<Slice>, Refusal> {
     let mut slices = Vec::new();
     let mut builder = SliceBuilder::at(0);
     for (number, tensor) in tensors.iter().enumerate() {
         if let Some(result) = extents[number].filter(|_| tensor.computes()) {
-            if let Some(indices) = trusted(number, tensors, extents) {
+            if let Some(indices) = trusted(number, tensors, extents, adapt) {
                 if indices.extent.overlaps(&result) {
                     return Err(Rule::Aliasing.at(number));
                 }
@@ -40,29 +47,18 @@ pub(crate) fn cut(tensors: &[Tensor], extents: &[Option<Extent>]) -> Result<Vec<
     Ok(slices)
 }
 
-pub(crate) fn whole(tensors: &[Tensor], extents: &[Option<Extent>]) -> Slice {
-    let mut builder = SliceBuilder::at(0);
-    for (number, tensor) in tensors.iter().enumerate() {
-        if let Some(result) = extents[number].filter(|_| tensor.computes()) {
-            if let Some(indices) = trusted(number, tensors, extents)
-                && !builder.written.overlaps(indices.extent)
-            {
-                builder.require(indices);
-            }
-            builder.written.insert(result);
-        }
-        builder.slice.nodes.end += usize::from(tensor.is_node);
-    }
-    builder.slice
-}
-
-fn trusted(node: usize, tensors: &[Tensor], extents: &[Option<Extent>]) -> Option<Indices> {
+fn trusted(
+    node: usize,
+    tensors: &[Tensor],
+    extents: &[Option<Extent>],
+    adapt: Adapt,
+) -> Option<Indices> {
     let (operand, values) = tensors[node].deferred.trusts?;
     Some(Indices {
         node,
         extent: extents[usize::from(operand)]?,
         layout: tensors[usize::from(operand)].layout,
-        values,
+        values: adapt(values)?,
     })
 }
 

@@ -12,10 +12,10 @@ use crate::Kernels;
 pub enum Job {
     /// Fails unless the engine has our ABI.
     CheckEngine { engine: PathBuf },
-    /// Writes a [`GpuInfo`] as JSON.
+    /// Writes a [`GpuInfo`] as JSON, or null for a driver on which our kernels cannot run.
     ProbeGpu {
         engine: PathBuf,
-        library: PathBuf,
+        library: GpuLibrary,
         measure: bool,
         out: RawFd,
     },
@@ -53,9 +53,18 @@ pub struct DeviceConfig {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuConfig {
-    pub library: PathBuf,
+    pub library: GpuLibrary,
     /// The most bytes of the GPU's memory that the guest may allocate. Weights count, being copies.
     pub memory_quota: u64,
+}
+
+/// The library through which a GPU is used.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum GpuLibrary {
+    /// A back end of ggml's, with its kernels.
+    Ggml(PathBuf),
+    /// NVIDIA's driver, with our kernels. `is_portable` chooses the sm_80 path on any card.
+    Driver { path: PathBuf, is_portable: bool },
 }
 
 /// A model file that a guest may name ranges of.
@@ -79,6 +88,8 @@ pub struct GpuInfo {
     pub name: String,
     /// llama.cpp's name for the GPU, such as `CUDA0`.
     pub device: String,
+    /// The architecture that our kernels for it are compiled for, if we have any.
+    pub instructions: Option<String>,
     /// Free memory with one back end started, as a VM's device will have.
     pub free_bytes: u64,
     pub total_bytes: u64,

@@ -13,7 +13,7 @@ use std::io::{self, Read};
 
 use zerocopy::IntoBytes;
 
-pub use job::{Attachment, DeviceConfig, GpuConfig, GpuInfo, Job, TensorLocation};
+pub use job::{Attachment, DeviceConfig, GpuConfig, GpuInfo, GpuLibrary, Job, TensorLocation};
 pub use kernels::Kernels;
 pub use meter::Meter;
 pub use offer::Offer;

@@ -52,6 +52,8 @@ pub struct Meter {
     /// Steps of graphs that our kernels have run, and steps that were left to the engine's.
     pub kernel_steps: u64,
     pub engine_steps: u64,
+    /// Graphs for the GPU that our kernels could not run, and that the CPU ran on copies.
+    pub graphs_moved: u64,
     /// Graphs that ran speculatively, and how many of them the guest then requested.
     pub graphs_guessed: u64,
     pub guesses_kept: u64,

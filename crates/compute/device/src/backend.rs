@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::path::Path;
 use std::ptr::{NonNull, null};
 
+use control::turn::Resource;
 use ggml_sys::backend::{self as sys, BufferType, OptimizeParams, STATUS_SUCCESS};
 use ggml_sys::{Graph, Tensor};
 use wire::message::{DeviceInfo, MemoryInfo};
@@ -121,6 +122,14 @@ impl Backend {
 
     pub fn is_gpu(&self) -> bool {
         self.device != self.ggml.cpu
+    }
+
+    pub fn resource(&self) -> Resource {
+        if self.is_gpu() {
+            Resource::Gpu
+        } else {
+            Resource::Cpu
+        }
     }
 
     /// The device's name, as llama.cpp's `--device` takes it.
@@ -284,7 +293,7 @@ impl Drop for Backend {
 }
 
 /// `text` padded with zeros, and truncated if need be so that it ends with a zero.
-fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
+pub fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
     let (mut field, len) = ([0; N], text.len().min(N - 1));
     field[..len].copy_from_slice(&text[..len]);
     field
@@ -317,16 +326,11 @@ impl GgmlBuffer {
         unsafe { call!(self.raw(), get_base) }.cast()
     }
 
-    pub fn usage(&self) -> u32 {
-        // SAFETY: the record is alive.
-        unsafe { (*self.raw()).usage }
-    }
-
     pub fn raw(&self) -> *mut sys::Buffer {
         self.raw.as_ptr()
     }
 
-    pub fn set_usage(&mut self, usage: u32) {
+    pub fn set_usage(&self, usage: u32) {
         // SAFETY: the record is ours, and no graph is running.
         unsafe { (*self.raw()).usage = usage }
     }

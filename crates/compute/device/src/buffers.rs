@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use check::{BufferInfo, Extent, Rule, View};
+use control::turn::Resource;
 use ggml_sys::Tensor;
 use ggml_sys::backend::USAGE_ANY;
 use kernels::Binding;
@@ -35,10 +36,23 @@ enum Allocation {
 }
 
 impl Allocation {
-    fn record(&self) -> &GgmlBuffer {
+    fn in_host(backend: &Backend, len: usize) -> std::io::Result<Self> {
+        let region = Region::zeroed(len)?;
+        let record = backend.wrap(&region);
+        Ok(Self::Host { record, region })
+    }
+
+    fn record(&self) -> Option<&GgmlBuffer> {
         match self {
-            Self::Host { record, .. } | Self::File { record, .. } => record,
-            Self::Gpu(memory) => &memory.record,
+            Self::Host { record, .. } | Self::File { record, .. } => Some(record),
+            Self::Gpu(memory) => memory.record(),
+        }
+    }
+
+    fn resource(&self) -> Resource {
+        match self {
+            Self::Host { .. } | Self::File { .. } => Resource::Cpu,
+            Self::Gpu(_) => Resource::Gpu,
         }
     }
 
@@ -46,7 +60,7 @@ impl Allocation {
         let start = match self {
             Self::Host { region, .. } => region.base(),
             Self::File { weights, range, .. } => weights.region.base().wrapping_add(range.start),
-            Self::Gpu(memory) => memory.record.base(),
+            Self::Gpu(memory) => memory.base(),
         };
         start.wrapping_add(range(extent).start)
     }
@@ -55,6 +69,8 @@ impl Allocation {
 #[derive(Debug)]
 pub struct Buffers {
     table: HashMap<Handle, Allocation>,
+    /// ggml's hint of what a buffer is for, where the guest has given one.
+    usages: HashMap<Handle, u32>,
     last_handle: u64,
     gpu: Option<Gpu>,
     /// The quotas on the host's memory and on the GPU's, with what is left of each.
@@ -67,9 +83,18 @@ pub struct BufferSpec {
     pub handle: Handle,
     pub size: u64,
     pub usage: u32,
-    pub is_on_gpu: bool,
+    pub resource: Resource,
     /// The file that the buffer is a range of, and the range's offset.
     pub file: Option<(Rc<Weights>, u64)>,
+}
+
+impl BufferSpec {
+    pub fn start(&self) -> Address {
+        Address {
+            buffer: self.handle,
+            offset: 0,
+        }
+    }
 }
 
 /// A failed allocation. This is the one refusal that a guest survives, as ggml expects.
@@ -93,36 +118,58 @@ impl Buffers {
     pub fn new(host_quota: u64, gpu: Option<Gpu>, gpu_quota: u64) -> Self {
         Self {
             table: HashMap::new(),
+            usages: HashMap::new(),
             last_handle: 0,
             gpu,
             quotas: [host_quota, gpu_quota].map(|total| MemoryInfo { free: total, total }),
         }
     }
 
-    pub fn memory(&self, backend: &Backend) -> MemoryInfo {
-        let quota = self.quotas[usize::from(backend.is_gpu())];
-        if !backend.is_gpu() {
-            return quota;
+    /// Zeroed buffers in the host's memory, with the handles and sizes of the wanted ones. They count
+    /// in full against the process's own limit, and not against the guest's quota.
+    pub fn empty_copies(
+        &self,
+        cpu: &Backend,
+        is_wanted: impl Fn(Handle) -> bool,
+    ) -> Result<Self, Error> {
+        let mut copies = Self::new(0, None, 0);
+        for buffer in self.list().iter().filter(|it| is_wanted(it.handle)) {
+            let copy = Allocation::in_host(cpu, check::to_usize(buffer.size));
+            let copy = copy.map_err(Error::io("make room on the host for a graph of the GPU's"))?;
+            copies.table.insert(buffer.handle, copy);
         }
-        let real = backend.memory();
+        Ok(copies)
+    }
+
+    fn gpu_for(&self, resource: Resource) -> Option<&Gpu> {
+        self.gpu.as_ref().filter(|_| resource == Resource::Gpu)
+    }
+
+    pub fn memory(&self, resource: Resource) -> MemoryInfo {
+        let Some(gpu) = self.gpu_for(resource) else {
+            return self.quotas[0];
+        };
+        let (real, quota) = (gpu.stream.memory(), self.quotas[1]);
         MemoryInfo {
             free: real.free.min(quota.free),
             total: real.total.min(quota.total),
         }
     }
 
-    pub fn allocate(&mut self, backend: &Backend, size: u64) -> Result<Handle, AllocError> {
-        let side = usize::from(backend.is_gpu());
+    pub fn allocate(
+        &mut self,
+        resource: Resource,
+        cpu: &Backend,
+        size: u64,
+    ) -> Result<Handle, AllocError> {
+        let side = usize::from(resource == Resource::Gpu);
         let MemoryInfo { free, total: quota } = self.quotas[side];
         let len = usize::try_from(size).ok().filter(|_| size <= free);
         let len = len.ok_or(AllocError::Quota { size, quota })?;
-        let handle = self.insert(if backend.is_gpu() {
-            Allocation::Gpu(GpuMemory::new(backend, len).ok_or(AllocError::Gpu(size))?)
-        } else {
-            let region = Region::zeroed(len).map_err(|cause| AllocError::Host { size, cause })?;
-            Allocation::Host {
-                record: backend.wrap(&region),
-                region,
+        let handle = self.insert(match self.gpu_for(resource) {
+            Some(gpu) => Allocation::Gpu(gpu.allocate(len).ok_or(AllocError::Gpu(size))?),
+            None => {
+                Allocation::in_host(cpu, len).map_err(|cause| AllocError::Host { size, cause })?
             }
         })?;
         self.quotas[side].free -= size;
@@ -145,6 +192,8 @@ impl Buffers {
 
     fn insert(&mut self, buffer: Allocation) -> Result<Handle, AllocError> {
         if self.table.len() == MAX_BUFFERS {
+            // The GPU may still be zeroing it.
+            self.finish();
             return Err(AllocError::Count);
         }
         self.last_handle += 1;
@@ -157,8 +206,8 @@ impl Buffers {
         let describe = |(&handle, buffer): (&Handle, &Allocation)| BufferSpec {
             handle,
             size: self.info(handle).map_or(0, |info| info.size),
-            usage: buffer.record().usage(),
-            is_on_gpu: matches!(buffer, Allocation::Gpu(_)),
+            usage: self.usage(handle),
+            resource: buffer.resource(),
             file: match buffer {
                 Allocation::File { weights, range, .. } => {
                     Some((Rc::clone(weights), range.start as u64))
@@ -187,6 +236,7 @@ impl Buffers {
     /// Frees a buffer. The caller first drops every graph that uses it.
     pub fn free(&mut self, handle: Handle) -> Result<(), Rule> {
         self.finish();
+        self.usages.remove(&handle);
         match self.table.remove(&handle).ok_or(Rule::Handle(handle.0))? {
             Allocation::Host { region, .. } => self.quotas[0].free += region.len() as u64,
             Allocation::Gpu(memory) => self.quotas[1].free += memory.len() as u64,
@@ -205,21 +255,25 @@ impl Buffers {
     }
 
     pub fn record(&self, handle: Handle) -> Option<&GgmlBuffer> {
-        self.table.get(&handle).map(Allocation::record)
+        self.table.get(&handle)?.record()
+    }
+
+    pub fn usage(&self, handle: Handle) -> u32 {
+        self.usages.get(&handle).copied().unwrap_or(USAGE_ANY)
     }
 
     pub fn set_usage(&mut self, handle: Handle, usage: u32) -> Result<(), Rule> {
-        match self.table.get_mut(&handle).ok_or(Rule::Handle(handle.0))? {
-            Allocation::Host { record, region } => {
-                record.set_usage(usage);
-                // A KV cache has no usage. With huge pages, its first token would take one in each layer.
-                if usage != USAGE_ANY {
-                    region.prefer_huge_pages();
-                }
-            }
-            Allocation::File { record, .. } => record.set_usage(usage),
-            Allocation::Gpu(memory) => memory.record.set_usage(usage),
+        let buffer = self.table.get(&handle).ok_or(Rule::Handle(handle.0))?;
+        if let Some(record) = buffer.record() {
+            record.set_usage(usage);
         }
+        // A KV cache has no usage. With huge pages, its first token would take one in each layer.
+        if let Allocation::Host { region, .. } = buffer
+            && usage != USAGE_ANY
+        {
+            region.prefer_huge_pages();
+        }
+        self.usages.insert(handle, usage);
         Ok(())
     }
 
@@ -236,10 +290,15 @@ impl Buffers {
         })
     }
 
-    /// Describes a buffer, but only if the kernels of `backend` can reach it.
-    pub fn info_for(&self, backend: &Backend, handle: Handle) -> Option<BufferInfo> {
-        let on_gpu = matches!(self.table.get(&handle)?, Allocation::Gpu(_));
-        self.info(handle).filter(|_| on_gpu == backend.is_gpu())
+    /// Describes a buffer, but only if that hardware can reach it.
+    pub fn info_for(&self, resource: Resource, handle: Handle) -> Option<BufferInfo> {
+        let is_there = self.table.get(&handle)?.resource() == resource;
+        self.info(handle).filter(|_| is_there)
+    }
+
+    /// The address of an extent, for the hardware that holds it.
+    pub fn pointer(&self, extent: Extent) -> *mut u8 {
+        self.table[&extent.buffer].pointer(extent)
     }
 
     pub fn extent(&self, address: Address, size: u64, write: bool) -> Result<Extent, Rule> {
@@ -332,7 +391,7 @@ impl Buffers {
         match (span, self.on_gpu(target)) {
             (Some(from), Some((gpu, to))) => gpu.copy(from, to),
             (None, None) => {
-                let [from, to] = [source, target].map(|at| self.table[&at.buffer].pointer(at));
+                let [from, to] = [source, target].map(|at| self.pointer(at));
                 // SAFETY: both ranges are checked, the second is writable, and `copy` allows an overlap.
                 unsafe { std::ptr::copy(from, to, range(target).len()) };
             }
@@ -352,18 +411,15 @@ impl Buffers {
     }
 
     /// Points `tensor` at its extent. A tensor without elements has none.
-    pub fn bind(&self, backend: &Backend, tensor: &mut Tensor, extent: Option<Extent>) {
+    pub fn bind(&self, resource: Resource, tensor: &mut Tensor, extent: Option<Extent>) {
         /// An address that is not mapped, and not null, which ggml takes for "unallocated".
-        const NOWHERE: usize = 128;
-        if let Some(extent) = extent {
-            let buffer = &self.table[&extent.buffer];
-            (tensor.buffer, tensor.data) = (buffer.record().raw(), buffer.pointer(extent).cast());
-            return;
-        }
-        tensor.data = std::ptr::without_provenance_mut(NOWHERE);
-        if let Some(gpu) = self.gpu.as_ref().filter(|_| backend.is_gpu()) {
-            tensor.buffer = gpu.placeholder().raw();
-        }
+        const NOWHERE: *mut u8 = std::ptr::without_provenance_mut(128);
+        let record = match extent {
+            Some(extent) => self.record(extent.buffer),
+            None => self.gpu_for(resource).and_then(Gpu::placeholder),
+        };
+        tensor.buffer = record.map_or(std::ptr::null_mut(), GgmlBuffer::raw);
+        tensor.data = extent.map_or(NOWHERE, |it| self.pointer(it)).cast();
     }
 
     /// The addresses at which our kernels find a view of the host's memory.

@@ -26,6 +26,10 @@ pub enum Error {
     #[error("a graph failed with ggml's status {0}")]
     Compute(i32),
     #[error(transparent)]
+    Cuda(#[from] cuda::Error),
+    #[error("our GPU kernels cannot run a graph that has {}", .0.0)]
+    NoDecoder(lower::Mismatch),
+    #[error(transparent)]
     Channel(#[from] channel::Error),
 
     #[error("refused: {0}")]

@@ -80,7 +80,8 @@ impl GgmlGraph {
         &self.nodes
     }
 
-    /// All the nodes as a graph, which is valid while `self` lives.
+    /// All the nodes as a graph, which is valid while `self` lives. Its uid is followed by a free one for
+    /// each node.
     pub fn graph(&mut self) -> Graph {
         // A back end may trust a uid to mean the same graph, so a guest must not choose it.
         static NEXT_UID: AtomicU64 = AtomicU64::new(1);
@@ -91,7 +92,7 @@ impl GgmlGraph {
                 used: self.used.as_mut_ptr(),
                 keys: self.keys.as_mut_ptr(),
             },
-            uid: NEXT_UID.fetch_add(1, Ordering::Relaxed),
+            uid: NEXT_UID.fetch_add(self.nodes.len() as u64 + 1, Ordering::Relaxed),
             ..Graph::of(&mut self.nodes)
         }
     }

@@ -10,6 +10,7 @@ mod ggml;
 mod ggml_graph;
 mod gpu;
 mod logits;
+mod mirror;
 pub mod pack;
 mod persist;
 mod probe;

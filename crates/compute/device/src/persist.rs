@@ -48,7 +48,7 @@ pub(crate) fn save(
             save_buffer(state, &buffer, &mut out)?;
         }
         for (slot, program) in state.programs() {
-            let device = state.device_number(program.executor.backend().is_gpu());
+            let device = state.device_number(program.resource);
             let tensors = program.source().as_bytes();
             out.command(Handle::NONE, &Define { device, slot }, tensors)?;
         }
@@ -63,7 +63,7 @@ fn save_buffer(
     out: &mut Frames<impl Write>,
 ) -> Result<(), Error> {
     let (handle, size, usage) = (buffer.handle, buffer.size, buffer.usage.into());
-    let device = state.device_number(buffer.is_on_gpu);
+    let device = state.device_number(buffer.resource);
     match &buffer.file {
         Some((weights, offset)) => {
             let (file, offset) = (state.file_number(weights), *offset);

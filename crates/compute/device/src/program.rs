@@ -1,15 +1,18 @@
 //! A checked graph, compiled and ready to run again and again.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Instant;
 
 use control::Meter;
-use control::turn::Work;
+use control::turn::{Resource, Work};
+use lower::Mismatch;
 use wire::message;
 
 use crate::Error;
 use crate::buffers::Buffers;
 use crate::executor::{Executable, Executor};
+use crate::mirror::Mirror;
 use crate::turn::Turns;
 
 #[derive(Debug)]
@@ -17,26 +20,40 @@ pub struct Program {
     pub checked: check::Graph,
     source: Box<[message::Tensor]>,
     executable: Box<dyn Executable>,
-    pub executor: Rc<dyn Executor>,
+    /// The hardware that the guest has sent the graph to.
+    pub resource: Resource,
+    /// For a graph that the CPU runs in place of the GPU: the memory that it runs on, and why.
+    mirror: Option<(RefCell<Mirror>, Mismatch)>,
 }
 
 impl Program {
     pub fn new(
         source: &[message::Tensor],
-        executor: &Rc<dyn Executor>,
+        executor: &dyn Executor,
+        cpu: &Rc<dyn Executor>,
         buffers: &Buffers,
         meter: &mut Meter,
     ) -> Result<Self, Error> {
-        let start = Instant::now();
-        let checked = check::Graph::check(source, |handle| {
-            buffers.info_for(executor.backend(), handle)
-        })?;
+        let (start, resource) = (Instant::now(), executor.resource());
+        let checked = check::Graph::check(source, |handle| buffers.info_for(resource, handle))?;
         meter.add_checking(start);
+        let (executable, mirror) = match executor.compile(&checked, buffers) {
+            Err(Error::NoDecoder(reason)) => {
+                let copies = buffers.empty_copies(cpu.backend(), |it| checked.uses(it))?;
+                let executable = cpu.compile(&checked, &copies)?;
+                (
+                    executable,
+                    Some((Mirror::new(&checked, copies).into(), reason)),
+                )
+            }
+            compiled => (compiled?, None),
+        };
         Ok(Self {
-            executable: executor.compile(&checked, buffers)?,
             checked,
             source: source.into(),
-            executor: Rc::clone(executor),
+            executable,
+            resource,
+            mirror,
         })
     }
 
@@ -44,14 +61,38 @@ impl Program {
         &self.source
     }
 
-    pub fn is(&self, source: &[message::Tensor], executor: &Rc<dyn Executor>) -> bool {
-        Rc::ptr_eq(&self.executor, executor) && *self.source == *source
+    pub fn is(&self, source: &[message::Tensor], resource: Resource) -> bool {
+        self.resource == resource && *self.source == *source
+    }
+
+    /// Why the CPU runs the graph in place of the GPU, if it does.
+    pub fn mismatch(&self) -> Option<Mismatch> {
+        self.mirror.as_ref().map(|it| it.1)
     }
 
     /// # Safety
     /// No buffer that the graph [uses](check::Graph::uses) may have been freed.
     pub unsafe fn run(
         &self,
+        buffers: &mut Buffers,
+        meter: &mut Meter,
+        turns: &mut Turns,
+    ) -> Result<(), Error> {
+        let Some((mirror, _)) = &self.mirror else {
+            // SAFETY: as the caller promises.
+            return unsafe { self.run_on(self.resource, buffers, meter, turns) };
+        };
+        meter.graphs_moved += 1;
+        // SAFETY: the executable is bound to the mirror's buffers, which live as long as it does.
+        let compute = |copies: &mut _| unsafe { self.run_on(Resource::Cpu, copies, meter, turns) };
+        mirror.borrow_mut().run(buffers, compute)
+    }
+
+    /// # Safety
+    /// The executable must be bound to `buffers`, of which none that it uses has been freed.
+    unsafe fn run_on(
+        &self,
+        resource: Resource,
         buffers: &mut Buffers,
         meter: &mut Meter,
         turns: &mut Turns,
@@ -72,7 +113,7 @@ impl Program {
             }
             let mut last = None;
             while !plan.is_done(section, last.as_ref()) {
-                let budget = turns.acquire(self.executor.resource(), work, || buffers.finish());
+                let budget = turns.acquire(resource, work, || buffers.finish());
                 let segment = last.insert(plan.next_segment(section, last.as_ref(), budget));
                 // SAFETY: the section's indices have passed, the caller keeps the buffers alive, and
                 // as we borrow them mutably no reference into them exists.

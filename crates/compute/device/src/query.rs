@@ -44,7 +44,7 @@ pub fn optimize(
     for (number, tensor) in tensors.iter().enumerate() {
         let handle = tensor.address.buffer;
         if let Some(record) = buffers
-            .info_for(backend, handle)
+            .info_for(backend.resource(), handle)
             .and(buffers.record(handle))
         {
             // SAFETY: nothing else refers to the tensor.

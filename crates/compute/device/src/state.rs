@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
+use control::turn::Resource;
 use control::{DeviceConfig, Meter};
 use ggml_sys::backend::USAGE_COMPUTE;
 use wire::channel;
@@ -11,8 +12,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::backend::Backend;
 use crate::buffers::{AllocError, Buffers};
-use crate::executor::{self, Engine, Executor};
-use crate::gpu::Gpu;
+use crate::executor::{self, Executor};
 use crate::program::Program;
 use crate::prompt_file::PromptFile;
 use crate::turn::Turns;
@@ -50,9 +50,9 @@ impl State {
         let mut executors = vec![executor::for_cpu(ggml, config.threads, config.kernels)];
         let (mut gpu, mut gpu_quota) = (None, 0);
         if let Some(settings) = &config.gpu {
-            let backend = Backend::gpu(ggml, &settings.library)?;
-            executors.insert(0, Rc::new(Engine::new(backend)));
-            gpu = Some(Gpu::new(Rc::clone(executors[0].backend()))?);
+            let (executor, memory) = executor::for_gpu(ggml, &settings.library, &*executors[0])?;
+            executors.insert(0, executor);
+            gpu = Some(memory);
             gpu_quota = settings.memory_quota;
         }
         Ok(Self {
@@ -81,19 +81,19 @@ impl State {
     pub fn execute(&mut self, command: Command<'_>, reply: Reply<'_>) -> Result<(), Error> {
         let device = command.device().unwrap_or(0);
         let executor = &numbered(&self.executors, device).ok_or(Error::NoDevice(device))?;
-        let backend = executor.backend();
+        let (backend, resource) = (executor.backend(), executor.resource());
         let file = |number| numbered(&self.files, number).ok_or(Error::NoFile(number));
         if !matches!(command, Command::LoadPrompt(_)) {
             self.prompt.finish_loads(&mut self.buffers)?;
         }
         match command {
             Command::Hello(hello) => reply(self.welcome(hello.version)?.as_bytes())?,
-            Command::QueryMemory(_) => reply(self.buffers.memory(backend).as_bytes())?,
+            Command::QueryMemory(_) => reply(self.buffers.memory(resource).as_bytes())?,
             Command::Allocate(allocate) => {
-                let made = self.buffers.allocate(backend, allocate.size);
+                let made = self.buffers.allocate(resource, backend, allocate.size);
                 reply(self.handle_or_none(made).as_bytes())?;
             }
-            Command::MapFile(_) if backend.is_gpu() => return Err(Error::CannotMap),
+            Command::MapFile(_) if resource == Resource::Gpu => return Err(Error::CannotMap),
             Command::MapFile(map) => {
                 let file = file(map.file)?;
                 let range = file.range(map.offset, map.size)?;
@@ -176,12 +176,12 @@ impl State {
     }
 
     /// The guest's number for the GPU, or for the CPU.
-    pub fn device_number(&self, is_gpu: bool) -> u64 {
-        if is_gpu {
-            0
-        } else {
-            self.executors.len() as u64 - 1
-        }
+    pub fn device_number(&self, resource: Resource) -> u64 {
+        let number = self
+            .executors
+            .iter()
+            .position(|it| it.resource() == resource);
+        number.expect("only its executor's work is there") as u64
     }
 
     pub fn file_number(&self, file: &Rc<Weights>) -> u64 {
@@ -220,7 +220,7 @@ impl State {
         }
         let mut welcome = Welcome::new_zeroed();
         for (info, executor) in welcome.devices.iter_mut().zip(&self.executors) {
-            *info = executor.backend().info();
+            *info = executor.info();
             welcome.count += 1;
         }
         Ok(welcome)
@@ -241,11 +241,18 @@ impl State {
         executor: &Rc<dyn Executor>,
         tensors: &[Tensor],
     ) -> Result<(), Error> {
+        let cpu = self.executors.last().expect("there is a CPU");
         let mut held = self.slots.iter().flatten();
-        let program = match held.find(|program| program.is(tensors, executor)) {
+        let program = match held.find(|program| program.is(tensors, executor.resource())) {
             Some(program) => Rc::clone(program),
-            None => Program::new(tensors, executor, &self.buffers, &mut self.meter)?.into(),
+            None => Program::new(tensors, &**executor, cpu, &self.buffers, &mut self.meter)?.into(),
         };
+        if let Some(reason) = program.mismatch() {
+            self.log_once(format!(
+                "warning: {}; the CPU runs it",
+                Error::NoDecoder(reason)
+            ));
+        }
         self.slots[slot_index(slot)?] = Some(program);
         self.meter.graphs_defined += 1;
         Ok(())

@@ -11,17 +11,21 @@
 #![forbid(unsafe_code)]
 
 mod attention;
+pub mod decoder;
 mod kernel;
 mod nodes;
 mod plan;
 mod project;
 mod rope;
 mod rows;
+mod shift;
 mod traffic;
 
 pub use attention::Attention;
+pub use decoder::{Decoder, Mismatch};
 pub use kernel::Kernel;
 pub use plan::{Action, Plan, Section, Segment, Step};
 pub use project::{Product, Projection};
 pub use rope::Rope;
 pub use rows::{Output, Pipeline, RowOp, Rows};
+pub use shift::Shift;

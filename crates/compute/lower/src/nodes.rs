@@ -75,6 +75,11 @@ impl<'a> Nodes<'a> {
             && [tensor.uses, self.readers[number]].map(|count| count as usize) == [reads; 2]
     }
 
+    /// Whether nothing but this graph's nodes reads a tensor.
+    pub fn stays_inside(&self, number: usize) -> bool {
+        self.is_private(number, self.readers[number] as usize)
+    }
+
     /// Whether a node's result need not be stored, by a step that holds `reads` of its readers.
     /// A node that works in place changes another tensor, which may live on.
     pub fn is_intermediate(&self, node: usize, reads: usize) -> bool {

@@ -51,6 +51,8 @@ pub enum Action {
     Kernel(Kernel),
     /// One node for ggml, with the views before it, as indices into the graph's nodes.
     Engine(Range<usize>),
+    /// The whole graph, which the executor has recognised by itself.
+    Whole,
 }
 
 /// The work between two preemption points.
@@ -92,10 +94,28 @@ impl Plan {
                 steps: first_step..steps.len(),
             });
         }
+        Self::of(steps, sections, tensors)
+    }
+
+    /// `graph` as one step, for an executor that reads all its indices first. All are checked before it.
+    pub fn whole(graph: &Graph) -> Self {
+        let tensors = graph.topology().tensors();
+        let nodes = Vec::from_iter((0..tensors.len()).filter(|&it| tensors[it].computes()));
+        let indices = graph.slices().iter().flat_map(|it| it.indices.clone());
+        let section = Section {
+            indices: indices.collect(),
+            steps: 0..1,
+        };
+        let step = Step::new(Action::Whole, &nodes, tensors);
+        Self::of(vec![step], vec![section], tensors)
+    }
+
+    fn of(steps: Vec<Step>, sections: Vec<Section>, tensors: &[Tensor]) -> Self {
         let first_product = tensors.iter().find(|it| it.op == Op::MulMat);
+        let is_ours = |step: &&Step| !matches!(step.action, Action::Engine(_));
         Self {
             bytes: (steps.iter().map(|step| step.bytes)).fold(0, u64::saturating_add),
-            kernels: steps.iter().filter_map(Step::kernel).count(),
+            kernels: steps.iter().filter(is_ours).count(),
             steps,
             sections,
             tokens: first_product.map_or(0, |node| node.layout.ne[1]),
@@ -187,7 +207,7 @@ impl Step {
     pub fn kernel(&self) -> Option<&Kernel> {
         match &self.action {
             Action::Kernel(kernel) => Some(kernel),
-            Action::Engine(_) => None,
+            Action::Engine(_) | Action::Whole => None,
         }
     }
 

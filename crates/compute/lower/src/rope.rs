@@ -10,7 +10,7 @@ const NORMAL: i32 = 0;
 const NEOX: i32 = 2;
 
 /// A rotation of pairs of a row's elements, by angles that follow from the row's position.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rope {
     /// One I32 for each plane of rows.

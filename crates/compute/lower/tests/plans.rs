@@ -107,6 +107,7 @@ impl Layer {
 fn describe(plan: &Plan) -> Vec<String> {
     let steps = plan.steps().iter().map(|step| match &step.action {
         Action::Engine(_) => "engine".into(),
+        Action::Whole => "whole".into(),
         Action::Kernel(Kernel::Attention(_)) => "attention".into(),
         Action::Kernel(Kernel::Rows(rows)) => match rows.output {
             Output::Tensor(_) => format!("{} store", rows.pipeline.ops.len()),

@@ -91,7 +91,7 @@ impl GpuApi {
     }
 }
 
-/// A back end for this host's GPU. Only loading it shows whether it finds the GPU.
+/// A library for this host's GPU: a back end, or NVIDIA's driver. Only loading it shows whether it finds the GPU.
 #[derive(Clone, Debug)]
 pub struct GpuBackend {
     pub library: PathBuf,
@@ -113,6 +113,18 @@ impl GpuBackend {
     pub fn cached(cache: &Cache, engine: &Engine, api: GpuApi) -> Result<Option<Self>, Error> {
         let library = Self::locate(cache, engine, api)?.ok();
         library.map(|library| Self::at(library, api)).transpose()
+    }
+
+    /// NVIDIA's driver, where the user's own programs would find it. `None` if they would not.
+    pub fn nvidia_driver() -> Option<Self> {
+        const NAME: &str = "libcuda.so.1";
+        // The loader lists what it would preload among any program's libraries.
+        let listed = crate::tool::LDD.lines(|ldd| ldd.env("LD_PRELOAD", NAME).arg("/bin/sh"));
+        let (_, library) = resolved(&listed.ok()?).find(|&(name, _)| name == NAME)?;
+        Some(Self {
+            folders: library.parent().map(Path::to_owned).into_iter().collect(),
+            library,
+        })
     }
 
     /// The library's path, or else the cache entry to build it in.
@@ -141,11 +153,9 @@ impl GpuBackend {
             // Metal is part of macOS.
             GpuApi::Metal => Vec::new(),
         };
-        let folders = needed.iter().filter_map(|line| {
-            let (name, path) = line.trim().rsplit_once(" (0x")?.0.split_once(" => ")?;
+        let folders = resolved(&needed).filter_map(|(name, path)| {
             let is_nvidia = name.starts_with("libcu") || name.starts_with("libnv");
-            let path = Some(Path::new(path)).filter(|_| is_nvidia)?;
-            Some(path.canonicalize().ok()?.parent()?.to_owned())
+            path.parent().filter(|_| is_nvidia).map(Path::to_owned)
         });
         Ok(Self {
             folders: folders.collect(),
@@ -163,6 +173,14 @@ impl GpuBackend {
             command.env("CUDA_VISIBLE_DEVICES", devices);
         }
     }
+}
+
+/// The name and the file of each library that `ldd` has found.
+fn resolved(lines: &[String]) -> impl Iterator<Item = (&str, PathBuf)> {
+    lines.iter().filter_map(|line| {
+        let (name, path) = line.trim().rsplit_once(" (0x")?.0.split_once(" => ")?;
+        Some((name, Path::new(path).canonicalize().ok()?))
+    })
 }
 
 fn build(cache: &Cache, api: GpuApi, entry: PathBuf) -> Result<PathBuf, Error> {

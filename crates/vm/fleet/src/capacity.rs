@@ -53,6 +53,11 @@ pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Allotment, Error> {
         info.free_bytes = info.free_bytes.saturating_sub(taken);
         own = footprints(vm, &gpu)?;
     }
+    let falls_back =
+        |gpu: &mut _| (fleet.launcher).falls_back(fleet.home(), target, gpu, own.least().is_split);
+    if gpu.take_if(falls_back).is_some() {
+        own = footprints(vm, &gpu)?;
+    }
     if let Some(most) = fleet.clone_options(&target.id()).capacity {
         let is_within =
             |it: &Footprint| it.capacity.ctx <= most.ctx && it.capacity.parallel <= most.parallel;

@@ -21,6 +21,9 @@ pub trait Launcher: Debug + Send + Sync {
         effort: Effort,
     ) -> Result<Option<GpuInfo>, vmm::Error>;
 
+    /// Whether such a VM lacks the kernels for `gpu`, and will compute on the CPU. It blocks.
+    fn falls_back(&self, home: &Home, target: &Target, gpu: &GpuInfo, is_split: bool) -> bool;
+
     /// The memory that such a VM needs at each capacity that it could have, on a GPU with `gpu` bytes
     /// free. It blocks.
     fn footprints(
@@ -60,6 +63,10 @@ impl Launcher for HostLauncher {
         };
         // The VM's start says why a GPU cannot be used.
         Ok(hardware.ok().and_then(|it| Some(it.gpu()?.info.clone())))
+    }
+
+    fn falls_back(&self, home: &Home, target: &Target, gpu: &GpuInfo, is_split: bool) -> bool {
+        Hardware::falls_back(home, target, gpu, is_split)
     }
 
     fn footprints(

@@ -33,6 +33,8 @@ pub struct Status {
     pub kernels: Option<Kernels>,
     /// The instruction set of our kernels, if they run.
     pub instructions: Option<String>,
+    /// Why a GPU runs the engine's kernels, if it does.
+    pub kernels_reason: Option<String>,
     #[serde(rename = "state")]
     pub phase: Phase,
     /// The requests that are being answered, and those that wait.
@@ -92,7 +94,8 @@ impl Vm {
             driver: self.target.settings.driver,
             accel: info.map(|info| info.accel).unwrap_or_default(),
             kernels: info.map(|info| info.kernels),
-            instructions: info.and_then(|info| Some(info.kernels.instruction_set()?.name().into())),
+            instructions: info.and_then(|info| info.instructions.clone()),
+            kernels_reason: info.and_then(|info| info.kernels_reason.clone()),
             phase: match state {
                 State::Starting => Phase::Starting,
                 State::Running => Phase::Running,

@@ -5,18 +5,20 @@ use std::io::Seek;
 use std::sync::Arc;
 
 pub use control::GpuInfo;
-use control::Job;
+use control::{GpuLibrary, Job};
 use engine::{Engine, GpuApi, GpuBackend};
-use home::{DeviceKind, Home, Settings};
+use home::{DeviceKind, Home, Settings, Target};
 
-use crate::Error;
 use crate::process::ProcessGroup;
+use crate::{Error, coverage};
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub api: GpuApi,
     pub info: GpuInfo,
     pub(crate) backend: GpuBackend,
+    /// Whether `backend` is NVIDIA's driver alone, which runs only our kernels.
+    is_driver: bool,
 }
 
 /// The hardware that computes.
@@ -91,8 +93,49 @@ impl Hardware {
             DeviceKind::Metal => GpuApi::Metal,
             DeviceKind::Auto | DeviceKind::Cpu => GpuApi::NATIVE,
         };
-        let backend = GpuBackend::ensure(&home.cache, engine, api)?;
-        Ok(Self::Gpu(Gpu { api, info, backend }))
+        let driver = info
+            .instructions
+            .as_ref()
+            .and_then(|_| GpuBackend::nvidia_driver());
+        let is_driver = driver.is_some();
+        let backend =
+            driver.map_or_else(|| ggml_backend(home, engine, api, Effort::Prepare), Ok)?;
+        Ok(Self::Gpu(Gpu {
+            api,
+            info,
+            backend,
+            is_driver,
+        }))
+    }
+
+    /// Whether `target` would compute on the CPU after all, since it needs ggml's back end for `gpu`, and
+    /// that cannot be built.
+    pub fn falls_back(home: &Home, target: &Target, gpu: &GpuInfo, is_split: bool) -> bool {
+        let settings = &target.settings;
+        let build = || {
+            let engine = crate::engine(home, settings.engine.as_deref())?;
+            ggml_backend(home, &engine, GpuApi::Cuda, Effort::Prepare)
+        };
+        settings.device == DeviceKind::Auto
+            && gpu.instructions.is_some()
+            && (is_split || coverage::obstacle(true, target).is_some())
+            && build().is_err()
+    }
+
+    /// The same hardware through ggml's back end. If that cannot be had, `auto` falls back to the CPU.
+    pub(crate) fn with_ggml(
+        self,
+        home: &Home,
+        engine: &Engine,
+        kind: DeviceKind,
+    ) -> Result<Self, Error> {
+        let Self::Gpu(gpu) = self else {
+            return Ok(self);
+        };
+        match gpu.with_ggml(home, engine) {
+            Err(error) if kind == DeviceKind::Auto => Ok(Self::Cpu(Some(error.to_string()))),
+            other => other.map(Self::Gpu),
+        }
     }
 
     pub fn gpu(&self) -> Option<&Gpu> {
@@ -114,19 +157,55 @@ impl fmt::Display for Hardware {
 }
 
 impl Gpu {
+    /// Whether our kernels can run on it.
+    pub fn has_kernels(&self) -> bool {
+        self.is_driver
+    }
+
+    /// The architecture that our kernels are compiled for, if they are the ones that run.
+    pub(crate) fn instructions(&self) -> Option<String> {
+        self.info.instructions.clone().filter(|_| self.is_driver)
+    }
+
+    pub(crate) fn library(&self) -> GpuLibrary {
+        library(&self.backend, self.is_driver)
+    }
+
+    pub(crate) fn with_ggml(mut self, home: &Home, engine: &Engine) -> Result<Self, Error> {
+        if std::mem::take(&mut self.is_driver) {
+            self.backend = ggml_backend(home, engine, self.api, Effort::Prepare)?;
+        }
+        Ok(self)
+    }
+
+    /// Asks through NVIDIA's driver, which takes no build, if our kernels run on it. Otherwise through ggml's
+    /// back end.
     fn find(home: &Home, engine: &Engine, api: GpuApi, effort: Effort) -> Result<Self, Error> {
-        let backend = if effort == Effort::Look {
-            GpuBackend::cached(&home.cache, engine, api)?.ok_or(Error::GpuUnbuilt(api))?
-        } else {
-            GpuBackend::ensure(&home.cache, engine, api)?
-        };
+        let may_use_driver = api == GpuApi::Cuda && cuda::Image::are_built();
+        if let Some(driver) = may_use_driver.then(GpuBackend::nvidia_driver).flatten()
+            && let Some(gpu) = Self::probe(engine, api, driver, true, effort)?
+        {
+            return Ok(gpu);
+        }
+        let backend = ggml_backend(home, engine, api, effort)?;
+        let gpu = Self::probe(engine, api, backend, false, effort)?;
+        Ok(gpu.expect("a back end describes its GPU, or fails"))
+    }
+
+    fn probe(
+        engine: &Engine,
+        api: GpuApi,
+        backend: GpuBackend,
+        is_driver: bool,
+        effort: Effort,
+    ) -> Result<Option<Self>, Error> {
         let mut answer = platform::shared_memory("survey", 4096)?;
         let out = answer.try_clone()?;
         let command = crate::worker::command(engine, |command| {
             backend.grant(command);
             Job::ProbeGpu {
                 engine: engine.dir().into(),
-                library: backend.library.clone(),
+                library: library(&backend, is_driver),
                 measure: effort == Effort::Measure,
                 out: command.inherit(out.into()),
             }
@@ -137,11 +216,35 @@ impl Gpu {
             .map_err(|error| failed(error.to_string()))?;
         answer.rewind()?;
         let mut json = serde_json::Deserializer::from_reader(std::io::BufReader::new(answer));
-        Ok(Self {
+        let info: Option<GpuInfo> = serde::Deserialize::deserialize(&mut json)
+            .map_err(|error| failed(error.to_string()))?;
+        Ok(info.map(|info| Self {
             api,
-            info: serde::Deserialize::deserialize(&mut json)
-                .map_err(|error| failed(error.to_string()))?,
+            info,
             backend,
-        })
+            is_driver,
+        }))
+    }
+}
+
+fn ggml_backend(
+    home: &Home,
+    engine: &Engine,
+    api: GpuApi,
+    effort: Effort,
+) -> Result<GpuBackend, Error> {
+    match effort {
+        Effort::Look => GpuBackend::cached(&home.cache, engine, api)?.ok_or(Error::GpuUnbuilt(api)),
+        Effort::Prepare | Effort::Measure => Ok(GpuBackend::ensure(&home.cache, engine, api)?),
+    }
+}
+
+fn library(backend: &GpuBackend, is_driver: bool) -> GpuLibrary {
+    let path = backend.library.clone();
+    // With this, any CUDA program runs its PTX.
+    let is_portable = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|it| it == "1");
+    match is_driver {
+        true => GpuLibrary::Driver { path, is_portable },
+        false => GpuLibrary::Ggml(path),
     }
 }

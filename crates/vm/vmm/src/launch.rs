@@ -73,6 +73,10 @@ pub struct BootInfo {
     /// llama-server's arguments, if it runs on the hardware.
     pub arguments: Vec<String>,
     pub kernels: Kernels,
+    /// The instruction set of our kernels, if they run.
+    pub instructions: Option<String>,
+    /// Why a GPU runs the engine's kernels, if it does.
+    pub kernels_reason: Option<String>,
     /// The file in which the device keeps its meter, if there is a device.
     pub meter: Option<File>,
     pub is_resumed: bool,
@@ -116,6 +120,15 @@ impl<'a> Launch<'a> {
         let draft = self.target.environment.draft_model();
         let models = [self.model].into_iter().chain(draft);
         models.flat_map(|it| &it.shards).map(PathBuf::as_path)
+    }
+
+    /// The hardware, for a server that computes on it by itself.
+    pub fn hardware_with_ggml(&self) -> Result<Hardware, Error> {
+        self.with_ggml(self.hardware()?)
+    }
+
+    pub fn with_ggml(&self, hardware: Hardware) -> Result<Hardware, Error> {
+        hardware.with_ggml(self.home, self.engine, self.settings.device)
     }
 
     pub fn hardware(&self) -> Result<Hardware, Error> {

@@ -7,8 +7,10 @@
 
 pub mod accel;
 mod arguments;
+mod coverage;
 mod default_model;
 pub mod drivers;
+mod engines;
 mod error;
 mod fit;
 pub mod flags;
@@ -36,6 +38,7 @@ mod worker;
 pub use accel::Accel;
 pub use default_model::{DEFAULT_MODEL, default_model};
 pub use drivers::{SaveOptions, Saved};
+pub use engines::engine;
 pub use error::{Error, LumeError, SnapshotError};
 pub use footprint::{Footprint, Footprints, ModelSize, Reason};
 pub use instance::{Instance, create};
@@ -45,7 +48,7 @@ pub use log::Log;
 pub use prepare::{check, prepare, warn_of_missing_protections};
 pub use server::{MEDIA_BYTES, text_budget};
 pub use slots::{SlotAction, SlotPort};
-pub use tools::{check_arguments, engine, pull};
+pub use tools::{check_arguments, pull};
 
 /// Runs `work` off the runtime's one thread, which carries every stream's tokens.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

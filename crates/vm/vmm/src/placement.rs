@@ -3,26 +3,43 @@
 use std::fmt;
 
 use control::Kernels;
-use home::Settings;
 use plan::GpuSplit;
 use wire::boot::DEVICE_PREFIX;
 
-use crate::Error;
 use crate::gpu::{Gpu, Hardware};
-use crate::launch::Launch;
+use crate::launch::{BootInfo, Launch};
+use crate::{Error, coverage};
 
 #[derive(Debug)]
 pub struct Placement {
     hardware: Hardware,
     split: GpuSplit,
+    /// Why our kernels cannot run on the GPU, if there is one and they cannot.
+    obstacle: Option<String>,
 }
 
 impl Placement {
     pub fn choose(launch: &Launch<'_>) -> Result<Self, Error> {
-        let hardware = launch.hardware()?;
-        let free = hardware.gpu().map_or(0, |gpu| gpu.info.free_bytes);
-        let split = GpuSplit::new(launch.profile, &launch.setup(), free);
-        let placement = Self { hardware, split };
+        let mut hardware = launch.hardware()?;
+        let split = |hardware: &Hardware| {
+            let free = hardware.gpu().map_or(0, |gpu| gpu.info.free_bytes);
+            GpuSplit::new(launch.profile, &launch.setup(), free)
+        };
+        let obstacle = hardware.gpu().and_then(|gpu| {
+            let is_split =
+                || (!split(&hardware).whole).then(|| "part of the model is on the CPU".into());
+            coverage::obstacle(gpu.has_kernels(), launch.target).or_else(is_split)
+        });
+        if let Some(obstacle) = &obstacle {
+            let note = format_args!("The GPU needs llama.cpp's kernels, as {obstacle}");
+            launch.group.log.note(note);
+            hardware = launch.with_ggml(hardware)?;
+        }
+        let placement = Self {
+            split: split(&hardware),
+            obstacle: obstacle.filter(|_| hardware.gpu().is_some()),
+            hardware,
+        };
         launch.report(&placement);
         Ok(placement)
     }
@@ -41,20 +58,58 @@ impl Placement {
         self.gpu().is_none() || self.split.on_cpu > 0
     }
 
-    /// The kernels that multiply. A GPU has only the engine's.
-    pub fn kernels(&self, settings: &Settings) -> Kernels {
-        if self.uses_cpu() {
-            settings.cpu_kernels()
-        } else {
-            Kernels::Engine
+    /// The kernels that really multiply, where `wanted` are asked for. In a split, those of the CPU.
+    pub fn kernels(&self, wanted: Kernels) -> Kernels {
+        match (self.uses_cpu(), &self.obstacle) {
+            (true, _) => wanted.resolved(),
+            (false, Some(_)) => Kernels::Engine,
+            (false, None) => wanted,
+        }
+    }
+
+    /// The GPU for a device with those [kernels](Self::kernels), which a snapshot may have chosen.
+    pub fn gpu_for(&self, launch: &Launch<'_>, kernels: Kernels) -> Result<Option<Gpu>, Error> {
+        let with_kernels = |gpu: &Gpu| match kernels {
+            Kernels::Auto => Ok(gpu.clone()),
+            Kernels::Engine => (gpu.clone()).with_ggml(launch.home, launch.engine),
+        };
+        self.gpu().map(with_kernels).transpose()
+    }
+
+    /// Why a guest that was saved with `kernels` cannot go on with them, if it cannot. It has laid out its
+    /// graphs for them.
+    pub fn lacks(&self, kernels: Kernels) -> Option<&str> {
+        (self.obstacle.as_deref()).filter(|_| kernels == Kernels::Auto && !self.uses_cpu())
+    }
+
+    /// A VM that computes with `kernels` here.
+    pub fn boot_info(&self, launch: &Launch<'_>, kernels: Kernels) -> BootInfo {
+        let instructions = match self.gpu().filter(|_| !self.uses_cpu()) {
+            Some(gpu) => gpu.instructions().filter(|_| kernels == Kernels::Auto),
+            None => kernels.instruction_set().map(|it| it.name().into()),
+        };
+        let is_kept = self.gpu().is_some() && kernels == Kernels::Engine;
+        let kept = || is_kept.then(|| "its snapshot was saved with them".into());
+        BootInfo {
+            kernels,
+            instructions,
+            kernels_reason: self.obstacle.clone().or_else(kept),
+            ..launch.boot_info()
         }
     }
 
     /// Says in the VM's log how to move to our kernels, if a pin or a snapshot keeps it from them.
     pub fn explain(&self, launch: &Launch<'_>, running: Kernels) {
         let target = launch.target;
+        let could_move = match self.gpu().filter(|_| !self.uses_cpu()) {
+            Some(_) => self
+                .obstacle
+                .as_deref()
+                .is_none_or(|it| it == coverage::ASKED_FOR),
+            None => Kernels::Auto.resolved() == Kernels::Auto,
+        };
         let command = match (&target.record, launch.settings.kernels) {
-            _ if !self.uses_cpu() || running == Kernels::Auto.resolved() => return,
+            _ if running == Kernels::Auto || !could_move => return,
             (Some(_), _) => format!("vm set {} --kernels auto", target.name()),
             (None, Kernels::Auto) => format!("stop {}", target.name()),
             (None, Kernels::Engine) => return,

@@ -3,29 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use control::Job;
-use engine::{Engine, Programs};
 use home::{Home, Settings};
 use models::Model;
 
+use crate::engines::engine;
 use crate::process::ProcessGroup;
-use crate::{Error, fit, worker};
+use crate::{Error, fit};
 
 /// The quantiser's buffer size. Left to itself, it takes a whole tensor at once, which can be gigabytes.
 const QUANTIZER_BUFFER_MIB: &str = "32";
-
-/// The engine in `prebuilt` if its ABI is ours, or else the pinned one, built if need be.
-pub fn engine(home: &Home, prebuilt: Option<&Path>) -> Result<Engine, Error> {
-    let Some(dir) = prebuilt else {
-        return Ok(Engine::pinned(&home.cache, Programs::Serving)?);
-    };
-    let engine = Engine::prebuilt(dir)?;
-    let check = worker::command(&engine, |_| Job::CheckEngine {
-        engine: engine.dir().into(),
-    })?;
-    Arc::<ProcessGroup>::default().run("engine probe", check)?;
-    Ok(engine)
-}
 
 /// Stores `model`, after a warning if a VM with `settings` would not fit this host.
 ///

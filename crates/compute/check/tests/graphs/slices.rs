@@ -120,6 +120,23 @@ fn experts_are_cut_before_the_sort_and_after_it() {
 }
 
 #[test]
+fn a_gpu_has_its_computed_experts_checked_too_and_skips_none() {
+    let slices = decoder(2, true).check().unwrap().gpu_slices();
+    assert_eq!(
+        Vec::from_iter(slices.iter().map(|it| it.nodes.len())),
+        [9, 10, 2]
+    );
+    let experts = slices[2].indices.last().unwrap();
+    assert_eq!(verdict(experts, &[7, 7]), Ok(()));
+    for id in [-1, 8] {
+        assert!(matches!(
+            verdict(experts, &[0, id]),
+            Err(Rule::Index { .. })
+        ));
+    }
+}
+
+#[test]
 fn a_write_through_another_tensor_forces_a_second_check() {
     let mut graph = sample(Op::GetRows).unwrap();
     let scribble = graph.node(Op::Sum, &[2], F32, &[1]);

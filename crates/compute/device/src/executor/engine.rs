@@ -48,7 +48,7 @@ impl Engine {
         for (number, (tensor, &extent)) in tensors.iter().zip(extents).enumerate() {
             // SAFETY: nothing else refers to the node. Its operands are other, earlier tensors.
             let node = unsafe { &mut *ggml.tensor(number) };
-            buffers.bind(backend, node, extent);
+            buffers.bind(self.resource(), node, extent);
             let Some(extent) = extent else { continue };
             if let Some(root) = tensor.view_src.and_then(|root| extents[usize::from(root)]) {
                 node.view_offs = extent.offset.saturating_sub(root.offset);
@@ -95,11 +95,7 @@ impl Executor for Engine {
     }
 
     fn resource(&self) -> Resource {
-        if self.0.is_gpu() {
-            Resource::Gpu
-        } else {
-            Resource::Cpu
-        }
+        self.0.resource()
     }
 
     fn compile(
@@ -108,7 +104,7 @@ impl Executor for Engine {
         buffers: &Buffers,
     ) -> Result<Box<dyn Executable>, Error> {
         let plan = match self.resource() {
-            Resource::Gpu => Plan::new(graph, &[graph.as_one_slice()], None),
+            Resource::Gpu => Plan::new(graph, &graph.gpu_slices(), None),
             Resource::Cpu => Plan::new(graph, graph.slices(), None),
         };
         let nodes = self.bind(graph, buffers)?;
@@ -135,14 +131,15 @@ impl BoundGraph {
     /// # Safety
     /// As for [`Executable::run`], and `steps` and `chunk` must come from its segment.
     pub unsafe fn run(&self, steps: &[Step], chunk: Option<Range<u64>>) -> Result<(), Error> {
-        let compute = |nodes: &[*mut Tensor]| {
-            // The uid stays, which is sound as a GPU always gets the same nodes.
+        let compute = |nodes: &[*mut Tensor], first: usize| {
             let mut graph = Graph {
                 nodes: nodes.as_ptr().cast_mut(),
                 n_nodes: nodes
                     .len()
                     .try_into()
                     .expect("a graph has few enough nodes"),
+                // A GPU always gets the same nodes from each first node on.
+                uid: self.graph.uid + first as u64,
                 ..self.graph
             };
             // SAFETY: the graph is checked, and the caller promises the rest.
@@ -150,21 +147,22 @@ impl BoundGraph {
         };
         let ranges = steps.iter().filter_map(|step| match &step.action {
             Action::Engine(nodes) => Some(nodes.clone()),
-            Action::Kernel(_) => None,
+            Action::Kernel(_) | Action::Whole => None,
         });
         let mut ranges = ranges.peekable();
         while let Some(mut range) = ranges.next() {
             while let Some(next) = ranges.next_if(|next| next.start == range.end) {
                 range.end = next.end;
             }
-            match (&self.ggml.nodes()[range], chunk.clone()) {
+            match (&self.ggml.nodes()[range.clone()], chunk.clone()) {
                 (&[.., node], Some(queries)) => {
                     // SAFETY: `ggml` keeps the node and its operands alive; the plan cut the chunk.
-                    let run =
-                        unsafe { attention_chunks::with(&*node, queries, |it| compute(&[it])) };
+                    let run = unsafe {
+                        attention_chunks::with(&*node, queries, |it| compute(&[it], range.start))
+                    };
                     run?;
                 }
-                (nodes, _) => compute(nodes)?,
+                (nodes, _) => compute(nodes, range.start)?,
             }
         }
         Ok(())

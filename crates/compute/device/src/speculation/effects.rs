@@ -1,6 +1,7 @@
 //! What a decode step's inputs mean, and which memory its graph changes.
 
 use check::{Extent, Tensor};
+use control::turn::Resource;
 use ggml_sys::backend::{USAGE_ANY, USAGE_COMPUTE};
 use ggml_sys::{FLAG_OUTPUT, Op, Type};
 
@@ -59,7 +60,6 @@ impl GraphEffects {
             step.writes.iter().position(fills).filter(|_| is_given)
         };
         let operand = |tensor: &Tensor, index: usize| tensor.src[index].map(usize::from);
-        let usage = |extent: &Extent| Some(state.buffers.record(extent.buffer)?.usage());
 
         let logits = state.buffers.extent(step.read.from, step.read.size, true);
         let mut effects = Self {
@@ -80,7 +80,7 @@ impl GraphEffects {
             let Some(extent) = extents[number].filter(|_| tensor.is_node) else {
                 continue;
             };
-            let is_scratch = usage(&extent)? == USAGE_COMPUTE;
+            let is_scratch = state.buffers.usage(extent.buffer) == USAGE_COMPUTE;
             if tensor.op == Op::GetRows
                 && let Some(input) = operand(tensor, 1).and_then(input_at)
                 && let vocabulary = tensors[operand(tensor, 0)?].layout.ne[1]
@@ -113,14 +113,12 @@ impl GraphEffects {
             if tensor.computes() {
                 let operands = tensor.src.iter().flatten();
                 let read = operands.filter_map(|&number| extents[usize::from(number)]);
-                cache_reads.extend(read.filter(|it| usage(it) == Some(USAGE_ANY)));
+                cache_reads.extend(read.filter(|it| state.buffers.usage(it.buffer) == USAGE_ANY));
             }
         }
-        let on_gpu = |extent: &Extent| {
-            let backend = program.executor.backend();
-            backend.is_gpu() && state.buffers.info_for(backend, extent.buffer).is_some()
-        };
+        let on_gpu = |it: &Extent| state.buffers.info_for(Resource::Gpu, it.buffer).is_some();
         let suits = effects.inputs.contains(&InputKind::Tokens)
+            && program.mismatch().is_none()
             && (effects.tables.iter()).all(|it| effects.inputs[it.input] == InputKind::Integers)
             && effects.results.len() <= MAX_RESULTS
             && effects.results.iter().all(on_gpu);

@@ -35,7 +35,7 @@ struct Saved {
 impl UndoLog {
     pub fn new(gpu: &Gpu) -> Option<Self> {
         Some(Self {
-            memory: GpuMemory::new(&gpu.backend, (RESULT_BYTES + ROW_BYTES).try_into().ok()?)?,
+            memory: gpu.allocate((RESULT_BYTES + ROW_BYTES).try_into().ok()?)?,
             windows: Vec::new(),
             overwritten: Vec::new(),
         })

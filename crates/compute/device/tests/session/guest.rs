@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::path::PathBuf;
 
-use control::{Attachment, DeviceConfig, Kernels};
+use control::{Attachment, DeviceConfig, GpuConfig, GpuLibrary, Kernels};
 use device::{Error, Session};
 use ggml_sys::{Op, Type};
 use wire::message::{
@@ -21,6 +21,16 @@ pub fn engine() -> PathBuf {
     std::env::var_os("NEARMETAL_TEST_ENGINE")
         .expect("NEARMETAL_TEST_ENGINE must name a built engine's folder; `make test` sets it")
         .into()
+}
+
+/// A back end of ggml's, or a driver, after which `,portable` chooses the sm_80 path.
+pub fn gpu_library(text: &str) -> GpuLibrary {
+    let path = PathBuf::from(text.trim_end_matches(",portable"));
+    if path.ends_with("libggml-cuda.so") {
+        return GpuLibrary::Ggml(path);
+    }
+    let is_portable = text.ends_with(",portable");
+    GpuLibrary::Driver { path, is_portable }
 }
 
 pub fn config(kernels: Kernels, files: Vec<Attachment>) -> DeviceConfig {
@@ -59,8 +69,19 @@ pub struct Guest {
 }
 
 impl Guest {
+    /// A guest on the CPU, or on the GPU whose library `NEARMETAL_TEST_GPU` names.
     pub fn new() -> Self {
-        Self::with(Kernels::Auto, Vec::new()).unwrap()
+        let gpu = std::env::var("NEARMETAL_TEST_GPU")
+            .ok()
+            .map(|text| GpuConfig {
+                library: gpu_library(&text),
+                memory_quota: QUOTA,
+            });
+        let config = DeviceConfig {
+            gpu,
+            ..config(Kernels::Auto, Vec::new())
+        };
+        Self::from_config(&config).unwrap()
     }
 
     pub fn with(kernels: Kernels, files: Vec<Attachment>) -> Result<Self, Error> {

@@ -143,7 +143,7 @@ impl Case {
                         .iter()
                         .map(|step| match &step.action {
                             Action::Kernel(kernel) => kernel,
-                            Action::Engine(nodes) => panic!("nodes {nodes:?} have no kernel"),
+                            other => panic!("{other:?} is no kernel"),
                         });
                 // SAFETY: the arena and the packs are alive, and nothing else uses them meanwhile.
                 unsafe {

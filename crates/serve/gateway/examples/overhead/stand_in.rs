@@ -95,6 +95,10 @@ impl Launcher for StandIns {
         Ok(None)
     }
 
+    fn falls_back(&self, _: &Home, _: &Target, _: &GpuInfo, _: bool) -> bool {
+        false
+    }
+
     fn footprints(
         &self,
         _: &Home,

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Subcommand;
+use control::Kernels;
 use engine::{Arch, Bundle, Engine, Image, Kernel, Programs};
 use files::At;
 use home::{DeviceKind, Home, Settings};
@@ -54,6 +55,8 @@ pub enum Command {
     Attach {
         #[arg(long, default_value = "cpu", value_parser = settings::one_of::<DeviceKind>())]
         device: DeviceKind,
+        #[arg(long, default_value = "auto", value_parser = settings::one_of::<Kernels>())]
+        kernels: Kernels,
         /// A prebuilt engine that holds the suite
         #[arg(long)]
         engine: Option<PathBuf>,
@@ -109,6 +112,7 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
         }
         Command::Attach {
             device,
+            kernels,
             engine,
             threads,
             read,
@@ -126,6 +130,7 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
             }
             let settings = Settings {
                 device,
+                kernels,
                 threads: Some(threads),
                 ..Settings::default()
             };

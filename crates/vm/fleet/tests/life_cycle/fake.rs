@@ -112,6 +112,7 @@ impl Launcher for FakeDriver {
         };
         let used: u64 = self.started().into_iter().filter_map(allocated).sum();
         let info = GpuInfo {
+            instructions: None,
             name: "Fake GPU".into(),
             device: "Fake0".into(),
             free_bytes: (gpu.gigabytes * GB)
@@ -121,6 +122,11 @@ impl Launcher for FakeDriver {
             bytes_per_s: None,
         };
         Ok(Some(info).filter(|_| used == 0 || !gpu.is_mute_when_used))
+    }
+
+    /// The host has no CUDA toolkit for the model of that name.
+    fn falls_back(&self, _: &Home, target: &Target, _: &GpuInfo, _: bool) -> bool {
+        target.model.name == "uncovered"
     }
 
     fn footprints(

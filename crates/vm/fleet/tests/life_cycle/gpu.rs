@@ -52,6 +52,16 @@ async fn only_vms_on_the_gpu_are_evicted_for_it_even_if_it_is_too_full_to_answer
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_vm_without_kernels_for_the_gpu_is_planned_for_the_cpu() {
+    let world = world([("a", 6), ("uncovered", 6)]);
+    for name in ["a", "uncovered"] {
+        world.ask(&world.target(name)).await.unwrap();
+    }
+    assert_eq!(world.ps(), "a running, uncovered running");
+    assert_eq!(world.layouts(), [Some(10), None]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_replacement_that_does_not_fit_beside_the_old_vm_changes_nothing() {
     // One model takes over half of the GPU, and the other more than all of it.
     for gigabytes in [6, 20] {

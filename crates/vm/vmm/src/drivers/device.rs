@@ -10,6 +10,7 @@ use home::Settings;
 
 use crate::gpu::Gpu;
 use crate::launch::Launch;
+use crate::placement::Placement;
 use crate::process::ProcessGroup;
 use crate::{Error, log};
 
@@ -36,7 +37,7 @@ pub struct Device<'a> {
     pub settings: &'a Settings,
     pub threads: u16,
     pub kernels: Kernels,
-    pub gpu: Option<&'a Gpu>,
+    pub gpu: Option<Gpu>,
     pub files: Vec<Attachment>,
     /// The socket for saved state, whether the device first loads state from it, and the link to the scheduler.
     pub control: Option<UnixStream>,
@@ -47,7 +48,7 @@ pub struct Device<'a> {
 impl<'a> Device<'a> {
     pub fn new(
         launch: &Launch<'a>,
-        gpu: Option<&'a Gpu>,
+        placement: &Placement,
         kernels: Kernels,
         files: Vec<Attachment>,
     ) -> Result<Self, Error> {
@@ -56,7 +57,7 @@ impl<'a> Device<'a> {
             settings: launch.settings,
             threads: launch.threads(),
             kernels,
-            gpu,
+            gpu: placement.gpu_for(launch, kernels)?,
             files,
             control: None,
             resumes: false,
@@ -81,10 +82,10 @@ impl<'a> Device<'a> {
             if self.kernels == Kernels::Auto {
                 command.env("GOMP_SPINCOUNT", SPINS);
             }
-            let gpu = self.gpu.map(|gpu| {
+            let gpu = self.gpu.as_ref().map(|gpu| {
                 gpu.backend.grant(command);
                 GpuConfig {
-                    library: gpu.backend.library.clone(),
+                    library: gpu.library(),
                     memory_quota: self.settings.device_memory.unwrap_or(u64::MAX),
                 }
             });

@@ -15,7 +15,7 @@ impl Driver for Native {
             true => arguments::for_plain(launch),
             false => arguments::for_native(launch),
         };
-        let hardware = launch.hardware()?;
+        let hardware = launch.hardware_with_ggml()?;
         launch.report(&hardware);
         if let Some(gpu) = hardware.gpu() {
             gpu.backend.grant(&mut command);

@@ -6,13 +6,14 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
+use control::Kernels;
 use engine::Engine;
 use home::{Home, RunDir, Settings};
 use wire::{boot, mailbox};
 
 use super::device::{Device, GuestEnds};
 use super::{Driver, GuestSlot, server_command};
-use crate::gpu::{Effort, Hardware};
+use crate::gpu::{Effort, Gpu, Hardware};
 use crate::launch::Launch;
 use crate::placement::Placement;
 use crate::process::{ProcessGroup, Stop};
@@ -28,11 +29,11 @@ impl Driver for Process {
     fn start(&self, launch: &Launch<'_>, _: &GuestSlot) -> Result<BootInfo, Error> {
         check_system()?;
         let placement = Placement::choose(launch)?;
-        let kernels = placement.kernels(launch.settings);
+        let kernels = placement.kernels(launch.settings.kernels);
         let files = weights::attachments(launch, placement.uses_cpu().then_some(kernels))?;
         placement.explain(launch, kernels);
-        let (socket, ends) = Device::new(launch, placement.gpu(), kernels, files)?
-            .start(mailbox()?, launch.group)?;
+        let (socket, ends) =
+            Device::new(launch, &placement, kernels, files)?.start(mailbox()?, launch.group)?;
         let mut command = server_command(launch)?;
         let names: Vec<_> = arguments::files(launch).map(|(name, _)| name).collect();
         command.args(arguments::for_device(launch, &placement));
@@ -41,8 +42,7 @@ impl Driver for Process {
         let mut info = BootInfo {
             meter: Some(ends.meter),
             slot_port: SlotPort::new(Some(ends.offers)),
-            kernels,
-            ..launch.boot_info()
+            ..placement.boot_info(launch, kernels)
         };
         info.origin = Some(origin::of(launch, &placement, &info)?);
         Ok(info)
@@ -89,7 +89,10 @@ pub fn attach(
     mut command: jail::Command,
 ) -> Result<(ExitStatus, String), Error> {
     check_system()?;
-    let hardware = Hardware::find(home, engine, settings.device, Effort::Prepare)?;
+    let mut hardware = Hardware::find(home, engine, settings.device, Effort::Prepare)?;
+    if settings.kernels == Kernels::Engine || !hardware.gpu().is_some_and(Gpu::has_kernels) {
+        hardware = hardware.with_ggml(home, engine, settings.device)?;
+    }
     let scratch = RunDir::new(&home.dir)?;
     command
         .write(scratch.path())
@@ -103,7 +106,7 @@ pub fn attach(
         settings,
         threads: settings.threads(),
         kernels: settings.kernels,
-        gpu: hardware.gpu(),
+        gpu: hardware.gpu().cloned(),
         files: Vec::new(),
         control: None,
         resumes: false,

@@ -32,6 +32,9 @@ pub async fn ps(home: &Home, json: bool) -> Result<()> {
         if let Some(error) = &vm.error {
             tracing::info!("{} failed: {error}", vm.name);
         }
+        if let Some(reason) = &vm.kernels_reason {
+            tracing::info!("{}: its GPU runs llama.cpp's kernels, as {reason}", vm.name);
+        }
         for warning in &vm.warnings {
             tracing::warn!("{}: {warning}", vm.name);
         }

@@ -52,7 +52,7 @@ impl Driver for Lume {
             Some(name) => return Err(LumeError::LostDisk(name.clone()).into()),
             None => Image::parse(launch.settings.image.as_deref())?.ensure(home, &lume)?,
         };
-        let hardware = launch.hardware()?;
+        let hardware = launch.hardware_with_ggml()?;
         launch.report(&hardware);
         let (name, mebibytes) = (disk.name.clone(), memory(launch).div_ceil(1 << 20));
         let mut guest = MacGuest {

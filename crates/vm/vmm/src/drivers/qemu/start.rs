@@ -115,7 +115,7 @@ impl<'a> Starter<'a> {
                 private_bytes: self.memory.private,
                 has_second_cpu: accel == Accel::Emulated && self.has_cores_to_spare(),
                 is_packed: self.placement.uses_cpu(),
-                kernels: self.placement.kernels(self.launch.settings),
+                kernels: self.placement.kernels(self.launch.settings.kernels),
                 capacity: Some(self.launch.options.capacity),
                 layers_on_cpu: self.placement.layers_on_cpu(),
             };
@@ -138,6 +138,11 @@ impl<'a> Starter<'a> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.');
         if !saved.guest.board.chars().all(is_plain) {
             return Err(snapshot.damaged("it names no board of QEMU's").into());
+        }
+        if let Some(obstacle) = self.placement.lacks(saved.guest.kernels) {
+            let cause =
+                format!("it was saved with our GPU kernels, which cannot run now, as {obstacle}");
+            return Err(snapshot.refused(&cause).into());
         }
         let outcome = self.load(saved.guest.clone(), snapshot);
         outcome.map_err(|symptom| {
@@ -171,14 +176,14 @@ impl<'a> Starter<'a> {
     ) -> Result<Spawned, Error> {
         let (launch, group) = (self.launch, self.launch.group);
         group.clear();
-        let kernels = hardware.kernels.resolved();
+        let kernels = self.placement.kernels(hardware.kernels);
         let files = weights::attachments(launch, hardware.is_packed.then_some(kernels))?;
         self.placement.explain(launch, kernels);
         let (device, control) = UnixStream::pair()?;
         let (socket, ends) = Device {
             control: Some(control),
             resumes: image.is_none(),
-            ..Device::new(launch, self.placement.gpu(), kernels, files)?
+            ..Device::new(launch, &self.placement, kernels, files)?
         }
         .start(shared.try_clone()?, group)?;
 
@@ -218,13 +223,13 @@ impl<'a> Starter<'a> {
     }
 
     fn finish(&self, spawned: Spawned, snapshot: Option<&Snapshot>) -> Result<BootInfo, Error> {
+        let kernels = self.placement.kernels(spawned.hardware.kernels);
         let mut info = BootInfo {
             accel: spawned.hardware.accel,
-            kernels: spawned.hardware.kernels.resolved(),
             guest_memory: Some(spawned.hardware.private_bytes + SHARED),
             meter: Some(spawned.ends.meter),
             is_resumed: snapshot.is_some(),
-            ..self.launch.boot_info()
+            ..self.placement.boot_info(self.launch, kernels)
         };
         if let Some(saved) = snapshot.and_then(|it| it.manifest.state.as_ref()) {
             info.capacity = saved.capacity(self.launch.header.context_length());

@@ -3,14 +3,18 @@
 //! Copies and graphs go to one stream, in order, and return at once. Bytes in transit lie in a
 //! pinned staging buffer, from which the GPU fetches them by itself.
 
+mod driver;
+mod ggml;
+mod stream;
+
 use std::borrow::Cow;
 use std::ops::Range;
 use std::rc::Rc;
 
-use ggml_sys::{Tensor, Type, backend as sys};
-
+use self::stream::Allocation;
+pub use self::stream::{GpuSpan, Stream};
 use crate::Error;
-use crate::backend::{Backend, GgmlBuffer, call};
+use crate::backend::GgmlBuffer;
 
 /// The staging buffer's size: twice the longest message, so that a token never waits for room.
 const STAGING: usize = 16 << 20;
@@ -20,99 +24,72 @@ const SLACK: usize = 4096;
 
 #[derive(Debug)]
 pub struct Gpu {
-    staging: GgmlBuffer,
+    staging: Box<dyn Allocation>,
     /// How much of `staging` the stream may still be using.
     staged: usize,
     /// Recent writes and their staging offsets. Only a later entry can have changed their bytes.
     written: Vec<(GpuSpan, usize)>,
     /// The buffer for tensors without elements, as the back end looks at every operand's buffer.
     placeholder: GpuMemory,
-    pub backend: Rc<Backend>,
+    pub stream: Rc<dyn Stream>,
 }
 
 /// Zeroed memory on the GPU. Its owner calls [`Gpu::finish`] before dropping it.
 #[derive(Debug)]
 pub struct GpuMemory {
-    pub record: GgmlBuffer,
-    len: usize,
-}
-
-/// A byte range inside a [`GpuMemory`], which must outlive the span.
-#[derive(Clone, Copy, Debug)]
-pub struct GpuSpan {
-    buffer: *mut sys::Buffer,
-    start: *mut u8,
+    allocation: Box<dyn Allocation>,
     len: usize,
 }
 
 impl GpuMemory {
-    pub fn new(backend: &Backend, len: usize) -> Option<Self> {
-        let record = backend.allocate(len.checked_add(SLACK)?)?;
-        // SAFETY: the buffer is alive.
-        unsafe { call!(record.raw(), clear, 0) };
-        Some(Self { record, len })
+    fn new(stream: &dyn Stream, len: usize) -> Option<Self> {
+        let allocation = stream.allocate(len.checked_add(SLACK)?)?;
+        Some(Self { allocation, len })
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
+    pub fn base(&self) -> *mut u8 {
+        self.allocation.base()
+    }
+
+    pub fn record(&self) -> Option<&GgmlBuffer> {
+        self.allocation.record()
+    }
+
     pub fn span(&self, range: Range<usize>) -> GpuSpan {
         let whole = GpuSpan {
-            buffer: self.record.raw(),
-            start: self.record.base(),
+            record: self.record().map(GgmlBuffer::raw),
+            start: self.base(),
             len: self.len,
         };
         whole.part(range)
     }
 }
 
-impl GpuSpan {
-    fn part(self, range: Range<usize>) -> Self {
-        assert!(range.start <= range.end && range.end <= self.len);
-        Self {
-            start: self.start.wrapping_add(range.start),
-            len: range.len(),
-            ..self
-        }
-    }
-
-    fn addresses(self) -> Range<usize> {
-        self.start.addr()..self.start.addr() + self.len
-    }
-
-    /// The span as a tensor of bytes, since a back end copies only tensors.
-    fn tensor(self) -> Tensor {
-        let len = self.len as u64;
-        Tensor {
-            r#type: Type::I8 as u32,
-            ne: [len, 1, 1, 1],
-            nb: [1, len, len, len],
-            buffer: self.buffer,
-            data: self.start.cast(),
-            ..Tensor::ZERO
-        }
-    }
-}
-
 impl Gpu {
-    pub fn new(backend: Rc<Backend>) -> Result<Self, Error> {
+    pub fn new(stream: Rc<dyn Stream>) -> Result<Self, Error> {
         Ok(Self {
-            staging: backend.allocate_pinned(STAGING).ok_or(Error::GpuFull)?,
+            staging: stream.allocate_pinned(STAGING).ok_or(Error::GpuFull)?,
             staged: 0,
             written: Vec::new(),
-            placeholder: GpuMemory::new(&backend, 0).ok_or(Error::GpuFull)?,
-            backend,
+            placeholder: GpuMemory::new(&*stream, 0).ok_or(Error::GpuFull)?,
+            stream,
         })
     }
 
-    pub fn placeholder(&self) -> &GgmlBuffer {
-        &self.placeholder.record
+    pub fn allocate(&self, len: usize) -> Option<GpuMemory> {
+        GpuMemory::new(&*self.stream, len)
+    }
+
+    pub fn placeholder(&self) -> Option<&GgmlBuffer> {
+        self.placeholder.record()
     }
 
     pub fn finish(&mut self) {
-        // SAFETY: the stream is alive.
-        unsafe { call!(self.backend.stream, synchronize) };
+        self.stream.finish();
         self.staged = 0;
         self.forget_writes();
     }
@@ -146,8 +123,7 @@ impl Gpu {
             // SAFETY: nothing else uses that part until the stream has finished, and `to` is as long.
             unsafe {
                 (*staged).copy_from_slice(chunk);
-                let (stream, data) = (self.backend.stream, staged.cast());
-                call!(stream, set_tensor_async, &mut to.tensor(), data, 0, to.len);
+                self.stream.upload(to, staged.cast());
             }
             self.written.push((to, start));
         }
@@ -164,9 +140,8 @@ impl Gpu {
         }
         let start = self.just_written(from).unwrap_or_else(|| {
             let start = self.stage(from.len);
-            let (stream, data) = (self.backend.stream, self.staged(start, from.len).cast());
             // SAFETY: nothing else uses that part of the staging buffer, which is as long as `from`.
-            unsafe { call!(stream, get_tensor_async, &from.tensor(), data, 0, from.len) };
+            unsafe { (self.stream).download(self.staged(start, from.len).cast(), from) };
             self.finish();
             start
         });
@@ -186,23 +161,15 @@ impl Gpu {
     }
 
     pub fn fill(&mut self, to: GpuSpan, value: u8) {
-        self.finish();
-        // SAFETY: the span lies in its buffer, which is alive.
-        unsafe { call!(to.buffer, memset_tensor, &mut to.tensor(), value, 0, to.len) }
+        self.forget_writes();
+        self.stream.fill(to, value);
     }
 
     pub fn copy(&mut self, from: GpuSpan, to: GpuSpan) {
         assert_eq!(from.len, to.len);
         self.forget_writes();
-        let stream = self.backend.stream;
-        let apart = from.start.addr().abs_diff(to.start.addr()) >= to.len;
-        // SAFETY: both spans lie in buffers that are alive, are equally long, and do not overlap.
-        let sent = apart
-            && unsafe {
-                let copy = (*stream).iface.cpy_tensor_async;
-                copy.is_some_and(|copy| copy(stream, stream, &from.tensor(), &mut to.tensor()))
-            };
-        if !sent {
+        let are_apart = from.start.addr().abs_diff(to.start.addr()) >= to.len;
+        if !(are_apart && self.stream.copy(from, to)) {
             let bytes = self.read(from).into_owned();
             self.write(to, &bytes);
         }
