@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gguf
 import pytest
@@ -75,6 +76,26 @@ def test_an_answer_is_the_same_alone_beside_others_and_from_a_snapshot(on_card, 
         assert server.tokens(PROMPT, 10) == alone
         assert server.status()["resumed"]
         assert_only_our_kernels_ran(server)
+
+
+def test_vms_share_one_copy_on_the_card_which_no_device_can_reach(on_card, llama):
+    settings = {"a": [], "b": ["--ctx", "256"], "alone": ["--executor", "private"]}
+    for name, more in settings.items():
+        on_card.run("vm", "create", name, "--model", llama, "--driver", "process", *(more or PROCESS[2:]))
+    with on_card.serve(*settings) as server:
+
+        def ask(name):
+            return server.tokens(PROMPT, 10, model=name, cache_prompt=False)
+
+        expected = ask("alone")
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(ask, "ab")) == [expected] * 2
+        a, b, alone = map(server.status, settings)
+        assert a["device"]["graphs_shared"] > alone["device"]["graphs_shared"] == 0
+        executors = [row["executor_process"]["pid"] for row in (a, b, alone)]
+        assert executors[0] == executors[1] != executors[2]
+        maps = [Path(f"/proc/{pid}/maps").read_text() for pid in (executors[0], a["pids"][0])]
+        assert ["libcuda" in it for it in maps] == [True, False]
 
 
 def test_a_shifted_cache_is_rotated_on_the_card(on_card, llama):

@@ -1,4 +1,4 @@
-"""Several VMs on one host: turns, limits, reserved cores and memory pressure.
+"""Several VMs on one host that share no executor: turns, limits, reserved cores and memory pressure.
 
 How well the shares hold is for the benchmarks and the scheduler's own simulations.
 """
@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import MODEL, wait_until
+from harness import MODEL, NAME, wait_until
 
 QUICK = ("--driver", "process", "--ctx", "2048")
+PRIVATE = ("--executor", "private")
 PROMPT = "Once upon a time, in a small village,"
 
 
@@ -38,13 +39,16 @@ def weights(pid):
 def pair(new_home):
     home = new_home()
     # With all the cores each, they have to take turns.
-    create(home, "ab", "--threads", str(len(os.sched_getaffinity(0))))
+    threads = ("--threads", str(len(os.sched_getaffinity(0))))
+    create(home, "a", *threads, *PRIVATE)
+    create(home, "b", *threads)
     with home.serve("a", "b") as server:
         yield server
 
 
 def test_vms_of_one_model_map_the_same_weights(pair, model_file):
-    first, second = (weights(row["pids"][0]) for row in rows(pair.home).values())
+    found = rows(pair.home)
+    first, second = weights(found["a"]["pids"][0]), weights(found["b"]["executor_process"]["pid"])
     assert first == second
     assert str(model_file) in first
     assert any("/packs/" in path for path in first)
@@ -68,7 +72,8 @@ def test_busy_vms_give_up_threads_and_a_short_context_keeps_its_tokens(home):
             time.sleep(0.005)
         return max(counts)
 
-    create(home, "ab")
+    create(home, "a", *PRIVATE)
+    create(home, "b")
     with home.serve("a", "b") as server:
         alone = server.tokens(PROMPT, 32, model="a", cache_prompt=False)
         device = rows(home)["a"]["pids"][0]
@@ -102,14 +107,14 @@ def test_the_vm_of_another_command_takes_turns_with_the_gateways(pair):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_device_that_hangs_or_dies_in_its_turn_blocks_no_other(pair, blow):
+def test_an_executor_that_hangs_or_dies_in_its_turn_blocks_no_other(pair, blow):
     pair.greedy("Hi", 1, model="b")
-    device = rows(pair.home)["b"]["pids"][0]
+    executor = rows(pair.home)["b"]["executor_process"]["pid"]
     with pair.meanwhile({"model": "b", "prompt": [200] * 1500, "max_tokens": 1, "stream": True}):
         wait_until(
             lambda: (now := rows(pair.home)["b"]["device"])["requests"] > now["replies"], "b"
         )
-        os.kill(device, blow)
+        os.kill(executor, blow)
         try:
             pair.http.timeout = 20
             pair.greedy("Hi", 8, model="a")
@@ -120,16 +125,17 @@ def test_a_device_that_hangs_or_dies_in_its_turn_blocks_no_other(pair, blow):
 def test_a_bandwidth_limit_and_a_reserved_core_hold(home):
     create(home, "a", "--bandwidth-limit", "500MB/s")
     (home.path / "config.toml").write_text("reserve_cores = 1\nreserve_bandwidth = '1MB/s'")
-    with home.serve("a") as server:
+    with home.serve("a", MODEL, *QUICK) as server:
         assert "of which VMs get" in server.log.read_text()
-        before, start = server.status()["device"]["bytes_read"], time.monotonic()
-        server.greedy("Hi", 10)
-        read = server.status()["device"]["bytes_read"] - before
+        assert "a: it computes privately, as its --bandwidth-limit" in home.run("ps").stderr
+        before, start = server.status("a")["device"]["bytes_read"], time.monotonic()
+        server.greedy("Hi", 10, model="a")
+        read = server.status("a")["device"]["bytes_read"] - before
         # A slow machine only makes this easier.
         assert 800e6 < read < 500e6 * (time.monotonic() - start + 0.1) + 40e6
 
         ours = os.sched_getaffinity(0)
-        for pid in server.status()["pids"]:
+        for pid in [*server.status("a")["pids"], server.status(NAME)["executor_process"]["pid"]]:
             for thread in Path(f"/proc/{pid}/task").iterdir():
                 assert os.sched_getaffinity(int(thread.name)) < ours or len(ours) == 1
 
@@ -194,7 +200,7 @@ def test_weights_that_are_paged_out_are_reported_only_under_pressure(home, model
             return server.status()["paged_out_bytes"] == 0
 
         def is_noticed():
-            page_out(server.status()["pids"][0])
+            page_out(server.status()["executor_process"]["pid"])
             return server.status()["paged_out_bytes"] > 50e6
 
         assert is_whole_after_an_answer()

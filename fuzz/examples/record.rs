@@ -94,7 +94,7 @@ impl Seeds {
             memory_quota: 1 << 36,
             gpu: None,
         };
-        let mut session = Session::new(&config, None).unwrap();
+        let mut session = Session::new(&config, None, None).unwrap();
         let mut channel = Channel::device(&memory, near.into()).unwrap();
         let mut request = Request::default();
         while let Ok(length) = channel.receive() {

@@ -50,7 +50,7 @@ impl Guest {
             memory_quota: QUOTA,
             gpu: None,
         };
-        let mut session = Session::new(&config, None).unwrap();
+        let mut session = Session::new(&config, None, None).unwrap();
         let (offers, its_offers) = UnixStream::pair().unwrap();
         session.take_offers(its_offers);
         Self {

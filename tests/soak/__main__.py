@@ -16,7 +16,7 @@ from pathlib import Path
 from harness import MODEL
 
 from . import checks
-from .faults import FAULTS, Operator, drain_gateway, kill_gateway
+from .faults import FAULTS, Operator, drain_gateway, kill_executor, kill_gateway
 from .load import Client, Crew, references
 from .site import Site
 
@@ -46,8 +46,8 @@ def soak(site, minutes, seed):
                 inflict(site, [*if_time_allows, *faults], rng, pause)
         return checks.weigh(site, clients[0])
 
-    # The last gateway lives for two thirds of the run, or its leaks would die with it.
-    early = until(1 / 3, [kill_gateway, *FAULTS], [drain_gateway])
+    # The last gateway and executor live for two thirds of the run, or leaks would die with them.
+    early = until(1 / 3, [kill_gateway, kill_executor, *FAULTS], [drain_gateway])
     late = until(1, FAULTS)
     checks.is_flat(early, late, was_warm=minutes >= 5)
     checks.all_opens(site, clients[0])

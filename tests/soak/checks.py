@@ -15,7 +15,7 @@ from .site import STORED, VMS
 
 # An allocator keeps some of what a burst needed.
 SLACK_KIB = 8192
-# The device grows by this much in its first half minute of requests, and then stays level.
+# A device and an executor grow by this much in their first half minute of requests, and no more.
 WARM_UP_KIB = 24576
 # What the ledger may call a request, by what its client was told.
 RECORDED_AS = {
@@ -41,7 +41,7 @@ def descriptors(pid):
 
 
 def weigh(site, client):
-    """The gateway and the VM that is left alone, at rest and with all four VMs up."""
+    """The gateway, the executor and the VM that is left alone, at rest and with all four VMs up."""
     for name in VMS:
         answers(client, name)
     wait_until(lambda: len(site.home.json("ps")) == len(VMS), "replaced VMs to end")
@@ -52,8 +52,8 @@ def weigh(site, client):
     time.sleep(2)
     (steady,) = (row for row in site.home.json("ps") if row["name"] == "steady")
     found, cached = {}, sum(row["cached_prompts"] for row in site.home.json("ps"))
-    pids = [site.server.process.pid, *steady["pids"]]
-    for name, pid in zip(["gateway", "device", "qemu"], pids, strict=True):
+    pids = [site.server.process.pid, steady["executor_process"]["pid"], *steady["pids"]]
+    for name, pid in zip(["gateway", "executor", "device", "qemu"], pids, strict=True):
         memory = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
         fds = Counter(descriptors(pid))
         assert fds.pop("/memfd:prompt (deleted)", 0) <= cached, f"the {name} keeps prompts"
@@ -67,7 +67,7 @@ def is_flat(early, late, was_warm):
         assert late[name]["pid"] == then["pid"], f"the {name} that was left alone has ended"
         more = late[name]["fds"] - then["fds"]
         assert late[name]["fds"].total() <= then["fds"].total(), f"the {name} leaks {more}"
-        slack = SLACK_KIB + (WARM_UP_KIB if name == "device" and not was_warm else 0)
+        slack = SLACK_KIB + (WARM_UP_KIB if name in ("executor", "device") and not was_warm else 0)
         # QEMU's cache of translated code grows, up to its fixed size.
         assert name == "qemu" or late[name]["kib"] <= then["kib"] + slack, f"the {name} grows"
 

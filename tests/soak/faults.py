@@ -43,8 +43,22 @@ def kill_qemu(site, rng):
     kill(site, rng, [rng.choice(["first", "second"])], "qemu-system")
 
 
+def kill_executor(site, _):
+    """This ends all four VMs, even the one that is otherwise left alone."""
+
+    def find():
+        return next(filter(None, (row["executor_process"] for row in site.home.json("ps"))), None)
+
+    pid = wait_until(find, "an executor")["pid"]
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: (find() or {"pid": pid})["pid"] != pid, "its VMs to come back")
+    site.epoch += 2
+
+
 def replace_gateway(site, how):
-    pids = [pid for row in site.home.json("ps") for pid in row["pids"]]
+    rows = site.home.json("ps")
+    pids = [pid for row in rows for pid in row["pids"]]
+    pids += [row["executor_process"]["pid"] for row in rows if row["executor_process"]]
     site.epoch += 1
     site.stop(how)
     wait_until(lambda: not any(map(is_alive, pids)), "the gateway's processes to end", timeout=10)

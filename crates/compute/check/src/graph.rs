@@ -59,6 +59,10 @@ impl Graph {
         })
     }
 
+    pub fn views(&self) -> impl Iterator<Item = Option<View>> {
+        (0..self.extents.len()).map(|tensor| self.view(tensor))
+    }
+
     pub fn slices(&self) -> &[Slice] {
         &self.slices
     }

@@ -47,6 +47,22 @@ impl Layout {
         Ok(layout)
     }
 
+    /// A layout without gaps. `None` if it is empty, or if it would be refused.
+    pub fn dense(raw_type: u32, ne: [u64; MAX_DIMS]) -> Option<Self> {
+        let r#type = Type::from_raw(raw_type)?;
+        let row = (ne[0] / r#type.block_elements()).checked_mul(r#type.block_bytes())?;
+        let matrix = row.checked_mul(ne[1])?;
+        let nb = [
+            r#type.block_bytes(),
+            row,
+            matrix,
+            matrix.checked_mul(ne[2])?,
+        ];
+        Self::check(raw_type, ne, nb)
+            .ok()
+            .filter(|it| !it.is_empty())
+    }
+
     /// The shape, with rows counted in blocks.
     fn blocks(&self) -> [u64; MAX_DIMS] {
         let [row, rows, planes, cubes] = self.ne;

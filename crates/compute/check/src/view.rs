@@ -1,10 +1,12 @@
 //! A tensor's layout together with its extent.
 
-use crate::{Extent, Layout};
+use wire::message::Address;
 
-/// A tensor of a checked graph. Every element lies inside `extent`, and is aligned for its type.
+use crate::{BufferInfo, Extent, Layout, Rule};
+
+/// A checked tensor. Every element lies inside `extent`, and is aligned for its type.
 ///
-/// Only [`Graph::view`](crate::Graph::view) makes one.
+/// Only [`Graph::view`](crate::Graph::view) and [`View::check`] make one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct View {
@@ -15,6 +17,24 @@ pub struct View {
 }
 
 impl View {
+    /// Checks a tensor that is in no graph.
+    pub fn check(
+        tensor: usize,
+        layout: Layout,
+        address: Address,
+        buffer: BufferInfo,
+    ) -> Result<Self, Rule> {
+        let extent = Extent::check(address, layout.span(), Some(buffer), false)?;
+        if !(buffer.page_offset + extent.offset).is_multiple_of(layout.alignment()) {
+            return Err(Rule::Alignment(extent.offset));
+        }
+        Ok(Self {
+            tensor,
+            layout,
+            extent,
+        })
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.extent.overlaps(&other.extent)
     }

@@ -37,6 +37,8 @@ pub enum Job {
         resumes: bool,
         scheduler: Option<RawFd>,
         offers: RawFd,
+        /// The doorbell and the memory of the [link](crate::Link) to its executor, if it has one.
+        executor: Option<[RawFd; 2]>,
     },
 }
 
@@ -54,7 +56,7 @@ pub struct DeviceConfig {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuConfig {
     pub library: GpuLibrary,
-    /// The most bytes of the GPU's memory that the guest may allocate. Weights count, being copies.
+    /// The most bytes of the GPU's memory that the guest may allocate. With ggml's back end, weights count.
     pub memory_quota: u64,
 }
 
@@ -63,8 +65,15 @@ pub struct GpuConfig {
 pub enum GpuLibrary {
     /// A back end of ggml's, with its kernels.
     Ggml(PathBuf),
-    /// NVIDIA's driver, with our kernels. `is_portable` chooses the sm_80 path on any card.
-    Driver { path: PathBuf, is_portable: bool },
+    /// NVIDIA's driver, with our kernels. Only an executor computes with it.
+    Driver(CudaDriver),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CudaDriver {
+    pub path: PathBuf,
+    /// Chooses the sm_80 path on any card.
+    pub is_portable: bool,
 }
 
 /// A model file that a guest may name ranges of.

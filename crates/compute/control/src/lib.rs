@@ -1,20 +1,27 @@
-//! What the host and a device process say to each other. These are plain types, so the host's side
+//! What the host, a device and an executor say to each other. These are plain types, so the host's side
 //! needs none of the device's unsafe code.
 
 #![forbid(unsafe_code)]
 
+mod executor;
 mod job;
 mod kernels;
+mod limiter;
 mod meter;
 mod offer;
+mod rights;
 pub mod turn;
 
 use std::io::{self, Read};
 
 use zerocopy::IntoBytes;
 
-pub use job::{Attachment, DeviceConfig, GpuConfig, GpuInfo, GpuLibrary, Job, TensorLocation};
+pub use executor::{ExecutorConfig, ExecutorJob, Link, Member, Sharing, Terms};
+pub use job::{
+    Attachment, CudaDriver, DeviceConfig, GpuConfig, GpuInfo, GpuLibrary, Job, TensorLocation,
+};
 pub use kernels::Kernels;
+pub use limiter::RateLimiter;
 pub use meter::Meter;
 pub use offer::Offer;
 

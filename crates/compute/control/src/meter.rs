@@ -34,6 +34,7 @@ pub struct Meter {
     pub bytes_written: u64,
     /// Queries answered with no, which leave a node to the guest's own CPU.
     pub ops_declined: u64,
+    /// It includes the VM's part of its executor's time.
     pub busy_ns: u64,
     /// The part of `busy_ns` spent on graphs of over [`Meter::STEP_TOKENS`] tokens, and their tokens.
     pub prompt_ns: u64,
@@ -52,7 +53,9 @@ pub struct Meter {
     /// Steps of graphs that our kernels have run, and steps that were left to the engine's.
     pub kernel_steps: u64,
     pub engine_steps: u64,
-    /// Graphs for the GPU that our kernels could not run, and that the CPU ran on copies.
+    /// Graphs that were in a pass with another VM's.
+    pub graphs_shared: u64,
+    /// Graphs that the executor could not run, and that the device ran on the CPU.
     pub graphs_moved: u64,
     /// Graphs that ran speculatively, and how many of them the guest then requested.
     pub graphs_guessed: u64,

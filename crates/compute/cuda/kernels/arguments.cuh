@@ -33,33 +33,33 @@ struct Product {
 struct Attention {
     const float* input;
     float* output;
-    float* partials;  // for the decode kernel: a `Partial` for each token, head and range
-    u16* keys;        // the KV cache, as rows of F16
-    u16* values;
+    float* partials;           // for the decode kernel: a `Partial` for each token, head and range
     const float* query_gains;  // or null
     const float* key_gains;    // or null
+    u64 table;                 // the layer's keys, among a KV cache's tables. Its values are the next
     float epsilon;
     float scale;
 };
 
+// Each token brings its own KV cache, so tokens of any VMs can share a batch.
 struct Token {
-    u32 row;   // where its key and value go in the KV cache
-    u32 open;  // its mask is 0 for the keys before this one
-    u32 keys;  // and shuts those from this one on
-    // So many of its first keys are in consecutive rows of the KV cache, from `first_row`, and are not new.
+    u16* cache;       // tables with a row of F16 for each cell
+    u64 pitch;        // the elements from one table to the next
+    const i32* rows;  // for each key: its row, or a `new_row`. Only those past the last consecutive span are there
+    // So many of the first keys are in consecutive rows, from `first_row`, and are not new.
     u32 consecutive, first_row;
+    u32 keys;  // how many it attends to
+    u32 row;   // where its own key and value go
+    u32 word;
+    i32 position;
 };
 
-// What all layers know of the tokens. `prepare` fills the tables.
+// What all layers know of the tokens.
 struct Batch {
-    Token* tokens;
-    float2* rotations;  // a cosine and a sine for each token and pair
-    i32* rows;          // for each sequence and key: its row in the KV cache, `NO_ROW`, or a `new_row`
-    const u16* mask;    // for each token and key
+    const Token* tokens;
+    float2* rotations;  // a cosine and a sine for each token and pair, which `prepare` finds
     u32 count;
-    u32 per_sequence;
-    u32 keys;
-    u32 ranges;  // into which `keys` are cut
+    u32 ranges;  // into which the most keys are cut
     u32 heads;
     u32 kv_heads;
     u32 head_width;
@@ -91,17 +91,8 @@ struct Prepare {
     Batch batch;
     Matrix embeddings;
     Rope rope;
-    const i32* words;
-    const i32* positions;
-    const u64* rows;
-    const i32* cells;  // for each sequence and key, or null for all cells in order
-    const u32* picks;
-    u32* picks_copy;
     float* embedded;
-    u32 width;
-    u32 pick_count;
-    u32 first_row;      // of the first sequence's cells
-    u32 sequence_rows;  // from one sequence's cells to the next's
+    u64 width;
 };
 
 // A product, and the attention that follows it unless its `input` is null.
@@ -128,8 +119,14 @@ struct PromptProduct {
     u64 pitch;      // the tokens, rounded up to whole tiles
 };
 
+// Up to 64 consecutive tokens that have one list of rows.
+struct Group {
+    u32 first, last;
+};
+
 struct PromptAttention {
     Batch batch;
     Attention attention;
+    const Group* groups;
     u16* queries;
 };

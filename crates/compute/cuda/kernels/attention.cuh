@@ -2,7 +2,7 @@
 //
 // A query's keys are cut into ranges, and those into spans of 64, at places that depend on nothing but the keys'
 // numbers. A range is an online softmax over its spans, in base 2, and the ranges are merged in order. A span or
-// a range that is wholly masked changes no bit.
+// a range past a query's last key changes no bit.
 #pragma once
 
 #include "head.cuh"
@@ -18,7 +18,7 @@ DEVICE u32 count_ranges(u32 keys) {
     return count;
 }
 
-// In `Batch::rows`, a row that this token of the decode kernel's step is yet to write. It is its own inverse.
+// In `Token::rows`, a row that this token of the decode kernel's step is yet to write. It is its own inverse.
 DEVICE i32 new_row(i32 token) { return -2 - token; }
 
 // A span's keys and then its values, in shared memory. The rows are padded to fall in different banks.
@@ -31,10 +31,10 @@ struct Span {
     u32 pitch;
 
     // A thread copies the same 16 bytes of several rows.
-    DEVICE Span(u8* start, const Batch& batch, const Attention& attention, u32 kv_head)
+    DEVICE Span(u8* start, const Batch& batch, const Attention& attention, const Token& token, u32 kv_head)
         : to(start + lane_index() % PIECES * 16), pitch(batch.kv_heads * WIDTH) {
         const u32 column = kv_head * WIDTH + lane_index() % PIECES * 8;
-        keys = attention.keys + column, values = attention.values + column;
+        keys = token.cache + attention.table * token.pitch + column, values = keys + token.pitch;
     }
 
     // Starts to copy a span of consecutive rows.
@@ -65,38 +65,15 @@ struct Span {
     }
 };
 
-DEVICE const i32* rows_of(const Batch& batch, u32 token) {
-    return batch.rows + u64(token / batch.per_sequence) * batch.keys;
-}
-
-// A token's row of the mask. The usual one, which is open up to some key and then shut, is never read.
-struct Mask {
-    u32 token, open, keys;
-
-    DEVICE Mask(u32 token, const Token& about) : token(token), open(about.open), keys(about.keys) {}
-
-    // Adds the mask to a lane's scores of one query, for the `8 * N` keys from `first_key`.
-    template <u32 N>
-    DEVICE void apply(const Batch& batch, u32 first_key, float (&scores)[N][4], u32 half) const {
-        if (first_key + 8 * N <= open) return;
-        const u32 mine = first_key + lane_index() % 4 * 2;
-        const auto key = [](u32 i) { return i / 2 * 8 + i % 2; };
-        const u32 left = keys - least(mine, keys);
-        if (open < keys) {
-            const u16* row = batch.mask + u64(token) * batch.keys + mine;
-            const i32* rows = rows_of(batch, token) + mine;
-            u32 listed = 0;
-            NO_UNROLL for (u32 i = 0; i < 2 * N; i++) listed |= u32(key(i) < left && rows[key(i)] != NO_ROW) << i;
-            UNROLL for (u32 i = 0; i < 2 * N; i++) {
-                float& score = scores[i / 2][2 * half + i % 2];
-                score = listed >> i & 1 ? fmaf(from_half(row[key(i)]), LOG2_E, score) : minus_infinity();
-            }
-        }
-        UNROLL for (u32 i = 0; i < 2 * N; i++) {
-            if (key(i) >= left) scores[i / 2][2 * half + i % 2] = minus_infinity();
-        }
+// Hides the keys from `keys` on in a lane's scores of one query, which are of the `8 * N` keys from `first_key`.
+template <u32 N>
+DEVICE void hide_later_keys(float (&scores)[N][4], u32 half, u32 first_key, u32 keys) {
+    if (first_key + 8 * N <= keys) return;
+    const u32 left = keys - least(first_key + lane_index() % 4 * 2, keys);
+    UNROLL for (u32 i = 0; i < 2 * N; i++) {
+        if (i / 2 * 8 + i % 2 >= left) scores[i / 2][2 * half + i % 2] = minus_infinity();
     }
-};
+}
 
 // The greatest score so far, and the sum of the weights that are relative to it.
 struct Denominator {
@@ -125,8 +102,8 @@ struct Denominator {
 // The scores, in base 2, of `8 * HALVES` queries and `8 * N` keys. Quad `g` has query `g` of each half.
 // `query(k, i)` is register `i` of the queries' fragment for the 16 columns from `16k`.
 template <u32 WIDTH, u32 HALVES, u32 N, class F>
-DEVICE void find_scores(float (&scores)[N][4], const Batch& batch, F query, const Mask (&masks)[HALVES], float scale,
-                        const u8* rows, u32 first_key) {
+DEVICE void find_scores(float (&scores)[N][4], F query, const u32 (&key_counts)[HALVES], float scale, const u8* rows,
+                        u32 first_key) {
     constexpr u32 PITCH = Span<WIDTH>::PITCH;
     const u32 lane = lane_index();
     const u8* keys = rows + (lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 16;
@@ -141,7 +118,7 @@ DEVICE void find_scores(float (&scores)[N][4], const Batch& batch, F query, cons
     }
     UNROLL for (u32 half = 0; half < HALVES; half++) {
         UNROLL for (u32 i = 0; i < 2 * N; i++) scores[i / 2][2 * half + i % 2] *= scale * LOG2_E;
-        masks[half].apply(batch, first_key, scores, half);
+        hide_later_keys(scores, half, first_key, key_counts[half]);
     }
 }
 

@@ -55,8 +55,9 @@ struct Head {
 // The place in the KV cache of a token's key or value. `head` counts the keys, then the values.
 template <u32 WIDTH>
 DEVICE u16* cache_place(const Batch& batch, const Attention& attention, u32 token, u32 head) {
-    u16* table = head < batch.kv_heads ? attention.keys : attention.values;
-    return table + (u64(batch.tokens[token].row) * batch.kv_heads + head % batch.kv_heads) * WIDTH;
+    const Token& owner = batch.tokens[token];
+    u16* table = owner.cache + (attention.table + head / batch.kv_heads) * owner.pitch;
+    return table + (u64(owner.row) * batch.kv_heads + head % batch.kv_heads) * WIDTH;
 }
 
 template <u32 N>

@@ -18,7 +18,7 @@ DEVICE u32 place_in_head(u32 pair, u32 side, u32 width, bool is_interleaved) {
     return is_interleaved ? 2 * pair + side : pair + side * width / 2;
 }
 
-// The result is always finite, so a cell that a mask shuts adds exactly nothing.
+// The result is always finite, so a key that is hidden adds exactly nothing.
 DEVICE Halves rotate(float x, float y, float2 by) {
     const auto finite = [](float value) { return fminf(fmaxf(value, -65504.F), 65504.F); };
     return to_halves(finite(fmaf(x, by.x, -y * by.y)), finite(fmaf(x, by.y, y * by.x)));

@@ -1,8 +1,9 @@
 //! The kernels' arguments, as `kernels/arguments.cuh` declares and explains them.
 //!
-//! The kernels trust these. Each address is of a checked view or of our own scratch memory, and has as
+//! The kernels trust these. Each address is of a checked weight or KV cache, or of our own memory, and has as
 //! many elements as the counts beside it say.
 
+use lower::model::{Heads, Weight};
 use zerocopy::{Immutable, IntoBytes};
 
 /// An address on the GPU, or 0 for none.
@@ -11,8 +12,9 @@ pub type Address = u64;
 pub const MAX_DECODE_TOKENS: u32 = 16;
 /// The columns of a product's input that share a scale.
 pub const BLOCK_COLUMNS: u32 = 256;
-/// The bytes of a `Token`.
-pub const TOKEN_BYTES: u64 = 20;
+/// The queries of one block of attention, and the keys that it takes at once.
+pub const GROUP_TOKENS: u32 = 64;
+pub const SPAN: u32 = 64;
 
 macro_rules! arguments {
     ($($item:item)*) => {$(
@@ -52,22 +54,29 @@ arguments! {
         pub input: Address,
         pub output: Address,
         pub partials: Address,
-        pub keys: Address,
-        pub values: Address,
         pub query_gains: Address,
         pub key_gains: Address,
+        pub table: u64,
         pub epsilon: f32,
         pub scale: f32,
+    }
+
+    pub struct Token {
+        pub cache: Address,
+        pub pitch: u64,
+        pub rows: Address,
+        pub consecutive: u32,
+        pub first_row: u32,
+        pub keys: u32,
+        pub row: u32,
+        pub word: u32,
+        pub position: i32,
     }
 
     pub struct Batch {
         pub tokens: Address,
         pub rotations: Address,
-        pub rows: Address,
-        pub mask: Address,
         pub count: u32,
-        pub per_sequence: u32,
-        pub keys: u32,
         pub ranges: u32,
         pub heads: u32,
         pub kv_heads: u32,
@@ -97,17 +106,8 @@ arguments! {
         pub batch: Batch,
         pub embeddings: Matrix,
         pub rope: Rope,
-        pub words: Address,
-        pub positions: Address,
-        pub rows: Address,
-        pub cells: Address,
-        pub picks: Address,
-        pub picks_copy: Address,
         pub embedded: Address,
-        pub width: u32,
-        pub pick_count: u32,
-        pub first_row: u32,
-        pub sequence_rows: u32,
+        pub width: u64,
     }
 
     pub struct Phase {
@@ -132,18 +132,34 @@ arguments! {
         pub pitch: u64,
     }
 
+    pub struct Group {
+        pub first: u32,
+        pub last: u32,
+    }
+
     pub struct PromptAttention {
         pub batch: Batch,
         pub attention: Attention,
+        pub groups: Address,
         pub queries: Address,
     }
 }
 
+/// The address of each of a model's files.
+#[derive(Clone, Copy, Debug)]
+pub struct Files<'a>(pub &'a [Address]);
+
+impl Files<'_> {
+    pub fn address(self, weight: impl Into<Option<Weight>>) -> Address {
+        weight.into().map_or(0, |it| self.0[it.file] + it.offset)
+    }
+}
+
 impl Rope {
-    /// `addresses` has each tensor of the graph.
-    pub fn new(rope: &lower::Rope, addresses: &[Address]) -> Self {
+    pub fn new(heads: &Heads, files: Files) -> Self {
+        let rope = heads.rotation;
         Self {
-            divisors: rope.divisors.map_or(0, |it| addresses[it.tensor]),
+            divisors: files.address(heads.divisors),
             ratio: rope.ratio,
             stretch: rope.stretch,
             extrapolation: rope.extrapolation,

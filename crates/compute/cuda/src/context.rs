@@ -153,7 +153,11 @@ impl Memory {
         self.base
     }
 
-    pub(crate) fn len(&self) -> usize {
+    #[expect(
+        clippy::len_without_is_empty,
+        reason = "CUDA allocates no empty memory"
+    )]
+    pub fn len(&self) -> usize {
         self.len
     }
 }

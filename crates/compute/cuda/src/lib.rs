@@ -1,4 +1,4 @@
-//! Runs a [`lower::Decoder`] on an NVIDIA GPU, with nothing but the driver.
+//! Runs passes of a [`lower::Model`] on an NVIDIA GPU, with nothing but the driver.
 //!
 //! The kernels are in `kernels/`, and are compiled into this crate. Up to 16 tokens run in one
 //! persistent kernel, and more in a kernel for each step. Both do the same arithmetic.
@@ -11,11 +11,10 @@ mod limits;
 mod module;
 mod runner;
 mod schedule;
-mod shift;
+mod tables;
 
 pub use context::{Context, Memory};
 pub use driver::Error;
 pub use images::Image;
-pub use limits::{COLUMN_MULTIPLE, HEAD_WIDTHS, MAX_HEADS, has_format};
-pub use runner::{Program, Runner};
-pub use shift::CacheShift;
+pub use limits::{COLUMN_MULTIPLE, HEAD_WIDTHS, MAX_HEADS, check, check_heads, has_format};
+pub use runner::Runner;

@@ -1,4 +1,4 @@
-//! Times our CUDA kernels alone, through a session, on Q4_K_M shapes with random weights.
+//! Times our CUDA kernels without a guest, through a session and an executor, on Q4_K_M shapes with random weights.
 //!
 //! Usage: `decoder SHAPE CASE...`, on the cards of `NEARMETAL_TEST_CUDA`. A case is
 //! `SEQUENCESxTOKENS@DEPTH`: `4x1@200` decodes four sequences, and `1x512@0` is a prompt.
@@ -6,6 +6,9 @@
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../check/tests/graphs/builder.rs"]
 mod builder;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/decoder/file.rs"]
+mod file;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/session/guest.rs"]
 mod guest;
@@ -15,11 +18,18 @@ mod loaded;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../lower/tests/decoder/model.rs"]
 mod model;
+#[allow(dead_code, reason = "the executor's tests use the rest")]
+#[path = "../../executor/tests/executor/running.rs"]
+mod running;
 
 use std::time::Instant;
 
+use control::Kernels;
+
+use self::file::ModelFile;
 use self::loaded::{Loaded, Token};
 use self::model::Shape;
+use self::running::Running;
 
 const RUNS: usize = 15;
 
@@ -65,9 +75,10 @@ fn main() {
     let spare =
         most(|it| it[0] * it[1]) * shape.layers as u64 * 64 * (shape.width + shape.hidden / 4)
             + (64 << 20);
-    for card in loaded::cards() {
-        let mut loaded = Loaded::empty(shape, Some(&card), spare);
-        loaded.randomize(4);
+    let file = std::rc::Rc::new(ModelFile::random(shape, 4));
+    for card in running::cards() {
+        let executor = Running::start(Some(file.path()), Some(card.clone()));
+        let mut loaded = Loaded::new(&file, Kernels::Auto, Some(executor), spare);
         println!("{name} on {card:?}");
         for &[sequences, count, depth] in &cases {
             let token = |position: u64| Token {
@@ -87,9 +98,6 @@ fn main() {
             });
             times.sort();
             let (after, seconds) = (loaded.guest.session.meter(), times[RUNS / 2].as_secs_f64());
-            // The indices are read back here, where a real request has just written them.
-            let seconds =
-                seconds - (after.checking_ns - before.checking_ns) as f64 / 1e9 / RUNS as f64;
             let bytes = (after.bytes_read - before.bytes_read) as f64 / RUNS as f64;
             println!(
                 "  {sequences}x{count}@{depth}: {:.3} ms, {:.0} tok/s, {:.2} TB/s",

@@ -9,8 +9,8 @@ use ggml_sys::backend::{self as sys, BufferType, OptimizeParams, STATUS_SUCCESS}
 use ggml_sys::{Graph, Tensor};
 use wire::message::{DeviceInfo, MemoryInfo};
 
-use crate::region::Region;
 use crate::{Error, Ggml};
+use weights::Region;
 
 /// Calls a function that every back end must have.
 macro_rules! call {
@@ -228,7 +228,7 @@ impl Backend {
                 self.ggml.cpu,
                 buffer_from_host_ptr,
                 region.base().cast(),
-                region.len(),
+                region.bytes().len(),
                 0
             )
         })

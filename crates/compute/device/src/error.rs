@@ -2,9 +2,13 @@ use std::io;
 use std::path::PathBuf;
 
 use check::{Refusal, Rule};
+use control::turn::Resource;
 use ggml_sys::{COMMIT, Op};
 use wire::message::{GRAPH_SLOTS, MAX_LOGIT_ROWS, VERSION};
 use wire::{channel, message};
+
+/// The most buffers of one guest. A model needs about a dozen.
+pub const MAX_BUFFERS: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -17,8 +21,8 @@ pub enum Error {
     Abi { engine: PathBuf, difference: String },
     #[error("cannot {action}: {cause}")]
     Io { action: String, cause: io::Error },
-    #[error("the repacked weights in {} have no valid index", .0.display())]
-    Pack(PathBuf),
+    #[error(transparent)]
+    Weights(#[from] weights::Error),
     #[error("{} found no GPU that it can use", .0.display())]
     NoGpu(PathBuf),
     #[error("the GPU has no memory left to start with; stop another VM, or use --device cpu")]
@@ -27,8 +31,12 @@ pub enum Error {
     Compute(i32),
     #[error(transparent)]
     Cuda(#[from] cuda::Error),
-    #[error("our GPU kernels cannot run a graph that has {}", .0.0)]
-    NoDecoder(lower::Mismatch),
+    #[error(transparent)]
+    Executor(#[from] executor::Error),
+    #[error("a GPU has an executor if it runs our kernels, and only then")]
+    NoExecutor,
+    #[error(transparent)]
+    Alloc(#[from] AllocError),
     #[error(transparent)]
     Channel(#[from] channel::Error),
 
@@ -38,6 +46,8 @@ pub enum Error {
     Graph(#[from] Refusal),
     #[error("refused: {0}")]
     Index(#[from] kernels::BadIndex),
+    #[error("refused: a decoder's inputs have {}", .0.0)]
+    Inputs(lower::Mismatch),
     #[error("refused: a command breaks the rule on {0}")]
     Command(#[from] Rule),
     #[error("refused: the guest speaks version {0} of the protocol, and the device {VERSION}")]
@@ -68,6 +78,36 @@ pub enum Error {
     EmptyQuery,
     #[error("refused: the back end does not support this form of {0}")]
     Unsupported(Op),
+}
+
+/// A failed allocation. This is the one refusal that a guest survives, as ggml expects.
+#[derive(Debug, thiserror::Error)]
+pub enum AllocError {
+    #[error("the guest has its quota of {MAX_BUFFERS} buffers")]
+    Count,
+    #[error(
+        "{size} more bytes are past the quota of {quota} on device memory; lower --ctx or raise --device-memory"
+    )]
+    Quota { size: u64, quota: u64 },
+    #[error("the host has no {size} bytes for the device: {cause}")]
+    Host { size: u64, cause: io::Error },
+    #[error(
+        "the GPU is out of memory for {0} more bytes; lower --ctx, stop another VM, or set --device-memory to leave more of the model on the CPU"
+    )]
+    Gpu(u64),
+}
+
+impl AllocError {
+    /// The error where a GPU or the executor has no room.
+    pub(crate) fn remote(resource: Resource, size: u64) -> Self {
+        match resource {
+            Resource::Gpu => Self::Gpu(size),
+            Resource::Cpu => Self::Host {
+                size,
+                cause: io::ErrorKind::OutOfMemory.into(),
+            },
+        }
+    }
 }
 
 impl Error {

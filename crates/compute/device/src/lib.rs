@@ -4,25 +4,23 @@
 
 mod backend;
 mod buffers;
+mod compiler;
 mod error;
-mod executor;
+mod front;
 mod ggml;
 mod ggml_graph;
-mod gpu;
 mod logits;
-mod mirror;
+mod offload;
 pub mod pack;
 mod persist;
 mod probe;
 mod program;
 mod prompt_file;
 mod query;
-mod region;
+mod remote;
 mod session;
 mod speculation;
 mod state;
-mod turn;
-mod weights;
 pub mod worker;
 
 use std::fs::File;
@@ -34,8 +32,7 @@ use control::DeviceConfig;
 use wire::channel::{self, Channel};
 use wire::message::Request;
 
-pub use buffers::MAX_BUFFERS;
-pub use error::Error;
+pub use error::{Error, MAX_BUFFERS};
 pub use ggml::Ggml;
 pub use session::Session;
 
@@ -49,10 +46,11 @@ pub struct Links {
     pub control: Option<UnixStream>,
     /// Whether a saved state arrives first on `control`. The device acknowledges it with a byte.
     pub resumes: bool,
-    /// The socket on which the device asks for its [turns](turn).
+    /// The socket on which the device asks for its [turns](control::turn).
     pub scheduler: Option<UnixStream>,
     /// The socket on which the host [offers](control::Offer) prompt files.
     pub offers: Option<UnixStream>,
+    pub executor: Option<control::Link>,
 }
 
 /// Serves one guest until it disconnects. Any error ends that guest.
@@ -64,7 +62,7 @@ pub fn serve(config: &DeviceConfig, links: Links) -> Result<(), Error> {
 }
 
 fn exchange(config: &DeviceConfig, links: Links) -> Result<(), Error> {
-    let mut session = Session::new(config, Some(links.meter))?;
+    let mut session = Session::new(config, Some(links.meter), links.executor)?;
     if let Some(scheduler) = links.scheduler {
         session.take_turns(scheduler)?;
     }

@@ -64,9 +64,9 @@ fn save_buffer(
 ) -> Result<(), Error> {
     let (handle, size, usage) = (buffer.handle, buffer.size, buffer.usage.into());
     let device = state.device_number(buffer.resource);
-    match &buffer.file {
-        Some((weights, offset)) => {
-            let (file, offset) = (state.file_number(weights), *offset);
+    match buffer.file {
+        Some((file, offset)) => {
+            let file = file as u64;
             out.command(
                 handle,
                 &MapFile {

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
 
-use control::{GpuInfo, GpuLibrary};
+use control::{CudaDriver, GpuInfo, GpuLibrary};
 use cuda::{Context, Image};
 
 use crate::backend::Backend;
-use crate::gpu::{Gpu, Stream};
+use crate::remote::Remote;
 use crate::{Error, Ggml};
 
 /// The largest copy: far more than any GPU's caches hold.
@@ -18,46 +18,76 @@ const COPIES: u32 = 4;
 
 /// `None` if `library` is a driver on which our kernels cannot run.
 pub fn gpu(engine: &Path, library: &GpuLibrary, measure: bool) -> Result<Option<GpuInfo>, Error> {
-    let (stream, device, image): (Rc<dyn Stream>, _, _) = match library {
+    match library {
         GpuLibrary::Ggml(path) => {
-            let backend = Backend::gpu(Ggml::load(engine)?, path)?;
-            let device = backend.name().to_string_lossy().into();
-            (Rc::new(backend), device, None)
+            through_ggml(Backend::gpu(Ggml::load(engine)?, path)?, measure).map(Some)
         }
-        GpuLibrary::Driver { path, is_portable } => {
-            let context = match Context::open(path) {
-                // An old driver lacks some of the functions.
-                Err(cuda::Error::Load(_)) => return Ok(None),
-                opened => opened?,
-            };
-            let Some(image) = Image::choose(&context, *is_portable) else {
-                return Ok(None);
-            };
-            (Rc::new(context), "CUDA0".into(), Some(image))
-        }
-    };
-    let mut gpu = Gpu::new(Rc::clone(&stream))?;
-    let memory = stream.memory();
-    let len = usize::try_from(memory.free / 4).map_or(MAX_BYTES, |len| len.min(MAX_BYTES));
-    Ok(Some(GpuInfo {
-        name: stream.description(),
-        device,
-        instructions: image.map(|it| it.name.into()),
+        GpuLibrary::Driver(driver) => through_driver(driver, measure),
+    }
+}
+
+fn through_ggml(backend: Backend, measure: bool) -> Result<GpuInfo, Error> {
+    let backend = Rc::new(backend);
+    let (mut gpu, memory) = (Remote::of_gpu(backend.clone())?, backend.memory());
+    let (len, mut bytes_per_s) = (copy_length(memory.free), None);
+    if measure {
+        let both = gpu.allocate(2 * len).ok_or(Error::GpuFull)?;
+        bytes_per_s = Some(bandwidth(len, || {
+            (0..COPIES).for_each(|_| gpu.copy(both.span(0..len), both.span(len..2 * len)));
+            gpu.finish();
+            Ok(())
+        })?);
+    }
+    Ok(GpuInfo {
+        name: backend.description().to_string_lossy().into(),
+        device: backend.name().to_string_lossy().into(),
+        instructions: None,
         free_bytes: memory.free,
         total_bytes: memory.total,
-        bytes_per_s: measure.then(|| bandwidth(&mut gpu, len)).transpose()?,
+        bytes_per_s,
+    })
+}
+
+fn through_driver(driver: &CudaDriver, measure: bool) -> Result<Option<GpuInfo>, Error> {
+    let context = match Context::open(&driver.path) {
+        // An old driver lacks some of the functions.
+        Err(cuda::Error::Load(_)) => return Ok(None),
+        opened => opened?,
+    };
+    let Some(image) = Image::choose(&context, driver.is_portable) else {
+        return Ok(None);
+    };
+    let (free_bytes, total_bytes) = context.memory()?;
+    let (len, mut bytes_per_s) = (copy_length(free_bytes), None);
+    if measure {
+        let both = context.allocate(2 * len)?;
+        bytes_per_s = Some(bandwidth(len, || {
+            // SAFETY: the halves are apart, and are kept until the stream has finished.
+            (0..COPIES).try_for_each(|_| unsafe {
+                context.copy(both.base().add(len), both.base(), len)
+            })?;
+            Ok(context.finish()?)
+        })?);
+    }
+    Ok(Some(GpuInfo {
+        name: context.name.clone(),
+        device: "CUDA0".into(),
+        instructions: Some(image.name.into()),
+        free_bytes,
+        total_bytes,
+        bytes_per_s,
     }))
 }
 
-/// The copy bandwidth, as the best of several rounds.
-fn bandwidth(gpu: &mut Gpu, len: usize) -> Result<f64, Error> {
-    let memory = gpu.allocate(2 * len).ok_or(Error::GpuFull)?;
-    let (from, to) = (memory.span(0..len), memory.span(len..2 * len));
-    let round = |_| {
+fn copy_length(free: u64) -> usize {
+    check::to_usize(free / 4).min(MAX_BYTES)
+}
+
+/// The copy bandwidth, as the best of several rounds. Each makes [`COPIES`] copies of `len` bytes.
+fn bandwidth(len: usize, mut round: impl FnMut() -> Result<(), Error>) -> Result<f64, Error> {
+    (0..ROUNDS).try_fold(0.0, |best: f64, _| {
         let start = Instant::now();
-        (0..COPIES).for_each(|_| gpu.copy(from, to));
-        gpu.finish();
-        f64::from(2 * COPIES) * len as f64 / start.elapsed().as_secs_f64()
-    };
-    Ok((0..ROUNDS).map(round).fold(0.0, f64::max))
+        round()?;
+        Ok(best.max(f64::from(2 * COPIES) * len as f64 / start.elapsed().as_secs_f64()))
+    })
 }

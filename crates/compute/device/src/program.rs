@@ -5,55 +5,77 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use control::Meter;
-use control::turn::{Resource, Work};
-use lower::Mismatch;
+use control::turn::{Demand, Resource, Turns};
+use lower::{Plan, Section};
 use wire::message;
 
 use crate::Error;
 use crate::buffers::Buffers;
-use crate::executor::{Executable, Executor};
-use crate::mirror::Mirror;
-use crate::turn::Turns;
+use crate::compiler::{Compiler, Executable};
+use crate::offload::{Choice, Offloaded, Offloader};
 
 #[derive(Debug)]
 pub struct Program {
     pub checked: check::Graph,
     source: Box<[message::Tensor]>,
-    executable: Box<dyn Executable>,
     /// The hardware that the guest has sent the graph to.
     pub resource: Resource,
-    /// For a graph that the CPU runs in place of the GPU: the memory that it runs on, and why.
-    mirror: Option<(RefCell<Mirror>, Mismatch)>,
+    /// Why the device runs a graph that its executor should. It completes the words "it has".
+    pub mismatch: Option<String>,
+    body: Body,
+}
+
+#[derive(Debug)]
+enum Body {
+    Executor(Offloaded, Plan),
+    Device(Local),
+}
+
+/// A graph that runs in this process.
+#[derive(Debug)]
+struct Local {
+    compiler: Rc<dyn Compiler>,
+    /// The executable, and the count of [moves](Buffers::moves) when it was bound to its buffers.
+    bound: RefCell<Option<(Box<dyn Executable>, u64)>>,
 }
 
 impl Program {
     pub fn new(
         source: &[message::Tensor],
-        executor: &dyn Executor,
-        cpu: &Rc<dyn Executor>,
+        resource: Resource,
+        compiler: &Rc<dyn Compiler>,
+        offloader: Option<&mut Offloader>,
         buffers: &Buffers,
         meter: &mut Meter,
     ) -> Result<Self, Error> {
-        let (start, resource) = (Instant::now(), executor.resource());
+        let start = Instant::now();
         let checked = check::Graph::check(source, |handle| buffers.info_for(resource, handle))?;
         meter.add_checking(start);
-        let (executable, mirror) = match executor.compile(&checked, buffers) {
-            Err(Error::NoDecoder(reason)) => {
-                let copies = buffers.empty_copies(cpu.backend(), |it| checked.uses(it))?;
-                let executable = cpu.compile(&checked, &copies)?;
-                (
-                    executable,
-                    Some((Mirror::new(&checked, copies).into(), reason)),
-                )
+        let choice = offloader
+            .map(|it| it.choose(&checked, buffers))
+            .transpose()?;
+        let (body, mismatch) = match choice.unwrap_or(Choice::Device(None)) {
+            Choice::Executor(work) => (Body::Executor(work, Plan::whole(&checked)), None),
+            Choice::Device(reason) => {
+                // A KV cache is fetched from the executor only if the graph is run.
+                let are_here = buffers.in_executor().all(|it| !checked.uses(it));
+                let executable = are_here.then(|| compiler.compile(&checked, buffers));
+                let local = Local {
+                    compiler: Rc::clone(compiler),
+                    bound: executable
+                        .transpose()?
+                        .map(|it| (it, buffers.moves()))
+                        .into(),
+                };
+                (Body::Device(local), reason)
             }
-            compiled => (compiled?, None),
         };
         Ok(Self {
             checked,
             source: source.into(),
-            executable,
             resource,
-            mirror,
+            mismatch,
+            body,
         })
     }
 
@@ -65,11 +87,6 @@ impl Program {
         self.resource == resource && *self.source == *source
     }
 
-    /// Why the CPU runs the graph in place of the GPU, if it does.
-    pub fn mismatch(&self) -> Option<Mismatch> {
-        self.mirror.as_ref().map(|it| it.1)
-    }
-
     /// # Safety
     /// No buffer that the graph [uses](check::Graph::uses) may have been freed.
     pub unsafe fn run(
@@ -78,56 +95,75 @@ impl Program {
         meter: &mut Meter,
         turns: &mut Turns,
     ) -> Result<(), Error> {
-        let Some((mirror, _)) = &self.mirror else {
+        meter.graphs_moved += u64::from(self.mismatch.is_some());
+        match &self.body {
+            Body::Executor(work, plan) => {
+                // The executor may need the very cores that a turn of ours holds.
+                turns.end();
+                (plan.sections().iter()).try_for_each(|it| check_indices(it, buffers, meter))?;
+                work.run(buffers)?;
+                count(plan, meter);
+                Ok(())
+            }
             // SAFETY: as the caller promises.
-            return unsafe { self.run_on(self.resource, buffers, meter, turns) };
-        };
-        meter.graphs_moved += 1;
-        // SAFETY: the executable is bound to the mirror's buffers, which live as long as it does.
-        let compute = |copies: &mut _| unsafe { self.run_on(Resource::Cpu, copies, meter, turns) };
-        mirror.borrow_mut().run(buffers, compute)
+            Body::Device(local) => unsafe { local.run(&self.checked, buffers, meter, turns) },
+        }
     }
+}
 
+impl Local {
     /// # Safety
-    /// The executable must be bound to `buffers`, of which none that it uses has been freed.
-    unsafe fn run_on(
+    /// `graph` must be the program's, and none of its buffers have been freed.
+    unsafe fn run(
         &self,
-        resource: Resource,
+        graph: &check::Graph,
         buffers: &mut Buffers,
         meter: &mut Meter,
         turns: &mut Turns,
     ) -> Result<(), Error> {
-        let plan = self.executable.plan();
-        let mut work = Work {
-            bytes: plan.bytes(),
-            tokens: plan.tokens(),
+        for handle in Vec::from_iter(buffers.in_executor().filter(|&it| graph.uses(it))) {
+            buffers.move_to_device(handle)?;
+        }
+        let mut bound = self.bound.borrow_mut();
+        let (executable, _) = match bound.take().filter(|it| it.1 == buffers.moves()) {
+            Some(current) => bound.insert(current),
+            None => bound.insert((self.compiler.compile(graph, buffers)?, buffers.moves())),
         };
+        let (plan, resource) = (executable.plan(), self.compiler.backend().resource());
         for section in plan.sections() {
-            let start = Instant::now();
-            for indices in &section.indices {
-                indices.check(&buffers.bytes(indices.extent()))?;
-            }
-            meter.add_checking(start);
-            if let Some(gpu) = buffers.gpu() {
-                gpu.forget_writes();
-            }
+            check_indices(section, buffers, meter)?;
             let mut last = None;
             while !plan.is_done(section, last.as_ref()) {
-                let budget = turns.acquire(resource, work, || buffers.finish());
+                let budget = turns.acquire(resource, Demand::default(), || buffers.finish());
                 let segment = last.insert(plan.next_segment(section, last.as_ref(), budget));
-                // SAFETY: the section's indices have passed, the caller keeps the buffers alive, and
-                // as we borrow them mutably no reference into them exists.
-                unsafe { self.executable.run(segment, turns.threads()) }?;
+                // SAFETY: the section's indices have passed, the buffers are alive and have not moved since
+                // they were bound, and as we borrow them mutably no reference into them exists.
+                unsafe { executable.run(segment, turns.threads().try_into().unwrap_or(u16::MAX)) }?;
                 turns.spend(segment.bytes);
-                work.bytes = work.bytes.saturating_sub(segment.bytes);
             }
         }
-        if work.tokens > Meter::STEP_TOKENS {
-            meter.prompt_tokens = meter.prompt_tokens.saturating_add(work.tokens);
-        }
-        meter.kernel_steps += plan.kernels() as u64;
-        meter.engine_steps += (plan.steps().len() - plan.kernels()) as u64;
-        meter.bytes_read = meter.bytes_read.saturating_add(plan.bytes());
+        count(plan, meter);
         Ok(())
     }
+}
+
+fn check_indices(section: &Section, buffers: &mut Buffers, meter: &mut Meter) -> Result<(), Error> {
+    let start = Instant::now();
+    for indices in &section.indices {
+        indices.check(&buffers.bytes(indices.extent()))?;
+    }
+    meter.add_checking(start);
+    if let Some(remote) = buffers.remote() {
+        remote.forget_writes();
+    }
+    Ok(())
+}
+
+fn count(plan: &Plan, meter: &mut Meter) {
+    if plan.tokens() > Meter::STEP_TOKENS {
+        meter.prompt_tokens = meter.prompt_tokens.saturating_add(plan.tokens());
+    }
+    meter.kernel_steps += plan.kernels() as u64;
+    meter.engine_steps += (plan.steps().len() - plan.kernels()) as u64;
+    meter.bytes_read = meter.bytes_read.saturating_add(plan.bytes());
 }

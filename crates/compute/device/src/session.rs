@@ -5,14 +5,16 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use control::turn::Resource;
 use control::{DeviceConfig, Meter};
+use executor::Client;
 use wire::channel::{ChannelState, Pause};
 use wire::message::Request;
 
 use crate::speculation::Speculator;
 use crate::state::{Reply, State};
-use crate::turn::Turns;
-use crate::{Error, persist};
+use crate::{Error, compiler, persist};
+use control::turn::Turns;
 
 /// The device, whatever carries its messages: a VM, a process or a test.
 #[derive(Debug)]
@@ -26,10 +28,22 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(config: &DeviceConfig, meter_file: Option<File>) -> Result<Self, Error> {
-        let mut state = State::new(config)?;
+    pub fn new(
+        config: &DeviceConfig,
+        meter_file: Option<File>,
+        executor: Option<control::Link>,
+    ) -> Result<Self, Error> {
+        // With a GPU at work, cores are idle.
+        let polls = config.gpu.is_some() && config.threads >= 4;
+        let meter = share(&meter_file)?;
+        let client = executor.map(|link| Client::new(link, polls, meter));
+        let mut state = State::new(config, client.transpose()?)?;
+        let gpu = state
+            .buffers
+            .remote()
+            .filter(|it| it.resource == Resource::Gpu);
         Ok(Self {
-            speculator: state.buffers.gpu().and_then(|gpu| Speculator::new(gpu)),
+            speculator: gpu.and_then(|gpu| Speculator::new(gpu)),
             state,
             worked: Duration::ZERO,
             meter_file,
@@ -38,8 +52,8 @@ impl Session {
 
     /// Connects a scheduler. From now on the device computes only in the turns that it is granted.
     pub fn take_turns(&mut self, scheduler: UnixStream) -> Result<(), Error> {
-        let meter = self.meter_file.as_ref().map(File::try_clone).transpose();
-        self.state.turns = Turns::new(scheduler, meter.map_err(Error::io("share the meter"))?);
+        let meter = share(&self.meter_file)?;
+        self.state.turns = Turns::new(scheduler, meter, Some(compiler::release_threads));
         Ok(())
     }
 
@@ -53,12 +67,15 @@ impl Session {
         if let Some(speculator) = &mut self.speculator {
             speculator.cancel(&mut self.state)?;
         }
-        persist::save(&mut self.state, at, out)
+        let saved = persist::save(&mut self.state, at, out);
+        self.state.take_executor_usage();
+        saved
     }
 
     /// Restores a saved state. The session must be new.
     pub fn restore(&mut self, saved: impl Read) -> Result<ChannelState, Error> {
         let position = persist::restore(&mut self.state, saved)?;
+        self.state.take_executor_usage();
         self.state.meter = Meter::default();
         Ok(position)
     }
@@ -118,10 +135,13 @@ impl Session {
         self.publish()
     }
 
-    /// Finishes queued work, ends the turn and meters the time. Waiting for turns is not busy time.
+    /// Finishes queued work, ends the turn and meters the time. Waiting for turns is not busy time,
+    /// and of the time in the executor only the part that it has charged is.
     fn end_work(&mut self, since: Instant, is_prompt: bool) {
         self.state.buffers.finish();
-        let waited = self.state.turns.release();
+        let usage = self.state.take_executor_usage();
+        self.state.meter.graphs_shared += usage.shared;
+        let waited = self.state.turns.release() + usage.waited;
         self.state.meter.add_busy(since, waited, is_prompt);
     }
 
@@ -131,4 +151,9 @@ impl Session {
             .try_for_each(|file| self.state.meter.publish(file))
             .map_err(Error::io("write the meter"))
     }
+}
+
+fn share(meter: &Option<File>) -> Result<Option<File>, Error> {
+    let copy = meter.as_ref().map(File::try_clone).transpose();
+    copy.map_err(Error::io("share the meter"))
 }

@@ -5,19 +5,22 @@ use std::rc::Rc;
 
 use control::turn::Resource;
 use control::{DeviceConfig, Meter};
+use executor::{Client, Usage};
 use ggml_sys::backend::USAGE_COMPUTE;
 use wire::channel;
 use wire::message::{Command, GRAPH_SLOTS, Handle, Load, Request, Tensor, VERSION, Welcome};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::backend::Backend;
-use crate::buffers::{AllocError, Buffers};
-use crate::executor::{self, Executor};
+use crate::buffers::Buffers;
+use crate::error::AllocError;
+use crate::front::{Front, Fronts};
+use crate::offload::Offloader;
 use crate::program::Program;
 use crate::prompt_file::PromptFile;
-use crate::turn::Turns;
-use crate::weights::Weights;
-use crate::{Error, Ggml, logits, query};
+use crate::{Error, logits, query};
+use control::turn::Turns;
+use weights::Weights;
 
 /// The most distinct lines that a guest can make the device log.
 const MAX_LOG_LINES: usize = 256;
@@ -33,8 +36,8 @@ pub struct State {
     // Fields drop in this order, and each of the first three points into the next.
     slots: [Option<Rc<Program>>; GRAPH_SLOTS as usize],
     pub buffers: Buffers,
-    /// Indexed by the guest's device numbers: the GPU, if there is one, and then the CPU.
-    executors: Vec<Rc<dyn Executor>>,
+    fronts: Vec<Rc<Front>>,
+    offloader: Option<Offloader>,
     files: Vec<Rc<Weights>>,
     /// The copies from attached files into buffers that still exist.
     loads: Vec<Load>,
@@ -45,20 +48,19 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(config: &DeviceConfig) -> Result<Self, Error> {
-        let ggml = Ggml::load(&config.engine)?;
-        let mut executors = vec![executor::for_cpu(ggml, config.threads, config.kernels)];
-        let (mut gpu, mut gpu_quota) = (None, 0);
-        if let Some(settings) = &config.gpu {
-            let (executor, memory) = executor::for_gpu(ggml, &settings.library, &*executors[0])?;
-            executors.insert(0, executor);
-            gpu = Some(memory);
-            gpu_quota = settings.memory_quota;
-        }
+    pub fn new(config: &DeviceConfig, executor: Option<Client>) -> Result<Self, Error> {
+        let Fronts {
+            all,
+            remote,
+            offloader,
+        } = Fronts::new(config, executor)?;
+        let cpu = all.last().expect("there is a CPU").compiler.backend();
+        let gpu_quota = config.gpu.as_ref().map_or(0, |it| it.memory_quota);
         Ok(Self {
             slots: Default::default(),
-            buffers: Buffers::new(config.memory_quota, gpu, gpu_quota),
-            executors,
+            buffers: Buffers::new(Rc::clone(cpu), remote, [config.memory_quota, gpu_quota]),
+            fronts: all,
+            offloader,
             files: config
                 .files
                 .iter()
@@ -80,8 +82,8 @@ impl State {
 
     pub fn execute(&mut self, command: Command<'_>, reply: Reply<'_>) -> Result<(), Error> {
         let device = command.device().unwrap_or(0);
-        let executor = &numbered(&self.executors, device).ok_or(Error::NoDevice(device))?;
-        let (backend, resource) = (executor.backend(), executor.resource());
+        let front = &numbered(&self.fronts, device).ok_or(Error::NoDevice(device))?;
+        let (backend, resource) = (front.compiler.backend(), front.resource);
         let file = |number| numbered(&self.files, number).ok_or(Error::NoFile(number));
         if !matches!(command, Command::LoadPrompt(_)) {
             self.prompt.finish_loads(&mut self.buffers)?;
@@ -90,14 +92,16 @@ impl State {
             Command::Hello(hello) => reply(self.welcome(hello.version)?.as_bytes())?,
             Command::QueryMemory(_) => reply(self.buffers.memory(resource).as_bytes())?,
             Command::Allocate(allocate) => {
-                let made = self.buffers.allocate(resource, backend, allocate.size);
+                let made = self.buffers.allocate(resource, allocate.size);
                 reply(self.handle_or_none(made).as_bytes())?;
             }
-            Command::MapFile(_) if resource == Resource::Gpu => return Err(Error::CannotMap),
+            Command::MapFile(_) if front.info.maps_files == 0 => return Err(Error::CannotMap),
             Command::MapFile(map) => {
                 let file = file(map.file)?;
                 let range = file.range(map.offset, map.size)?;
-                let made = self.buffers.map(backend, &file, range);
+                let made = self
+                    .buffers
+                    .map(resource, (check::to_usize(map.file), file), range);
                 reply(self.handle_or_none(made).as_bytes())?;
             }
             Command::Load(load) => {
@@ -137,7 +141,7 @@ impl State {
                     .fill(fill.to, fill.size, fill.value.to_le_bytes()[0])?
             }
             Command::CopyBytes(copy) => self.buffers.copy(copy.from, copy.to, copy.size)?,
-            Command::Define(define, tensors) => self.define(define.slot, executor, tensors)?,
+            Command::Define(define, tensors) => self.define(define.slot, front, tensors)?,
             Command::Run(run) => {
                 self.prompt.close();
                 let program = self.program(run.slot)?;
@@ -177,16 +181,13 @@ impl State {
 
     /// The guest's number for the GPU, or for the CPU.
     pub fn device_number(&self, resource: Resource) -> u64 {
-        let number = self
-            .executors
-            .iter()
-            .position(|it| it.resource() == resource);
-        number.expect("only its executor's work is there") as u64
+        let number = self.fronts.iter().position(|it| it.resource == resource);
+        number.expect("the guest has asked for that hardware") as u64
     }
 
-    pub fn file_number(&self, file: &Rc<Weights>) -> u64 {
-        let number = self.files.iter().position(|it| Rc::ptr_eq(it, file));
-        number.expect("only attached files are mapped") as u64
+    pub fn take_executor_usage(&self) -> Usage {
+        let offloader = self.offloader.as_ref();
+        offloader.map_or(Usage::default(), |it| it.client.take_usage())
     }
 
     /// The loads into `buffer`, by rising offset.
@@ -219,8 +220,8 @@ impl State {
             return Err(Error::Version(version));
         }
         let mut welcome = Welcome::new_zeroed();
-        for (info, executor) in welcome.devices.iter_mut().zip(&self.executors) {
-            *info = executor.info();
+        for (info, front) in welcome.devices.iter_mut().zip(&self.fronts) {
+            *info = front.info;
             welcome.count += 1;
         }
         Ok(welcome)
@@ -238,20 +239,29 @@ impl State {
     fn define(
         &mut self,
         slot: u64,
-        executor: &Rc<dyn Executor>,
+        &Front {
+            resource,
+            ref compiler,
+            ..
+        }: &Front,
         tensors: &[Tensor],
     ) -> Result<(), Error> {
-        let cpu = self.executors.last().expect("there is a CPU");
+        let offloader = self.offloader.as_mut().filter(|it| it.resource == resource);
         let mut held = self.slots.iter().flatten();
-        let program = match held.find(|program| program.is(tensors, executor.resource())) {
+        let program = match held.find(|program| program.is(tensors, resource)) {
             Some(program) => Rc::clone(program),
-            None => Program::new(tensors, &**executor, cpu, &self.buffers, &mut self.meter)?.into(),
+            None => Program::new(
+                tensors,
+                resource,
+                compiler,
+                offloader,
+                &self.buffers,
+                &mut self.meter,
+            )?
+            .into(),
         };
-        if let Some(reason) = program.mismatch() {
-            self.log_once(format!(
-                "warning: {}; the CPU runs it",
-                Error::NoDecoder(reason)
-            ));
+        if let Some(reason) = &program.mismatch {
+            self.log_once(format!("warning: the executor cannot run a graph that has {reason}; the device's CPU runs it"));
         }
         self.slots[slot_index(slot)?] = Some(program);
         self.meter.graphs_defined += 1;

@@ -50,6 +50,7 @@ pub fn main(description: RawFd) -> Result<(), Error> {
             resumes,
             scheduler,
             offers,
+            executor,
         } => {
             let limit = Some(
                 config
@@ -64,7 +65,12 @@ pub fn main(description: RawFd) -> Result<(), Error> {
                     maximum: limit,
                 },
             );
+            let link = |[doorbell, memory]: [RawFd; 2]| {
+                let (doorbell, memory) = (take(doorbell)?.into(), take(memory)?.into());
+                Ok::<_, Error>(control::Link { doorbell, memory })
+            };
             let links = Links {
+                executor: executor.map(link).transpose()?,
                 memory: take(memory)?,
                 doorbell: take(doorbell)?,
                 meter: take(meter)?.into(),

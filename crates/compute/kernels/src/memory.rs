@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use check::{Graph, View, to_usize};
+use check::{View, to_usize};
 use ggml_sys::Type;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -24,10 +24,14 @@ pub struct Bindings(Vec<Option<Binding>>);
 unsafe impl Sync for Bindings {}
 
 impl Bindings {
+    /// `views` are those of all tensors, in the order of their numbers.
+    ///
     /// # Safety
     /// Each `data` must be the address of its view's extent, and each `packed` be read-only.
-    pub unsafe fn new(graph: &Graph, mut bind: impl FnMut(&View) -> Binding) -> Self {
-        let views = (0..graph.extents().len()).map(|tensor| graph.view(tensor));
+    pub unsafe fn new(
+        views: impl Iterator<Item = Option<View>>,
+        mut bind: impl FnMut(&View) -> Binding,
+    ) -> Self {
         Self(views.map(|view| view.as_ref().map(&mut bind)).collect())
     }
 

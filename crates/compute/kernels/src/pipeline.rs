@@ -1,6 +1,6 @@
 //! Takes one row through a chain of ops, in a thread's scratch space.
 
-use lower::{Pipeline, Rope, RowOp};
+use lower::{Pipeline, Rope, Rotation, RowOp};
 use zerocopy::transmute_mut;
 
 use crate::math;
@@ -71,8 +71,8 @@ impl<'a> RowCursor<'a> {
                         find_rotations(rope, self.memory, index[1], rotations);
                     }
                     rotate(
-                        rope,
-                        &mut floats(row)[rope.start..][..2 * rope.pairs],
+                        &rope.rotation,
+                        &mut floats(row)[rope.start..][..2 * rope.rotation.pairs],
                         rotations,
                     );
                 }
@@ -106,6 +106,7 @@ fn find_rotations(rope: &Rope, memory: &Bindings, plane: usize, rotations: &mut 
         .as_ref()
         .map(|view| memory.tensor(view).elements::<f32>([0; 3]));
     let mut angle = memory.tensor(&rope.positions).integer([0; 3], plane) as f32;
+    let rope = &rope.rotation;
     let [low, high] = rope.ramp;
     rotations.clear();
     for pair in 0..rope.pairs {
@@ -123,7 +124,7 @@ fn find_rotations(rope: &Rope, memory: &Bindings, plane: usize, rotations: &mut 
 }
 
 #[inline(always)]
-fn rotate(rope: &Rope, values: &mut [f32], rotations: &[[f32; 2]]) {
+fn rotate(rope: &Rotation, values: &mut [f32], rotations: &[[f32; 2]]) {
     let rotate_pair = |x: &mut f32, y: &mut f32, &[cosine, sine]: &[f32; 2]| {
         (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
     };

@@ -9,12 +9,12 @@ use crate::nodes::{Match, Nodes};
 use crate::{Kernel, attention, project, rows, traffic};
 
 /// A CPU multiplies about this many pairs in the time that it takes to read a byte.
-const PRODUCTS_PER_BYTE: u64 = 4;
+pub(crate) const PRODUCTS_PER_BYTE: u64 = 4;
 
 /// The fewest queries in a chunk. With fewer, ggml would use a kernel that rounds differently.
 const MIN_CHUNK: u64 = 64;
 
-/// All that an executor needs to run a graph again and again.
+/// All that is needed to run a graph again and again.
 #[derive(Debug)]
 pub struct Plan {
     steps: Vec<Step>,
@@ -51,7 +51,7 @@ pub enum Action {
     Kernel(Kernel),
     /// One node for ggml, with the views before it, as indices into the graph's nodes.
     Engine(Range<usize>),
-    /// The whole graph, which the executor has recognised by itself.
+    /// The whole graph, which the executor runs.
     Whole,
 }
 
@@ -66,7 +66,7 @@ pub struct Segment {
 }
 
 impl Plan {
-    /// Lowers `graph`, given its `slices`. `supports` tells whether the executor has a kernel.
+    /// Lowers `graph`, given its `slices`. `supports` tells whether there is a kernel.
     pub fn new(graph: &Graph, slices: &[Slice], supports: Option<fn(&Kernel) -> bool>) -> Self {
         let (nodes, tensors) = (Nodes::new(graph), graph.topology().tensors());
         let order = Vec::from_iter((0..tensors.len()).filter(|&it| tensors[it].is_node));
@@ -97,7 +97,7 @@ impl Plan {
         Self::of(steps, sections, tensors)
     }
 
-    /// `graph` as one step, for an executor that reads all its indices first. All are checked before it.
+    /// `graph` as one step, for the executor, before which all its indices are checked.
     pub fn whole(graph: &Graph) -> Self {
         let tensors = graph.topology().tensors();
         let nodes = Vec::from_iter((0..tensors.len()).filter(|&it| tensors[it].computes()));

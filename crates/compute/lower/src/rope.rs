@@ -3,6 +3,7 @@
 use std::f32::consts::TAU;
 
 use check::View;
+use serde::{Deserialize, Serialize};
 
 use crate::nodes::Nodes;
 
@@ -19,6 +20,12 @@ pub struct Rope {
     pub divisors: Option<View>,
     /// The first element that is rotated. All pairs lie inside the row.
     pub start: usize,
+    pub rotation: Rotation,
+}
+
+/// The pairs of a [`Rope`], and their angles.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rotation {
     pub pairs: usize,
     /// Whether a pair is two neighbours, and not one element from each half.
     pub is_interleaved: bool,
@@ -53,17 +60,19 @@ impl Rope {
             positions: nodes.operand(node, 1)?,
             divisors: nodes.operand(node, 2),
             start: params[15].try_into().ok()?,
-            pairs: (params[1] / 2).try_into().ok()?,
-            is_interleaved: match params[2] {
-                NORMAL => true,
-                NEOX => false,
-                _ => return None,
+            rotation: Rotation {
+                pairs: (params[1] / 2).try_into().ok()?,
+                is_interleaved: match params[2] {
+                    NORMAL => true,
+                    NEOX => false,
+                    _ => return None,
+                },
+                ratio: base.powf(-2.0 / rotated),
+                stretch,
+                extrapolation,
+                ramp: [low.max(0.0), high.min(rotated - 1.0)],
+                magnitude,
             },
-            ratio: base.powf(-2.0 / rotated),
-            stretch,
-            extrapolation,
-            ramp: [low.max(0.0), high.min(rotated - 1.0)],
-            magnitude,
         })
     }
 }

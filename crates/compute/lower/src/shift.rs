@@ -4,6 +4,8 @@ use check::{Graph, View};
 use ggml_sys::{Op, Type};
 
 use crate::Rope;
+use crate::decoder::{Locate, heads};
+use crate::model::Heads;
 use crate::nodes::Nodes;
 
 /// One layer's part of that graph.
@@ -12,22 +14,31 @@ use crate::nodes::Nodes;
 pub struct Shift {
     /// Contiguous F16, by element, head and cell.
     pub keys: View,
-    /// It rotates whole heads, and has a position for each cell.
-    pub rope: Rope,
+    /// An I32 for each cell.
+    pub positions: View,
+    /// They are not yet checked.
+    pub heads: Heads,
 }
 
 impl Shift {
     /// All of a graph's layers, if it does nothing else.
-    pub fn all_of(graph: &Graph) -> Option<Vec<Self>> {
+    pub fn all_of(graph: &Graph, locate: Locate) -> Option<Vec<Self>> {
         let (nodes, count) = (Nodes::new(graph), graph.extents().len());
         let shift = |node: usize| {
             let keys = nodes.view(node).filter(|_| nodes.op(node) == Op::Rope)?;
-            let (rope, [width, .., cubes]) = (Rope::of(&nodes, node)?, keys.layout.ne);
+            let (rope, [width, count, cells, cubes]) = (Rope::of(&nodes, node)?, keys.layout.ne);
             let suits = nodes.operand(node, 0)?.coincides(&keys)
                 && keys.layout.r#type == Type::F16
                 && keys.layout.is_contiguous()
-                && (2 * rope.pairs as u64, cubes) == (width, 1);
-            suits.then_some(Self { keys, rope })
+                && rope.positions.extent.size == 4 * cells
+                && (2 * rope.rotation.pairs as u64, cubes) == (width, 1);
+            Some(Self {
+                keys,
+                positions: rope.positions,
+                heads: heads(&rope, [width, count, count], locate)
+                    .ok()
+                    .filter(|_| suits)?,
+            })
         };
         let all: Option<Vec<_>> = (0..count)
             .filter(|&it| nodes.tensor(it).computes())

@@ -143,7 +143,11 @@ impl Mailbox {
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
     }
 
-    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+    /// The address of a range, for a copy that some other hardware does.
+    ///
+    /// # Panics
+    /// If the range is not inside.
+    pub fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(
             offset <= BYTES && len <= BYTES - offset,
             "{len} bytes at {offset} leave the mailbox"

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use control::Kernels;
+use control::{Kernels, Sharing};
 use engine::Arch;
 use models::gguf::Header;
 use plan::{Capacity, DriverKind, Setup};
@@ -69,6 +69,7 @@ pub struct Settings {
     pub device: DeviceKind,
     #[serde(default = "Kernels::stored_default")]
     pub kernels: Kernels,
+    pub executor: Sharing,
     /// A prebuilt engine, in place of the pinned one.
     pub engine: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
@@ -124,6 +125,8 @@ impl Settings {
         setup.batch = header.map_or(setup.batch, |header| header.batch(ctx));
         setup.repacks = self.repacks();
         setup.has_own_kernels = self.cpu_kernels() == Kernels::Auto;
+        let may_share = self.executor == Sharing::Shared;
+        setup.may_share = [may_share && self.bandwidth_limit.is_none(), may_share];
         setup.device_quota = self.device_memory;
         setup.with_flags(&self.flags)
     }

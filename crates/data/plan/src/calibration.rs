@@ -60,7 +60,7 @@ impl Calibration {
         let calibration = Self {
             hardware: seen.hardware,
             driver: setup.driver,
-            has_own_kernels: setup.has_own_kernels,
+            has_own_kernels: setup.runs_own_kernels(model, !seen.is_cpu),
             threads: setup.threads,
             model: seen.model,
             bandwidth: seen.bandwidth,
@@ -115,13 +115,25 @@ impl Calibrations {
 
     /// `hardware` as it was measured, if it has been. Another driver's run gives all but the fixed
     /// cost, which is then left as assumed.
-    pub fn machine(&self, hardware: &str, processor: Processor, setup: &Setup) -> Option<Machine> {
-        let runs = self.runs.iter().filter(|run| run.hardware == hardware);
+    pub fn machine(
+        &self,
+        hardware: &str,
+        processor: Processor,
+        model: &ModelProfile,
+        setup: &Setup,
+    ) -> Option<Machine> {
+        let is_gpu = processor != Processor::Cpu;
+        let has_own_kernels = setup.runs_own_kernels(model, is_gpu);
+        // On a GPU, one kind of kernels says nothing of the other.
+        let is_guide = |run: &&Calibration| {
+            run.hardware == hardware && (!is_gpu || run.has_own_kernels == has_own_kernels)
+        };
+        let runs = self.runs.iter().filter(is_guide);
         let own = runs.clone().find(|run| run.driver == setup.driver);
         // Of runs that are equally unlike, this takes the first.
         let run = runs.min_by_key(|run| {
             (
-                run.has_own_kernels != setup.has_own_kernels,
+                run.has_own_kernels != has_own_kernels,
                 run.driver != setup.driver,
             )
         })?;

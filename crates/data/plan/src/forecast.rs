@@ -25,6 +25,9 @@ pub struct Forecast {
     pub decode_tok_s: f64,
     pub total_tok_s: f64,
     pub bytes_per_token: u64,
+    /// The bytes that are read for a token of every VM.
+    #[serde(skip)]
+    bytes_per_round: f64,
     /// The machine's efficiency for this model.
     pub efficiency: f64,
     pub limit: Bottleneck,
@@ -76,9 +79,17 @@ pub struct SpeedCheck {
 impl Forecast {
     pub fn new(model: &ModelProfile, setup: &Setup, machine: &Machine, load: Load) -> Self {
         let memory = Memory::new(model, setup, load.vms, machine.gpu_bytes());
-        let step = DecodeStep::new(model, setup, load.depth, 1);
-        let reading = step.read_seconds(machine, load.vms, memory.gpu_share);
-        let (fixed, efficiency) = (step.fixed(machine), step.efficiency(machine));
+        let alone = DecodeStep::new(model, setup, load.depth, 1);
+        let (streams, turns) = if memory.shares_passes {
+            (load.vms, 1)
+        } else {
+            (1, load.vms)
+        };
+        let step = DecodeStep::new(model, setup, load.depth, streams);
+        let reading = step.read_seconds(machine, turns, memory.gpu_share);
+        // The guests of a pass choose their tokens side by side, as far as there are cores.
+        let fixed = step.fixed(machine) / f64::from(streams.min(setup.threads).max(1));
+        let efficiency = alone.efficiency(machine);
         let fits = fits(&memory, setup, machine);
         let limit = if is_over_quota(&memory, setup, machine)
             && fits_in_memory(&memory, machine) != Some(false)
@@ -100,7 +111,8 @@ impl Forecast {
             memory,
             decode_tok_s: 1.0 / (reading + fixed),
             total_tok_s: f64::from(load.vms) / (reading + fixed),
-            bytes_per_token: to_bytes(step.bytes),
+            bytes_per_token: to_bytes(alone.bytes),
+            bytes_per_round: step.bytes * f64::from(turns),
             efficiency,
             limit,
         }
@@ -179,8 +191,8 @@ impl Alternative {
 
 impl SpeedCheck {
     /// Compares `tok_s`, the speed of each VM, with the machine's bandwidth.
-    pub fn new(tok_s: f64, plan: &Forecast, machine: &Machine, load: Load) -> Self {
-        let bytes = plan.bytes_per_token as f64 * f64::from(load.vms);
+    pub fn new(tok_s: f64, plan: &Forecast, machine: &Machine) -> Self {
+        let bytes = plan.bytes_per_round;
         let limit_tok_s = machine.bandwidth.value / bytes;
         Self {
             tok_s,

@@ -8,6 +8,8 @@ use crate::{DriverKind, HostMemory};
 const CPU_EFFICIENCY: f64 = 0.6;
 /// About the middle of the published results for Macs and discrete GPUs.
 const EFFICIENCY: f64 = 0.65;
+/// The share of an H100's bandwidth that our kernels reach with a 7B model.
+const OWN_GPU_EFFICIENCY: f64 = 0.75;
 /// The bandwidth of two channels of DDR5, for the layers that do not fit on a GPU.
 const HOST_BANDWIDTH: f64 = 80e9;
 
@@ -82,6 +84,12 @@ impl Machine {
             fixed_ms: Source::Assumed.of(0.0),
             calibrated_with: None,
         }
+    }
+
+    /// Puts the figures of our GPU kernels in place of llama.cpp's. They hide the guest's time, by speculation.
+    pub fn assume_own_gpu_kernels(&mut self) {
+        self.efficiency = Source::Assumed.of(OWN_GPU_EFFICIENCY);
+        self.fixed_ms = Source::Assumed.of(0.0);
     }
 
     pub fn gpu_bytes(&self) -> Option<u64> {

@@ -7,6 +7,7 @@
 
 mod calibration;
 mod capacity;
+mod coverage;
 mod forecast;
 mod guest;
 mod hardware;

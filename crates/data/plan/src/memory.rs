@@ -9,6 +9,7 @@ use crate::{CHECKPOINTS, DriverKind, GpuSplit, MIB, ModelProfile, Setup, to_byte
 /// The memory of llama-server, without its tokenizer.
 const SERVER: f64 = 14.0 * MIB;
 const DEVICE: f64 = 24.0 * MIB;
+const EXECUTOR: f64 = 12.0 * MIB;
 /// The memory of QEMU, the code that it has translated, and the guest's kernel and image.
 const VIRTUAL_MACHINE: f64 = 310.0 * MIB;
 /// The bytes of one token or merge in the tokenizer's tables.
@@ -36,7 +37,7 @@ pub struct Memory {
     pub host_bytes: u64,
     /// The part of `host_bytes` that is taken before the first request.
     pub host_idle_bytes: u64,
-    /// The part of `host_bytes` that is mapped from files, which another VM of the model shares.
+    /// The part of `host_bytes` that another VM of the model shares: the mapped files, and any executor.
     pub host_shared_bytes: u64,
     /// The GPU memory of all the VMs, if there is a GPU.
     #[serde(rename = "card_bytes")]
@@ -44,6 +45,8 @@ pub struct Memory {
     /// The share of the weights and the KV cache that is on the GPU.
     #[serde(rename = "card_share")]
     pub gpu_share: Option<f64>,
+    /// Whether the VMs share an executor, and so each pass over the weights.
+    pub shares_passes: bool,
 }
 
 impl Memory {
@@ -55,18 +58,27 @@ impl Memory {
         let guest = guest(model, setup);
 
         let gpu = gpu.filter(|_| setup.driver != DriverKind::Lume);
-        let free = |gpu: u64| to_bytes(gpu as f64 / vms - GPU_CONTEXT);
-        let split = gpu.map(|gpu| GpuSplit::new(model, setup, free(gpu)));
+        let split = gpu.map(|gpu| GpuSplit::of_each(model, setup, gpu, vms));
+        let further_on_gpu = split.and_then(|it| it.further_bytes);
+        let shares_passes = split.map_or(setup.shares_passes(model, false), |_| {
+            further_on_gpu.is_some()
+        });
         let gpu_share = split.map(|split| split.share);
         let on_host = 1.0 - gpu_share.unwrap_or(0.0);
         let draft = model
             .draft()
             .map_or(0.0, |it| it.bytes() + repacked(it, setup));
         let repacked = on_host * repacked(model, setup);
-        let context = gpu.map_or(0.0, |_| GPU_CONTEXT);
+        // An executor has the GPU's one context, and a pass's intermediates.
+        let (context, executor, compute_on_host) = match (shares_passes, gpu) {
+            (true, Some(_)) => (0.0, GPU_CONTEXT, 0.0),
+            (true, None) => (0.0, EXECUTOR, 0.0),
+            (false, _) => (gpu.map_or(0.0, |_| GPU_CONTEXT), 0.0, compute),
+        };
         let saved: f64 = model.layers.iter().map(|it| it.checkpoint(setup)).sum();
         let checkpoints = saved * f64::from(setup.parallel) * f64::from(CHECKPOINTS);
-        let growing = checkpoints + on_host * kv + if on_host > 0.0 { compute } else { 0.0 };
+        let growing =
+            checkpoints + on_host * kv + if on_host > 0.0 { compute_on_host } else { 0.0 };
         // A projector or an adapter is read into each VM's own memory, where the rest is mapped. Another
         // VM of the model may have another draft model, so that counts as the VM's own too.
         let table = split.map_or(0.0, |split| split.share * split.table_bytes);
@@ -82,7 +94,7 @@ impl Memory {
                 own + repacked + on_host * kv,
                 growing - on_host * kv,
             ),
-            DriverKind::Qemu | DriverKind::Process => (mapped + repacked, own, growing),
+            DriverKind::Qemu | DriverKind::Process => (mapped + repacked + executor, own, growing),
         };
         Self {
             weights_bytes: to_bytes(weights),
@@ -93,7 +105,11 @@ impl Memory {
             host_bytes: to_bytes(shared + vms * (idle + growing)),
             host_idle_bytes: to_bytes(shared + vms * idle),
             host_shared_bytes: to_bytes(shared),
-            gpu_bytes: split.map(|split| to_bytes(vms * (split.gpu_bytes + GPU_CONTEXT))),
+            gpu_bytes: split.map(|split| {
+                let first = split.gpu_bytes + GPU_CONTEXT;
+                to_bytes(first + (vms - 1.0) * further_on_gpu.unwrap_or(first))
+            }),
+            shares_passes,
             gpu_share,
         }
     }

@@ -1,11 +1,11 @@
 //! A model's sizes, read from its header.
 
 use models::gguf::{Array, Header, TensorInfo, TensorType, Value};
-use models::{Model, Preview};
+use models::{Model, Preview, Task};
 
-use crate::Setup;
 use crate::kv_cache::{self, LayerCache};
 use crate::quantization::Recipe;
+use crate::{Setup, coverage};
 
 const EMBEDDINGS: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
@@ -30,6 +30,8 @@ pub struct ModelProfile {
     pub(crate) token_entries: f64,
     /// The share of the experts that a token uses.
     pub(crate) active: f64,
+    /// Why an executor cannot run the model on the CPU, and on a GPU. Each completes the word "as".
+    pub(crate) obstacles: [Option<String>; 2],
 }
 
 #[derive(Clone, Debug)]
@@ -93,7 +95,13 @@ impl ModelProfile {
         let blocks = header.hyperparameter("block_count").unwrap_or(0);
         let blocks = u16::try_from(blocks).map_or(MAX_BLOCKS, |it| it.min(MAX_BLOCKS));
         let vocabulary = header.vocab_size().unwrap_or(0) as f64;
+        let obstacle = |is_gpu| match Task::of(header) {
+            Task::Generation if projector_bytes > 0.0 => Some("has a projector".into()),
+            Task::Generation => coverage::of_header(header, is_gpu),
+            Task::Embedding | Task::Reranking => Some("does not generate text".into()),
+        };
         Self {
+            obstacles: [false, true].map(|it| Some(format!("the model {}", obstacle(it)?))),
             blocks: blocks.into(),
             layers: kv_cache::layers(header, blocks.into()),
             vocabulary,
@@ -125,15 +133,22 @@ impl ModelProfile {
         Self {
             weights: (0..BLOCKS).map(weight).collect(),
             blocks: BLOCKS,
+            obstacles: [(); 2].map(|()| Some("the model is not known".into())),
             ..Self::default()
         }
     }
 
     pub fn add_adapter(&mut self, bytes: u64) {
         self.uploaded_bytes += bytes as f64;
+        self.obstacles.fill(Some("the VM has an adapter".into()));
     }
 
     pub fn set_draft(&mut self, draft: Self) {
+        for (own, its) in self.obstacles.iter_mut().zip(&draft.obstacles) {
+            *own = own.take().or(its
+                .as_ref()
+                .map(|it| it.replacen("model", "draft model", 1)));
+        }
         self.draft = Some(draft.into());
     }
 

@@ -3,6 +3,8 @@
 use models::gguf::TensorType;
 use serde::{Deserialize, Serialize};
 
+use crate::{ModelProfile, coverage};
+
 /// llama.cpp's default number of tokens in one graph.
 const BATCH: u32 = 512;
 
@@ -49,12 +51,16 @@ pub struct Setup {
     pub repacks: bool,
     /// Whether a CPU computes with our kernels, and not only with the engine's.
     pub has_own_kernels: bool,
+    /// Whether its settings let it share passes on the CPU, and on a GPU.
+    pub may_share: [bool; 2],
     /// The most device memory that the VM may take, in bytes.
     pub device_quota: Option<u64>,
     pub(crate) key_bytes: f64,
     pub(crate) value_bytes: f64,
     /// Whether layers with a sliding window keep the whole context too.
     pub(crate) swa_full: bool,
+    /// A flag with which its graphs are no plain decoder's.
+    changing_flag: Option<String>,
 }
 
 impl Setup {
@@ -68,11 +74,32 @@ impl Setup {
             batch: BATCH,
             repacks: true,
             has_own_kernels: false,
+            may_share: [false; 2],
+            changing_flag: None,
             device_quota: None,
             key_bytes: 2.0,
             value_bytes: 2.0,
             swa_full: false,
         }
+    }
+
+    /// Why no executor could run the VM's graphs, whatever its kernels. It completes the word "as".
+    pub fn obstacle(&self, model: &ModelProfile, is_gpu: bool) -> Option<String> {
+        let no_device = (!self.driver.has_device()).then(|| "this driver has no device".into());
+        (no_device.or_else(|| model.obstacles[usize::from(is_gpu)].clone()))
+            .or_else(|| Some(format!("it is given {}", self.changing_flag.as_ref()?)))
+    }
+
+    /// Whether our kernels compute. On a GPU they run whole decoders or nothing.
+    pub fn runs_own_kernels(&self, model: &ModelProfile, is_gpu: bool) -> bool {
+        self.has_own_kernels && (!is_gpu || self.obstacle(model, true).is_none())
+    }
+
+    /// Whether such VMs share an executor, if the whole model is on that hardware.
+    pub(crate) fn shares_passes(&self, model: &ModelProfile, is_gpu: bool) -> bool {
+        self.has_own_kernels
+            && self.may_share[usize::from(is_gpu)]
+            && self.obstacle(model, is_gpu).is_none()
     }
 
     #[must_use]
@@ -86,6 +113,7 @@ impl Setup {
     /// Applies the llama-server flags that affect memory. The server itself refuses bad values.
     #[must_use]
     pub fn with_flags(mut self, flags: &[String]) -> Self {
+        self.changing_flag = coverage::changing_flag(flags).cloned();
         for (index, flag) in flags.iter().enumerate() {
             let value = flags.get(index + 1).map_or("", String::as_str);
             match flag.replace('_', "-").as_str() {

@@ -14,6 +14,9 @@ const BATCH_WORK: f64 = 1.0;
 /// Our kernels' arithmetic that does not overlap with reading a weight, where the engine's is 1.
 const OWN_WORK: f64 = 0.2;
 
+/// What each further token adds to a step of our GPU kernels, up to 8 tokens. From there on each adds twice that.
+const GPU_BATCH_TIME: f64 = 0.04;
+
 /// The cost of a layer's small ops and thread barriers. It shows in models under 1B.
 const LAYER_WORK: f64 = 2.5e6;
 
@@ -21,6 +24,8 @@ const LAYER_WORK: f64 = 2.5e6;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DecodeStep {
     streams: f64,
+    /// Whether our GPU kernels would run it.
+    is_covered: bool,
     pub bytes: f64,
     /// The step's arithmetic, as the bytes of Q4_K weights that take as long.
     pub work: f64,
@@ -42,6 +47,7 @@ impl DecodeStep {
         }
         Self {
             streams,
+            is_covered: setup.runs_own_kernels(model, true),
             bytes: bytes.max(1.0),
             work,
         }
@@ -49,6 +55,10 @@ impl DecodeStep {
 
     pub fn efficiency(&self, machine: &Machine) -> f64 {
         let usual = machine.efficiency;
+        if machine.gpu_bytes().is_some() && self.is_covered {
+            let further = self.streams - 1.0 + (self.streams - 8.0).max(0.0);
+            return usual.value / (1.0 + GPU_BATCH_TIME * further);
+        }
         if machine.processor != Processor::Cpu || usual.source == Source::Given {
             return usual.value;
         }

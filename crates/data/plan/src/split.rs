@@ -7,6 +7,9 @@ use crate::{MIB, ModelProfile, Setup, to_bytes};
 /// The GPU memory reserved for the back end's scratch space and the device's undo buffers.
 const RESERVE: f64 = 768.0 * MIB;
 
+/// The GPU memory of a VM that shares an executor, beside its KV cache: its undo log.
+const UNDO_LOG: f64 = 64.0 * MIB;
+
 /// The types from which every back end can gather rows.
 const GATHERED: &str = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K";
 
@@ -23,13 +26,32 @@ pub struct GpuSplit {
     pub(crate) gpu_bytes: f64,
     /// The bytes of embeddings that are left on the host.
     pub(crate) table_bytes: f64,
+    /// What each further VM takes of the GPU, if such VMs share an executor there.
+    pub(crate) further_bytes: Option<f64>,
 }
 
 impl GpuSplit {
     /// Splits a model, given the GPU's `free_bytes` after this VM's back end has started.
     pub fn new(model: &ModelProfile, setup: &Setup, free_bytes: u64) -> Self {
         let quota = setup.device_quota.map_or(f64::MAX, |bytes| bytes as f64);
-        GpuSizes::of(model, setup).fit(quota.min(free_bytes as f64 - RESERVE))
+        let split = GpuSizes::of(model, setup).fit(quota.min(free_bytes as f64 - RESERVE));
+        let is_shared = split.whole && setup.shares_passes(model, true);
+        Self {
+            further_bytes: is_shared.then(|| further_bytes(model, setup)),
+            ..split
+        }
+    }
+
+    /// The split of each of so many `vms` on a GPU of `gpu_bytes`.
+    pub(crate) fn of_each(model: &ModelProfile, setup: &Setup, gpu_bytes: u64, vms: f64) -> Self {
+        let split = |bytes: f64| Self::new(model, setup, to_bytes(bytes - GPU_CONTEXT));
+        let shared = split(gpu_bytes as f64 - (vms - 1.0) * further_bytes(model, setup));
+        (shared.further_bytes).map_or_else(|| split(gpu_bytes as f64 / vms), |_| shared)
+    }
+
+    /// The part of a `reservation` that VMs of one executor have in common.
+    pub fn shared_bytes(&self, reservation: u64) -> u64 {
+        (self.further_bytes).map_or(0, |own| reservation.saturating_sub(to_bytes(own)))
     }
 
     /// The GPU memory to reserve for the VM, with the driver's context and the scratch space.
@@ -48,10 +70,15 @@ impl GpuSplit {
         free_bytes.saturating_add(to_bytes(GPU_CONTEXT))
     }
 
-    /// The `free_bytes` that each of so many `vms` has, when they divide the GPU equally.
-    pub fn free_for_each(free_bytes: u64, vms: u64) -> u64 {
-        (Self::reservable(free_bytes) / vms.max(1)).saturating_sub(to_bytes(GPU_CONTEXT))
+    /// The `free_bytes` that each of so many `vms` has, when they divide equally all but `shared_bytes`.
+    pub fn free_for_each(free_bytes: u64, shared_bytes: u64, vms: u64) -> u64 {
+        let own = Self::reservable(free_bytes).saturating_sub(shared_bytes) / vms.max(1);
+        (shared_bytes + own).saturating_sub(to_bytes(GPU_CONTEXT))
     }
+}
+
+fn further_bytes(model: &ModelProfile, setup: &Setup) -> f64 {
+    model.total(|it| it.kv_bytes(setup)) + UNDO_LOG
 }
 
 /// The bytes that each part of a model takes on a GPU.
@@ -112,6 +139,7 @@ impl GpuSizes {
             share: 1.0 - left / (left + taken).max(1.0),
             gpu_bytes: self.base + taken + self.embeddings - table_bytes,
             table_bytes,
+            further_bytes: None,
         }
     }
 }

@@ -13,6 +13,7 @@ use plan::{Capacity, ModelProfile, Setup};
 use scheduler::Scheduler;
 use synthetic::ModelShape;
 use vmm::blocking;
+use vmm::gpu::{Effort, Hardware};
 
 use crate::samples::SideInfo;
 use crate::side::{Request, Server, Servers};
@@ -131,7 +132,7 @@ impl Local {
         native
     }
 
-    /// One VM with a slot for each stream that the workload's VMs decode at once.
+    /// One server with a slot for each stream that the workload's VMs decode at once.
     pub(crate) fn batched(&self, workload: Workload) -> Self {
         let mut batched = self.clone();
         let default = || workload.clients.min(Capacity::default().parallel);
@@ -197,22 +198,36 @@ impl Local {
     pub(crate) async fn warm_up(&self, vms: u16) -> Result<SideInfo, Error> {
         tracing::info!("Starting the {} side", self.settings.driver);
         if vms == 1 {
-            return self.measure_memory(1, StartMode::Cold).await;
+            return self
+                .measure_memory(&self.start(1, StartMode::Cold).await?)
+                .await;
         }
         // This leaves a boot snapshot, so that the later starts are all alike.
         if self.settings.driver == DriverKind::Qemu {
             self.start(1, StartMode::Warm).await?;
         }
-        let one = self.measure_memory(1, StartMode::Warm).await?;
-        let all = self.measure_memory(vms, StartMode::Warm).await?;
+        let measure = async |count| {
+            let running = self.start(count, StartMode::Warm).await?;
+            let (info, local) = (self.measure_memory(&running).await?, self.clone());
+            Ok::<_, Error>((info, blocking(move || local.free_on_gpu()).await))
+        };
+        let ((one, free), (all, left)) = (measure(1).await?, measure(vms).await?);
         Ok(SideInfo {
             one_server_bytes: one.host_memory_bytes,
+            further_gpu_bytes: free
+                .zip(left)
+                .map(|it| it.0.saturating_sub(it.1) / u64::from(vms - 1)),
             ..all
         })
     }
 
-    async fn measure_memory(&self, count: u16, how: StartMode) -> Result<SideInfo, Error> {
-        let running = self.start(count, how).await?;
+    /// The free memory of the GPU, if the side computes on one. It blocks.
+    fn free_on_gpu(&self) -> Option<u64> {
+        let hardware = Hardware::without_building(self.fleet.home(), &self.settings, Effort::Look);
+        Some(hardware.ok()?.gpu()?.info.free_bytes)
+    }
+
+    async fn measure_memory(&self, running: &RunningServers) -> Result<SideInfo, Error> {
         let servers = running.servers.clone();
         blocking(move || {
             let (mut pids, mut last) = (Vec::new(), (None, Status::default()));
@@ -223,13 +238,17 @@ impl Local {
                 })?;
                 last = (answer.fingerprint, server.status()?);
                 pids.append(&mut last.1.pids);
+                pids.extend(last.1.executor_process.map(|it| it.pid));
             }
+            pids.sort_unstable();
+            pids.dedup();
             let (fingerprint, status) = last;
             Ok(SideInfo {
                 host_memory_bytes: system::resident(&pids),
                 guest_memory_bytes: status.guest_memory_bytes,
                 accel: Some(status.accel),
                 kernels: status.kernels,
+                executor: status.executor,
                 instructions: status.instructions,
                 // llama-server calls itself bNUMBER-COMMIT.
                 engine_commit: fingerprint.and_then(|build| Some(build.split_once('-')?.1.into())),

@@ -1,7 +1,7 @@
 //! Describes this host to the planner.
 
 use home::{Home, Settings};
-use plan::{Calibrations, HostMemory, Machine, Processor, Setup, Source};
+use plan::{Calibrations, HostMemory, Machine, ModelProfile, Processor, Setup, Source};
 use vmm::accel;
 use vmm::gpu::{Effort, Hardware};
 
@@ -9,7 +9,12 @@ use crate::Error;
 use crate::system::cpu_name;
 
 /// This host as the planner takes it: calibrated by an earlier run, or else measured now.
-pub fn this_machine(home: &Home, settings: &Settings, setup: &Setup) -> Result<Machine, Error> {
+pub fn this_machine(
+    home: &Home,
+    settings: &Settings,
+    profile: &ModelProfile,
+    setup: &Setup,
+) -> Result<Machine, Error> {
     let calibrations = Calibrations::load(&home.dir)?;
     let probe_gpu = |effort| {
         let hardware = Hardware::without_building(home, settings, effort);
@@ -21,7 +26,7 @@ pub fn this_machine(home: &Home, settings: &Settings, setup: &Setup) -> Result<M
         Some(bytes_per_s) => Ok(bytes_per_s),
         None => Ok(bandwidth::measure()?.bytes_per_s),
     };
-    let mut machine = describe(&calibrations, gpu, setup, is_emulated, measure)?;
+    let mut machine = describe(&calibrations, gpu, profile, setup, is_emulated, measure)?;
     machine.memory = HostMemory::here();
     Ok(machine)
 }
@@ -30,6 +35,7 @@ pub fn this_machine(home: &Home, settings: &Settings, setup: &Setup) -> Result<M
 pub fn describe(
     calibrations: &Calibrations,
     gpu: Option<(String, u64)>,
+    profile: &ModelProfile,
     setup: &Setup,
     is_emulated: bool,
     measure: impl FnOnce() -> Result<f64, Error>,
@@ -38,12 +44,16 @@ pub fn describe(
         Some((name, memory_bytes)) => (name, Processor::Gpu { memory_bytes }),
         None => (cpu_name(), Processor::Cpu),
     };
-    let mut machine = match calibrations.machine(&name, processor, setup) {
+    let mut machine = match calibrations.machine(&name, processor, profile, setup) {
         Some(calibrated) => calibrated,
         None => Machine::new(processor, Source::Measured.of(measure()?)),
     };
     if machine.fixed_ms.source == Source::Assumed {
         machine.fixed_ms = setup.driver.usual_fixed_ms(is_emulated);
+    }
+    let is_ours = machine.gpu_bytes().is_some() && setup.runs_own_kernels(profile, true);
+    if is_ours && machine.calibrated_with.is_none() {
+        machine.assume_own_gpu_kernels();
     }
     machine.name = Some(name);
     Ok(machine)

@@ -26,9 +26,10 @@ const MAX_RECOMPUTED: u32 = 8;
 pub struct Participants {
     pub native: Servers,
     pub vm: Servers,
-    /// The two baselines for several VMs, which only decode. `batched` has the clients of all the VMs.
+    /// The baselines for several VMs, which only decode. The batched ones have the clients of all the VMs.
     pub one_vm: Servers,
     pub batched: Servers,
+    pub native_batched: Servers,
 }
 
 /// Whether the server says that it computed a prompt that it should have had in its cache.
@@ -54,12 +55,13 @@ impl Participants {
             SideSampler::new(&self.vm, workload, gateway)?,
             SideSampler::new(&self.one_vm, workload, gateway)?,
             SideSampler::new(&self.batched, in_one, gateway)?,
+            SideSampler::new(&self.native_batched, in_one, gateway)?,
         ];
         let all = samplers.each_ref().map(Option::as_ref);
         let (sides, rounds) = ([all[0], all[1]], workload.rounds);
         let greedy = |side: Option<&SideSampler>| side.map_or(Ok(Vec::new()), SideSampler::greedy);
         let greedy = [greedy(sides[0])?, greedy(sides[1])?].into();
-        let [native, vm, one_vm, batched] =
+        let [native, vm, one_vm, batched, native_batched] =
             alternate("Decode", all, rounds, |side, _| side.decode())?;
         let first_token = alternate("First token", sides, rounds, |side, _| side.first_token())?;
         let prompt = match workload.prompt_tokens {
@@ -70,6 +72,7 @@ impl Participants {
             decode: Sides { native, vm },
             one_vm,
             batched,
+            native_batched,
             first_token: first_token.into(),
             prompt,
             greedy,

@@ -37,7 +37,7 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
         let mut conditions = Conditions::of_host(workload);
         // Beside several VMs there is one alone, and one with the slots of all.
         let up_at_once = if workload.vms > 1 {
-            servers + workload.vms + 1
+            servers + 2 * workload.vms + 1
         } else {
             servers
         };
@@ -52,7 +52,9 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
                 let sides = [&native, &vm].into_iter().flatten();
                 let mut up = Vec::from_iter(sides.map(|side| (side.clone(), workload.vms)));
                 if workload.vms > 1 {
-                    up.extend([(local.batched(workload), 1), (local.clone(), 1)]);
+                    let sides = [&native, &vm].into_iter().flatten();
+                    up.extend(sides.map(|side| (side.batched(workload), 1)));
+                    up.push((local.clone(), 1));
                 }
                 check_gpu_holds(gpu, &up)?;
             }

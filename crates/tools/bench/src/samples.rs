@@ -1,6 +1,6 @@
 //! The workload, and the samples that are taken of it.
 
-use control::Kernels;
+use control::{Kernels, Sharing};
 use serde::Serialize;
 use vmm::Accel;
 
@@ -85,6 +85,7 @@ pub struct Samples {
     pub decode: Sides<Vec<Decode>>,
     pub one_vm: Vec<Decode>,
     pub batched: Vec<Decode>,
+    pub native_batched: Vec<Decode>,
     pub first_token: Sides<Vec<FirstToken>>,
     pub prompt: Sides<Vec<Prompt>>,
     /// The text of each server, taken once.
@@ -141,6 +142,10 @@ pub struct SideInfo {
     /// The host memory of all the side's servers, and of one server if there are several.
     pub host_memory_bytes: Option<u64>,
     pub one_server_bytes: Option<u64>,
+    /// What each server after the first adds to the GPU's memory, if there are several.
+    pub further_gpu_bytes: Option<u64>,
+    /// Whether the side's VMs share passes.
+    pub executor: Option<Sharing>,
     pub guest_memory_bytes: Option<u64>,
     pub accel: Option<Accel>,
     pub kernels: Option<Kernels>,

@@ -36,6 +36,9 @@ fn main() -> ExitCode {
         Command::Internal(internal::Command::Worker { job }) => device::worker::main(job)
             .map(|()| ExitCode::SUCCESS)
             .map_err(Into::into),
+        Command::Internal(internal::Command::Executor { job }) => executor::main(job)
+            .map(|()| ExitCode::SUCCESS)
+            .map_err(Into::into),
         command => run(command),
     };
     outcome.unwrap_or_else(|error| {

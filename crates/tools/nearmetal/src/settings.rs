@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
-use control::Kernels;
+use control::{Kernels, Sharing};
 use engine::Arch;
 use home::{DeviceKind, DriverKind, HumanDuration, Idle, Settings};
 use strum::VariantArray;
@@ -29,6 +29,9 @@ pub struct SettingsArgs {
     /// Whose kernels compute: ours where we have them, or only llama.cpp's, for its very bits [default: auto]
     #[arg(long, value_parser = one_of::<Kernels>())]
     kernels: Option<Kernels>,
+    /// Whether it may share passes over the weights with other VMs of its model [default: shared]
+    #[arg(long, value_parser = one_of::<Sharing>())]
+    executor: Option<Sharing>,
     /// A prebuilt llama.cpp, or `current` for the pinned one
     #[arg(long, value_name = "DIR")]
     engine: Option<PathBuf>,
@@ -105,6 +108,7 @@ impl SettingsArgs {
             driver: self.driver.unwrap_or(old.driver),
             device: self.device.unwrap_or(old.device),
             kernels: self.kernels.unwrap_or(old.kernels),
+            executor: self.executor.unwrap_or(old.executor),
             engine: prebuilt(self.engine.or(old.engine)).map(absolute),
             kernel: self.kernel.or(old.kernel).map(absolute),
             arch: self.arch.or(old.arch),

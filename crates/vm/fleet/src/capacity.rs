@@ -41,7 +41,11 @@ pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Allotment, Error> {
     };
     let least = |other: Arc<Vm>| {
         let gpu = gpu_memory::cached(fleet, &other.target, Effort::Look).ok()?;
-        Some(footprints(&other, &gpu).ok()?.least())
+        let mut least = footprints(&other, &gpu).ok()?.least();
+        if other.target.shares_weights(target) && own.least().gpu_shared_bytes > 0 {
+            least.gpu_bytes -= least.gpu_shared_bytes;
+        }
+        Some(least)
     };
     let mut held_back = HeldBack::default();
     for other in fleet.vms().into_iter().filter(waits).filter_map(least) {
@@ -85,7 +89,7 @@ fn taken_on_gpu(fleet: &Fleet, vm: &Vm, least: Footprint, held_back: HeldBack) -
     // The VM that is being replaced will go, and its successor would keep the poorer split.
     staying.retain(|other| other.target.id() != vm.target.id());
     match least.is_split || is_forced {
-        true => gpu_bytes(&staying) + held_back.gpu_bytes,
+        true => gpu_bytes(fleet, &staying, |it| it) + held_back.gpu_bytes,
         false => 0,
     }
 }

@@ -58,11 +58,14 @@ impl Fleet {
         }
         let footprint = self.clone_footprints(target, 1)?.least();
         let on_gpu = self.gpu.free_bytes().map(GpuSplit::reservable);
-        if let Some(clones) = on_gpu.and_then(|all| all.checked_div(footprint.gpu_bytes))
-            && let Ok(clones) = usize::try_from(clones.max(1))
+        let further = footprint.gpu_bytes - footprint.gpu_shared_bytes;
+        if let Some(clones) = on_gpu.and_then(|all| {
+            all.saturating_sub(footprint.gpu_shared_bytes)
+                .checked_div(further)
+        }) && let Ok(clones) = usize::try_from(clones.max(1))
             && clones < wanted
         {
-            let (name, needs) = (target.name(), show(footprint.gpu_bytes));
+            let (name, needs) = (target.name(), show(further));
             tracing::info!(
                 "The GPU's memory is short, so clones run {clones} at a time, not {wanted}: each {name} needs {needs}"
             );
@@ -101,9 +104,10 @@ impl Fleet {
     fn clone_footprints(&self, target: &Target, count: u64) -> Result<Footprints, vmm::Error> {
         let snapshots = self.snapshots_for(target, &StartReason::Command);
         let gpu = gpu_memory::cached(self, target, Effort::Prepare)?;
-        let each = gpu.map(|gpu| GpuSplit::free_for_each(gpu.free_bytes, count));
-        self.launcher
-            .footprints(self.home(), target, &snapshots, each)
+        let footprints = |free| (self.launcher).footprints(self.home(), target, &snapshots, free);
+        let free = gpu.map(|gpu| gpu.free_bytes);
+        let shared = footprints(free)?.least().gpu_shared_bytes;
+        footprints(free.map(|free| GpuSplit::free_for_each(free, shared, count)))
     }
 
     fn free_memory(&self) -> Option<u64> {

@@ -9,7 +9,7 @@ use plan::GpuSplit;
 use vmm::Error;
 use vmm::gpu::Effort;
 
-use crate::room::holders;
+use crate::room::{gpu_bytes, holders};
 use crate::vm::State;
 use crate::{Fleet, Vm};
 
@@ -35,8 +35,7 @@ pub fn measure(fleet: &Fleet, target: &Target, effort: Effort) -> Result<Option<
         if ids(&users) != ids(&self::users(fleet)) {
             continue;
         }
-        let shares = users.iter().filter_map(|vm| vm.footprint.get());
-        let held: u64 = shares.map(|it| GpuSplit::allocated(it.gpu_bytes)).sum();
+        let held = gpu_bytes(fleet, &users, GpuSplit::allocated);
         let earlier = fleet.gpu.free_bytes().filter(|_| is_starting);
         gpu.free_bytes = earlier.unwrap_or((gpu.free_bytes + held).min(gpu.total_bytes));
         fleet.gpu.set(target, gpu.clone());

@@ -1,5 +1,6 @@
 //! The memory that the VMs hold, and what that leaves of the host, of `memory_limit` and of the GPU.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use home::Target;
@@ -31,7 +32,8 @@ pub fn evictable(fleet: &Fleet, vms: &[Arc<Vm>]) -> (Vec<Arc<Vm>>, Vec<Arc<Vm>>)
 }
 
 /// The memory that a new VM could have. Cached prompts give way, so theirs counts as free.
-pub struct Room {
+pub struct Room<'a> {
+    fleet: &'a Fleet,
     host: Option<HostMemory>,
     limit: Option<u64>,
     /// The GPU's memory that all the VMs may reserve together.
@@ -39,13 +41,14 @@ pub struct Room {
     held: Usage,
 }
 
-impl Room {
-    pub fn beside(fleet: &Fleet, others: &[Arc<Vm>]) -> Self {
+impl<'a> Room<'a> {
+    pub fn beside(fleet: &'a Fleet, others: &[Arc<Vm>]) -> Self {
         let without_prompts = |host: HostMemory| HostMemory {
             used_bytes: host.used_bytes.saturating_sub(fleet.prompts.memory_bytes()),
             ..host
         };
         Self {
+            fleet,
             host: fleet.launcher.host_memory().map(without_prompts),
             limit: fleet.config.memory_limit,
             gpu: fleet.gpu.free_bytes().map(GpuSplit::reservable),
@@ -86,10 +89,11 @@ impl Room {
         footprint: Footprint,
         kept: &[Arc<Vm>],
     ) -> Option<String> {
-        let (name, held) = (target.name(), gpu_bytes(kept));
-        let left =
-            Some(self.gpu?.saturating_sub(held)).filter(|&left| footprint.gpu_bytes > left)?;
-        let [needs, held, left] = [footprint.gpu_bytes, held, left].map(show);
+        let (name, held) = (target.name(), gpu_bytes(self.fleet, kept, |it| it));
+        let needs =
+            added_on_gpu(self.fleet, footprint, target, kept).unwrap_or(footprint.gpu_bytes);
+        let left = Some(self.gpu?.saturating_sub(held)).filter(|&left| needs > left)?;
+        let [needs, held, left] = [needs, held, left].map(show);
         let is_own = |vm: &Arc<Vm>| vm.target.id() == target.id() && vm.gpu_bytes() > 0;
         let remedy = match kept.iter().any(is_own) {
             true => format!("Its running VM is one of them, so first run `nearmetal stop {name}`"),
@@ -120,9 +124,36 @@ impl Room {
     }
 }
 
-/// The GPU's memory that `vms` have reserved.
-pub fn gpu_bytes(vms: &[Arc<Vm>]) -> u64 {
-    vms.iter().map(|vm| vm.gpu_bytes()).sum()
+/// The GPU's memory that `vms` hold. `of_first` takes the reservation of a VM that shares with none before it.
+pub fn gpu_bytes(fleet: &Fleet, vms: &[Arc<Vm>], of_first: fn(u64) -> u64) -> u64 {
+    let held = |(index, vm): (usize, &Arc<Vm>)| {
+        let &footprint = vm.footprint.get()?;
+        Some(
+            added_on_gpu(fleet, footprint, &vm.target, &vms[..index])
+                .unwrap_or(of_first(footprint.gpu_bytes)),
+        )
+    };
+    vms.iter().enumerate().filter_map(held).sum()
+}
+
+/// The GPU's memory that a VM of `target` adds, if it shares an executor there with one of `others`.
+fn added_on_gpu(
+    fleet: &Fleet,
+    footprint: Footprint,
+    target: &Target,
+    others: &[Arc<Vm>],
+) -> Option<u64> {
+    let key = |it: &Target| {
+        let draft = it.environment.draft_model().map(|draft| draft.path.clone());
+        let scheduler = fleet.clone_options(&it.id()).scheduler;
+        (it.model.path.clone(), draft, scheduler.map(|own| own.id()))
+    };
+    let shares = |vm: &Arc<Vm>| {
+        vm.footprint.get().is_some_and(|it| it.gpu_shared_bytes > 0)
+            && key(&vm.target) == key(target)
+    };
+    (footprint.gpu_shared_bytes > 0 && others.iter().any(shares))
+        .then(|| footprint.gpu_bytes - footprint.gpu_shared_bytes)
 }
 
 /// The memory that a VM of `target` adds. Weights that one of `others` has mapped cost nothing more.
@@ -143,24 +174,36 @@ struct Usage {
 
 impl Usage {
     fn of(vms: &[Arc<Vm>]) -> Self {
-        let mut usage = Self::default();
+        // An executor has its VMs' KV caches, so those VMs count together, under its process.
+        let mut groups = HashMap::<_, [u64; 2]>::new();
         for (index, vm) in vms.iter().enumerate() {
             let Some(&footprint) = vm.footprint.get() else {
                 continue;
             };
-            let planned = added(footprint, &vm.target, &vms[..index]);
-            let processes = Vec::from_iter(vm.instance.pids().into_iter().filter_map(Resident::of));
+            let (planned, executor) = (
+                added(footprint, &vm.target, &vms[..index]),
+                vm.instance.executor(),
+            );
+            let key = executor.map(|it| it.pid).ok_or(index);
+            let first = key.ok().filter(|_| !groups.contains_key(&key));
+            let pids = first.into_iter().chain(vm.instance.pids());
+            let processes = Vec::from_iter(pids.filter_map(Resident::of));
             let mut resident: u64 = processes.iter().map(|it| it.all).sum();
             // The first process is the one that maps the weights.
-            if let Some(device) = processes.first().filter(|_| planned < footprint.bytes) {
-                resident -= device.files.unwrap_or(0).min(device.all);
+            if let Some(mapper) = processes.first().filter(|_| planned < footprint.bytes) {
+                resident -= mapper.files.unwrap_or(0).min(mapper.all);
             }
-            usage.planned = usage.planned.saturating_add(planned);
-            usage.untouched = usage
-                .untouched
-                .saturating_add(planned.saturating_sub(resident));
+            let sums = groups.entry(key).or_default();
+            *sums = [sums[0].saturating_add(planned), sums[1] + resident];
         }
-        usage
+        groups
+            .into_values()
+            .fold(Self::default(), |usage, [planned, resident]| Self {
+                planned: usage.planned.saturating_add(planned),
+                untouched: usage
+                    .untouched
+                    .saturating_add(planned.saturating_sub(resident)),
+            })
     }
 }
 

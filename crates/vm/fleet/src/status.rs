@@ -1,10 +1,10 @@
 //! What `ps` says of a VM. The gateway writes this type, and its clients read it.
 
-use control::{Kernels, Meter};
+use control::{Kernels, Meter, Sharing};
 use home::DriverKind;
 use serde::{Deserialize, Serialize};
-use vmm::Accel;
 use vmm::snapshot::Manifest;
+use vmm::{Accel, ExecutorStatus};
 
 use crate::vm::{State, Vm};
 
@@ -35,6 +35,11 @@ pub struct Status {
     pub instructions: Option<String>,
     /// Why a GPU runs the engine's kernels, if it does.
     pub kernels_reason: Option<String>,
+    /// Whether the VM shares passes, once it has started, and if not, why not.
+    pub executor: Option<Sharing>,
+    pub executor_reason: Option<String>,
+    /// The executor that computes for the VM, if one does. Its process is not among `pids`.
+    pub executor_process: Option<ExecutorStatus>,
     #[serde(rename = "state")]
     pub phase: Phase,
     /// The requests that are being answered, and those that wait.
@@ -88,7 +93,21 @@ impl Vm {
         };
         let cached = self.serving.get().map(|it| it.prompts.size());
         let (cached_prompts, prompt_cache_bytes) = cached.unwrap_or_default();
+        let is_moved = meter.is_some_and(|it| it.graphs_moved > 0);
+        let moved = || {
+            is_moved.then(|| {
+                "it has graphs that the executor cannot run; `nearmetal logs` says why".into()
+            })
+        };
+        let executor_reason = info.and_then(|info| info.private_reason.clone().or_else(moved));
         Status {
+            executor: info.map(|_| {
+                executor_reason
+                    .as_ref()
+                    .map_or(Sharing::Shared, |_| Sharing::Private)
+            }),
+            executor_reason,
+            executor_process: self.instance.executor(),
             name: self.target.id(),
             model: self.target.model.name.clone(),
             driver: self.target.settings.driver,

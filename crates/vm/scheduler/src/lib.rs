@@ -4,7 +4,6 @@
 #![forbid(unsafe_code)]
 
 mod cores;
-mod limiter;
 mod policy;
 #[cfg(test)]
 mod tests;
@@ -17,7 +16,7 @@ use std::sync::Arc;
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use control::turn::TurnReport;
+use control::turn::{Demand, TurnReport};
 use files::At;
 use home::{RunDir, Settings, SocketPath};
 use parking_lot::{Condvar, Mutex};
@@ -98,16 +97,37 @@ impl Scheduler {
         }
     }
 
-    /// Registers a new device, and returns the device's end of its link.
-    pub fn connect(&self, settings: &Settings) -> io::Result<UnixStream> {
-        let threads = self.threads(settings);
-        let params = SchedParams {
+    /// The cores that VMs may use, and whether there is no hardware thread to spare while all compute.
+    pub fn cores(&self) -> (u16, bool) {
+        (self.cores.count, self.cores.no_spare_cpu())
+    }
+
+    /// A number that is the same for all handles to one scheduler, while any exists.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.shared).addr()
+    }
+
+    pub fn demand(&self, settings: &Settings) -> Demand {
+        let threads = self.threads(settings).into();
+        Demand {
             shares: settings.shares().into(),
             threads,
             // A count that was asked for is kept, as the rounding of the engine's attention depends on it.
-            min_threads: settings.threads.map_or(1, |_| threads),
-            bytes_per_s: settings.bandwidth_limit.unwrap_or(0),
-        };
+            min_threads: settings.threads.map_or(0, |_| threads),
+        }
+    }
+
+    /// Registers a new device, and returns the device's end of its link.
+    pub fn connect(&self, settings: &Settings) -> io::Result<UnixStream> {
+        let bytes_per_s = settings.bandwidth_limit.unwrap_or(0);
+        self.register(SchedParams::new(self.demand(settings), bytes_per_s))
+    }
+
+    pub fn connect_executor(&self) -> io::Result<UnixStream> {
+        self.register(SchedParams::EXECUTOR)
+    }
+
+    fn register(&self, params: SchedParams) -> io::Result<UnixStream> {
         let of_gateway = self.defers_to.as_ref().and_then(|home| {
             let socket = SocketPath::new(&RunDir::root(home).ok()?, SOCKET).ok()?;
             let mut link = UnixStream::connect(socket).ok()?;

@@ -10,15 +10,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use control::turn::{Grant, Next, Resource, TURN, TurnReport, Work};
+use control::RateLimiter;
+use control::turn::{ANTICIPATION, Demand, Grant, Next, Resource, TURN, TurnReport};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::limiter::RateLimiter;
-
-/// How long a device may keep its cores after a turn, as its guest is most likely just choosing a
-/// token. This applies if the device is well behind, since devices would otherwise alternate whatever
-/// their shares; or if the guest has no other CPU, since it would stall all the next device's threads.
-const ANTICIPATION: Duration = Duration::from_millis(10);
 /// The time after which a turn no longer keeps other devices waiting. Its device may have hung.
 const OVERDUE: Duration = Duration::from_secs(1);
 /// How long a device still counts as competing after its last turn.
@@ -35,22 +30,49 @@ pub struct SchedParams {
     pub bytes_per_s: u64,
 }
 
+impl SchedParams {
+    /// An executor's parameters. It has no shares of its own, and states its VMs' demand in each report.
+    pub const EXECUTOR: Self = Self {
+        shares: 0,
+        threads: 0,
+        min_threads: 0,
+        bytes_per_s: 0,
+    };
+
+    pub fn new(demand: Demand, bytes_per_s: u64) -> Self {
+        let [threads, min_threads] =
+            [demand.threads, demand.min_threads].map(|it| it.try_into().unwrap_or(u16::MAX));
+        Self {
+            shares: demand.shares.try_into().unwrap_or(u32::MAX),
+            threads,
+            min_threads,
+            bytes_per_s,
+        }
+    }
+
+    fn within(self, cores: u16) -> Self {
+        let threads = self.threads.clamp(1, cores);
+        Self {
+            shares: self.shares.max(1),
+            threads,
+            min_threads: self.min_threads.clamp(1, threads),
+            ..self
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Phase {
     New,
-    Idle {
-        since: Instant,
-    },
-    /// Waiting for a turn, with the work that the device is about to run.
-    Waiting(Work),
-    Running {
-        since: Instant,
-    },
+    Idle { since: Instant },
+    Waiting,
+    Running { since: Instant },
 }
 
 #[derive(Debug)]
 struct Device {
     params: SchedParams,
+    is_executor: bool,
     phase: Phase,
     resource: Resource,
     /// The thread count of the latest turn.
@@ -122,7 +144,7 @@ impl Device {
     fn is_competing(&self, now: Instant) -> bool {
         match self.phase {
             Phase::New => false,
-            Phase::Waiting(_) => true,
+            Phase::Waiting => true,
             Phase::Idle { since } => now < since + RECENT,
             Phase::Running { since } => now < since + OVERDUE + RECENT,
         }
@@ -140,12 +162,11 @@ impl Policy {
         }
     }
 
-    pub fn join(&mut self, id: u64, mut params: SchedParams, now: Instant) {
-        params.threads = params.threads.clamp(1, self.cores);
-        params.min_threads = params.min_threads.clamp(1, params.threads);
-        params.shares = params.shares.max(1);
+    pub fn join(&mut self, id: u64, asked: SchedParams, now: Instant) {
+        let params = asked.within(self.cores);
         let device = Device {
             params,
+            is_executor: asked.shares == SchedParams::EXECUTOR.shares,
             phase: Phase::New,
             resource: Resource::Cpu,
             threads: params.threads,
@@ -180,6 +201,12 @@ impl Policy {
             }
             _ => {}
         }
+        if device.is_executor && report.next != Next::Idle {
+            device.params = SchedParams::new(report.demand, 0).within(self.cores);
+        }
+        if device.is_executor && report.next == Next::Take {
+            device.threads = device.params.threads;
+        }
         device.resource = report.resource;
         let min_vruntime = &mut self.min_vruntime[report.resource as usize];
         // A little credit, for a guest that is slower than `ANTICIPATION`.
@@ -189,7 +216,7 @@ impl Policy {
             Next::Idle => Phase::Idle { since: now },
             Next::Ask => {
                 device.standing = StandingGrant::None;
-                Phase::Waiting(report.work)
+                Phase::Waiting
             }
             // A compromised device could otherwise keep the others waiting for good.
             Next::Take if device.standing == StandingGrant::None => Phase::New,
@@ -236,7 +263,7 @@ impl Policy {
             let limiters = device.limiter.iter().chain(host_limiter);
             limiters.map(RateLimiter::ready).fold(now, Instant::max)
         };
-        let is_waiting = |device: &Device| matches!(device.phase, Phase::Waiting(_));
+        let is_waiting = |device: &Device| matches!(device.phase, Phase::Waiting);
         if !devices.iter().any(|(_, device)| is_waiting(device)) {
             return;
         }
@@ -246,6 +273,8 @@ impl Policy {
         let next_vruntime = next.map_or(f64::MIN, |(_, it)| it.vruntime());
         let is_well_behind = |it: &Device| it.vruntime() + it.cost(TURN) < next_vruntime;
         let no_spare_cpu = self.no_spare_cpu && resource == Resource::Cpu;
+        // A device keeps its cores after a turn if it is well behind, since devices would otherwise alternate
+        // whatever their shares; or if its guest has no other CPU, since that would stall the next one's threads.
         let anticipates = |it: &Device| no_spare_cpu || (is_well_behind(it) && ready(it) == now);
         let mut used = 0;
         for (_, device) in &devices {
@@ -262,7 +291,7 @@ impl Policy {
 
         let is_busy = |device: &Device| match device.phase {
             Phase::New => false,
-            Phase::Waiting(_) => ready(device) == now,
+            Phase::Waiting => ready(device) == now,
             Phase::Idle { since } => now < since + TURN,
             Phase::Running { since } => now < since + OVERDUE,
         };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use control::turn::{Grant, Next, Resource, TURN, TurnReport, Work};
+use control::turn::{Demand, Grant, Next, Resource, TURN, TurnReport};
 
 use super::policy::{Policy, SchedParams};
 
@@ -87,7 +87,7 @@ impl Device {
             spent,
             next,
             resource: Resource::Cpu,
-            work: Work::default(),
+            demand: Demand::default(),
         })
     }
 }

@@ -21,6 +21,8 @@ pub struct Footprint {
     pub shared_bytes: u64,
     /// The GPU's memory that is reserved for the VM. Zero on the CPU.
     pub gpu_bytes: u64,
+    /// The part of `gpu_bytes` that VMs of one executor have in common.
+    pub gpu_shared_bytes: u64,
     /// Whether some layers do not fit on the GPU, and stay on the host's CPU.
     pub is_split: bool,
     /// Why the context is what it is, and why the slots are.
@@ -195,13 +197,15 @@ impl ModelSize<'_> {
         let memory = Memory::new(self.profile, &setup, 1, gpu);
         let split = memory.gpu_bytes.and(gpu);
         let split = split.map(|free| GpuSplit::new(self.profile, &setup, free));
+        let gpu_bytes = split
+            .zip(gpu)
+            .map_or(0, |(split, free)| split.reservation(free));
         Footprint {
             capacity,
             bytes: memory.host_bytes,
             shared_bytes: memory.host_shared_bytes,
-            gpu_bytes: split
-                .zip(gpu)
-                .map_or(0, |(split, free)| split.reservation(free)),
+            gpu_bytes,
+            gpu_shared_bytes: split.map_or(0, |split| split.shared_bytes(gpu_bytes)),
             is_split: split.is_some_and(|split| split.on_cpu > 0),
             reasons,
         }

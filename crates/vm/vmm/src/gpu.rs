@@ -5,7 +5,7 @@ use std::io::Seek;
 use std::sync::Arc;
 
 pub use control::GpuInfo;
-use control::{GpuLibrary, Job};
+use control::{CudaDriver, GpuLibrary, Job};
 use engine::{Engine, GpuApi, GpuBackend};
 use home::{DeviceKind, Home, Settings, Target};
 
@@ -116,9 +116,13 @@ impl Hardware {
             let engine = crate::engine(home, settings.engine.as_deref())?;
             ggml_backend(home, &engine, GpuApi::Cuda, Effort::Prepare)
         };
+        let is_covered = || {
+            let profile = target.profile(&target.model.header().ok()?).ok()?;
+            Some(coverage::on_gpu(true, target, &profile).is_none())
+        };
         settings.device == DeviceKind::Auto
             && gpu.instructions.is_some()
-            && (is_split || coverage::obstacle(true, target).is_some())
+            && (is_split || is_covered() != Some(true))
             && build().is_err()
     }
 
@@ -165,6 +169,14 @@ impl Gpu {
     /// The architecture that our kernels are compiled for, if they are the ones that run.
     pub(crate) fn instructions(&self) -> Option<String> {
         self.info.instructions.clone().filter(|_| self.is_driver)
+    }
+
+    /// The driver, if our kernels are the ones that run.
+    pub(crate) fn driver(&self) -> Option<CudaDriver> {
+        match self.library() {
+            GpuLibrary::Driver(driver) => Some(driver),
+            GpuLibrary::Ggml(_) => None,
+        }
     }
 
     pub(crate) fn library(&self) -> GpuLibrary {
@@ -244,7 +256,7 @@ fn library(backend: &GpuBackend, is_driver: bool) -> GpuLibrary {
     // With this, any CUDA program runs its PTX.
     let is_portable = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|it| it == "1");
     match is_driver {
-        true => GpuLibrary::Driver { path, is_portable },
+        true => GpuLibrary::Driver(CudaDriver { path, is_portable }),
         false => GpuLibrary::Ggml(path),
     }
 }

@@ -17,6 +17,7 @@ use plan::Pressure;
 use tokio::net::UnixStream;
 
 use crate::drivers::{self, GuestSlot};
+use crate::executors::{Executor, ExecutorStatus};
 use crate::integrity::Watchlist;
 use crate::launch::Launch;
 use crate::process::{ProcessGroup, Stop};
@@ -71,6 +72,10 @@ pub trait Instance: Debug + Send + Sync {
     /// The bytes of weights that a host under memory pressure has taken back since the VM read them.
     fn paged_out(&self) -> u64;
 
+    fn executor(&self) -> Option<ExecutorStatus> {
+        None
+    }
+
     fn meter(&self) -> Option<Meter> {
         self.info()?.meter.as_ref().map(Meter::read)
     }
@@ -86,6 +91,7 @@ pub fn create(home: &Home, target: &Target) -> Arc<dyn Instance> {
         guest: Mutex::default(),
         locks: Mutex::default(),
         watchlist: Arc::default(),
+        executor: Mutex::default(),
         paged_out: 0.into(),
     })
 }
@@ -101,6 +107,7 @@ struct Processes {
     guest: GuestSlot,
     locks: Mutex<Vec<Lock>>,
     watchlist: Arc<Watchlist>,
+    executor: Mutex<Option<Arc<Executor>>>,
     paged_out: AtomicU64,
 }
 
@@ -141,6 +148,7 @@ impl Processes {
             group,
             locks: &self.locks,
             watchlist: &self.watchlist,
+            executor: &self.executor,
         };
         let mut info = drivers::of(settings.driver).start(&launch, &self.guest)?;
         // Now, as the path may name another file later. A benchmark's baseline tokenises by itself.
@@ -219,6 +227,7 @@ impl Instance for Processes {
                 server: self.server().expect("the VM has been started"),
                 limit: self.target.settings.graph_timeout(),
                 meter: &|| self.meter(),
+                executor: &|| self.executor(),
                 has_requests: &has_requests,
                 watchlist: &self.watchlist,
                 is_under_pressure: &|| Pressure::here(pressure_file.as_deref()).is_some(),
@@ -265,6 +274,8 @@ impl Instance for Processes {
         self.group.stop(Stop::Asked);
         // This frees the guest's memory, and waits for a snapshot that is being written.
         self.guest.lock().take();
+        let executor = self.executor.lock().take();
+        drop(executor);
         self.locks.lock().clear();
         self.watchlist.close();
         if let Some((_, dir)) = self.endpoint.get() {
@@ -282,6 +293,10 @@ impl Instance for Processes {
 
     fn pids(&self) -> Vec<u32> {
         self.group.pids()
+    }
+
+    fn executor(&self) -> Option<ExecutorStatus> {
+        self.executor.lock().as_ref().map(Executor::status)
     }
 
     fn paged_out(&self) -> u64 {

@@ -16,6 +16,7 @@ use plan::{Capacity, ModelProfile, Setup};
 use prompts::{Content, Contents, Origin};
 use scheduler::Scheduler;
 
+use crate::executors::Executor;
 use crate::gpu::{Effort, Hardware};
 use crate::integrity::{ChangedFile, Watchlist};
 use crate::process::ProcessGroup;
@@ -77,6 +78,8 @@ pub struct BootInfo {
     pub instructions: Option<String>,
     /// Why a GPU runs the engine's kernels, if it does.
     pub kernels_reason: Option<String>,
+    /// Why the VM shares no passes, unless it does. It completes the word "as".
+    pub private_reason: Option<String>,
     /// The file in which the device keeps its meter, if there is a device.
     pub meter: Option<File>,
     pub is_resumed: bool,
@@ -103,6 +106,8 @@ pub struct Launch<'a> {
     /// The locks that keep `rm` and `prune` off the VM's files until it has ended.
     pub locks: &'a Mutex<Vec<Lock>>,
     pub watchlist: &'a Watchlist,
+    /// The VM's hold on its executor, if it has one.
+    pub executor: &'a Mutex<Option<Arc<Executor>>>,
 }
 
 impl<'a> Launch<'a> {
@@ -145,6 +150,7 @@ impl<'a> Launch<'a> {
             capacity: self.options.capacity,
             contents: Contents::all(Content::Empty, self.options.capacity.parallel),
             kernels: Kernels::Engine,
+            private_reason: Some("this driver has no device".into()),
             ..BootInfo::default()
         }
     }

@@ -1,4 +1,5 @@
-//! One VM. It is made from a plain description, a [`home::Target`], and knows of no other VM.
+//! One VM. It is made from a plain description, a [`home::Target`], and knows of no other VM,
+//! though it may share an executor with some.
 //!
 //! An [`Instance`] starts its processes through one of the [`drivers`], watches them, and saves and
 //! stops them. Whatever the driver, llama-server then answers on a Unix socket.
@@ -12,6 +13,7 @@ mod default_model;
 pub mod drivers;
 mod engines;
 mod error;
+mod executors;
 mod fit;
 pub mod flags;
 mod footprint;
@@ -40,6 +42,7 @@ pub use default_model::{DEFAULT_MODEL, default_model};
 pub use drivers::{SaveOptions, Saved};
 pub use engines::engine;
 pub use error::{Error, LumeError, SnapshotError};
+pub use executors::ExecutorStatus;
 pub use footprint::{Footprint, Footprints, ModelSize, Reason};
 pub use instance::{Instance, create};
 pub use integrity::ChangedFile;

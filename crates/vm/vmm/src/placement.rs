@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use control::Kernels;
+use control::{Kernels, Sharing};
 use plan::GpuSplit;
 use wire::boot::DEVICE_PREFIX;
 
@@ -28,7 +28,7 @@ impl Placement {
         let obstacle = hardware.gpu().and_then(|gpu| {
             let is_split =
                 || (!split(&hardware).whole).then(|| "part of the model is on the CPU".into());
-            coverage::obstacle(gpu.has_kernels(), launch.target).or_else(is_split)
+            coverage::on_gpu(gpu.has_kernels(), launch.target, launch.profile).or_else(is_split)
         });
         if let Some(obstacle) = &obstacle {
             let note = format_args!("The GPU needs llama.cpp's kernels, as {obstacle}");
@@ -82,6 +82,19 @@ impl Placement {
         (self.obstacle.as_deref()).filter(|_| kernels == Kernels::Auto && !self.uses_cpu())
     }
 
+    /// Why a VM with those [kernels](Self::kernels) shares no passes, unless it does. It completes the word "as".
+    pub fn private_reason(&self, launch: &Launch<'_>, kernels: Kernels) -> Option<String> {
+        let obstacle = match self.gpu() {
+            Some(_) => self.obstacle.clone(),
+            None => coverage::on_cpu(launch.target, launch.profile),
+        };
+        let is_asked = launch.settings.executor == Sharing::Private;
+        let is_kept = kernels == Kernels::Engine;
+        (obstacle
+            .or_else(|| is_kept.then(|| "its snapshot was saved with the engine's kernels".into())))
+        .or_else(|| is_asked.then(|| "--executor is private".into()))
+    }
+
     /// A VM that computes with `kernels` here.
     pub fn boot_info(&self, launch: &Launch<'_>, kernels: Kernels) -> BootInfo {
         let instructions = match self.gpu().filter(|_| !self.uses_cpu()) {
@@ -94,6 +107,7 @@ impl Placement {
             kernels,
             instructions,
             kernels_reason: self.obstacle.clone().or_else(kept),
+            private_reason: self.private_reason(launch, kernels),
             ..launch.boot_info()
         }
     }

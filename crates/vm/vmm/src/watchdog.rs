@@ -8,10 +8,10 @@ use control::Meter;
 use plan::units::show;
 use platform::Resident;
 
-use crate::Error;
 use crate::integrity::Watchlist;
 use crate::process::ProcessGroup;
 use crate::server::{ANSWER_TIMEOUT, Server};
+use crate::{Error, ExecutorStatus};
 
 const TICK: Duration = Duration::from_millis(500);
 /// The longest that llama-server's main loop may neither use the device nor answer. All its slots wait meanwhile.
@@ -27,6 +27,7 @@ pub struct Watchdog<'a> {
     /// The longest that a graph may run. A kernel cannot be interrupted, so this is kept by killing.
     pub limit: Duration,
     pub meter: &'a dyn Fn() -> Option<Meter>,
+    pub executor: &'a dyn Fn() -> Option<ExecutorStatus>,
     pub has_requests: &'a dyn Fn() -> bool,
     pub watchlist: &'a Watchlist,
     /// Whether the host is under memory pressure.
@@ -45,7 +46,9 @@ impl Watchdog<'_> {
             self.group.wait(TICK)?;
             self.watchlist.check()?;
             // Time spent waiting for the hardware is not held against a graph.
-            let Some(meter) = (self.meter)().filter(|meter| !meter.is_waiting()) else {
+            let executor_waits = (self.executor)().is_some_and(|it| it.is_waiting);
+            let waits = |meter: &Meter| meter.is_waiting() || (meter.is_busy() && executor_waits);
+            let Some(meter) = (self.meter)().filter(|meter| !waits(meter)) else {
                 continue;
             };
             let is_stuck = meter.requests == request && (meter.is_busy() || (self.has_requests)());
@@ -79,9 +82,11 @@ impl Watchdog<'_> {
     /// from a file, so nothing fails: each token just waits for the disk. A host with memory to spare may
     /// take idle pages too, but those are read once and then stay.
     fn check_paging(&self, most_mapped: &mut u64, warning: &mut Option<String>) {
-        // The first process is the one that computes.
-        let first = self.group.pids().first().copied();
-        let Some(mapped) = first.and_then(|pid| Resident::of(pid)?.files) else {
+        // Without an executor, the first process is the one that computes.
+        let pid = (self.executor)()
+            .map(|it| it.pid)
+            .or_else(|| self.group.pids().first().copied());
+        let Some(mapped) = pid.and_then(|pid| Resident::of(pid)?.files) else {
             return;
         };
         *most_mapped = mapped.max(*most_mapped);

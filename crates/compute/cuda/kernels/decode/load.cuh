@@ -158,14 +158,14 @@ struct LoadWarp {
         const Token& token = control.tokens[span.token];
         const u32 lane = lane_index(), count = end - span.first_key;
         const bool is_consecutive = span.first_key + SPAN <= token.consecutive;
-        const Span<WIDTH> to(reserve(Task::Kind::SPAN, count <= SPAN, Span<WIDTH>::BYTES), step.batch, attention,
+        const Span<WIDTH> to(reserve(Task::Kind::SPAN, count <= SPAN, Span<WIDTH>::BYTES), step.batch, attention, token,
                              kv_head);
         UNROLL for (u8& place : span.new_rows) place = SpanTask::NOT_HERE;
         if (lane == 0) task().span = span;
         if (is_consecutive) {
             to.template copy_from<32>(token.first_row + span.first_key);
         } else {
-            const i32* rows = rows_of(step.batch, span.token) + span.first_key;
+            const i32* rows = token.rows + span.first_key;
             sync_warp();
             UNROLL for (u32 key = lane; key < SPAN; key += 32) {
                 if (key >= count || rows[key] >= NO_ROW) continue;

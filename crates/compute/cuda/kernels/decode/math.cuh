@@ -114,9 +114,9 @@ struct MathWarp {
         const u32 lane = lane_index(), part = warp - FIRST_SCORING_WARP, token = task().span.token;
         const Halves* mine = (const Halves*)control.queries[lane / 4] + lane % 4;
         const auto query = [&](u32 k, u32 i) { return i % 2 ? 0 : mine[8 * k + 2 * i]; };
-        const Mask masks[1] = {{token, control.tokens[token]}};
+        const u32 keys[1] = {control.tokens[token].keys};
         float scores[2][4];
-        find_scores<WIDTH>(scores, step.batch, query, masks, attention.scale, bytes() + 16 * part * Span<WIDTH>::PITCH,
+        find_scores<WIDTH>(scores, query, keys, attention.scale, bytes() + 16 * part * Span<WIDTH>::PITCH,
                            task().span.first_key + 16 * part);
         UNROLL for (u32 n = 0; n < 2; n++) to[2 * part + n][lane] = {scores[n][0], scores[n][1]};
     }

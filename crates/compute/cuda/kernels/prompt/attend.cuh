@@ -3,7 +3,7 @@
 
 #include "../attention.cuh"
 
-constexpr u32 HEAD_WARPS = 8, ATTEND_WARPS = 4, BLOCK_QUERIES = 16 * ATTEND_WARPS;
+constexpr u32 HEAD_WARPS = 8, ATTEND_WARPS = 4;
 
 // Stores the queries, and puts the keys and values in the cache. The grid is tokens by groups of heads.
 KERNEL(store_heads, 32 * HEAD_WARPS, 1, PromptAttention) {
@@ -48,36 +48,34 @@ struct Merged {
     }
 };
 
-// The grid is heads by groups of one sequence's queries. The last group, which has the most keys, goes first.
+// The grid is heads by groups of queries. The last group, which has the most keys, goes first.
 template <u32 WIDTH>
 DEVICE void attend(const PromptAttention& job) {
     const Batch& batch = job.batch;
-    const u32 lane = lane_index(), head = blockIdx.x, group = gridDim.y - 1 - blockIdx.y;
-    const u32 groups = divide_up(batch.per_sequence, BLOCK_QUERIES), sequence = group / groups;
-    const u32 first = sequence * batch.per_sequence + group % groups * BLOCK_QUERIES;
-    const u32 last = (sequence + 1) * batch.per_sequence - 1, mine = first + 16 * warp_index() + lane / 4;
     await_previous_kernel();
+    const Group group = job.groups[gridDim.y - 1 - blockIdx.y];
+    const u32 lane = lane_index(), head = blockIdx.x, first = group.first, last = group.last;
+    const u32 mine = first + 16 * warp_index() + lane / 4;
     const auto keys_of = [&](u32 query) { return batch.tokens[least(first + query, last)].keys; };
     const u32 keys = warp_max(greatest(keys_of(lane), keys_of(lane + 32)));
-    const Token& newest = batch.tokens[least(first + BLOCK_QUERIES - 1, last)];
-    const u32 consecutive = newest.consecutive, first_row = newest.first_row,
-              kv_head = head / (batch.heads / batch.kv_heads);
+    const Token owner = batch.tokens[first];
+    const u32 kv_head = head / (batch.heads / batch.kv_heads);
     const auto span = [](u32 key) { return shared_memory() + key / SPAN % 2 * Span<WIDTH>::BYTES; };
     const auto copy = [&](u32 key) {
         if (key >= keys) return;
-        const Span<WIDTH> rows(span(key), batch, job.attention, kv_head);
-        if (key + SPAN <= consecutive) rows.template copy_from<32 * ATTEND_WARPS>(first_row + key);
-        else rows.template copy_listed<32 * ATTEND_WARPS>(rows_of(batch, first) + key, keys - key);
+        const Span<WIDTH> rows(span(key), batch, job.attention, owner, kv_head);
+        if (key + SPAN <= owner.consecutive) rows.template copy_from<32 * ATTEND_WARPS>(owner.first_row + key);
+        else rows.template copy_listed<32 * ATTEND_WARPS>(owner.rows + key, keys - key);
         commit_copies();
     };
     copy(0);
 
     using Range = Softmax<WIDTH, 2, WIDTH>;
-    const auto mask_of = [&](u32 token) { return Mask(least(token, last), batch.tokens[least(token, last)]); };
-    const Mask masks[2] = {mask_of(mine), mask_of(mine + 8)};
+    const u32 tokens[2] = {least(mine, last), least(mine + 8, last)};
+    const u32 key_counts[2] = {batch.tokens[tokens[0]].keys, batch.tokens[tokens[1]].keys};
     Halves queries[WIDTH / 16][4];
     UNROLL for (u32 i = 0; i < WIDTH / 4; i++) {
-        const u16* query = job.queries + (u64(masks[i % 2].token) * batch.heads + head) * WIDTH;
+        const u16* query = job.queries + (u64(tokens[i % 2]) * batch.heads + head) * WIDTH;
         queries[i / 4][i % 4] = ((const Halves*)query)[i / 2 * 4 + lane % 4];
     }
     Merged<WIDTH> all;
@@ -89,7 +87,7 @@ DEVICE void attend(const PromptAttention& job) {
             copy(key + SPAN);
             float scores[8][4];
             const auto query = [&](u32 k, u32 i) { return queries[k][i]; };
-            find_scores<WIDTH>(scores, batch, query, masks, job.attention.scale, span(key), key);
+            find_scores<WIDTH>(scores, query, key_counts, job.attention.scale, span(key), key);
             softmax.add(scores, span(key), 0);
         }
         all.add(softmax);

@@ -1,4 +1,4 @@
-//! A program as a list of launches.
+//! A pass as a list of launches.
 
 mod phases;
 mod prompt;
@@ -7,14 +7,18 @@ mod tiles;
 
 use std::ops::Range;
 
-use lower::decoder::{AfterAttention, Layer, Outputs};
+use lower::Model;
+use lower::model::{AfterAttention, Layer, OutputLayer};
 use zerocopy::{Immutable, IntoBytes};
 
 use self::prompt::PromptBuffers;
 use self::scratch::{Allocator, Role, Vectors};
-use crate::arguments::{Address, Attention, Batch, Decode, MAX_DECODE_TOKENS, Phase, Product};
+use crate::arguments::{
+    Address, Attention, Batch, Decode, Files, MAX_DECODE_TOKENS, Phase, Product,
+};
 use crate::module::{Kernel, Launch};
-use crate::{Context, Image, Program};
+use crate::tables::Shape;
+use crate::{Context, Image};
 
 /// The products of a layer.
 const LAYER_PHASES: usize = 4;
@@ -25,7 +29,20 @@ pub struct Schedule {
     /// The decode kernel's phases, and where it expects them.
     pub phases: Vec<Phase>,
     pub phases_at: Address,
+    /// Where the logits are left, and after them the normed vectors.
+    pub outputs_at: Address,
     pub scratch_bytes: u64,
+}
+
+/// All that a schedule follows from, but for the card.
+#[derive(Clone, Copy)]
+pub struct Program<'a> {
+    pub model: &'a Model,
+    pub files: Files<'a>,
+    pub shape: Shape,
+    /// The addresses of the [tables](crate::tables), and of the scratch memory, which may turn out to be too small.
+    pub tables: Address,
+    pub scratch: Address,
 }
 
 #[derive(Debug)]
@@ -36,7 +53,7 @@ pub enum Command {
 }
 
 struct Builder<'a> {
-    program: &'a Program,
+    program: Program<'a>,
     context: &'a Context,
     image: Image,
     batch: Batch,
@@ -48,45 +65,45 @@ struct Builder<'a> {
 }
 
 impl Schedule {
-    /// `base` is the start of the scratch memory, which may turn out to be too small.
-    pub fn new(program: &Program, context: &Context, image: Image, base: Address) -> Self {
-        let (decoder, mut scratch) = (&program.decoder, Allocator(base));
+    pub fn new(program: Program, context: &Context, image: Image) -> Self {
+        let Program { model, shape, .. } = program;
+        let mut scratch = Allocator(program.scratch);
         let prepare = program.prepare(&mut scratch);
         // With the head's, and room for the kernel to read ahead.
-        let phases = LAYER_PHASES * decoder.layers.len() + 3;
+        let phases = LAYER_PHASES * model.layers.len() + 3;
         let mut builder = Builder {
             program,
             context,
             image,
             batch: prepare.batch,
-            vectors: Vectors::new(decoder, &mut scratch),
-            prompt: PromptBuffers::new(decoder, &mut scratch),
+            vectors: Vectors::new(model, shape, &mut scratch),
+            prompt: PromptBuffers::new(model, shape, &mut scratch),
             schedule: Self {
                 commands: Vec::new(),
                 phases: Vec::new(),
                 phases_at: scratch.take((phases * size_of::<Phase>()) as u64),
-                scratch_bytes: scratch.0 - base,
+                outputs_at: scratch.take(u64::from(shape.picks) * model.output_bytes()),
+                scratch_bytes: scratch.0 - program.scratch,
             },
             launched: 0,
         };
-        let tokens = prepare.batch.count;
-        builder.launch(Kernel::Prepare, [tokens, 1], 192, &prepare);
+        builder.launch(Kernel::Prepare, [shape.tokens, 1], 0, &prepare);
         let mut residual = prepare.embedded;
-        for (index, layer) in decoder.layers.iter().enumerate() {
+        for (index, layer) in (0..).zip(&model.layers) {
             if !builder.vectors.has_room_for_a_layer() {
                 builder.launch_phases();
             }
-            let attended = builder.attend(layer, residual);
-            let (tokens, picks) = match index + 1 == decoder.layers.len() {
-                true => (prepare.pick_count, prepare.picks_copy),
-                false => (tokens, 0),
+            let attended = builder.attend(index, layer, residual);
+            let (tokens, picks) = match index + 1 == model.layers.len() as u64 {
+                true => (shape.picks, program.tables + shape.picks_at()),
+                false => (shape.tokens, 0),
             };
-            if let Some(rest) = &layer.rest {
+            if let Some(rest) = layer.rest.as_ref().filter(|_| tokens > 0) {
                 residual = builder.finish_layer(rest, [attended, residual], tokens, picks);
             }
         }
-        match &decoder.outputs {
-            Some(outputs) => builder.output(outputs, residual, prepare.pick_count),
+        match model.output.filter(|_| shape.picks > 0) {
+            Some(output) => builder.output(&output, residual, shape.picks),
             None => builder.launch_phases(),
         }
         builder.schedule
@@ -95,24 +112,26 @@ impl Schedule {
 
 impl Builder<'_> {
     /// A layer up to its attention. Returns the address of the result.
-    fn attend(&mut self, layer: &Layer, residual: Address) -> Address {
+    fn attend(&mut self, index: u64, layer: &Layer, residual: Address) -> Address {
         let (program, tokens) = (self.program, self.batch.count);
         let mut product = program.product(&layer.projections, Some(&layer.norm), residual, tokens);
         self.place(&mut product, Role::Wide);
-        let gains =
-            |index: usize| program.address(layer.head_norms.as_ref().map(|it| &it[index].gains));
+        let gains = |which: usize| {
+            program
+                .files
+                .address(layer.head_norms.map(|it| it[which].gains))
+        };
         let attention = Attention {
             input: product.output,
             output: self
                 .vectors
-                .take(Role::Attended, tokens, layer.projections[0].rows()),
+                .take(Role::Attended, tokens, layer.projections[0].weights.rows),
             partials: self.vectors.take(
                 Role::Attended,
                 tokens,
-                scratch::partials(&program.decoder),
+                scratch::partials(program.model, program.shape),
             ),
-            keys: program.address(&layer.cache[0]),
-            values: program.address(&layer.cache[1]),
+            table: 2 * index,
             query_gains: gains(0),
             key_gains: gains(1),
             epsilon: layer.head_norms.map_or(0.0, |it| it[0].epsilon),
@@ -146,13 +165,13 @@ impl Builder<'_> {
         down.output
     }
 
-    fn output(&mut self, outputs: &Outputs, residual: Address, tokens: u32) {
+    fn output(&mut self, outputs: &OutputLayer, residual: Address, tokens: u32) {
         let program = self.program;
         let mut head = program.product(&[outputs.head], Some(&outputs.norm), residual, tokens);
-        head.output = program.address(&outputs.logits);
+        head.output = self.schedule.outputs_at;
         self.add(head, None);
         self.launch_phases();
-        head.output = program.address(&outputs.normed);
+        head.output += 4 * u64::from(tokens) * program.model.logits();
         self.launch(
             Kernel::Normalize,
             [tokens, 1],

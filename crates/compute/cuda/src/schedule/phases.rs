@@ -1,49 +1,30 @@
-//! A decoder's parts as the kernels' arguments.
+//! A model's parts as the kernels' arguments.
 
-use check::View;
-use lower::decoder::{Linear, Norm};
+use lower::model::{Linear, Norm, Weight};
 
+use super::Program;
 use super::scratch::Allocator;
-use crate::Program;
-use crate::arguments::{
-    Address, BLOCK_COLUMNS, Batch, Matrix, Prepare, Product, Rope, TOKEN_BYTES, count_ranges,
-    narrow,
-};
+use crate::arguments::{Address, BLOCK_COLUMNS, Batch, Matrix, Prepare, Product, Rope, narrow};
 
-impl Program {
-    /// The first kernel's arguments. It takes the places of its tables from `scratch`.
+impl Program<'_> {
+    /// The first kernel's arguments. It takes the places of its results from `scratch`.
     pub(super) fn prepare(&self, scratch: &mut Allocator) -> Prepare {
-        let (decoder, batch) = (&self.decoder, &self.decoder.batch);
-        let (tokens, rope) = (batch.tokens(), &batch.rope);
-        let picks = decoder.outputs.as_ref().map(|it| &it.picks);
+        let (model, heads, tokens) = (self.model, &self.model.heads, u64::from(self.shape.tokens));
         Prepare {
             batch: Batch {
-                tokens: scratch.take(TOKEN_BYTES * tokens),
-                rotations: scratch.take(4 * batch.head_width * tokens),
-                rows: scratch.take(4 * batch.keys() * batch.sequences),
-                mask: self.address(&batch.mask),
-                count: narrow(tokens),
-                per_sequence: narrow(batch.per_sequence),
-                keys: narrow(batch.keys()),
-                ranges: count_ranges(narrow(batch.keys())),
-                heads: narrow(batch.heads),
-                kv_heads: narrow(batch.kv_heads),
-                head_width: narrow(batch.head_width),
-                is_interleaved: rope.is_interleaved.into(),
+                tokens: self.tables,
+                rotations: scratch.take(4 * heads.width * tokens),
+                count: self.shape.tokens,
+                ranges: self.shape.ranges,
+                heads: narrow(heads.count),
+                kv_heads: narrow(heads.kv_count),
+                head_width: narrow(heads.width),
+                is_interleaved: heads.rotation.is_interleaved.into(),
             },
-            embeddings: self.matrix(&decoder.embeddings),
-            rope: Rope::new(rope, &self.addresses),
-            words: self.address(&decoder.words),
-            positions: self.address(&rope.positions),
-            rows: self.address(&batch.rows),
-            cells: self.address(&batch.cells),
-            picks: self.address(picks),
-            picks_copy: scratch.take(4 * tokens),
-            embedded: scratch.take(4 * decoder.width() * tokens),
-            width: narrow(decoder.width()),
-            pick_count: picks.map_or(0, |it| narrow(it.layout.elements())),
-            first_row: narrow(batch.first_row),
-            sequence_rows: narrow(batch.sequence_rows),
+            embeddings: self.matrix(model.embeddings),
+            rope: Rope::new(heads, self.files),
+            embedded: scratch.take(4 * model.width() * tokens),
+            width: model.width(),
         }
     }
 
@@ -63,18 +44,18 @@ impl Program {
         let (mut matrices, mut outputs) = ([absent; 3], 0);
         for (matrix, linear) in matrices.iter_mut().zip(linears) {
             *matrix = Matrix {
-                bias: self.address(&linear.bias),
+                bias: self.files.address(linear.bias),
                 first_output: outputs,
-                ..self.matrix(&linear.weights)
+                ..self.matrix(linear.weights)
             };
             outputs += matrix.rows;
         }
         Product {
             input,
-            gains: self.address(norm.map(|it| &it.gains)),
+            gains: self.files.address(norm.map(|it| it.gains)),
             epsilon: norm.map_or(0.0, |it| it.epsilon),
             tokens,
-            columns: narrow(linears[0].columns()),
+            columns: narrow(linears[0].weights.columns),
             outputs,
             strips: outputs.div_ceil(16),
             matrices,
@@ -82,11 +63,11 @@ impl Program {
         }
     }
 
-    fn matrix(&self, weights: &View) -> Matrix {
-        let (r#type, [columns, rows, ..]) = (weights.layout.r#type, weights.layout.ne);
+    fn matrix(&self, weights: Weight) -> Matrix {
+        let (r#type, Weight { columns, rows, .. }) = (weights.layout().r#type, weights);
         let bytes = |columns: u64| columns / r#type.block_elements() * r#type.block_bytes();
         Matrix {
-            data: self.address(weights),
+            data: self.files.address(weights),
             r#type: r#type as u32,
             rows: narrow(rows),
             row_bytes: bytes(columns),

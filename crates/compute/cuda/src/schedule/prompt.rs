@@ -1,18 +1,16 @@
 //! The launches for more tokens than the decode kernel takes.
 
-use lower::Decoder;
+use lower::Model;
 
 use super::Builder;
 use super::scratch::Allocator;
 use super::tiles::{self, Tile};
 use crate::arguments::{
     Address, Attention, BLOCK_COLUMNS, MAX_DECODE_TOKENS, Product, PromptAttention, PromptProduct,
+    SPAN,
 };
 use crate::module::Kernel;
-
-/// The queries of one block of attention, and the keys that it takes at once.
-const BLOCK_QUERIES: u32 = 64;
-const SPAN: u32 = 64;
+use crate::tables::Shape;
 
 /// The places of the inputs that the prompt's kernels take as F16.
 #[derive(Debug, Default)]
@@ -25,19 +23,23 @@ pub struct PromptBuffers {
 }
 
 impl PromptBuffers {
-    pub fn new(decoder: &Decoder, scratch: &mut Allocator) -> Self {
-        let batch = &decoder.batch;
-        if batch.tokens() <= MAX_DECODE_TOKENS.into() {
+    pub fn new(model: &Model, shape: Shape, scratch: &mut Allocator) -> Self {
+        if shape.tokens <= MAX_DECODE_TOKENS {
             return Self::default();
         }
-        let columns = decoder.linears().map(|it| it.columns()).max().unwrap_or(0);
+        let tokens = u64::from(shape.tokens);
+        let columns = model
+            .linears()
+            .map(|it| it.weights.columns)
+            .max()
+            .unwrap_or(0);
         let blocks = columns.div_ceil(BLOCK_COLUMNS.into());
-        let pitch = batch.tokens().next_multiple_of(tiles::MAX_TOKENS);
+        let pitch = tokens.next_multiple_of(tiles::MAX_TOKENS);
         Self {
             halves: scratch.take(2 * u64::from(BLOCK_COLUMNS) * blocks * pitch),
             scales: scratch.take(4 * blocks * pitch),
             norms: scratch.take(4 * pitch),
-            queries: scratch.take(2 * batch.heads * batch.head_width * batch.tokens()),
+            queries: scratch.take(2 * model.heads.query_width() * tokens),
             pitch,
         }
     }
@@ -76,10 +78,11 @@ impl Builder<'_> {
     }
 
     pub(super) fn launch_attention(&mut self, attention: Attention) {
-        let batch = self.batch;
+        let (batch, shape) = (self.batch, self.program.shape);
         let arguments = PromptAttention {
             batch,
             attention,
+            groups: self.program.tables + shape.groups_at(),
             queries: self.prompt.queries,
         };
         // Two heads for each of a block's eight warps.
@@ -95,9 +98,13 @@ impl Builder<'_> {
             64 => Kernel::Attend64,
             _ => Kernel::Attend128,
         };
-        let groups = batch.count / batch.per_sequence * batch.per_sequence.div_ceil(BLOCK_QUERIES);
         // Two spans of keys and of values, in padded rows.
         let shared_bytes = 4 * SPAN * (2 * batch.head_width + 16);
-        self.launch(kernel, [batch.heads, groups], shared_bytes, &arguments);
+        self.launch(
+            kernel,
+            [batch.heads, shape.groups],
+            shared_bytes,
+            &arguments,
+        );
     }
 }

@@ -1,10 +1,11 @@
-//! The places of a program's intermediates in scratch memory.
+//! The places of a pass's intermediates in scratch memory.
 
 use std::ops::Range;
 
-use lower::Decoder;
+use lower::Model;
 
-use crate::arguments::{Address, MAX_DECODE_TOKENS, count_ranges, narrow};
+use crate::arguments::{Address, MAX_DECODE_TOKENS};
+use crate::tables::Shape;
 
 const ALIGNMENT: u64 = 256;
 
@@ -49,28 +50,24 @@ pub struct Vectors {
 }
 
 /// The floats of the partial results of attention, for each token.
-pub fn partials(decoder: &Decoder) -> u64 {
-    let batch = &decoder.batch;
-    match count_ranges(narrow(batch.keys())) {
+pub fn partials(model: &Model, shape: Shape) -> u64 {
+    match shape.ranges {
         1 => 0,
-        ranges => u64::from(ranges) * batch.heads * (batch.head_width + 4),
+        ranges => u64::from(ranges) * model.heads.count * (model.heads.width + 4),
     }
 }
 
 impl Vectors {
-    pub fn new(decoder: &Decoder, scratch: &mut Allocator) -> Self {
-        let (batch, width) = (&decoder.batch, decoder.width());
-        let qkv = (batch.heads + 2 * batch.kv_heads) * batch.head_width;
-        let attended = batch.heads * batch.head_width;
-        let rests = decoder.layers.iter().filter_map(|it| it.rest.as_ref());
-        let hidden = rests.map(|it| it.up.rows()).max().unwrap_or(0);
+    pub fn new(model: &Model, shape: Shape, scratch: &mut Allocator) -> Self {
+        let (width, hidden, attended) = (model.width(), model.hidden(), model.heads.query_width());
+        let qkv = attended + 2 * model.heads.kv_width();
 
         // Of a prompt, the decode kernel runs at most the end of the last layer.
         let most = u64::from(MAX_DECODE_TOKENS);
-        let (tokens, is_prompt) = (batch.tokens(), batch.tokens() > most);
+        let (tokens, is_prompt) = (u64::from(shape.tokens), shape.tokens > MAX_DECODE_TOKENS);
         let (partials, layers) = match is_prompt {
             true => (0, 1),
-            false => (partials(decoder), decoder.layers.len() as u64),
+            false => (partials(model, shape), model.layers.len() as u64),
         };
         let mut layer = Allocator(0);
         for floats in [qkv, attended, partials, width, hidden, width] {

@@ -2,8 +2,6 @@
 //!
 //! Native llama.cpp repacks at every start, into memory of its own. We repack once, in a process
 //! that no guest reaches, into a file that every device maps read-only.
-//!
-//! The file is the tensors' bytes, then an [`Entry`] for each by rising offset, then a [`Trailer`].
 
 mod repacked;
 mod tiles;
@@ -14,38 +12,13 @@ use std::path::Path;
 
 use check::{Layout, to_usize};
 use control::{Kernels, PACK_MAGIC, TensorLocation};
-use ggml_sys::{MAX_DIMS, Tensor, Type};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use ggml_sys::Tensor;
+use weights::pack::{ALIGN, Entry, Pack, TILES, Trailer};
+use weights::{HUGE_PAGE, Region};
+use zerocopy::IntoBytes;
 
 use crate::backend::Backend;
-use crate::region::{HUGE_PAGE, Region};
-use crate::{Error, Ggml, weights};
-
-const _: () = assert!(control::PACK_LAYOUT == kernels::Format::LAYOUT);
-
-const ALIGN: usize = 64;
-/// The value of [`Entry::repacking`] for our kernels' layout.
-const TILES: u32 = u32::MAX;
-
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-struct Entry {
-    /// The weight's offset in the model file.
-    offset: u64,
-    ne: [u64; MAX_DIMS],
-    r#type: u32,
-    /// [`TILES`], or the layout's index in [`Backend::repackings`].
-    repacking: u32,
-    /// The copy's offset in the pack.
-    start: u64,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-struct Trailer {
-    entries: u64,
-    magic: [u8; 8],
-}
+use crate::{Error, Ggml};
 
 /// Packs each weight for which `kernels` have a layout.
 pub fn write(
@@ -129,92 +102,26 @@ fn locate<'a>(weight: &TensorLocation, model: &'a Region) -> Option<(Layout, &'a
         [columns, rows, experts] => [columns, rows, experts, 1],
         _ => return None,
     };
-    let layout = dense(weight.r#type, ne)?;
+    let layout = Layout::dense(weight.r#type, ne)?;
     let bytes = model.bytes().get(to_usize(weight.offset)..)?;
     Some((layout, bytes.get(..to_usize(layout.span()))?))
 }
 
-/// A dense layout. `None` if it is empty, or if the checker would refuse it.
-fn dense(raw_type: u32, ne: [u64; MAX_DIMS]) -> Option<Layout> {
-    let r#type = Type::from_raw(raw_type)?;
-    let row = (ne[0] / r#type.block_elements()).checked_mul(r#type.block_bytes())?;
-    let matrix = row.checked_mul(ne[1])?;
-    let nb = [
-        r#type.block_bytes(),
-        row,
-        matrix,
-        matrix.checked_mul(ne[2])?,
-    ];
-    Layout::check(raw_type, ne, nb)
-        .ok()
-        .filter(|layout| !layout.is_empty())
-}
-
-/// A mapped pack. The packer read an untrusted model, so its output is not trusted either.
-#[derive(Debug)]
-pub(crate) struct Pack {
-    region: Region,
-    entries: Vec<Entry>,
-}
-
-impl Pack {
-    pub fn new(region: Region) -> Option<Self> {
-        let (rest, trailer) = Trailer::read_from_suffix(region.bytes())
-            .ok()
-            .filter(|(_, trailer)| trailer.magic == PACK_MAGIC)?;
-        let entries = <[Entry]>::ref_from_suffix_with_elems(rest, trailer.entries.try_into().ok()?)
-            .ok()?
-            .1
-            .to_vec();
-        Some(Self { region, entries })
+/// ggml's repacked copy of `plain`, which lies at `offset` in the model file.
+pub(crate) fn find(pack: &Pack, backend: &Backend, offset: u64, plain: &Tensor) -> Option<Tensor> {
+    let (entry, packed) = pack.entry(offset)?;
+    if (entry.offset, entry.r#type, packed.ne, packed.nb)
+        != (offset, plain.r#type, plain.ne, plain.nb)
+    {
+        return None;
     }
-
-    /// ggml's repacked copy of `plain`, which lies at `offset` in the model file.
-    pub fn find(&self, backend: &Backend, offset: u64, plain: &Tensor) -> Option<Tensor> {
-        let (entry, packed) = self.entry(offset)?;
-        if (entry.offset, entry.r#type, packed.ne, packed.nb)
-            != (offset, plain.r#type, plain.ne, plain.nb)
-        {
-            return None;
-        }
-        let (tensor, size) = backend
-            .repackings()
-            .get(entry.repacking as usize)?
-            .tensor(plain);
-        Some(Tensor {
-            data: self
-                .bytes(entry)?
-                .get(..to_usize(size))?
-                .as_ptr()
-                .cast_mut()
-                .cast(),
-            ..tensor
-        })
-    }
-
-    /// Our kernels' copy of the tensor at `offset` in the model file.
-    pub fn strips(&self, offset: u64, layout: &Layout) -> Option<&[u8]> {
-        let (entry, packed) = self
-            .entry(offset)
-            .filter(|(entry, _)| entry.repacking == TILES)?;
-        let range = tiles::locate(&packed, offset.checked_sub(entry.offset)?, layout)?;
-        self.bytes(entry)?
-            .get(to_usize(range.start)..to_usize(range.end))
-    }
-
-    /// The last entry that starts at or before `offset`.
-    fn entry(&self, offset: u64) -> Option<(&Entry, Layout)> {
-        let entry =
-            self.entries[..self.entries.partition_point(|entry| entry.offset <= offset)].last()?;
-        Some((entry, dense(entry.r#type, entry.ne)?))
-    }
-
-    /// The pack's bytes from the start of an entry's copy on.
-    fn bytes(&self, entry: &Entry) -> Option<&[u8]> {
-        let start = to_usize(entry.start);
-        self.region
-            .bytes()
-            .get(start..)
-            .filter(|_| start.is_multiple_of(ALIGN))
-    }
+    let (tensor, size) = backend
+        .repackings()
+        .get(entry.repacking as usize)?
+        .tensor(plain);
+    let bytes = pack.bytes(entry)?.get(..to_usize(size))?;
+    Some(Tensor {
+        data: bytes.as_ptr().cast_mut().cast(),
+        ..tensor
+    })
 }

@@ -5,10 +5,9 @@ use std::ptr::null_mut;
 use check::{Layout, to_usize};
 use ggml_sys::{MAX_SRC, Op, Tensor, Type};
 
-use super::dense;
 use crate::Error;
 use crate::backend::Backend;
-use crate::region::Region;
+use weights::Region;
 
 /// Repacks a dense weight if native llama.cpp would. Also returns the number of the layout.
 pub fn make(
@@ -48,7 +47,7 @@ fn can_multiply(backend: &Backend, mut weight: Tensor) -> bool {
     } else {
         (Op::MulMatId, [1, TOKENS])
     };
-    let dense = |r#type: Type, ne| dense(r#type as u32, ne).as_ref().map(tensor);
+    let dense = |r#type: Type, ne| Layout::dense(r#type as u32, ne).as_ref().map(tensor);
     let operands = (
         dense(Type::F32, [columns, batch[0], batch[1], 1]),
         dense(Type::I32, [1, TOKENS, 1, 1]),

@@ -118,7 +118,7 @@ impl GraphEffects {
         }
         let on_gpu = |it: &Extent| state.buffers.info_for(Resource::Gpu, it.buffer).is_some();
         let suits = effects.inputs.contains(&InputKind::Tokens)
-            && program.mismatch().is_none()
+            && program.mismatch.is_none()
             && (effects.tables.iter()).all(|it| effects.inputs[it.input] == InputKind::Integers)
             && effects.results.len() <= MAX_RESULTS
             && effects.results.iter().all(on_gpu);

@@ -22,7 +22,7 @@ use self::sampler::Hints;
 use self::step::DecodeStep;
 use self::undo::UndoLog;
 use crate::Error;
-use crate::gpu::Gpu;
+use crate::remote::Remote;
 use crate::state::{Reply, State};
 
 #[derive(Debug)]
@@ -54,7 +54,7 @@ struct Prediction {
 
 impl Speculator {
     /// `None` if the GPU has no room for the undo log.
-    pub fn new(gpu: &Gpu) -> Option<Self> {
+    pub fn new(gpu: &Remote) -> Option<Self> {
         Some(Self {
             history: None,
             pending: None,
@@ -178,8 +178,8 @@ impl Speculator {
         }
         match self.time(state, &next.step) {
             Ok(()) => next.has_run = true,
-            // A predicted index is out of range, which is not the guest's fault.
-            Err(Error::Graph(_)) => {
+            // A predicted index is out of range, or a mask is wrong, which is not the guest's fault.
+            Err(Error::Graph(_) | Error::Inputs(_)) => {
                 self.roll_back(state)?;
                 self.history = None;
                 return Ok(());

@@ -1,12 +1,11 @@
-//! The undo log: copies, on the GPU, of the memory that a speculative step overwrites.
+//! The undo log: copies of the memory that a speculative step overwrites, each beside its original.
 
-use check::Extent;
+use check::{Extent, to_usize};
 
 use super::effects::GraphEffects;
 use super::step::DecodeStep;
 use crate::buffers::Buffers;
-use crate::gpu::{Gpu, GpuMemory};
-use crate::region;
+use crate::remote::{Remote, RemoteMemory};
 
 const RESULT_BYTES: u64 = 16 << 20;
 const ROW_BYTES: u64 = 48 << 20;
@@ -18,7 +17,9 @@ const MAX_ROWS: usize = 2048;
 
 #[derive(Debug)]
 pub struct UndoLog {
-    memory: GpuMemory,
+    memory: RemoteMemory,
+    /// The same offsets in this process, where the results are if an executor computes.
+    local: Vec<u8>,
     /// Saved rows that nothing has written since: the next prediction's, and the rows after them.
     windows: Vec<Saved>,
     /// All that the current prediction overwrites.
@@ -33,9 +34,10 @@ struct Saved {
 }
 
 impl UndoLog {
-    pub fn new(gpu: &Gpu) -> Option<Self> {
+    pub fn new(gpu: &Remote) -> Option<Self> {
         Some(Self {
             memory: gpu.allocate((RESULT_BYTES + ROW_BYTES).try_into().ok()?)?,
+            local: Vec::new(),
             windows: Vec::new(),
             overwritten: Vec::new(),
         })
@@ -95,7 +97,7 @@ impl UndoLog {
     }
 
     fn copy_out(
-        &self,
+        &mut self,
         buffers: &mut Buffers,
         extents: impl IntoIterator<Item = Extent>,
         mut copy: u64,
@@ -109,16 +111,19 @@ impl UndoLog {
         extents.into_iter().map(save).collect()
     }
 
-    fn copy(&self, buffers: &mut Buffers, saved: Saved, out: bool) {
-        let start = usize::try_from(saved.copy).expect("it lies in memory");
-        let copy = self
-            .memory
-            .span(start..start + region::range(saved.extent).len());
-        let (gpu, live) = buffers
-            .on_gpu(saved.extent)
-            .expect("the extents are on the GPU");
-        let (from, to) = if out { (live, copy) } else { (copy, live) };
-        gpu.copy(from, to);
+    fn copy(&mut self, buffers: &mut Buffers, Saved { extent, copy }: Saved, out: bool) {
+        let range = to_usize(copy)..to_usize(copy + extent.size);
+        if let Some((remote, live)) = buffers.remote_span(extent) {
+            let copy = self.memory.span(range);
+            let (from, to) = if out { (live, copy) } else { (copy, live) };
+            return remote.copy(from, to);
+        }
+        self.local.resize(self.local.len().max(range.end), 0);
+        match out {
+            true => self.local[range].copy_from_slice(&buffers.bytes(extent)),
+            false => (buffers.write(extent.address(), &self.local[range]))
+                .expect("a step writes there too"),
+        }
     }
 }
 

@@ -1,10 +1,14 @@
-//! The kernels against the same graph in F32 on the CPU.
+//! Our CUDA kernels against the same graph in F32 on the CPU.
 
 use ggml_sys::Type;
+use zerocopy::IntoBytes;
 
-use crate::loaded::{Loaded, Token, cards, quantize};
-use crate::model::{Pass, Shape};
-use crate::{ODD, SPARE, assert_close, fill_cache, random_model, text};
+use crate::file::ModelFile;
+use crate::guest::floats;
+use crate::loaded::Loaded;
+use crate::model::Shape;
+use crate::running::cards;
+use crate::{ODD, assert_close, fill_cache, random_model, run_with_listed_cells, text};
 
 /// A prompt, and then a step of decoding.
 fn compare(ours: &mut Loaded, reference: &mut Loaded, start: u64) {
@@ -16,8 +20,8 @@ fn compare(ours: &mut Loaded, reference: &mut Loaded, start: u64) {
 
 fn check(shape: Shape, start: u64) {
     for card in cards() {
-        let mut ours = random_model(shape, &card);
-        let mut reference = ours.reference(SPARE);
+        let mut ours = random_model(shape, Some(&card));
+        let mut reference = ours.reference();
         fill_cache(&mut ours);
         fill_cache(&mut reference);
         compare(&mut ours, &mut reference, start);
@@ -79,8 +83,8 @@ fn rows_of_several_chunks_and_stages_add_up() {
 #[test]
 fn the_normed_output_is_stored_too() {
     for card in cards() {
-        let mut ours = random_model(Shape::SMALL, &card);
-        let [expected, found] = [&mut ours.reference(SPARE), &mut ours].map(|loaded| {
+        let mut ours = random_model(Shape::SMALL, Some(&card));
+        let [expected, found] = [&mut ours.reference(), &mut ours].map(|loaded| {
             let it = loaded.prepare(0, &[&text(0..4)], &[3, 1]);
             loaded.run(&it).unwrap();
             loaded.guest.floats(it.graph[it.normed])
@@ -90,45 +94,12 @@ fn the_normed_output_is_stored_too() {
 }
 
 #[test]
-fn listed_cells_and_any_mask_are_followed() {
-    // Two sequences have every third cell each, backwards, with gaps in their lists.
-    let cell = |sequence: u64, key: u64| 3 * (80 - key) + sequence;
-    let listed = |sequence, key| {
-        if key % 7 == 3 || key > 80 {
-            -1
-        } else {
-            i32::try_from(cell(sequence, key)).unwrap()
-        }
-    };
-    let lists = Vec::from_iter((0..2).flat_map(|it| (0..256).map(move |key| listed(it, key))));
-    // A window, with a slope.
-    let mask = |token: Token, key: u64| match token.position.checked_sub(key) {
-        Some(distance @ ..50) => -0.125 * distance as f32,
-        _ => f32::NEG_INFINITY,
-    };
+fn listed_cells_and_a_window_are_followed() {
     for (card, count) in cards().iter().flat_map(|it| [(it, 3), (it, 12)]) {
-        let pass = Pass {
-            sequences: 2,
-            per_sequence: count,
-            keys: 256,
-            outputs: 3,
-            stream: None,
-        };
-        let tokens = [text(60..60 + count), text(5..5 + count)].concat();
-        let rows = Vec::from_iter(
-            (0..)
-                .zip(&tokens)
-                .map(|(index, it)| cell(index / count, it.position)),
-        );
-        let mut ours = random_model(Shape::SMALL, card);
-        let [expected, found] = [&mut ours.reference(SPARE), &mut ours].map(|loaded| {
+        let mut ours = random_model(Shape::SMALL, Some(card));
+        let [expected, found] = [&mut ours.reference(), &mut ours].map(|loaded| {
             fill_cache(loaded);
-            let it = loaded.prepare_with(pass, &tokens, &rows, &[5, 0, 2], mask);
-            loaded
-                .guest
-                .write(it.graph[it.cells.unwrap()].address, &lists)
-                .unwrap();
-            loaded.run(&it).unwrap()
+            run_with_listed_cells(loaded, count)
         });
         assert_close(&found, &expected, (card, count));
     }
@@ -137,21 +108,20 @@ fn listed_cells_and_any_mask_are_followed() {
 #[test]
 fn outliers_far_past_f16_give_no_infinity() {
     for card in cards() {
-        let mut ours = random_model(ODD, &card);
+        let file = ModelFile::random(ODD, u64::MAX);
         // In each bias as long as the hidden vector, one value makes a product of 10⁸ for `down` to read.
         // From there it reaches the residual, and each later norm.
-        for bias in ours
+        for bias in file
             .weights()
             .into_iter()
             .filter(|it| it.ne[..2] == [ODD.hidden, 1])
         {
-            let mut values = ours.guest.floats(bias);
+            let mut values = floats(&file.read(bias));
             values[7] = 1e4;
-            ours.guest
-                .write(bias.address, &quantize(bias, &values))
-                .unwrap();
+            file.write(bias, values.as_bytes());
         }
-        let mut reference = ours.reference(SPARE);
+        let mut ours = Loaded::in_executor(&file.into(), Some(&card));
+        let mut reference = ours.reference();
         let it = reference.prepare(0, &[&text(0..1)], &[0]);
         reference.run(&it).unwrap();
         let residual = reference.guest.floats(it.graph[it.normed - 2]);

@@ -1,12 +1,14 @@
-//! A guest that lies to our CUDA kernels.
+//! A guest that lies to a device that has an executor.
 
 use ggml_sys::Op;
 use wire::message::Tensor;
 
+use crate::file::ModelFile;
 use crate::guest::assert_refused;
-use crate::loaded::cards;
+use crate::loaded::Loaded;
 use crate::model::{Pass, PassGraph, Shape};
-use crate::{SPARE, assert_close, random_model, text};
+use crate::running::{all_hardware, cards};
+use crate::{assert_close, random_model, text};
 
 const PASS: Pass = Pass {
     sequences: 1,
@@ -27,8 +29,8 @@ fn every_index_is_checked_before_each_run() {
         (|it| it.cells.unwrap(), &[0, 256], "256 is outside 0..256"),
         (|it| it.picks, &[2], "2 is outside 0..2"),
     ];
-    for card in cards() {
-        let mut loaded = random_model(Shape::SMALL, &card);
+    for gpu in all_hardware() {
+        let mut loaded = random_model(Shape::SMALL, gpu.as_ref());
         for (input, values, words) in cases {
             let it = loaded.prepare_with(PASS, &text(0..2), &[0, 1], &[1], |_, _| 0.0);
             loaded
@@ -42,13 +44,20 @@ fn every_index_is_checked_before_each_run() {
                 .unwrap();
             assert_refused(loaded.run(&it), words);
         }
+        for (value, words) in [
+            (1.0, "a mask of other values"),
+            (f32::NEG_INFINITY, "attends to nothing"),
+        ] {
+            let it = loaded.prepare_with(PASS, &text(0..2), &[0, 1], &[1], |_, _| value);
+            assert_refused(loaded.run(&it), words);
+        }
     }
 }
 
 #[test]
 fn any_position_and_any_bits_in_the_weights_let_the_kernels_end() {
     for card in cards() {
-        let mut loaded = random_model(Shape::SMALL, &card);
+        let mut loaded = random_model(Shape::SMALL, Some(&card));
         let it = loaded.prepare(0, &[&text(0..2)], &[1]);
         loaded
             .guest
@@ -56,34 +65,45 @@ fn any_position_and_any_bits_in_the_weights_let_the_kernels_end() {
             .unwrap();
         assert!(loaded.run(&it).unwrap().iter().all(|it| it.is_finite()));
         // These are the bits that mark a vector as unwritten.
-        for tensor in loaded.weights() {
-            let ones = vec![u8::MAX; check::to_usize(tensor.nb[2])];
-            loaded.guest.write(tensor.address, &ones).unwrap();
+        let file = ModelFile::random(Shape::SMALL, 1);
+        for tensor in file.weights() {
+            file.write(tensor, &vec![u8::MAX; check::to_usize(tensor.nb[2])]);
         }
+        let mut loaded = Loaded::in_executor(&file.into(), Some(&card));
+        let it = loaded.prepare(0, &[&text(0..2)], &[1]);
         assert!(loaded.run(&it).unwrap().iter().all(|it| it.is_nan()));
     }
 }
 
 #[test]
-fn a_graph_that_is_no_decoder_runs_on_the_cpu() {
-    for card in cards() {
+fn a_graph_that_is_no_decoder_runs_in_the_device_and_the_cache_moves_there_and_back() {
+    for card in all_hardware() {
         let shape = Shape {
             types: [ggml_sys::Type::F32; 2],
             ..Shape::SMALL
         };
-        let mut ours = random_model(shape, &card);
-        let [expected, found] = [&mut ours.reference(SPARE), &mut ours].map(|loaded| {
-            let mut it = loaded.prepare(0, &[&text(0..3)], &[2]);
-            it.graph
-                .node(Op::Sqr, &[it.logits], ggml_sys::Type::F32, &[shape.words]);
-            let squares = loaded.guest.compute(&it.graph).unwrap();
-            // The cache that it wrote is the GPU's.
-            let next = loaded.prepare(0, &[&text(3..4)], &[0]);
-            loaded.guest.run(0).unwrap();
-            [squares, loaded.guest.floats(next.graph[next.logits])].concat()
+        let mut ours = random_model(shape, card.as_ref());
+        let [expected, found] = [&mut ours.reference(), &mut ours].map(|loaded| {
+            let mut results = loaded.logits(0, &text(0..2));
+            // Slot 1 keeps its graph while the cache is away.
+            for (position, is_new) in [(2, true), (4, false)] {
+                let mut it = loaded.prepare(0, &[&text(position..position + 1)], &[0]);
+                let squares =
+                    it.graph
+                        .node(Op::Sqr, &[it.logits], ggml_sys::Type::F32, &[shape.words]);
+                if is_new {
+                    loaded.guest.define(1, &it.graph).unwrap();
+                }
+                loaded.guest.run(1).unwrap();
+                results.extend(loaded.guest.floats(it.graph[squares]));
+                let next = loaded.prepare(0, &[&text(position + 1..position + 2)], &[0]);
+                loaded.guest.run(0).unwrap();
+                results.extend(loaded.guest.floats(next.graph[next.logits]));
+            }
+            results
         });
-        assert_close(&found, &expected, &card);
-        assert_eq!(ours.guest.session.meter().graphs_moved, 1);
+        assert_close(&found, &expected, Some(&card));
+        assert_eq!(ours.guest.session.meter().graphs_moved, 2);
     }
 }
 
@@ -102,7 +122,7 @@ fn a_damaged_decoder_is_refused_or_runs_to_its_end() {
         has_head_norms: true,
         ..Shape::SMALL
     };
-    let mut loaded = random_model(shape, &cards()[0]);
+    let mut loaded = random_model(shape, Some(&cards()[0]));
     let tokens = [0, 1].map(|position| crate::Token { word: 1, position });
     let honest = loaded.prepare(0, &[&tokens], &[1]).graph;
     let (mut random, mut refused) = (fastrand::Rng::with_seed(3), 0);

@@ -2,8 +2,9 @@
 
 use wire::message::Fill;
 
-use crate::loaded::{Loaded, Token, cards};
+use crate::loaded::{Loaded, Token};
 use crate::model::Shape;
+use crate::running::all_hardware;
 use crate::{ODD, fill_cache, random_model, text};
 
 fn bits(logits: Vec<f32>) -> Vec<u32> {
@@ -21,14 +22,14 @@ fn in_pieces(loaded: &mut Loaded, mut tokens: &[Token], lengths: &[usize]) -> Ve
 fn it_does_not_matter_how_a_prompt_is_cut_or_whether_it_is_decoded() {
     for (shape, card) in [Shape::SMALL, ODD]
         .into_iter()
-        .flat_map(|it| cards().into_iter().map(move |card| (it, card)))
+        .flat_map(|it| all_hardware().into_iter().map(move |card| (it, card)))
     {
         let mut loaded = random_model(
             Shape {
                 cells: 768,
                 ..shape
             },
-            &card,
+            card.as_ref(),
         );
         // They cross the end of a range of keys, and are enough for each size of tile.
         let tokens = text(440..440 + 130);
@@ -40,8 +41,8 @@ fn it_does_not_matter_how_a_prompt_is_cut_or_whether_it_is_decoded() {
 
 #[test]
 fn a_prompt_without_outputs_fills_the_cache_alike() {
-    for card in cards() {
-        let mut loaded = random_model(Shape::SMALL, &card);
+    for card in all_hardware() {
+        let mut loaded = random_model(Shape::SMALL, card.as_ref());
         let tokens = text(0..24);
         let last = loaded.prepare(0, &[&tokens], &[23]);
         let whole = bits(loaded.run(&last).unwrap());
@@ -56,13 +57,13 @@ fn a_prompt_without_outputs_fills_the_cache_alike() {
 
 #[test]
 fn neighbours_in_a_batch_change_nothing_even_if_they_are_nan() {
-    for card in cards() {
+    for card in all_hardware() {
         let shape = Shape {
             streams: 18,
             cells: 512,
             ..Shape::SMALL
         };
-        let mut loaded = random_model(shape, &card);
+        let mut loaded = random_model(shape, card.as_ref());
         fill_cache(&mut loaded);
         for &table in &loaded.model.cache {
             let table = loaded.model.leaves[table];

@@ -1,29 +1,25 @@
-//! A model with random weights in a session, and the passes that llama.cpp would send it.
+//! A model in a session, and the passes that llama.cpp would send it.
 
-use std::ffi::c_void;
-use std::path::PathBuf;
-use std::ptr::null;
-use std::sync::LazyLock;
+use std::rc::Rc;
 
-use control::{DeviceConfig, GpuConfig, GpuLibrary, Kernels};
+use control::{Attachment, CudaDriver, DeviceConfig, GpuConfig, GpuLibrary, Kernels};
 use device::{Error, Session};
-use ggml_sys::{Op, Type};
+use ggml_sys::backend::USAGE_COMPUTE;
 use half::f16;
-use libloading::{Library, library_filename};
-use wire::message::{CopyBytes, Tensor};
+use wire::message::SetUsage;
 
-use crate::builder::{Builder, MEMORY};
+use crate::builder::{FILE, MEMORY};
+use crate::file::ModelFile;
 use crate::guest::{self, Guest};
-use crate::model::{Model, Pass, PassGraph, Shape};
+use crate::model::{CACHE, Model, Pass, PassGraph};
+use crate::running::{Running, TERMS};
 
-/// The GPUs that `NEARMETAL_TEST_CUDA` lists: drivers, each perhaps with `,portable` for the sm_80 path.
-pub fn cards() -> Vec<GpuLibrary> {
-    let list = std::env::var("NEARMETAL_TEST_CUDA").expect("`make test` sets NEARMETAL_TEST_CUDA");
-    list.split(':').map(guest::gpu_library).collect()
-}
+/// Room for the intermediates of a test's graph.
+const SPARE: u64 = 96 << 20;
 
 pub struct Loaded {
     pub guest: Guest,
+    pub file: Rc<ModelFile>,
     pub model: Model,
 }
 
@@ -35,89 +31,63 @@ pub struct Token {
 }
 
 impl Loaded {
-    /// A model of zeros, on a GPU or on the engine's CPU kernels. `spare` bytes follow it, for its graphs.
-    pub fn empty(shape: Shape, card: Option<&GpuLibrary>, spare: u64) -> Self {
-        let (model, memory_quota) = (Model::new(shape), u64::MAX);
+    /// The model in an executor of its own, on a GPU or on the CPU.
+    pub fn in_executor(file: &Rc<ModelFile>, gpu: Option<&CudaDriver>) -> Self {
+        Self::new(
+            file,
+            Kernels::Auto,
+            Some(Running::start(Some(file.path()), gpu.cloned())),
+            SPARE,
+        )
+    }
+
+    pub fn in_device(file: &Rc<ModelFile>, kernels: Kernels) -> Self {
+        Self::new(file, kernels, None, SPARE)
+    }
+
+    /// The same model in F32 on the engine's CPU kernels, where no input is rounded.
+    pub fn reference(&self) -> Self {
+        Self::in_device(&self.file.in_floats().into(), Kernels::Engine)
+    }
+
+    pub fn new(
+        file: &Rc<ModelFile>,
+        kernels: Kernels,
+        executor: Option<Running>,
+        spare: u64,
+    ) -> Self {
+        let (model, memory_quota) = (Model::new(file.shape), u64::MAX);
+        let files = vec![Attachment {
+            path: file.path().into(),
+            pack: None,
+        }];
+        let gpu = executor.as_ref().and_then(|it| it.config.gpu.clone());
         let config = DeviceConfig {
             memory_quota,
-            gpu: card.cloned().map(|library| GpuConfig {
-                library,
+            gpu: gpu.map(|it| GpuConfig {
+                library: GpuLibrary::Driver(it),
                 memory_quota,
             }),
-            ..guest::config(Kernels::Engine, Vec::new())
+            ..guest::config(kernels, files)
         };
-        let session = Session::new(&config, None).unwrap();
-        let (mut guest, last) = (Guest { session }, model.leaves[model.leaves.last()]);
-        assert_eq!(
-            guest.allocate(last.address.offset + last.nb[3] + spare),
-            MEMORY
-        );
-        Self { guest, model }
-    }
-
-    /// Gives each weight random values. Past `most_rows`, a matrix repeats itself.
-    pub fn randomize(&mut self, most_rows: u64) {
-        let mut random = fastrand::Rng::with_seed(1);
-        for tensor in self.weights() {
-            let [columns, rows, ..] = tensor.ne;
-            // Gains lie about 1, and a matrix keeps the size of its input.
-            let (mean, spread) = if rows == 1 {
-                (1.0, 0.5)
-            } else {
-                (0.0, (3.0 / columns as f32).sqrt())
-            };
-            let values = (0..columns * rows.min(most_rows))
-                .map(|_| mean + spread * (2.0 * random.f32() - 1.0));
-            let bytes = quantize(tensor, &Vec::from_iter(values));
-            self.guest.write(tensor.address, &bytes).unwrap();
-            let mut done = bytes.len() as u64;
-            while let size @ 1.. = done.min(tensor.nb[2] - done) {
-                let (from, to) = (
-                    tensor.address,
-                    guest::at(MEMORY, tensor.address.offset + done),
-                );
-                self.guest.send(CopyBytes { from, to, size }).unwrap();
-                done += size;
-            }
+        let session =
+            Session::new(&config, None, executor.as_ref().map(|it| it.join(TERMS))).unwrap();
+        let mut guest = Guest { session, executor };
+        assert_eq!(guest.allocate(model.file_bytes() + spare), MEMORY);
+        let usage = USAGE_COMPUTE.into();
+        guest
+            .send(SetUsage {
+                buffer: MEMORY,
+                usage,
+            })
+            .unwrap();
+        assert_eq!(guest.map(0, 0, model.file_bytes()).unwrap(), FILE);
+        assert_eq!(guest.allocate(model.cache_bytes()), CACHE);
+        Self {
+            guest,
+            file: Rc::clone(file),
+            model,
         }
-    }
-
-    pub fn weights(&self) -> Vec<Tensor> {
-        let all = (0..).zip(&self.model.leaves.tensors);
-        all.filter(|it| !self.model.cache.contains(&it.0))
-            .map(|it| *it.1)
-            .collect()
-    }
-
-    /// The same model in F32 on the CPU, where no input is rounded. ggml unpacks the weights.
-    pub fn reference(&mut self, spare: u64) -> Self {
-        let shape = Shape {
-            types: [Type::F32; 2],
-            ..self.model.shape
-        };
-        let mut reference = Self::empty(shape, None, spare);
-        let mut unpacker = Self::empty(Shape::SMALL, None, 64 << 20).guest;
-        for (from, to) in self.weights().into_iter().zip(reference.weights()) {
-            let (bytes, shape) = (
-                self.guest.read(from.address, from.nb[2]).unwrap(),
-                &from.ne[..2],
-            );
-            let mut graph = Builder::default();
-            let table = unpacker.input(
-                &mut graph,
-                Type::from_raw(from.r#type).unwrap(),
-                shape,
-                &bytes,
-            );
-            let all = Vec::from_iter(0..i32::try_from(shape[1]).unwrap());
-            let all = unpacker.input(&mut graph, Type::I32, &shape[1..], &all);
-            graph.node(Op::GetRows, &[table, all], Type::F32, shape);
-            reference
-                .guest
-                .write(to.address, &unpacker.compute(&graph).unwrap())
-                .unwrap();
-        }
-        reference
     }
 
     /// Defines a pass of these sequences in slot 0, from `stream` on, and writes its inputs.
@@ -185,29 +155,4 @@ impl Loaded {
         let it = self.prepare(stream, &[tokens], &all);
         self.run(&it).unwrap()
     }
-}
-
-/// Whole rows of `tensor`'s type, from ggml's quantiser.
-pub fn quantize(tensor: Tensor, values: &[f32]) -> Vec<u8> {
-    type Quantize = extern "C" fn(u32, *const f32, *mut u8, u64, u64, u64, *const c_void) -> usize;
-    static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
-        let path = PathBuf::from_iter([guest::engine(), library_filename("ggml-base").into()]);
-        // SAFETY: the sessions load it too.
-        unsafe { Library::new(path) }.unwrap()
-    });
-    // SAFETY: that is the function's type.
-    let quantize = unsafe { LIBRARY.get::<Quantize>(b"ggml_quantize_chunk") }.unwrap();
-    let (columns, rows) = (tensor.ne[0], values.len() as u64 / tensor.ne[0]);
-    let mut bytes = vec![0; check::to_usize(rows * tensor.nb[1])];
-    let written = quantize(
-        tensor.r#type,
-        values.as_ptr(),
-        bytes.as_mut_ptr(),
-        0,
-        rows,
-        columns,
-        null(),
-    );
-    assert_eq!(written, bytes.len());
-    bytes
 }

@@ -1,4 +1,4 @@
-//! Our CUDA kernels behind a real session: on a card, or on the emulated ones of `tests/cuda`.
+//! Decoders behind a real session and a real executor: on the CPU, and on a card or on the emulated ones of `tests/cuda`.
 
 #![cfg(target_os = "linux")]
 
@@ -10,19 +10,22 @@ mod builder;
 mod guest;
 #[path = "../../../lower/tests/decoder/model.rs"]
 mod model;
+#[allow(dead_code, reason = "the executor's tests use the rest")]
+#[path = "../../../executor/tests/executor/running.rs"]
+mod running;
 
 mod accuracy;
+mod file;
 mod hostile;
 mod invariance;
 mod loaded;
+mod on_cpu;
 
-use control::GpuLibrary;
+use control::CudaDriver;
 
+use self::file::ModelFile;
 use self::loaded::{Loaded, Token};
-use self::model::Shape;
-
-/// Room for the intermediates of a test's graph.
-const SPARE: u64 = 96 << 20;
+use self::model::{Pass, Shape};
 
 /// Qwen's extras, at sizes that leave a block, a strip and a pass over the heads unfilled.
 const ODD: Shape = Shape {
@@ -39,10 +42,8 @@ const ODD: Shape = Shape {
     ..Shape::SMALL
 };
 
-fn random_model(shape: Shape, card: &GpuLibrary) -> Loaded {
-    let mut loaded = Loaded::empty(shape, Some(card), SPARE);
-    loaded.randomize(u64::MAX);
-    loaded
+fn random_model(shape: Shape, gpu: Option<&CudaDriver>) -> Loaded {
+    Loaded::in_executor(&ModelFile::random(shape, u64::MAX).into(), gpu)
 }
 
 /// Gives the KV cache random values, as if a long prompt had been read.
@@ -65,6 +66,40 @@ fn text(positions: std::ops::Range<u64>) -> Vec<Token> {
         position,
     };
     positions.map(token).collect()
+}
+
+/// Runs two sequences of `count` tokens. They have every third cell each, backwards, with gaps in their lists,
+/// and attend within a window.
+fn run_with_listed_cells(loaded: &mut Loaded, count: u64) -> Vec<f32> {
+    let cell = |sequence: u64, key: u64| 3 * (80 - key) + sequence;
+    let listed = |sequence, key| match key % 7 == 3 || key > 80 {
+        true => -1,
+        false => i32::try_from(cell(sequence, key)).unwrap(),
+    };
+    let lists = Vec::from_iter((0..2).flat_map(|it| (0..256).map(move |key| listed(it, key))));
+    let mask = |token: Token, key: u64| match token.position.checked_sub(key) {
+        Some(..50) => 0.0,
+        _ => f32::NEG_INFINITY,
+    };
+    let pass = Pass {
+        sequences: 2,
+        per_sequence: count,
+        keys: 256,
+        outputs: 3,
+        stream: None,
+    };
+    let tokens = [text(60..60 + count), text(5..5 + count)].concat();
+    let rows = Vec::from_iter(
+        (0..)
+            .zip(&tokens)
+            .map(|(index, it)| cell(index / count, it.position)),
+    );
+    let it = loaded.prepare_with(pass, &tokens, &rows, &[5, 0, 2], mask);
+    loaded
+        .guest
+        .write(it.graph[it.cells.unwrap()].address, &lists)
+        .unwrap();
+    loaded.run(&it).unwrap()
 }
 
 /// Asserts that the error is under 0.5% of the expected values, in the Euclidean norm.

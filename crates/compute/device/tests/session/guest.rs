@@ -12,6 +12,7 @@ use wire::message::{
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::builder::{Builder, MEMORY};
+use crate::running::{self, Running, TERMS};
 
 pub const QUOTA: u64 = 16 << 20;
 /// The size of [`MEMORY`].
@@ -25,12 +26,10 @@ pub fn engine() -> PathBuf {
 
 /// A back end of ggml's, or a driver, after which `,portable` chooses the sm_80 path.
 pub fn gpu_library(text: &str) -> GpuLibrary {
-    let path = PathBuf::from(text.trim_end_matches(",portable"));
-    if path.ends_with("libggml-cuda.so") {
-        return GpuLibrary::Ggml(path);
+    match text.ends_with("libggml-cuda.so") {
+        true => GpuLibrary::Ggml(text.into()),
+        false => GpuLibrary::Driver(running::driver(text)),
     }
-    let is_portable = text.ends_with(",portable");
-    GpuLibrary::Driver { path, is_portable }
 }
 
 pub fn config(kernels: Kernels, files: Vec<Attachment>) -> DeviceConfig {
@@ -66,6 +65,9 @@ pub fn assert_refused(outcome: Result<impl Debug, Error>, words: &str) {
 
 pub struct Guest {
     pub session: Session,
+    /// It outlasts the session.
+    #[allow(dead_code, reason = "it is only kept")]
+    pub executor: Option<Running>,
 }
 
 impl Guest {
@@ -90,9 +92,17 @@ impl Guest {
 
     /// A guest that has allocated the buffer that a [`Builder`] puts tensors in.
     pub fn from_config(config: &DeviceConfig) -> Result<Self, Error> {
-        let session = Session::new(config, None)?;
-        let mut guest = Self { session };
-        assert_eq!(guest.allocate(SIZE), MEMORY);
+        Self::with_memory(config, SIZE)
+    }
+
+    pub fn with_memory(config: &DeviceConfig, size: u64) -> Result<Self, Error> {
+        let executor = match config.gpu.as_ref().map(|it| &it.library) {
+            Some(GpuLibrary::Driver(driver)) => Some(Running::start(None, Some(driver.clone()))),
+            _ => None,
+        };
+        let session = Session::new(config, None, executor.as_ref().map(|it| it.join(TERMS)))?;
+        let mut guest = Self { session, executor };
+        assert_eq!(guest.allocate(size), MEMORY);
         Ok(guest)
     }
 

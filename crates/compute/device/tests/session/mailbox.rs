@@ -39,6 +39,7 @@ impl Link {
             channel: Channel::guest(&memory, doorbell.try_clone().unwrap().into()).unwrap(),
             device: thread::spawn(move || {
                 let links = device::Links {
+                    executor: None,
                     memory: its_memory.into(),
                     doorbell: far.into(),
                     meter: its_meter,

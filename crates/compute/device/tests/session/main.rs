@@ -3,6 +3,9 @@
 #[allow(dead_code, reason = "the checker's tests use the rest")]
 #[path = "../../../check/tests/graphs/builder.rs"]
 mod builder;
+#[allow(dead_code, reason = "the executor's tests use the rest")]
+#[path = "../../../executor/tests/executor/running.rs"]
+mod running;
 #[allow(dead_code, reason = "the checker's tests use the rest")]
 #[path = "../../../check/tests/graphs/samples.rs"]
 mod samples;

@@ -321,7 +321,7 @@ fn a_damaged_pack_is_named() {
         fs::write(model.pack(), damaged).unwrap();
         let error = model.guest(Some(model.pack())).err();
         assert!(
-            matches!(&error, Some(Error::Pack(path)) if *path == model.pack()),
+            matches!(&error, Some(Error::Weights(::weights::Error::Pack(path))) if *path == model.pack()),
             "{error:?}"
         );
     }

@@ -53,6 +53,10 @@ impl Tile for F32 {
         accumulate(s, s.load(&self.0), inputs, sums);
     }
 
+    fn weight(block: &[u8], _: usize) -> f32 {
+        float(block)
+    }
+
     fn reference(block: &[u8], input: &f32, sum: f32) -> f32 {
         float(block).mul_add(*input, sum)
     }
@@ -73,6 +77,10 @@ impl Tile for F16 {
         sums: &mut [S::Floats; N],
     ) {
         accumulate(s, stream_halves(s, &self.0), inputs, sums);
+    }
+
+    fn weight(block: &[u8], _: usize) -> f32 {
+        half(block)
     }
 
     fn reference(block: &[u8], input: &f32, sum: f32) -> f32 {
@@ -102,9 +110,11 @@ impl Tile for Bf16 {
         accumulate(s, s.with_bits(s.load_words(&words)), inputs, sums);
     }
 
+    fn weight(block: &[u8], _: usize) -> f32 {
+        bf16::from_bits(half_bits(block)).to_f32()
+    }
+
     fn reference(block: &[u8], input: &f32, sum: f32) -> f32 {
-        bf16::from_bits(half_bits(block))
-            .to_f32()
-            .mul_add(*input, sum)
+        Self::weight(block, 0).mul_add(*input, sum)
     }
 }

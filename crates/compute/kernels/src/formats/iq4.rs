@@ -45,8 +45,19 @@ impl Unpack for TableCodes {
     }
 }
 
+fn value(codes: &[u8], column: usize) -> i32 {
+    let code = usize::try_from(nibble(codes, column)).expect("it has 4 bits");
+    VALUES[code].into()
+}
+
 fn total(codes: &[u8], input: &Block32) -> i32 {
-    input.dot(|column| VALUES[nibble(codes, column).cast_unsigned() as usize].into())
+    input.dot(|column| value(codes, column))
+}
+
+/// The scale of one of the eight parts of an IQ4_XS block.
+fn sub_scale(block: &[u8], index: usize) -> f32 {
+    let low = bits(block[4 + index / 2], index % 2 * 4, 4);
+    half(block) * (low + 16 * bits(block[2 + index / 4], index % 4 * 2, 2) - 32) as f32
 }
 
 impl Tile for Nl {
@@ -65,6 +76,10 @@ impl Tile for Nl {
         sums: &mut [S::Floats; N],
     ) {
         accumulate_signed(s, &self.codes, stream_halves(s, &self.scale), inputs, sums);
+    }
+
+    fn weight(block: &[u8], column: usize) -> f32 {
+        half(block) * value(&block[2..], column) as f32
     }
 
     fn reference(block: &[u8], input: &Block32, sum: f32) -> f32 {
@@ -120,12 +135,15 @@ impl Tile for Xs {
         }
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        let index = column / 32;
+        sub_scale(block, index) * value(&block[8 + 16 * index..], column % 32) as f32
+    }
+
     fn reference(block: &[u8], inputs: &[Block32; 8], sum: f32) -> f32 {
         inputs.iter().enumerate().fold(sum, |sum, (index, input)| {
-            let low = bits(block[4 + index / 2], index % 2 * 4, 4);
-            let factor = low + 16 * bits(block[2 + index / 4], index % 4 * 2, 2) - 32;
             let total = total(&block[8 + 16 * index..], input);
-            plus_total(sum, total, half(block) * factor as f32, input.scale)
+            plus_total(sum, total, sub_scale(block, index), input.scale)
         })
     }
 }

@@ -44,6 +44,9 @@ trait Tile: FromBytes + IntoBytes + Immutable + KnownLayout {
         sums: &mut [S::Floats; N],
     );
 
+    /// One weight of GGUF's block. It is rounded at most once, so it has ggml's bits.
+    fn weight(block: &[u8], column: usize) -> f32;
+
     /// The scalar reference for one row and one token, straight from GGUF's block.
     fn reference(block: &[u8], input: &Self::Input, sum: f32) -> f32;
 }
@@ -54,6 +57,7 @@ pub struct Format {
     pub(crate) input: Form,
     set_row: fn(&mut [u8], usize, &[u8]),
     multiply: fn(Isa, StripPair<'_>),
+    unpack: fn(&[u8], &mut [f32]),
     reference: fn(&[u8], &[f32]) -> f32,
 }
 
@@ -111,6 +115,14 @@ impl Format {
                 let strips = (pair.strips).map(|it| <[T]>::ref_from_bytes(it).expect(WHOLE));
                 isa.run(Multiply { strips, pair });
             },
+            unpack: |row, out| {
+                let blocks = row.chunks_exact(size_of::<T>() / LANES);
+                for (block, out) in blocks.zip(out.chunks_exact_mut(T::Input::COLUMNS)) {
+                    for (column, out) in out.iter_mut().enumerate() {
+                        *out = T::weight(block, column);
+                    }
+                }
+            },
             reference: |row, input| {
                 let blocks = row.chunks_exact(size_of::<T>() / LANES);
                 let inputs = input
@@ -134,6 +146,11 @@ impl Format {
             (self.set_row)(buffer.as_mut_bytes(), lane, row);
         }
         buffer.as_bytes()
+    }
+
+    /// Turns a row, as GGUF stores it, into floats.
+    pub fn unpack(&self, row: &[u8], out: &mut [f32]) {
+        (self.unpack)(row, out);
     }
 
     /// The scalar reference: what the kernels make of one row of weights and one token, bit for bit.

@@ -28,6 +28,16 @@ fn scale(exponent: u8) -> f32 {
     })
 }
 
+/// Twice the value of a column's code.
+fn doubled(block: &[u8], column: usize) -> i32 {
+    let code = nibble(&block[1..], column);
+    let twice = match (code >> 1 & 3, code & 1) {
+        (0, mantissa) => mantissa,
+        (exponent, mantissa) => (2 + mantissa) << (exponent - 1),
+    };
+    if code < 8 { twice } else { -twice }
+}
+
 impl Unpack for Mxfp4 {
     #[inline(always)]
     fn codes<S: Simd>(&self, s: S, index: usize) -> S::Words {
@@ -58,17 +68,12 @@ impl Tile for Mxfp4 {
         accumulate_centered(s, self, s.load(&scales), inputs, sums);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        doubled(block, column) as f32 * scale(block[0])
+    }
+
     fn reference(block: &[u8], input: &Block32, sum: f32) -> f32 {
-        let total = input.dot(|column| {
-            let code = nibble(&block[1..], column);
-            let (exponent, mantissa) = (code >> 1 & 3, code & 1);
-            let twice = if exponent == 0 {
-                mantissa
-            } else {
-                (2 + mantissa) << (exponent - 1)
-            };
-            if code < 8 { twice } else { -twice }
-        });
+        let total = input.dot(|column| doubled(block, column));
         plus_total(sum, total, scale(block[0]), input.scale)
     }
 }

@@ -68,6 +68,12 @@ impl Tile for Q2K {
         add_totals(s, sums, mins, min_scale, inputs);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        let [scale, min] = [0, 4].map(|start| bits(block[column / 16], start, 4) as f32);
+        half(&block[80..]) * scale * low_bits(&block[16..], column) as f32
+            - half(&block[82..]) * min
+    }
+
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {
         let total =
             input.dot(|column| bits(block[column / 16], 0, 4) * low_bits(&block[16..], column));

@@ -27,6 +27,14 @@ pub struct Q3K {
     low: [[Words; 8]; 2],
 }
 
+fn scaled_code(block: &[u8], column: usize) -> i32 {
+    let group = column / 16;
+    let scale = bits(block[96 + group % 8], group / 8 * 4, 4)
+        + 16 * bits(block[104 + group % 4], group / 4 * 2, 2);
+    let code = low_bits(&block[32..], column) + 4 * bits(block[column % 32], column / 32, 1);
+    (scale - 32) * (code - 4)
+}
+
 impl Tile for Q3K {
     type Input = Block256;
 
@@ -67,15 +75,12 @@ impl Tile for Q3K {
         add_totals(s, sums, totals, scale, inputs);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        half(&block[108..]) * scaled_code(block, column) as f32
+    }
+
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {
-        let total = input.dot(|column| {
-            let group = column / 16;
-            let scale = bits(block[96 + group % 8], group / 8 * 4, 4)
-                + 16 * bits(block[104 + group % 4], group / 4 * 2, 2);
-            let code =
-                low_bits(&block[32..], column) + 4 * bits(block[column % 32], column / 32, 1);
-            (scale - 32) * (code - 4)
-        });
+        let total = input.dot(|column| scaled_code(block, column));
         plus_total(sum, total, half(&block[108..]), input.scale)
     }
 }

@@ -44,6 +44,10 @@ impl Tile for Q4_0 {
         accumulate_centered(s, self, stream_halves(s, &self.scale), inputs, sums);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        half(block) * (nibble(&block[2..], column) - 8) as f32
+    }
+
     fn reference(block: &[u8], input: &Block32, sum: f32) -> f32 {
         let total = input.dot(|column| nibble(&block[2..], column) - 8);
         plus_total(sum, total, half(block), input.scale)

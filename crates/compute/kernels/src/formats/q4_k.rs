@@ -70,10 +70,7 @@ impl BlockHeader {
     }
 
     pub fn reference(block: &[u8], code: impl Fn(usize) -> i32, input: &Block256, sum: f32) -> f32 {
-        let of_group = |which: usize, column: usize| match (column / 32, &block[4 + 4 * which..]) {
-            (group @ ..4, own) => bits(own[group], 0, 6),
-            (group, own) => bits(block[8 + group], 4 * which, 4) + 16 * bits(own[group - 4], 6, 2),
-        };
+        let of_group = |which, column| Self::factor(block, which, column);
         let total = input.dot(|column| of_group(0, column) * code(column));
         let sum = plus_total(sum, total, half(block), input.scale);
         plus_total(
@@ -82,6 +79,20 @@ impl BlockHeader {
             0.0 - half(&block[2..]),
             input.scale,
         )
+    }
+
+    /// The weight of a column that has this code.
+    pub fn weight(block: &[u8], column: usize, code: i32) -> f32 {
+        let [scale, min] = [0, 1].map(|which| Self::factor(block, which, column));
+        half(block) * (scale * code) as f32 - half(&block[2..]) * min as f32
+    }
+
+    /// The scale of a column's group if `which` is 0, and its minimum if that is 1.
+    fn factor(block: &[u8], which: usize, column: usize) -> i32 {
+        match (column / 32, &block[4 + 4 * which..]) {
+            (group @ ..4, own) => bits(own[group], 0, 6),
+            (group, own) => bits(block[8 + group], 4 * which, 4) + 16 * bits(own[group - 4], 6, 2),
+        }
     }
 }
 
@@ -131,6 +142,10 @@ impl Tile for Q4K {
             });
         }
         self.header.finish(s, totals, inputs, sums);
+    }
+
+    fn weight(block: &[u8], column: usize) -> f32 {
+        BlockHeader::weight(block, column, low_bits(&block[16..], column))
     }
 
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {

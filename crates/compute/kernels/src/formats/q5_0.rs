@@ -66,6 +66,10 @@ impl Tile for Q5_0 {
         accumulate_centered(s, &self.codes, stream_halves(s, &self.scale), inputs, sums);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        half(block) * (FiveBits::reference(&block[2..], column) - 16) as f32
+    }
+
     fn reference(block: &[u8], input: &Block32, sum: f32) -> f32 {
         let total = input.dot(|column| FiveBits::reference(&block[2..], column) - 16);
         plus_total(sum, total, half(block), input.scale)

@@ -17,6 +17,10 @@ pub struct Q5K {
     codes: [[FiveBits; 2]; 4],
 }
 
+fn code(block: &[u8], column: usize) -> i32 {
+    low_bits(&block[48..], column) + 16 * bits(block[16 + column % 32], column / 32, 1)
+}
+
 impl Tile for Q5K {
     type Input = Block256;
 
@@ -52,13 +56,11 @@ impl Tile for Q5K {
         self.header.finish(s, totals, inputs, sums);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        BlockHeader::weight(block, column, code(block, column))
+    }
+
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {
-        let high = |column: usize| bits(block[16 + column % 32], column / 32, 1);
-        BlockHeader::reference(
-            block,
-            |column| low_bits(&block[48..], column) + 16 * high(column),
-            input,
-            sum,
-        )
+        BlockHeader::reference(block, |column| code(block, column), input, sum)
     }
 }

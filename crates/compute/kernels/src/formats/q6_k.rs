@@ -54,6 +54,13 @@ impl SixBits {
     }
 }
 
+fn scaled_code(block: &[u8], column: usize) -> i32 {
+    let (half, at) = (column / 128, column % 128);
+    let low = bits(block[64 * half + at % 64], at / 64 * 4, 4);
+    let high = bits(block[128 + 32 * half + at % 32], at / 32 * 2, 2);
+    i32::from(block[192 + column / 16].cast_signed()) * (low + 16 * high - 32)
+}
+
 impl Tile for Q6K {
     type Input = Block256;
 
@@ -98,13 +105,12 @@ impl Tile for Q6K {
         add_totals(s, sums, totals, scale, inputs);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        half(&block[208..]) * scaled_code(block, column) as f32
+    }
+
     fn reference(block: &[u8], input: &Block256, sum: f32) -> f32 {
-        let total = input.dot(|column| {
-            let (half, at) = (column / 128, column % 128);
-            let low = bits(block[64 * half + at % 64], at / 64 * 4, 4);
-            let high = bits(block[128 + 32 * half + at % 32], at / 32 * 2, 2);
-            i32::from(block[192 + column / 16].cast_signed()) * (low + 16 * high - 32)
-        });
+        let total = input.dot(|column| scaled_code(block, column));
         plus_total(sum, total, half(&block[208..]), input.scale)
     }
 }

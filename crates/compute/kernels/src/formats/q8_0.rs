@@ -42,6 +42,10 @@ impl Tile for Q8_0 {
         accumulate_signed(s, self, stream_halves(s, &self.scale), inputs, sums);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        half(block) * f32::from(block[2 + column].cast_signed())
+    }
+
     fn reference(block: &[u8], input: &Block32, sum: f32) -> f32 {
         let total = input.dot(|column| block[2 + column].cast_signed().into());
         plus_total(sum, total, half(block), input.scale)

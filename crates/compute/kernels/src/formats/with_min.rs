@@ -87,6 +87,10 @@ impl Tile for Q4_1 {
         accumulate(s, &self.head, self, inputs, sums);
     }
 
+    fn weight(block: &[u8], column: usize) -> f32 {
+        half(block) * nibble(&block[4..], column) as f32 + half(&block[2..])
+    }
+
     fn reference(block: &[u8], input: &Block32, sum: f32) -> f32 {
         reference(block, nibble, input, sum)
     }
@@ -108,6 +112,10 @@ impl Tile for Q5_1 {
         sums: &mut [S::Floats; N],
     ) {
         accumulate(s, &self.head, &self.codes, inputs, sums);
+    }
+
+    fn weight(block: &[u8], column: usize) -> f32 {
+        half(block) * FiveBits::reference(&block[4..], column) as f32 + half(&block[2..])
     }
 
     fn reference(block: &[u8], input: &Block32, sum: f32) -> f32 {

@@ -130,7 +130,7 @@ impl Case {
             }),
         };
         // SAFETY: the arena holds every tensor, and nothing writes to the packs.
-        let memory = unsafe { Bindings::new(&graph, bind) };
+        let memory = unsafe { Bindings::new(graph.views(), bind) };
         let mut runner = Runner::new(variant.isa, variant.threads);
         for section in plan.sections() {
             let mut last = None;

@@ -2,9 +2,11 @@
 
 use check::View;
 use ggml_sys::Type;
+use wire::message::Handle;
 
-use super::{Mismatch, need};
 use crate::Attention;
+use crate::model::{Mismatch, need};
+use crate::step::Cache;
 
 /// The rows of a table that a view of its cells begins at, and has from one sequence to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,4 +51,24 @@ fn locate(view: View, table: View, sequences: u64) -> Option<Placement> {
         first_row: start / row_bytes,
         sequence_rows: stride / row_bytes,
     })
+}
+
+/// All layers' tables as one cache. They must be alike, and evenly spaced in one buffer.
+pub fn of_tables(tables: &[View]) -> Result<(Handle, Cache), Mismatch> {
+    let (first, unusual) = (tables[0], Mismatch("a KV cache of an unusual layout"));
+    let pitch = tables[1].extent.offset.checked_sub(first.extent.offset);
+    let cache = Cache {
+        offset: first.extent.offset,
+        pitch: pitch.filter(|&it| it >= first.extent.size).ok_or(unusual)?,
+        rows: first.layout.ne[1].try_into().or(Err(unusual))?,
+    };
+    let is_in_place = |(index, it): (u64, &View)| {
+        (it.extent.buffer, it.layout.ne) == (first.extent.buffer, first.layout.ne)
+            && it.extent.offset.checked_sub(cache.offset) == cache.pitch.checked_mul(index)
+    };
+    let is_even =
+        (cache.offset | cache.pitch).is_multiple_of(16) && (0..).zip(tables).all(is_in_place);
+    is_even
+        .then_some((first.extent.buffer, cache))
+        .ok_or(unusual)
 }

@@ -3,8 +3,11 @@
 use check::{Graph, View};
 use ggml_sys::{FLAG_OUTPUT, Op, Type};
 
-use super::trace::Trace;
-use super::{AfterAttention, Batch, Decoder, Layer, Linear, Mismatch, Norm, Outputs, cache, need};
+use super::trace::{Trace, heads, weight};
+use super::{Batch, Decoder, Locate, Outputs, cache};
+use crate::model::{
+    AfterAttention, Heads, Layer, Linear, Mismatch, Model, Norm, OutputLayer, need,
+};
 use crate::nodes::Nodes;
 use crate::rows::is_swiglu;
 use crate::{Rope, attention};
@@ -16,6 +19,16 @@ struct Ends {
     residual: usize,
 }
 
+/// A layer up to its attention.
+struct Attended {
+    layer: Layer,
+    /// What must be the same in all layers.
+    common: (Heads, Batch),
+    /// The KV cache's keys and values.
+    tables: [View; 2],
+    ends: Ends,
+}
+
 /// The queries or the keys, from the product's input to RoPE.
 struct Rotated {
     rope: Rope,
@@ -25,7 +38,7 @@ struct Rotated {
 }
 
 impl Decoder {
-    pub fn of(graph: &Graph) -> Result<Self, Mismatch> {
+    pub fn of(graph: &Graph, locate: Locate) -> Result<Self, Mismatch> {
         let tensors = graph.topology().tensors();
         let computing = Vec::from_iter((0..tensors.len()).filter(|&it| tensors[it].computes()));
         let with_op =
@@ -36,39 +49,43 @@ impl Decoder {
         let mut trace = Trace {
             nodes: Nodes::new(graph),
             passed: vec![false; tensors.len()],
+            locate,
         };
 
-        let (first, batch, mut ends) = trace.layer(attentions[0], [stores[0], stores[1]])?;
+        let first = trace.layer(attentions[0], [stores[0], stores[1]])?;
+        let (mut layers, mut tables, mut ends) =
+            (vec![first.layer], first.tables.to_vec(), first.ends);
         let (words, _) = trace.gather(ends.residual)?;
-        let embeddings = trace.given(ends.residual, 0)?;
-        let mut layers = vec![first];
+        let embeddings = weight(trace.given(ends.residual, 0)?, locate)?;
         for (&attention, &stores) in attentions.iter().zip(stores.as_chunks().0).skip(1) {
-            let (layer, its_batch, next) = trace.layer(attention, stores)?;
-            need(its_batch == batch, "layers with different masks or RoPEs")?;
-            let (rest, picks) = trace.after_attention(next.residual, ends)?;
+            let next = trace.layer(attention, stores)?;
+            need(
+                next.common == first.common,
+                "layers with different masks or RoPEs",
+            )?;
+            let (rest, picks) = trace.after_attention(next.ends.residual, ends)?;
             need(picks.is_none(), "tokens that stop before the last layer")?;
             set_rest(&mut layers, rest);
-            layers.push(layer);
-            ends = next;
+            layers.push(next.layer);
+            tables.extend(next.tables);
+            ends = next.ends;
         }
 
         let last = computing[computing.len() - 1];
         let is_empty_output =
             |it: &check::Tensor| it.flags & FLAG_OUTPUT != 0 && it.layout.is_empty();
-        let outputs = if tensors[last..].iter().any(is_empty_output) {
+        let (outputs, output) = if tensors[last..].iter().any(is_empty_output) {
             // llama.cpp still multiplies the last attention, though it then picks no token.
             let is_dead = trace.linear(last)?.1 == ends.attention;
             need(is_dead, "results beside the KV cache")?;
-            None
+            (None, None)
         } else {
-            let (outputs, rest) = trace.outputs(last, ends)?;
+            let (outputs, output, rest) = trace.outputs(last, ends)?;
             set_rest(&mut layers, rest);
-            Some(outputs)
+            (Some(outputs), Some(output))
         };
 
-        let kept = outputs
-            .iter()
-            .flat_map(|it| [it.normed.tensor, it.logits.tensor]);
+        let kept = outputs.iter().flat_map(|it| it.results.map(|it| it.tensor));
         let kept = Vec::from_iter(kept);
         let is_private = |it: usize| match outputs {
             Some(_) => trace.nodes.stays_inside(it),
@@ -80,13 +97,22 @@ impl Decoder {
             (0..tensors.len()).filter(|it| trace.passed[*it] && !kept.contains(it));
         need(intermediates.all(is_private), "intermediates that are read")?;
 
+        let (heads, batch) = first.common;
         let decoder = Self {
-            embeddings,
+            model: Model {
+                embeddings,
+                heads,
+                layers,
+                output,
+            },
+            cache: cache::of_tables(&tables)?,
             words,
             batch,
-            layers,
             outputs,
         };
+        let mut results = decoder.outputs.iter().flat_map(|it| it.results);
+        let are_apart = results.all(|it| it.extent.buffer != decoder.cache.0);
+        need(are_apart, "outputs in the buffer of its KV cache")?;
         need(decoder.has_fitting_shapes(), "shapes that do not fit")?;
         Ok(decoder)
     }
@@ -94,40 +120,27 @@ impl Decoder {
     /// Checks from the views alone all that [`Decoder`] promises of their shapes, whatever the graph's
     /// intermediates have claimed.
     fn has_fitting_shapes(&self) -> bool {
-        let (batch, width, tokens) = (&self.batch, self.width(), self.batch.tokens());
-        let [query_width, kv_width] = [batch.heads, batch.kv_heads].map(|it| it * batch.head_width);
-        let has = |view: &View, elements: u64| view.layout.elements() == elements;
-        let maps =
-            |linear: &Linear, from: u64, to: u64| (linear.columns(), linear.rows()) == (from, to);
-        let rest_fits = |it: &AfterAttention| {
-            let hidden = it.up.rows();
-            maps(&it.out, query_width, width)
-                && has(&it.norm.gains, width)
-                && maps(&it.gate, width, hidden)
-                && maps(&it.up, width, hidden)
-                && maps(&it.down, hidden, width)
-        };
-        let layer_fits = |it: &Layer| {
-            let mut projections = it.projections.iter().zip([query_width, kv_width, kv_width]);
-            let mut head_norms = it.head_norms.iter().flatten();
-            has(&it.norm.gains, width)
-                && projections.all(|(linear, rows)| maps(linear, width, rows))
-                && head_norms.all(|norm| has(&norm.gains, batch.head_width))
-                && it.rest.as_ref().is_none_or(rest_fits)
+        let (batch, model) = (&self.batch, &self.model);
+        let (tokens, keys) = (
+            batch.sequences * batch.per_sequence,
+            batch.mask.layout.ne[0],
+        );
+        let has = |view: &View, elements: u64| {
+            view.layout.elements() == elements && view.layout.is_contiguous()
         };
         let outputs_fit = |it: &Outputs| {
-            let count = it.picks.layout.elements();
+            let (count, [logits, normed]) = (it.picks.layout.elements(), &it.results);
             count <= tokens
-                && has(&it.norm.gains, width)
-                && has(&it.normed, count * width)
-                && it.head.columns() == width
-                && has(&it.logits, count * it.head.rows())
+                && has(logits, count * model.logits())
+                && has(normed, count * model.width())
         };
-        let per_token = [&self.words, &batch.rope.positions, &batch.rows];
-        self.embeddings.layout.ne[2..] == [1, 1]
-            && per_token.iter().all(|view| has(view, tokens))
+        [&self.words, &batch.positions, &batch.rows]
+            .iter()
+            .all(|view| has(view, tokens))
             && batch.mask.layout.ne[1..] == [batch.per_sequence, 1, batch.sequences]
-            && self.layers.iter().all(layer_fits)
+            && batch
+                .cells
+                .is_none_or(|it| has(&it, keys * batch.sequences))
             && self.outputs.as_ref().is_none_or(outputs_fit)
     }
 }
@@ -138,14 +151,14 @@ fn set_rest(layers: &mut [Layer], rest: AfterAttention) {
 
 impl Trace<'_> {
     /// A layer up to its attention, which is `node`. `stores` write its keys and its values.
-    fn layer(&mut self, node: usize, stores: [usize; 2]) -> Result<(Layer, Batch, Ends), Mismatch> {
+    fn layer(&mut self, node: usize, stores: [usize; 2]) -> Result<Attended, Mismatch> {
         let found = attention::matches(&self.nodes, node).map(|it| it.kernel);
         let attention =
             found.filter(|it| it.sinks.is_none() && it.cap == 0.0 && it.max_bias == 0.0);
         let attention = attention.ok_or(Mismatch("attention with sinks, a soft cap or ALiBi"))?;
         self.pass(node, Op::FlashAttnExt)?;
-        let [head_width, per_sequence, heads, sequences] = attention.queries.layout.ne;
-        let (head, token) = (4 * head_width, 4 * head_width * heads);
+        let [head_width, per_sequence, count, sequences] = attention.queries.layout.ne;
+        let (head, token) = (4 * head_width, 4 * head_width * count);
         let strides = [4, token, head, token.saturating_mul(per_sequence)];
         let is_in_order = cache::has_strides(&attention.queries, strides) && stores[1] < node;
         need(
@@ -165,7 +178,7 @@ impl Trace<'_> {
         let (value, input) = self.operand(stores[1], 0).and_then(|it| self.linear(it))?;
         let are_alike = [query.input, key.input] == [input; 2]
             && query.rope == key.rope
-            && 2 * query.rope.pairs as u64 == head_width
+            && 2 * query.rope.rotation.pairs as u64 == head_width
             && query.norm.map(|it| it.epsilon) == key.norm.map(|it| it.epsilon);
         need(are_alike, "queries and keys that are made differently")?;
         let (norm, residual) = self.norm(input)?;
@@ -173,17 +186,13 @@ impl Trace<'_> {
             norm,
             projections: [query.linear, key.linear, value],
             head_norms: query.norm.zip(key.norm).map(Into::into),
-            cache: [keys, values],
             scale: attention.scale,
             rest: None,
         };
         let batch = Batch {
             sequences,
             per_sequence,
-            heads,
-            kv_heads: attention.keys.layout.ne[2],
-            head_width,
-            rope: query.rope,
+            positions: query.rope.positions,
             rows: self.row(stores[0], 1, Type::I64)?,
             mask,
             cells: attention.cells,
@@ -194,7 +203,17 @@ impl Trace<'_> {
             attention: node,
             residual,
         };
-        Ok((layer, batch, ends))
+        let heads = heads(
+            &query.rope,
+            [head_width, count, attention.keys.layout.ne[2]],
+            self.locate,
+        )?;
+        Ok(Attended {
+            layer,
+            common: (heads, batch),
+            tables: [keys, values],
+            ends,
+        })
     }
 
     fn rotated(&mut self, node: usize) -> Result<Rotated, Mismatch> {
@@ -253,18 +272,18 @@ impl Trace<'_> {
     }
 
     /// What lies between the last attention and the logits, which are `node`.
-    fn outputs(&mut self, node: usize, ends: Ends) -> Result<(Outputs, AfterAttention), Mismatch> {
+    fn outputs(
+        &mut self,
+        node: usize,
+        ends: Ends,
+    ) -> Result<(Outputs, OutputLayer, AfterAttention), Mismatch> {
         let (head, normed) = self.linear(node)?;
         let (norm, result) = self.norm(normed)?;
         let (rest, picks) = self.after_attention(result, ends)?;
-        let [normed, logits] = [normed, node].map(|it| self.nodes.view(it).expect("it was passed"));
         let outputs = Outputs {
             picks: picks.ok_or(Mismatch("no list of the tokens that have outputs"))?,
-            norm,
-            normed,
-            head,
-            logits,
+            results: [node, normed].map(|it| self.nodes.view(it).expect("it was passed")),
         };
-        Ok((outputs, rest))
+        Ok((outputs, OutputLayer { norm, head }, rest))
     }
 }

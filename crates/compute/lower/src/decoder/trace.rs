@@ -3,8 +3,9 @@
 use check::View;
 use ggml_sys::{Op, Type};
 
-use super::{Linear, Mismatch, Norm, need};
+use super::Locate;
 use crate::Rope;
+use crate::model::{Heads, Linear, Mismatch, Norm, Weight, need};
 use crate::nodes::Nodes;
 
 /// More views than llama.cpp stacks.
@@ -14,6 +15,38 @@ pub struct Trace<'a> {
     pub nodes: Nodes<'a>,
     /// By tensor number.
     pub passed: Vec<bool>,
+    pub locate: Locate<'a>,
+}
+
+/// A view as a matrix in a file.
+pub fn weight(view: View, locate: Locate) -> Result<Weight, Mismatch> {
+    let [columns, rows, planes @ ..] = view.layout.ne;
+    need(
+        planes == [1, 1] && view.layout.is_contiguous(),
+        "weights that are no plain matrix",
+    )?;
+    let (file, offset) = locate(&view).ok_or(Mismatch("weights that are in no file"))?;
+    Ok(Weight {
+        file,
+        offset,
+        r#type: view.layout.r#type as u32,
+        columns,
+        rows,
+    })
+}
+
+pub fn heads(
+    rope: &Rope,
+    [width, count, kv_count]: [u64; 3],
+    locate: Locate,
+) -> Result<Heads, Mismatch> {
+    Ok(Heads {
+        count,
+        kv_count,
+        width,
+        rotation: rope.rotation,
+        divisors: rope.divisors.map(|it| weight(it, locate)).transpose()?,
+    })
 }
 
 impl Trace<'_> {
@@ -70,11 +103,11 @@ impl Trace<'_> {
     }
 
     /// A given row of F32 that is as long as the rows of `result`.
-    fn factors(&self, node: usize, result: View) -> Result<View, Mismatch> {
+    fn factors(&self, node: usize, result: View) -> Result<Weight, Mismatch> {
         let view = self.row(node, 1, Type::F32)?;
         let fits = view.layout.ne[0] == result.layout.ne[0];
         need(fits, "gains or biases that repeat")?;
-        Ok(view)
+        weight(view, self.locate)
     }
 
     /// The norm that ends in `node`, and its input.
@@ -96,17 +129,15 @@ impl Trace<'_> {
             node = self.operand(node, 0)?;
         }
         self.pass(node, Op::MulMat)?;
-        let weights = self.given(node, 0)?;
-        let [_, rows, planes @ ..] = weights.layout.ne;
-        let fits = planes == [1, 1] && bias.is_none_or(|it| it.layout.ne[0] == rows);
-        need(fits, "a product with several matrices")?;
+        let weights = weight(self.given(node, 0)?, self.locate)?;
         Ok((Linear { weights, bias }, self.operand(node, 1)?))
     }
 
     /// The rotation that is `node`, and its input.
     pub fn rope(&mut self, node: usize) -> Result<(Rope, usize), Mismatch> {
         let [width, .., cubes] = self.pass(node, Op::Rope)?.layout.ne;
-        let is_whole = |it: &Rope| it.start == 0 && 2 * it.pairs as u64 == width && cubes == 1;
+        let is_whole =
+            |it: &Rope| it.start == 0 && 2 * it.rotation.pairs as u64 == width && cubes == 1;
         let rope = Rope::of(&self.nodes, node).filter(is_whole);
         let rope = rope.ok_or(Mismatch("a RoPE on part of a head, or with several axes"))?;
         self.given(node, 1)?;

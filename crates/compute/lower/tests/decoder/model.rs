@@ -2,8 +2,12 @@
 
 use ggml_sys::Type::{F16, F32, I32, I64};
 use ggml_sys::{FLAG_OUTPUT, Op, Type};
+use wire::message::{Address, Handle};
 
 use crate::builder::Builder;
+
+/// The buffer of the KV cache.
+pub const CACHE: Handle = Handle(3);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -99,13 +103,13 @@ impl Model {
             ..
         } = shape;
         let [queries, kv] = [shape.heads, shape.kv_heads].map(|it| it * shape.head_width);
-        let embeddings = graph.leaf(types[usize::from(shape.is_tied)], &[width, shape.words]);
+        let embeddings = graph.weight(types[usize::from(shape.is_tied)], &[width, shape.words]);
         let head = if shape.is_tied {
             embeddings
         } else {
-            graph.leaf(types[1], &[width, shape.words])
+            graph.weight(types[1], &[width, shape.words])
         };
-        let [norm, divisors] = [width, shape.head_width / 2].map(|it| graph.leaf(F32, &[it]));
+        let [norm, divisors] = [width, shape.head_width / 2].map(|it| graph.weight(F32, &[it]));
         let layer = |index: usize| {
             let (most, some) = (types[0], types[index % 2]);
             let matrices = [
@@ -118,14 +122,22 @@ impl Model {
                 (some, hidden, width),
             ];
             Layer {
-                norms: [(); 2].map(|()| graph.leaf(F32, &[width])),
+                norms: [(); 2].map(|()| graph.weight(F32, &[width])),
                 head_norms: (shape.has_head_norms)
-                    .then(|| [(); 2].map(|()| graph.leaf(F32, &[shape.head_width]))),
+                    .then(|| [(); 2].map(|()| graph.weight(F32, &[shape.head_width]))),
                 linears: matrices.map(|(r#type, columns, rows)| {
-                    let bias = shape.has_biases.then(|| graph.leaf(F32, &[rows]));
-                    (graph.leaf(r#type, &[columns, rows]), bias)
+                    let bias = shape.has_biases.then(|| graph.weight(F32, &[rows]));
+                    (graph.weight(r#type, &[columns, rows]), bias)
                 }),
-                cache: [(); 2].map(|()| graph.leaf(F16, &[kv, shape.cells * shape.streams])),
+                cache: [0, 1].map(|which| {
+                    let table = graph.leaf(F16, &[kv, shape.cells * shape.streams]);
+                    let offset = (2 * index as u64 + which) * graph[table].nb[2];
+                    graph[table].address = Address {
+                        buffer: CACHE,
+                        offset,
+                    };
+                    table
+                }),
             }
         };
         let layers = Vec::from_iter((0..shape.layers).map(layer));
@@ -139,6 +151,19 @@ impl Model {
             norm,
             head,
         }
+    }
+
+    /// The size of the file. Each leaf has an offset of its own there, though the cache's are unused.
+    pub fn file_bytes(&self) -> u64 {
+        self.leaves
+            .tensors
+            .iter()
+            .map(|it| it.nb[2].next_multiple_of(64))
+            .sum()
+    }
+
+    pub fn cache_bytes(&self) -> u64 {
+        self.cache.iter().map(|&it| self.leaves[it].nb[2]).sum()
     }
 
     pub fn graph(&self, pass: Pass) -> PassGraph {

@@ -12,11 +12,10 @@ use vmm::blocking;
 
 pub use report::MultiVm;
 
-use crate::local::StartMode;
+use crate::local::{RunningServers, StartMode};
 use crate::report::{Conditions, Report};
 use crate::rounds::Participants;
 use crate::samples::Sides;
-use crate::side::Servers;
 use crate::{Error, Local};
 use audio::Audio;
 use planned::Planned;
@@ -38,12 +37,19 @@ pub async fn bench(
     native.start_cold(&mut side_infos.native).await?;
 
     let one_vm = vm.start_cold(&mut side_infos.vm).await?;
-    // The batched VM may need more memory, or more slots, than there are, which is no reason to lose the rest.
-    let in_one = vm.batched(workload);
-    let batched = in_one.start(1, StartMode::Cold).await;
-    let warning = batched.as_ref().err().map(|cause| {
-        format!("one VM with the slots of all {vms} is left out of the comparison: {cause}")
-    });
+    // A batched server may need more memory, or more slots, than there are, which is no reason to lose the rest.
+    let (in_one, mut warnings) = (vm.batched(workload), Vec::new());
+    let mut start_batched = async |side: &Local, what: &str| {
+        let started = side.start(1, StartMode::Cold).await;
+        let warn = |cause| {
+            warnings.push(format!(
+                "one {what} with the slots of all {vms} is left out of the comparison: {cause}"
+            ))
+        };
+        started.map_err(warn).ok()
+    };
+    let batched = start_batched(&in_one, "VM").await;
+    let native_in_one = native.batched(workload);
     // The one flag that native gets unasked, and only where it has just proved faster with it.
     if choice.threads != native.settings.threads() {
         native.settings.threads = Some(choice.threads);
@@ -56,16 +62,21 @@ pub async fn bench(
     // Last, as native servers alone take their whole KV caches at once.
     let natives = native.start(vms, StartMode::Warm).await?;
     side_infos.native.command = natives.command();
+    let native_batched = start_batched(&native_in_one, "native server").await;
+    let servers = |side: &Option<RunningServers>| {
+        side.as_ref()
+            .map(|it| it.servers.clone())
+            .unwrap_or_default()
+    };
     let participants = Participants {
         native: natives.servers.clone(),
         vm: all.servers.clone(),
         one_vm: one_vm.servers.clone(),
-        batched: batched
-            .as_ref()
-            .map_or(Servers::default(), |it| it.servers.clone()),
+        batched: servers(&batched),
+        native_batched: servers(&native_batched),
     };
     let samples = participants.sample(workload).await?;
-    drop((natives, one_vm, batched));
+    drop((natives, one_vm, batched, native_batched));
 
     let reserved = if conditions.cores > 1 {
         Some(vm.start(vms, StartMode::BesideReservedCore).await?)
@@ -88,6 +99,6 @@ pub async fn bench(
         audio,
         slots,
     ));
-    report.speeds.warnings.extend(warning);
+    report.speeds.warnings.extend(warnings);
     Ok(report)
 }

@@ -20,6 +20,8 @@ pub struct Planned {
     /// The host memory of one VM and of all, once their contexts are full.
     pub one_vm_bytes: u64,
     pub host_bytes: u64,
+    /// What each VM after the first adds to the GPU's memory.
+    pub further_gpu_bytes: Option<u64>,
     /// The model of the earlier run that calibrated the planner.
     pub calibrated_with: Option<String>,
 }
@@ -38,7 +40,8 @@ impl Planned {
         let calibrations = Calibrations::load(&vm.fleet.home().dir).unwrap_or_default();
         let is_emulated = side_info.accel == Some(vmm::Accel::Emulated);
         let measure = || Ok(probe.bytes_per_s);
-        let machine = machine::describe(&calibrations, gpu, &setup, is_emulated, measure)?;
+        let machine =
+            machine::describe(&calibrations, gpu, &profile, &setup, is_emulated, measure)?;
 
         let work = &conditions.workload;
         let load = Load {
@@ -56,6 +59,8 @@ impl Planned {
             kv_bytes: one.memory.kv_bytes,
             one_vm_bytes: one.memory.host_bytes,
             host_bytes: all.memory.host_bytes,
+            further_gpu_bytes: (all.memory.gpu_bytes.zip(one.memory.gpu_bytes))
+                .map(|(all, one)| all.saturating_sub(one) / u64::from(work.vms - 1)),
             calibrated_with: machine.calibrated_with,
         })
     }

@@ -1,5 +1,6 @@
 //! The results that a run with several VMs adds to the report.
 
+use control::Sharing;
 use serde::Serialize;
 
 use super::audio::Audio;
@@ -15,13 +16,18 @@ pub struct MultiVm {
     pub one_vm: Option<Baseline>,
     /// One VM with the slots and the clients of all.
     pub batched: Option<Baseline>,
+    /// The same for one native server.
+    pub native_batched: Option<Baseline>,
     pub batched_parallel: u16,
+    /// Whether the VMs share passes.
+    pub executor: Option<Sharing>,
     /// How much faster the fastest server decodes than the slowest.
     pub spread: Sides<Option<f64>>,
     pub native: ThreadChoice,
     /// The host memory of one server, and what each further server adds.
     pub one_server_bytes: Sides<Option<u64>>,
     pub further_server_bytes: Sides<Option<u64>>,
+    pub further_gpu_bytes: Sides<Option<u64>>,
     pub planned: Planned,
     pub audio: Audio,
 }
@@ -48,7 +54,10 @@ impl MultiVm {
         Self {
             one_vm: Baseline::new(&samples.one_vm, &samples.decode.vm),
             batched: Baseline::new(&samples.batched, &samples.decode.vm),
+            native_batched: Baseline::new(&samples.native_batched, &samples.decode.vm),
             batched_parallel,
+            executor: side_infos.vm.executor,
+            further_gpu_bytes: side_infos.map(|side| side.further_gpu_bytes),
             spread: report.each_tok_s.map(|speeds| spread(speeds)),
             native,
             one_server_bytes: side_infos.map(|side| side.one_server_bytes),

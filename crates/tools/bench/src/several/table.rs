@@ -54,12 +54,16 @@ impl MultiVm {
             .row(&format!("{vms} native, --threads {threads}"), all_native)
             .row("1 VM alone", one_vm)
             .row(&format!("1 VM, --parallel {slots}"), batched)
+            .row(
+                &format!("1 native, --parallel {slots}"),
+                baseline(self.native_batched.as_ref(), None),
+            )
     }
 
     fn memory(&self, report: &Report) -> Table {
         let (vms, planned) = (report.conditions.workload.vms, &self.planned);
         let (one, further) = (self.one_server_bytes, self.further_server_bytes);
-        let all = report.host_memory_bytes;
+        let (all, on_gpu) = (report.host_memory_bytes, self.further_gpu_bytes);
         let rows = [
             (
                 "one server",
@@ -70,6 +74,10 @@ impl MultiVm {
                 [all.native, all.vm, Some(planned.host_bytes)],
             ),
             ("each further one", [further.native, further.vm, None]),
+            (
+                "each further one, on the GPU",
+                [on_gpu.native, on_gpu.vm, planned.further_gpu_bytes],
+            ),
             ("KV cache of one", [None, None, Some(planned.kv_bytes)]),
         ];
         let rows = rows.map(|(label, bytes)| (label, bytes.map(|bytes| bytes.map(mib))));

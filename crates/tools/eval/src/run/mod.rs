@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use api::Client;
+use control::Kernels;
 use fleet::{CloneOptions, Fleet, VmClone};
 use futures_util::future::join_all;
 use gateway::Gateway;
@@ -100,7 +101,9 @@ async fn start_clones(
     let mut target = target.clone();
     // With the engine's kernels, an answer would otherwise depend on how many other clones were busy.
     let each = target.settings.threads() / u16::try_from(wanted).unwrap_or(u16::MAX);
-    target.settings.threads.get_or_insert(each.max(1));
+    if target.settings.cpu_kernels() == Kernels::Engine {
+        target.settings.threads.get_or_insert(each.max(1));
+    }
     // No case uses an earlier one's prompt.
     target.settings.prompt_cache = Some(0);
     let (its_fleet, its_target) = (Arc::clone(fleet), target.clone());

@@ -19,6 +19,8 @@ use crate::{output, settings};
 pub enum Command {
     /// Do a job in a jail
     Worker { job: i32 },
+    /// Be the executor of a model, in a jail
+    Executor { job: i32 },
     /// Build the pinned engine, and print its folder
     Engine {
         /// With llama.cpp's test suites
@@ -63,6 +65,9 @@ pub enum Command {
         /// The device's thread count
         #[arg(long, default_value_t = 1)]
         threads: u16,
+        /// A model that the program maps, and the device too
+        #[arg(long)]
+        map: Option<PathBuf>,
         /// A file that the program may read
         #[arg(long)]
         read: Vec<PathBuf>,
@@ -75,6 +80,7 @@ pub enum Command {
 pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
     match command {
         Command::Worker { job } => device::worker::main(job)?,
+        Command::Executor { job } => executor::main(job)?,
         Command::Engine { source: true, .. } => {
             output::line(engine::source_tree(&home.cache)?.display())?
         }
@@ -115,6 +121,7 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
             kernels,
             engine,
             threads,
+            map,
             read,
             program,
             arguments,
@@ -134,7 +141,7 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
                 threads: Some(threads),
                 ..Settings::default()
             };
-            let (status, log) = process::attach(home, &engine, &settings, command)?;
+            let (status, log) = process::attach(home, &engine, &settings, map, command)?;
             tracing::info!("{}", log.trim_end());
             if !status.success() {
                 return Ok(ExitCode::FAILURE);

@@ -2,12 +2,15 @@
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 
-use control::{Attachment, DeviceConfig, GpuConfig, Job, Kernels, Meter};
+use control::{Attachment, DeviceConfig, GpuConfig, Job, Kernels, Link, Meter, Sharing, Terms};
 use engine::Engine;
 use home::Settings;
+use scheduler::Scheduler;
 
+use crate::executors::{Applicant, Executor};
 use crate::gpu::Gpu;
 use crate::launch::Launch;
 use crate::placement::Placement;
@@ -17,6 +20,9 @@ use crate::{Error, log};
 /// How long OpenMP's idle threads spin: about 10 µs. Our kernels do their own waiting, and between
 /// tokens a thread that spins keeps a core from the guest.
 const SPINS: &str = "300";
+
+/// What a device may allocate in its executor beyond its guest's quota: the undo log of speculation.
+const UNDO_BYTES: u64 = 64 << 20;
 
 /// The guest's ends of a device.
 pub struct GuestEnds {
@@ -43,6 +49,7 @@ pub struct Device<'a> {
     pub control: Option<UnixStream>,
     pub resumes: bool,
     pub scheduler: Option<UnixStream>,
+    pub executor: Option<Link>,
 }
 
 impl<'a> Device<'a> {
@@ -52,7 +59,7 @@ impl<'a> Device<'a> {
         kernels: Kernels,
         files: Vec<Attachment>,
     ) -> Result<Self, Error> {
-        Ok(Self {
+        let mut device = Self {
             engine: launch.engine,
             settings: launch.settings,
             threads: launch.threads(),
@@ -62,7 +69,62 @@ impl<'a> Device<'a> {
             control: None,
             resumes: false,
             scheduler: Some(launch.options.scheduler.connect(launch.settings)?),
-        })
+            executor: None,
+        };
+        let sharing = placement
+            .private_reason(launch, kernels)
+            .map_or(Sharing::Shared, |_| Sharing::Private);
+        let checksum_of = |path: &Path| launch.watchlist.checksum_of(path);
+        let executor = device.join(
+            sharing,
+            &launch.options.scheduler,
+            launch.group,
+            &checksum_of,
+        )?;
+        let earlier = std::mem::replace(&mut *launch.executor.lock(), executor);
+        drop(earlier);
+        Ok(device)
+    }
+
+    /// Links the device to an executor, if it needs one: to share passes, or for our GPU kernels.
+    pub fn join(
+        &mut self,
+        sharing: Sharing,
+        scheduler: &Scheduler,
+        group: &Arc<ProcessGroup>,
+        checksum_of: &dyn Fn(&Path) -> Option<u32>,
+    ) -> Result<Option<Arc<Executor>>, Error> {
+        let (settings, gpu) = (
+            self.settings,
+            self.gpu.as_ref().and_then(|it| Some((it, it.driver()?))),
+        );
+        if gpu.is_none() && sharing == Sharing::Private {
+            return Ok(None);
+        }
+        let terms = Terms {
+            demand: scheduler.demand(settings),
+            memory_quota: match gpu {
+                Some(_) => self.gpu_quota().saturating_add(UNDO_BYTES),
+                None => settings.host_quota(false),
+            },
+            bytes_per_s: settings.bandwidth_limit.unwrap_or(0),
+        };
+        let (executor, link) = Executor::join(&Applicant {
+            sharing,
+            files: &self.files,
+            checksum_of,
+            gpu,
+            scheduler,
+            terms,
+            group,
+            graph_timeout: settings.graph_timeout(),
+        })?;
+        self.executor = Some(link);
+        Ok(Some(executor))
+    }
+
+    fn gpu_quota(&self) -> u64 {
+        self.settings.device_memory.unwrap_or(u64::MAX)
     }
 
     /// Starts the device on the mailbox in `memory`.
@@ -83,10 +145,13 @@ impl<'a> Device<'a> {
                 command.env("GOMP_SPINCOUNT", SPINS);
             }
             let gpu = self.gpu.as_ref().map(|gpu| {
-                gpu.backend.grant(command);
+                // With our kernels, only the executor can reach the GPU.
+                if !gpu.has_kernels() {
+                    gpu.backend.grant(command);
+                }
                 GpuConfig {
                     library: gpu.library(),
-                    memory_quota: self.settings.device_memory.unwrap_or(u64::MAX),
+                    memory_quota: self.gpu_quota(),
                 }
             });
             Job::Serve {
@@ -105,6 +170,9 @@ impl<'a> Device<'a> {
                 resumes: self.resumes,
                 scheduler: self.scheduler.map(|end| command.inherit(end.into())),
                 offers: command.inherit(its_offers.into()),
+                executor: self
+                    .executor
+                    .map(|it| [it.doorbell.into(), it.memory.into()].map(|fd| command.inherit(fd))),
             }
         })?;
         group.spawn(log::DEVICE, command)?;

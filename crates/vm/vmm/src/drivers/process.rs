@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use control::Kernels;
+use control::{Attachment, Kernels, Sharing};
 use engine::Engine;
 use home::{Home, RunDir, Settings};
+use scheduler::Scheduler;
 use wire::{boot, mailbox};
 
 use super::device::{Device, GuestEnds};
@@ -80,12 +82,13 @@ fn connect_driver(
     Ok(())
 }
 
-/// Runs any llama.cpp program with a device of its own, as its test suites need. Also returns the
-/// device's log.
+/// Runs any llama.cpp program with a device of its own, as its test suites need. The device maps `model`
+/// too. Also returns the device's log.
 pub fn attach(
     home: &Home,
     engine: &Engine,
     settings: &Settings,
+    model: Option<PathBuf>,
     mut command: jail::Command,
 ) -> Result<(ExitStatus, String), Error> {
     check_system()?;
@@ -101,19 +104,25 @@ pub fn attach(
     let group = Arc::new(ProcessGroup::default());
     // A suite computes each case on its own CPU too, and two spinning thread pools starve each other.
     command.env("OMP_WAIT_POLICY", "passive");
-    let device = Device {
+    let names = Vec::from_iter(model.iter().map(|it| it.clone().into_os_string()));
+    model.iter().for_each(|it| _ = command.read(it));
+    let mut device = Device {
         engine,
         settings,
         threads: settings.threads(),
         kernels: settings.kernels,
         gpu: hardware.gpu().cloned(),
-        files: Vec::new(),
+        files: Vec::from_iter(model.map(|path| Attachment { path, pack: None })),
         control: None,
         resumes: false,
         scheduler: None,
+        executor: None,
     };
+    let _executor = device.join(Sharing::Private, &Scheduler::new(0, None), &group, &|_| {
+        None
+    })?;
     let (socket, _) = device.start(mailbox()?, &group)?;
-    connect_driver(&mut command, socket, &[])?;
+    connect_driver(&mut command, socket, &names)?;
     let status = command.spawn()?.wait()?;
     // The device ends by itself now, and may still have something to say.
     let outcome = group.wait(Duration::from_secs(5));

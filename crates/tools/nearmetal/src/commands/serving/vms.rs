@@ -35,6 +35,13 @@ pub async fn ps(home: &Home, json: bool) -> Result<()> {
         if let Some(reason) = &vm.kernels_reason {
             tracing::info!("{}: its GPU runs llama.cpp's kernels, as {reason}", vm.name);
         }
+        if let Some(reason) = vm
+            .executor_reason
+            .as_ref()
+            .filter(|_| vm.driver.has_device())
+        {
+            tracing::info!("{}: it computes privately, as {reason}", vm.name);
+        }
         for warning in &vm.warnings {
             tracing::warn!("{}: {warning}", vm.name);
         }

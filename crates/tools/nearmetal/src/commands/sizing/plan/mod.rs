@@ -8,8 +8,8 @@ use anyhow::Result;
 use home::{Config, Home, Settings};
 use models::Task;
 use plan::{
-    Alternative, Batched, Capacity, DriverKind, Forecast, HostMemory, Load, Machine, ModelProfile,
-    Processor, Setup, Source, SpeedCheck,
+    Alternative, Batched, Capacity, DriverKind, Forecast, GpuSplit, HostMemory, Load, Machine,
+    ModelProfile, Processor, Setup, Source, SpeedCheck,
 };
 use serde::Serialize;
 use vmm::{Footprint, Footprints, ModelSize};
@@ -70,7 +70,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         None => ModelProfile::of_size(args.model_size.unwrap_or(USUAL_MODEL_BYTES)),
     };
     let least = settings.setup(header, Capacity::LEAST);
-    let machine = machine(home, &args.machine, &settings, &least)?;
+    let machine = machine(home, &args.machine, &settings, &profile, &least)?;
     let task = model.as_ref().map_or(Task::Generation, |model| model.task);
     let size = ModelSize {
         profile: &profile,
@@ -88,9 +88,12 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
         .chain(limit.and_then(|config| config.memory_limit))
         .min();
     let total = machine.memory.map_or(u64::MAX, |it| it.total_bytes);
-    let gpu = machine.gpu_bytes().map(|bytes| bytes / u64::from(args.vms));
-    let footprint = Footprints::new(size, &settings, gpu, total)
-        .share(free.unwrap_or(u64::MAX), args.vms.into());
+    let footprints = |gpu| Footprints::new(size, &settings, gpu, total);
+    let shared = footprints(machine.gpu_bytes()).least().gpu_shared_bytes;
+    let gpu = machine
+        .gpu_bytes()
+        .map(|it| GpuSplit::free_for_each(it, shared, args.vms.into()));
+    let footprint = footprints(gpu).share(free.unwrap_or(u64::MAX), args.vms.into());
     let mut setup = settings.setup(header, footprint.capacity);
     let (vms, depth, ctx) = (args.vms, args.depth, setup.ctx);
     if depth > ctx {
@@ -121,7 +124,7 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
             Some(_) => Alternative::all(&profile, &setup, &machine, load),
             None => Vec::new(),
         },
-        measured: (args.measured_tok_s).map(|tok_s| SpeedCheck::new(tok_s, &plan, &machine, load)),
+        measured: (args.measured_tok_s).map(|tok_s| SpeedCheck::new(tok_s, &plan, &machine)),
         is_size_assumed: model.is_none() && args.model_size.is_none(),
         quantization: model.as_ref().map(|model| model.quantization.clone()),
         task,
@@ -156,16 +159,21 @@ fn machine(
     home: &Home,
     args: &args::MachineArgs,
     settings: &Settings,
+    profile: &ModelProfile,
     setup: &Setup,
 ) -> Result<Machine> {
     let given = |value| Source::Given.of(value);
     let mut machine = match (args.hardware, args.bandwidth) {
-        (Some(hardware), _) => Machine {
-            fixed_ms: setup.driver.usual_fixed_ms(false),
-            ..hardware.machine()
-        },
+        (Some(hardware), _) => {
+            let mut machine = hardware.machine();
+            machine.fixed_ms = setup.driver.usual_fixed_ms(false);
+            if machine.gpu_bytes().is_some() && setup.runs_own_kernels(profile, true) {
+                machine.assume_own_gpu_kernels();
+            }
+            machine
+        }
         (None, Some(rate)) => Machine::new(Processor::Unified, given(rate as f64)),
-        (None, None) => ::bench::this_machine(home, settings, setup)?,
+        (None, None) => ::bench::this_machine(home, settings, profile, setup)?,
     };
     let bandwidth = args.bandwidth.map(|rate| rate as f64);
     for (figure, value) in [

@@ -1,0 +1,149 @@
+//! Passes on our CUDA kernels, from the one copy of the files on the GPU.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use check::to_usize;
+use control::CudaDriver;
+use control::turn::{Demand, Resource, Turns};
+use cuda::{Context, Image, Runner};
+use lower::model::Heads;
+use lower::{CheckedModel, Mismatch, Piece};
+use weights::Weights;
+
+use super::{Buffer, Hardware};
+use crate::Error;
+use crate::batcher::PassSize;
+use crate::protocol::Answer;
+
+#[derive(Debug)]
+pub struct Gpu {
+    context: Rc<Context>,
+    runner: Runner,
+}
+
+#[derive(Debug)]
+struct GpuBuffer {
+    context: Rc<Context>,
+    memory: cuda::Memory,
+    size: usize,
+}
+
+impl Gpu {
+    pub fn new(driver: &CudaDriver, files: &[Weights]) -> Result<Self, Error> {
+        let context = Context::open(&driver.path)?;
+        let image = Image::choose(&context, driver.is_portable).ok_or(cuda::Error::NoKernels)?;
+        let mut runner = Runner::new(Rc::clone(&context), image)?;
+        for Weights { region, .. } in files {
+            runner.load(region.bytes(), |done| region.release(done))?;
+        }
+        Ok(Self { context, runner })
+    }
+}
+
+impl Hardware for Gpu {
+    fn describe(&self) -> Result<Answer, Error> {
+        let (name, (free, total)) = (self.context.name.clone(), self.context.memory()?);
+        Ok(Answer::Gpu { name, free, total })
+    }
+
+    /// A chunk and a few steps fill one tile of 128 tokens. Fewer would leave much of a large GPU idle.
+    fn pass_size(&self) -> PassSize {
+        PassSize {
+            tokens: 512,
+            chunk: 120,
+        }
+    }
+
+    fn check(&self, model: &CheckedModel) -> Result<(), Mismatch> {
+        cuda::check(model)
+    }
+
+    fn allocate(&self, size: usize) -> Result<Option<Box<dyn Buffer>>, Error> {
+        let memory = match self.context.allocate(size.max(1)) {
+            Err(cuda::Error::OutOfMemory) => return Ok(None),
+            other => other?,
+        };
+        let context = Rc::clone(&self.context);
+        let mut buffer = GpuBuffer {
+            context,
+            memory,
+            size,
+        };
+        // It may have been another VM's.
+        buffer.clear()?;
+        Ok(Some(Box::new(buffer)))
+    }
+
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) -> Result<(), Error> {
+        // SAFETY: as the caller promises. A buffer waits for the stream when it is dropped, and a copy to or
+        // from a mailbox, which is not pinned, is done with that when it returns.
+        Ok(unsafe { self.context.copy(to, from, len) }?)
+    }
+
+    unsafe fn fill(&self, to: *mut u8, value: u8, len: usize) -> Result<(), Error> {
+        // SAFETY: as for a copy.
+        Ok(unsafe { self.context.fill(to, value, len) }?)
+    }
+
+    unsafe fn shift(
+        &mut self,
+        heads: &Heads,
+        keys: *mut u8,
+        positions: &[i32],
+    ) -> Result<(), Error> {
+        cuda::check_heads(heads)?;
+        // SAFETY: as the caller promises.
+        Ok(unsafe {
+            self.runner
+                .shift(heads, keys.expose_provenance() as u64, positions)
+        }?)
+    }
+
+    fn finish(&self) -> Result<(), Error> {
+        Ok(self.context.finish()?)
+    }
+
+    unsafe fn run(
+        &mut self,
+        model: &Rc<CheckedModel>,
+        pieces: &[Piece],
+        turns: &mut Turns,
+        demand: Demand,
+    ) -> Result<[&[u8]; 2], Error> {
+        turns.acquire(Resource::Gpu, demand, || ());
+        // SAFETY: as the caller promises.
+        let outputs = unsafe { self.runner.run(model, pieces) }?;
+        let count = outputs.len() / to_usize(model.output_bytes());
+        Ok(outputs
+            .split_at(4 * count * to_usize(model.logits()))
+            .into())
+    }
+}
+
+impl Buffer for GpuBuffer {
+    fn base(&self) -> *mut u8 {
+        self.memory.base()
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn clear(&mut self) -> Result<(), Error> {
+        // SAFETY: those are its bytes, and it waits for the stream when it is dropped.
+        Ok(unsafe { self.context.fill(self.base(), 0, self.size) }?)
+    }
+
+    fn touched(&self) -> Vec<Range<usize>> {
+        let whole = 0..self.size;
+        vec![whole]
+    }
+}
+
+impl Drop for GpuBuffer {
+    fn drop(&mut self) {
+        // A fault shows in the next call too.
+        let _ = self.context.finish();
+    }
+}
