@@ -59,6 +59,8 @@ Status cuInit(u32) { return SUCCESS; }
 Status cuDeviceGet(int*, int) { return SUCCESS; }
 Status cuDevicePrimaryCtxRetain(void**, int) { return SUCCESS; }
 Status cuCtxSetCurrent(void*) { return SUCCESS; }
+Status cuMemHostRegister_v2(void*, size_t, u32) { return SUCCESS; }
+Status cuMemHostUnregister(void*) { return SUCCESS; }
 Status cuStreamCreate(void**, u32) { return SUCCESS; }
 Status cuStreamSynchronize(void*) { return fault; }
 Status cuModuleLoadData(void**, const void*) { return SUCCESS; }

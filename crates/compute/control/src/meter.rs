@@ -48,7 +48,7 @@ pub struct Meter {
     pub guest_ns: u64,
     /// The rest of the time between a reply and the next request: both doorbells.
     pub transport_ns: u64,
-    /// Bytes of weights, KV cache and inputs that graphs have read.
+    /// Bytes of weights, KV cache and inputs that graphs have read. The VMs of a pass divide its weights.
     pub bytes_read: u64,
     /// Steps of graphs that our kernels have run, and steps that were left to the engine's.
     pub kernel_steps: u64,

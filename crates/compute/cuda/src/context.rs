@@ -37,6 +37,13 @@ pub struct Memory {
     is_pinned: bool,
 }
 
+/// Memory of the host that the GPU reaches by itself, until this is dropped.
+#[derive(Debug)]
+pub struct Pinned {
+    context: Rc<Context>,
+    base: *mut u8,
+}
+
 /// `CUdevice_attribute`.
 #[derive(Clone, Copy)]
 enum Attribute {
@@ -125,6 +132,17 @@ impl Context {
         })
     }
 
+    /// Pins memory that the host has mapped. Copies work without that too, more slowly.
+    ///
+    /// # Safety
+    /// The range must stay mapped until the result is dropped.
+    pub unsafe fn pin(self: &Rc<Self>, base: *mut u8, len: usize) -> Option<Pinned> {
+        // SAFETY: as the caller promises.
+        unsafe { self.driver.pin(base, len, 0) }.ok()?;
+        let context = Rc::clone(self);
+        Some(Pinned { context, base })
+    }
+
     /// Queues a copy. A source that is neither the GPU's nor pinned has been read when this returns.
     ///
     /// # Safety
@@ -172,5 +190,13 @@ impl Drop for Memory {
                 false => driver.free(self.base),
             }
         };
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: we pinned it, and the stream is done with it. These fail only after a fault.
+        let _ =
+            (self.context.finish()).and_then(|()| unsafe { self.context.driver.unpin(self.base) });
     }
 }

@@ -91,6 +91,8 @@ functions! {
     free = cuMemFree_v2(address: *mut u8);
     allocate_pinned = cuMemAllocHost_v2(address: *mut *mut u8, bytes: usize);
     free_pinned = cuMemFreeHost(address: *mut u8);
+    pin = cuMemHostRegister_v2(address: *mut u8, bytes: usize, flags: c_uint);
+    unpin = cuMemHostUnregister(address: *mut u8);
     copy = cuMemcpyAsync(to: *mut u8, from: *const u8, bytes: usize, stream: Handle);
     fill = cuMemsetD8Async(to: *mut u8, value: u8, bytes: usize, stream: Handle);
     create_stream = cuStreamCreate(stream: *mut Handle, flags: c_uint);

@@ -13,7 +13,7 @@ mod runner;
 mod schedule;
 mod tables;
 
-pub use context::{Context, Memory};
+pub use context::{Context, Memory, Pinned};
 pub use driver::Error;
 pub use images::Image;
 pub use limits::{COLUMN_MULTIPLE, HEAD_WIDTHS, MAX_HEADS, check, check_heads, has_format};

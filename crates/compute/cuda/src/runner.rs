@@ -26,7 +26,7 @@ pub struct Runner {
     files: (Vec<Memory>, Vec<Address>),
     scratch: Option<Memory>,
     tables: Option<Memory>,
-    /// Pinned memory of the host, for the tables and then for the outputs.
+    /// Pinned memory of the host, for the tables.
     staging: Option<Memory>,
     /// The last pass's schedule. Its phases are still in `scratch`.
     last: Option<(Rc<CheckedModel>, Shape, Schedule)>,
@@ -71,21 +71,27 @@ impl Runner {
         self.context.finish()
     }
 
-    /// Runs one pass. Returns the logits of all tokens that have an output, and then their normed vectors.
+    /// Runs one pass. `outputs` has an address for each token that has an output, which is copied there.
     ///
     /// # Safety
     /// `model` must have been checked for the loaded files, and by [`crate::check`]. `pieces` must have been
-    /// checked for it, be in buffers of the GPU that are alive, and have from 1 to 32,768 tokens.
+    /// checked for it, be in buffers of the GPU that are alive, and have from 1 to 32,768 tokens. Each of
+    /// `outputs` must have room.
     pub unsafe fn run(
         &mut self,
         model: &Rc<CheckedModel>,
         pieces: &[Piece],
-    ) -> Result<&[u8], Error> {
+        outputs: &[*mut u8],
+    ) -> Result<(), Error> {
         let (context, tables) = (Rc::clone(&self.context), Tables::new(pieces));
         let (shape, table_bytes) = (tables.shape, tables.bytes());
-        let output_bytes = to_usize(u64::from(shape.picks) * model.output_bytes());
-        let most = table_bytes.max(output_bytes);
-        let staging = grow(&context, &mut self.staging, most, Context::allocate_pinned)?;
+        assert_eq!(outputs.len(), shape.picks as usize);
+        let staging = grow(
+            &context,
+            &mut self.staging,
+            table_bytes,
+            Context::allocate_pinned,
+        )?;
         self.last.take_if(|_| is_short(&self.tables, table_bytes));
         let on_gpu = grow(&context, &mut self.tables, table_bytes, Context::allocate)?;
         let schedule = match self.last.take() {
@@ -109,13 +115,17 @@ impl Runner {
                     )?,
                 }
             }
-            if output_bytes > 0 {
-                context.copy(staging, pointer(schedule.outputs_at), output_bytes)?;
+            let (mut from, mut skipped) = (pointer(schedule.outputs_at), 0);
+            for len in model.output_parts() {
+                for to in outputs {
+                    context.copy(to.add(skipped), from, len)?;
+                    from = from.wrapping_add(len);
+                }
+                skipped += len;
             }
-            context.finish()?;
-            self.last = Some((Rc::clone(model), shape, schedule));
-            Ok(std::slice::from_raw_parts(staging, output_bytes))
         }
+        self.last = Some((Rc::clone(model), shape, schedule));
+        context.finish()
     }
 
     /// Rotates a table's keys once more, each cell's by its own position.

@@ -126,7 +126,7 @@ impl Offloaded {
             cells,
             picks,
         };
-        let output_bytes = to_usize(decoder.model.output_bytes());
+        let output_bytes = decoder.model.output_bytes();
         let steps = decoder.steps(inputs, (DATA_BYTES / output_bytes).max(1));
         let (steps, picks) = (
             steps.map_err(Error::Inputs)?,
@@ -138,7 +138,6 @@ impl Offloaded {
             .clone()
             .try_for_each(|it| buffers.move_to_device(it.extent.buffer))?;
         let buffer = buffers.move_to_executor(decoder.cache.0)?.buffer;
-        let lengths = [decoder.model.logits(), decoder.model.width()].map(|it| 4 * to_usize(it));
         let mut first = 0;
         for step in steps {
             let numbered = (first..).zip(step.tokens());
@@ -157,7 +156,7 @@ impl Offloaded {
                         output_bytes,
                     )
                 };
-                for (result, length) in results.clone().zip(lengths) {
+                for (result, length) in results.clone().zip(decoder.model.output_parts()) {
                     let part = output
                         .split_off(..length)
                         .expect("an output has both parts");

@@ -143,6 +143,7 @@ impl Local {
             }
         }
         count(plan, meter);
+        meter.bytes_read = meter.bytes_read.saturating_add(plan.bytes());
         Ok(())
     }
 }
@@ -165,5 +166,4 @@ fn count(plan: &Plan, meter: &mut Meter) {
     }
     meter.kernel_steps += plan.kernels() as u64;
     meter.engine_steps += (plan.steps().len() - plan.kernels()) as u64;
-    meter.bytes_read = meter.bytes_read.saturating_add(plan.bytes());
 }

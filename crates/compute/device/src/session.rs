@@ -141,6 +141,8 @@ impl Session {
         self.state.buffers.finish();
         let usage = self.state.take_executor_usage();
         self.state.meter.graphs_shared += usage.shared;
+        self.state.meter.bytes_read =
+            (self.state.meter.bytes_read).saturating_add(usage.bytes_read);
         let waited = self.state.turns.release() + usage.waited;
         self.state.meter.add_busy(since, waited, is_prompt);
     }

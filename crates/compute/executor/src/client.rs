@@ -36,6 +36,7 @@ struct State {
 pub struct Usage {
     /// The time spent on replies, less what the executor has charged for.
     pub waited: Duration,
+    pub bytes_read: u64,
     /// The requests whose steps were in a pass with another VM's.
     pub shared: u64,
 }
@@ -93,9 +94,9 @@ impl Client {
         state.link.post(message);
         let reply = state.wait(start)?;
         let reply: Reply = postcard::from_bytes(&reply).map_err(std::io::Error::other)?;
-        state.usage.waited +=
-            (start.elapsed()).saturating_sub(Duration::from_nanos(reply.charged_ns));
-        state.usage.shared += u64::from(reply.has_shared);
+        state.usage.waited += start.elapsed().saturating_sub(reply.charge.time);
+        state.usage.bytes_read += reply.charge.bytes_read;
+        state.usage.shared += u64::from(reply.charge.has_shared);
         reply.outcome.map_err(Error::Answer)
     }
 

@@ -119,12 +119,6 @@ impl Link {
     pub fn data(&self, offset: usize, len: usize) -> Option<*mut u8> {
         (offset.checked_add(len)? <= DATA_BYTES).then(|| self.mailbox.at(DATA + offset, len))
     }
-
-    /// # Panics
-    /// If the bytes do not fit in the data area.
-    pub fn write_data(&self, offset: usize, bytes: &[u8]) {
-        self.mailbox.copy_in(DATA + offset, bytes);
-    }
 }
 
 impl AsFd for Link {

@@ -2,7 +2,8 @@
 //!
 //! They are in postcard's encoding. Bulk bytes lie beside them, in the mailbox's data area.
 
-use std::ops::Range;
+use std::ops::{AddAssign, Range};
+use std::time::Duration;
 
 use lower::Model;
 use lower::model::Heads;
@@ -99,8 +100,23 @@ pub enum Answer {
 pub struct Reply {
     /// The last command's answer. After an error the executor forgets the VM.
     pub outcome: Result<Answer, String>,
-    /// The VM's part of the executor's time.
-    pub charged_ns: u64,
+    pub charge: Charge,
+}
+
+/// A VM's part of the executor's work.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Charge {
+    pub time: Duration,
+    /// Its own KV cache, and its part of the weights.
+    pub bytes_read: u64,
     /// Whether a step was in a pass with another VM's.
     pub has_shared: bool,
+}
+
+impl AddAssign for Charge {
+    fn add_assign(&mut self, other: Self) {
+        self.time += other.time;
+        self.bytes_read += other.bytes_read;
+        self.has_shared |= other.has_shared;
+    }
 }

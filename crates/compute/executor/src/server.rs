@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use control::turn::{Demand, Turns};
+use control::turn::Turns;
 use control::{ExecutorConfig, Member, Meter};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use weights::Weights;
@@ -125,52 +124,35 @@ impl Server {
         Ok(())
     }
 
-    /// Runs a pass. Its time is divided among its VMs in proportion to their tokens.
     fn run(&mut self, pass: &[(u64, usize)]) -> Result<(), Error> {
         self.meter.requests += 1;
         self.publish()?;
         let (start, waited) = (Instant::now(), self.turns.waited());
-        let (mut model, mut pieces, mut demand) = (None, Vec::new(), Demand::default());
+        let ids = Vec::from_iter(pass.iter().map(|it| it.0));
+        let mut work = self.vms[&ids[0]].new_pass();
         for &(id, count) in pass {
-            let (its_model, its_pieces) = self.vms[&id].pieces(count);
-            assert!(Rc::ptr_eq(
-                model.get_or_insert(Rc::clone(its_model)),
-                its_model
-            ));
-            pieces.extend(its_pieces);
+            self.vms[&id].add_to(&mut work, count);
         }
         for (id, vm) in &self.vms {
-            vm.link.set_computing(pass.iter().any(|it| it.0 == *id));
+            vm.link.set_computing(ids.contains(id));
             if vm.has_request() {
-                demand += vm.demand;
+                work.demand += vm.demand;
             }
         }
-        let model = model.expect("a pass has a step");
         // SAFETY: each step was checked for this model and its VM's own buffer, which stays while it does.
-        let outcome = unsafe {
-            self.shared
-                .hardware
-                .run(&model, &pieces, &mut self.turns, demand)
-        };
+        let outcome = unsafe { self.shared.hardware.run(&work, &mut self.turns) };
         self.meter.replies += 1;
-        let ids = Vec::from_iter(pass.iter().map(|it| it.0));
-        let mut outputs = match outcome {
-            Ok(outputs) => outputs,
-            Err(error) => return self.refuse(&ids, error),
-        };
+        if let Err(error) = outcome {
+            return self.refuse(&ids, error);
+        }
 
         let (end, waited) = (Instant::now(), self.turns.waited() - waited);
         self.batcher.ran(pass, start + waited, end);
         let time = (end - start).saturating_sub(waited);
         let tokens: usize = pass.iter().map(|it| it.1).sum();
         for &(id, count) in pass {
-            let (vm, charge) = (
-                self.vms.get_mut(&id),
-                time.mul_f64(count as f64 / tokens as f64),
-            );
-            let vm = vm.expect("it was in the pass");
-            vm.complete(count, &mut outputs, charge, pass.len() > 1);
-            self.meter.busy_ns += nanoseconds(charge);
+            let vm = self.vms.get_mut(&id).expect("it was in the pass");
+            self.meter.busy_ns += nanoseconds(vm.complete(count, tokens, time).time);
             self.meter.graphs_run += u64::from(vm.has_commands());
         }
         self.do_commands()?;
@@ -233,7 +215,7 @@ impl Server {
     /// Takes a VM in. If its mailbox cannot be mapped, its device finds its link closed.
     fn add(&mut self, member: Member) {
         let terms = member.terms;
-        if let Ok(vm) = Vm::new(member) {
+        if let Ok(vm) = Vm::new(member, &*self.shared.hardware) {
             self.last_id += 1;
             self.batcher.join(self.last_id, &terms, Instant::now());
             self.vms.insert(self.last_id, vm);

@@ -8,14 +8,14 @@ use control::Member;
 use control::turn::Demand;
 use lower::model::{Heads, need};
 use lower::step::Step;
-use lower::{CheckedModel, CheckedStep, Mismatch, Model, Piece};
+use lower::{CheckedModel, CheckedStep, Mismatch, Model};
 
 use crate::Error;
 use crate::batcher::Work;
-use crate::hardware::Hardware;
+use crate::hardware::{Hardware, Pass};
 use crate::link::{Link, Side};
 use crate::memory::Memory;
-use crate::protocol::{Answer, Command, DATA_BYTES, MAX_PLANS, Reply, Span};
+use crate::protocol::{Answer, Charge, Command, DATA_BYTES, MAX_PLANS, Reply, Span};
 
 /// How long one VM's commands may keep the executor from the others, up to the end of a command.
 const SLICE: Duration = Duration::from_millis(2);
@@ -34,6 +34,8 @@ pub struct Shared {
 
 #[derive(Debug)]
 pub struct Vm {
+    // Dropped before the mailbox that it pins.
+    _pinned: Option<cuda::Pinned>,
     pub link: Link,
     pub demand: Demand,
     request: Option<Request>,
@@ -49,8 +51,7 @@ struct Request {
     /// While there is a step, no other command is done. So its buffer stays.
     step: Option<PendingStep>,
     answer: Answer,
-    charged: Duration,
-    has_shared: bool,
+    charge: Charge,
 }
 
 #[derive(Debug)]
@@ -59,8 +60,6 @@ struct PendingStep {
     step: CheckedStep,
     /// The numbers of the tokens that have not been computed.
     left: Range<usize>,
-    /// The bytes of outputs so far.
-    written: usize,
 }
 
 /// How far a VM's request has come.
@@ -73,9 +72,13 @@ pub enum Progress {
 }
 
 impl Vm {
-    pub fn new(member: Member) -> Result<Self, Error> {
+    pub fn new(member: Member, hardware: &dyn Hardware) -> Result<Self, Error> {
+        let link = Link::new(member.link, Side::Executor)?;
+        let data = link.data(0, DATA_BYTES).expect("that is all of it");
         Ok(Self {
-            link: Link::new(member.link, Side::Executor)?,
+            // SAFETY: the link keeps the mailbox mapped, and is dropped later.
+            _pinned: unsafe { hardware.pin(data, DATA_BYTES) },
+            link,
             demand: member.terms.demand,
             request: None,
             memory: Memory::new(member.terms.memory_quota),
@@ -118,11 +121,9 @@ impl Vm {
             }
         };
         let time = start.elapsed();
-        request.charged += time;
+        request.charge.time += time;
         match progress {
-            Progress::Answered => {
-                self.reply(Ok(request.answer), request.charged, request.has_shared)
-            }
+            Progress::Answered => self.reply(Ok(request.answer), request.charge),
             _ => self.request = Some(request),
         }
         Ok((progress, time))
@@ -130,15 +131,11 @@ impl Vm {
 
     /// Tells the device why the executor is about to forget it.
     pub fn refuse(mut self, error: &Error) {
-        self.reply(Err(error.to_string()), Duration::ZERO, false);
+        self.reply(Err(error.to_string()), Charge::default());
     }
 
-    fn reply(&mut self, outcome: Result<Answer, String>, charged: Duration, has_shared: bool) {
-        let reply = Reply {
-            outcome,
-            charged_ns: charged.as_nanos().try_into().unwrap_or(u64::MAX),
-            has_shared,
-        };
+    fn reply(&mut self, outcome: Result<Answer, String>, charge: Charge) {
+        let reply = Reply { outcome, charge };
         self.link
             .post(&postcard::to_stdvec(&reply).expect("a vector has room"));
     }
@@ -250,17 +247,16 @@ impl Vm {
             .plans
             .get(plan)
             .ok_or(Mismatch("a plan that the VM does not have"))?;
-        let (left, outputs) = (0..step.tokens().count(), step.outputs() as u64);
+        let (left, outputs) = (0..step.tokens().count(), step.outputs());
         let step = step
             .check(model, self.memory.addresses(buffer)?)
             .map_err(Error::Step)?;
-        let fits = outputs * model.output_bytes() <= DATA_BYTES as u64;
+        let fits = outputs * model.output_bytes() <= DATA_BYTES;
         need(fits, "more outputs than the mailbox holds").map_err(Error::Step)?;
         Ok(PendingStep {
             model: Rc::clone(model),
             step,
             left,
-            written: 0,
         })
     }
 
@@ -282,57 +278,70 @@ impl Vm {
         unsafe { shared.hardware.shift(heads, table, positions) }
     }
 
-    /// The model of the VM's step, and the pieces that have its next `count` tokens.
-    pub fn pieces(&self, count: usize) -> (&Rc<CheckedModel>, impl Iterator<Item = Piece<'_>>) {
+    fn pending(&self) -> &PendingStep {
         let pending = self.request.as_ref().and_then(|it| it.step.as_ref());
-        let PendingStep {
-            model, step, left, ..
-        } = pending.expect("only a VM with a step is in a pass");
-        (model, step.pieces(left.start..left.start + count))
+        pending.expect("only a VM with a step is in a pass")
     }
 
-    /// Takes the results of its next `count` tokens from the front of a pass's logits and normed vectors.
-    pub fn complete(
-        &mut self,
-        count: usize,
-        outputs: &mut [&[u8]; 2],
-        charge: Duration,
-        has_shared: bool,
-    ) {
-        let request = self
-            .request
-            .as_mut()
-            .expect("only a VM with a step is in a pass");
-        request.charged += charge;
-        request.has_shared |= has_shared;
-        let PendingStep {
-            model,
-            step,
-            left,
-            written,
-        } = request.step.as_mut().expect("it was in a pass");
-        let lengths = [model.logits(), model.width()].map(|it| 4 * check::to_usize(it));
-        let tokens = step.step().tokens().skip(left.start).take(count);
-        for _ in tokens.filter(|it| it.has_output) {
-            for (all, length) in outputs.iter_mut().zip(lengths) {
-                let own = all.split_off(..length).expect("the pass has each output");
-                self.link.write_data(*written, own);
-                *written += length;
-            }
+    /// A pass for the model of the VM's step, with no tokens yet.
+    pub fn new_pass(&self) -> Pass<'_> {
+        Pass {
+            model: &self.pending().model,
+            pieces: Vec::new(),
+            outputs: Vec::new(),
+            demand: Demand::default(),
         }
-        left.start += count;
-        request.step.take_if(|it| it.left.is_empty());
+    }
+
+    /// Adds the next `count` tokens of the VM's step to a pass of its model.
+    pub fn add_to<'a>(&'a self, pass: &mut Pass<'a>, count: usize) {
+        let PendingStep { model, step, left } = self.pending();
+        assert!(Rc::ptr_eq(model, pass.model));
+        let (numbers, len) = (left.start..left.start + count, model.output_bytes());
+        let with_output = (0..numbers.end)
+            .zip(step.step().tokens())
+            .filter(|it| it.1.has_output);
+        let own = with_output
+            .enumerate()
+            .filter(|(_, it)| numbers.contains(&it.0));
+        let room = |(index, _)| self.link.data(index * len, len).expect("the outputs fit");
+        pass.outputs.extend(own.map(room));
+        pass.pieces.extend(step.pieces(numbers));
+    }
+
+    /// Notes that the next `count` tokens of the VM's step have been computed, in a pass that had `all` tokens
+    /// and took `time`. Returns the VM's charge, which is in proportion to its tokens.
+    pub fn complete(&mut self, count: usize, all: usize, time: Duration) -> Charge {
+        let pending = self.pending();
+        let weights = pending.model.bytes() * count as u64 / all as u64;
+        let charge = Charge {
+            time: time.mul_f64(count as f64 / all as f64),
+            bytes_read: weights + pending.cache_bytes(count),
+            has_shared: count < all,
+        };
+        let request = self.request.as_mut().expect("it was in a pass");
+        request.charge += charge;
+        request.step.take_if(|step| {
+            step.left.start += count;
+            step.left.is_empty()
+        });
+        charge
     }
 }
 
 impl PendingStep {
     fn work(&self) -> Work {
-        let (model, pieces) = (&self.model, self.step.pieces(self.left.clone()));
-        let layer_bytes: u64 = pieces.map(|it| it.layer_bytes(model)).sum();
         Work {
-            plan: Rc::as_ptr(model).addr(),
+            plan: Rc::as_ptr(&self.model).addr(),
             tokens: self.left.len(),
-            bytes: model.bytes() + layer_bytes * model.layers.len() as u64,
+            bytes: self.model.bytes() + self.cache_bytes(self.left.len()),
         }
+    }
+
+    /// The bytes of KV cache that the next `count` tokens read.
+    fn cache_bytes(&self, count: usize) -> u64 {
+        let pieces = self.step.pieces(self.left.start..self.left.start + count);
+        let layer: u64 = pieces.map(|it| it.layer_bytes(&self.model)).sum();
+        layer * self.model.layers.len() as u64
     }
 }

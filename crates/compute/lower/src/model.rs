@@ -102,6 +102,7 @@ pub struct Weight {
 pub struct CheckedModel {
     model: Model,
     files: Vec<u64>,
+    bytes: u64,
 }
 
 impl Weight {
@@ -176,14 +177,13 @@ impl Model {
         let are_inside = self.matrices().chain(self.vectors()).all(is_inside);
         need(are_inside, "a weight that is outside its file")?;
         need(self.has_fitting_shapes(), "shapes that do not fit")?;
+        let bytes = self.linears().map(|it| it.weights.layout().span()).sum();
         // Otherwise a small file could keep the executor busy for minutes.
-        need(
-            self.bytes() <= files.iter().sum(),
-            "more weights than its files",
-        )?;
+        need(bytes <= files.iter().sum(), "more weights than its files")?;
         Ok(CheckedModel {
             model: self,
             files: files.into(),
+            bytes,
         })
     }
 
@@ -242,14 +242,13 @@ impl Model {
         self.rests().map(|it| it.up.weights.rows).max().unwrap_or(0)
     }
 
-    /// The bytes of one token's output: its logits, and then the normed vector that they are made from.
-    pub fn output_bytes(&self) -> u64 {
-        4 * (self.logits() + self.width())
+    /// The bytes of each part of a token's output: its logits, and the normed vector that they are made from.
+    pub fn output_parts(&self) -> [usize; 2] {
+        [self.logits(), self.width()].map(|it| 4 * check::to_usize(it))
     }
 
-    /// The bytes of the matrices that a pass multiplies by.
-    pub fn bytes(&self) -> u64 {
-        self.linears().map(|it| it.weights.layout().span()).sum()
+    pub fn output_bytes(&self) -> usize {
+        self.output_parts().iter().sum()
     }
 
     pub fn rests(&self) -> impl Iterator<Item = &AfterAttention> {
@@ -279,6 +278,11 @@ impl Model {
 }
 
 impl CheckedModel {
+    /// The bytes of the matrices that a pass multiplies by.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// The sizes of the files.
     pub(crate) fn files(&self) -> &[u64] {
         &self.files

@@ -143,6 +143,11 @@ impl ModelProfile {
         self.obstacles.fill(Some("the VM has an adapter".into()));
     }
 
+    /// Notes that the GPU runs only the engine's kernels, whatever the model.
+    pub fn lack_gpu_kernels(&mut self) {
+        self.obstacles[1].get_or_insert_with(|| "we have no kernels for this GPU".into());
+    }
+
     pub fn set_draft(&mut self, draft: Self) {
         for (own, its) in self.obstacles.iter_mut().zip(&draft.obstacles) {
             *own = own.take().or(its

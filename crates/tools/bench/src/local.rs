@@ -33,6 +33,8 @@ pub struct Local {
     pub(crate) capacity: Option<Capacity>,
     /// Where a server's prompts outlast it.
     pub(crate) prompts_folder: Option<PathBuf>,
+    /// Whether it computes on a GPU for which we have no kernels.
+    pub(crate) lacks_gpu_kernels: bool,
 }
 
 /// How a side's servers start.
@@ -100,6 +102,7 @@ impl Local {
             synthetic,
             capacity: None,
             prompts_folder: None,
+            lacks_gpu_kernels: false,
         }
     }
 
@@ -120,10 +123,11 @@ impl Local {
     pub(crate) fn plan_inputs(&self) -> Result<(ModelProfile, Setup), Error> {
         let header = self.model.header()?;
         let setup = self.settings.setup(Some(&header), self.capacity(1)?);
-        Ok((
-            self.target().profile(&header).map_err(fleet::Error::from)?,
-            setup,
-        ))
+        let mut profile = self.target().profile(&header).map_err(fleet::Error::from)?;
+        if self.lacks_gpu_kernels {
+            profile.lack_gpu_kernels();
+        }
+        Ok((profile, setup))
     }
 
     pub(crate) fn to_native(&self) -> Self {

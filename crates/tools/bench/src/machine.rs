@@ -8,11 +8,12 @@ use vmm::gpu::{Effort, Hardware};
 use crate::Error;
 use crate::system::cpu_name;
 
-/// This host as the planner takes it: calibrated by an earlier run, or else measured now.
+/// This host as the planner takes it: calibrated by an earlier run, or else measured now. `profile`
+/// learns if the GPU lacks our kernels.
 pub fn this_machine(
     home: &Home,
     settings: &Settings,
-    profile: &ModelProfile,
+    profile: &mut ModelProfile,
     setup: &Setup,
 ) -> Result<Machine, Error> {
     let calibrations = Calibrations::load(&home.dir)?;
@@ -20,7 +21,11 @@ pub fn this_machine(
         let hardware = Hardware::without_building(home, settings, effort);
         hardware.map(|hardware| hardware.gpu().map(|gpu| gpu.info.clone()))
     };
-    let gpu = probe_gpu(Effort::Look)?.map(|gpu| (gpu.name, gpu.free_bytes));
+    let gpu = probe_gpu(Effort::Look)?;
+    if gpu.as_ref().is_some_and(|it| it.instructions.is_none()) {
+        profile.lack_gpu_kernels();
+    }
+    let gpu = gpu.map(|gpu| (gpu.name, gpu.free_bytes));
     let is_emulated = accel::availability(settings.arch()).is_err();
     let measure = || match probe_gpu(Effort::Measure)?.and_then(|gpu| gpu.bytes_per_s) {
         Some(bytes_per_s) => Ok(bytes_per_s),

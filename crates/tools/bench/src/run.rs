@@ -35,7 +35,7 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
     let servers = workload.vms * (u16::from(native.is_some()) + u16::from(vm.is_some()));
     let (conditions, remote, probe, locals) = blocking(move || {
         let mut conditions = Conditions::of_host(workload);
-        // Beside several VMs there is one alone, and one with the slots of all.
+        // Beside several VMs there is one alone, and on each side one with the slots of all.
         let up_at_once = if workload.vms > 1 {
             servers + 2 * workload.vms + 1
         } else {
@@ -48,16 +48,20 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
         if let Some(local) = vm.as_ref().or(native.as_ref()) {
             local.describe(&mut conditions)?;
             gpu_info = local.gpu_info()?;
-            if let Some(gpu) = &gpu_info {
-                let sides = [&native, &vm].into_iter().flatten();
-                let mut up = Vec::from_iter(sides.map(|side| (side.clone(), workload.vms)));
-                if workload.vms > 1 {
-                    let sides = [&native, &vm].into_iter().flatten();
-                    up.extend(sides.map(|side| (side.batched(workload), 1)));
-                    up.push((local.clone(), 1));
-                }
-                check_gpu_holds(gpu, &up)?;
+        }
+        if let Some(gpu) = &gpu_info {
+            let mut up = Vec::new();
+            for side in [&mut native, &mut vm].into_iter().flatten() {
+                side.lacks_gpu_kernels = gpu.instructions.is_none();
+                up.push((side.clone(), workload.vms));
+                up.extend((workload.vms > 1).then(|| (side.batched(workload), 1)));
             }
+            up.extend(
+                vm.clone()
+                    .filter(|_| workload.vms > 1)
+                    .map(|alone| (alone, 1)),
+            );
+            check_gpu_holds(gpu, &up)?;
         }
         let remote = remote
             .map(|remote| check_endpoint(remote, &mut conditions))

@@ -26,8 +26,7 @@ pub fn for_start(fleet: &Fleet, vm: &Vm) -> Result<Allotment, Error> {
     let target = &vm.target;
     let footprints = |vm: &Vm, gpu: &Option<GpuInfo>| {
         let snapshots = fleet.snapshots_for(&vm.target, &vm.reason);
-        let free = gpu.as_ref().map(|gpu| gpu.free_bytes);
-        (fleet.launcher).footprints(fleet.home(), &vm.target, &snapshots, free)
+        (fleet.launcher).footprints(fleet.home(), &vm.target, &snapshots, gpu.as_ref())
     };
     let mut gpu = gpu_memory::measure(fleet, target, Effort::Prepare)?;
     let mut own = footprints(vm, &gpu)?;
@@ -196,7 +195,7 @@ impl Fleet {
             trained: target.model.header().ok()?.context_length(),
             footprints: self
                 .launcher
-                .footprints(self.home(), target, &sources, gpu.map(|gpu| gpu.free_bytes))
+                .footprints(self.home(), target, &sources, gpu.as_ref())
                 .ok()?,
         });
         self.model_sizes

@@ -103,11 +103,15 @@ impl Fleet {
     /// The footprints of each of `count` clones, which divide the GPU equally.
     fn clone_footprints(&self, target: &Target, count: u64) -> Result<Footprints, vmm::Error> {
         let snapshots = self.snapshots_for(target, &StartReason::Command);
-        let gpu = gpu_memory::cached(self, target, Effort::Prepare)?;
-        let footprints = |free| (self.launcher).footprints(self.home(), target, &snapshots, free);
-        let free = gpu.map(|gpu| gpu.free_bytes);
-        let shared = footprints(free)?.least().gpu_shared_bytes;
-        footprints(free.map(|free| GpuSplit::free_for_each(free, shared, count)))
+        let mut gpu = gpu_memory::cached(self, target, Effort::Prepare)?;
+        let footprints = |gpu: &Option<_>| {
+            (self.launcher).footprints(self.home(), target, &snapshots, gpu.as_ref())
+        };
+        let shared = footprints(&gpu)?.least().gpu_shared_bytes;
+        if let Some(gpu) = &mut gpu {
+            gpu.free_bytes = GpuSplit::free_for_each(gpu.free_bytes, shared, count);
+        }
+        footprints(&gpu)
     }
 
     fn free_memory(&self) -> Option<u64> {

@@ -24,14 +24,13 @@ pub trait Launcher: Debug + Send + Sync {
     /// Whether such a VM lacks the kernels for `gpu`, and will compute on the CPU. It blocks.
     fn falls_back(&self, home: &Home, target: &Target, gpu: &GpuInfo, is_split: bool) -> bool;
 
-    /// The memory that such a VM needs at each capacity that it could have, on a GPU with `gpu` bytes
-    /// free. It blocks.
+    /// The memory that such a VM needs at each capacity that it could have, with that GPU. It blocks.
     fn footprints(
         &self,
         home: &Home,
         target: &Target,
         snapshots: &[Source],
-        gpu: Option<u64>,
+        gpu: Option<&GpuInfo>,
     ) -> Result<Footprints, vmm::Error>;
 
     /// The host's memory, if the host tells.
@@ -74,7 +73,7 @@ impl Launcher for HostLauncher {
         home: &Home,
         target: &Target,
         snapshots: &[Source],
-        gpu: Option<u64>,
+        gpu: Option<&GpuInfo>,
     ) -> Result<Footprints, vmm::Error> {
         Footprints::of(home, target, snapshots, gpu)
     }

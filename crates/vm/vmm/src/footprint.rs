@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use control::GpuInfo;
 use home::{DriverKind, Home, Settings, Target, host_memory};
 use models::Task;
 use models::gguf::Header;
@@ -72,16 +73,20 @@ impl Footprint {
 }
 
 impl Footprints {
-    /// The footprints on this host, and a GPU with `gpu` bytes free. A VM that can resume from one of
+    /// The footprints on this host, and with that GPU. A VM that can resume from one of
     /// `snapshots` has that one's capacity.
     pub fn of(
         home: &Home,
         target: &Target,
         snapshots: &[Source],
-        gpu: Option<u64>,
+        gpu: Option<&GpuInfo>,
     ) -> Result<Self, Error> {
         let (settings, header) = (&target.settings, target.model.header()?);
-        let profile = target.profile(&header)?;
+        let mut profile = target.profile(&header)?;
+        if gpu.is_some_and(|it| it.instructions.is_none()) {
+            profile.lack_gpu_kernels();
+        }
+        let gpu = gpu.map(|it| it.free_bytes);
         let model = ModelSize {
             profile: &profile,
             header: Some(&header),

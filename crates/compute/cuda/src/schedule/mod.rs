@@ -82,7 +82,7 @@ impl Schedule {
                 commands: Vec::new(),
                 phases: Vec::new(),
                 phases_at: scratch.take((phases * size_of::<Phase>()) as u64),
-                outputs_at: scratch.take(u64::from(shape.picks) * model.output_bytes()),
+                outputs_at: scratch.take(u64::from(shape.picks) * model.output_bytes() as u64),
                 scratch_bytes: scratch.0 - program.scratch,
             },
             launched: 0,

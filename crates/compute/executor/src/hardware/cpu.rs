@@ -1,20 +1,19 @@
 //! Passes on our CPU kernels, from the mapped files.
 
 use std::ops::Range;
-use std::rc::Rc;
 
 use check::{View, to_usize};
-use control::turn::{Demand, Resource, Turns};
+use control::turn::{Resource, Turns};
 use ggml_sys::Type;
 use kernels::{Binding, Bindings, Format, Isa, Runner};
 use lower::model::{Heads, need};
-use lower::pass::{Pass, Source};
+use lower::pass::{Pass as Lowered, Source};
 use lower::{CheckedModel, Mismatch, Piece};
 use weights::{Region, Weights, range};
 use zerocopy::FromBytes;
 
 use super::pool::Pool;
-use super::{Buffer, Hardware};
+use super::{Buffer, Hardware, Pass};
 use crate::Error;
 use crate::batcher::PassSize;
 use crate::protocol::Answer;
@@ -42,7 +41,7 @@ impl Cpu {
         &mut self,
         model: &CheckedModel,
         pieces: &[Piece],
-        pass: &Pass,
+        pass: &Lowered,
     ) -> Result<(), Error> {
         let (inputs, needed) = (&pass.tensors.inputs, to_usize(pass.tensors.scratch_bytes));
         if self.scratch.bytes().len() < needed {
@@ -129,14 +128,10 @@ impl Hardware for Cpu {
         Ok(())
     }
 
-    unsafe fn run(
-        &mut self,
-        model: &Rc<CheckedModel>,
-        pieces: &[Piece],
-        turns: &mut Turns,
-        demand: Demand,
-    ) -> Result<[&[u8]; 2], Error> {
-        let pass = Pass::new(model, pieces);
+    unsafe fn run(&mut self, pass: &Pass, turns: &mut Turns) -> Result<(), Error> {
+        let (demand, outputs) = (pass.demand, &pass.outputs);
+        let (model, pieces) = (pass.model, &pass.pieces);
+        let pass = Lowered::new(model, pieces);
         self.prepare(model, pieces, &pass)?;
         let tensors = &pass.tensors.all;
         let bind = |view: &View| self.bind(tensors[view.tensor].0, view);
@@ -164,8 +159,18 @@ impl Hardware for Cpu {
             outcome.expect("the steps' rows have been checked");
             turns.spend(segment.iter().map(|it| it.bytes).sum());
         }
-        let bytes = |view: View| &self.scratch.bytes()[range(view.extent)];
-        Ok(pass.outputs.map_or([&[]; 2], |it| it.map(bytes)))
+        let mut skipped = 0;
+        for (view, len) in pass.outputs.iter().flatten().zip(model.output_parts()) {
+            for (part, to) in self.scratch.bytes()[range(view.extent)]
+                .chunks(len)
+                .zip(outputs)
+            {
+                // SAFETY: the caller has given room for both parts, in a mailbox.
+                unsafe { to.add(skipped).copy_from_nonoverlapping(part.as_ptr(), len) };
+            }
+            skipped += len;
+        }
+        Ok(())
     }
 }
 

@@ -3,15 +3,14 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use check::to_usize;
 use control::CudaDriver;
-use control::turn::{Demand, Resource, Turns};
+use control::turn::{Resource, Turns};
 use cuda::{Context, Image, Runner};
 use lower::model::Heads;
-use lower::{CheckedModel, Mismatch, Piece};
+use lower::{CheckedModel, Mismatch};
 use weights::Weights;
 
-use super::{Buffer, Hardware};
+use super::{Buffer, Hardware, Pass};
 use crate::Error;
 use crate::batcher::PassSize;
 use crate::protocol::Answer;
@@ -75,9 +74,14 @@ impl Hardware for Gpu {
         Ok(Some(Box::new(buffer)))
     }
 
+    unsafe fn pin(&self, base: *mut u8, len: usize) -> Option<cuda::Pinned> {
+        // SAFETY: as the caller promises.
+        unsafe { self.context.pin(base, len) }
+    }
+
     unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) -> Result<(), Error> {
-        // SAFETY: as the caller promises. A buffer waits for the stream when it is dropped, and a copy to or
-        // from a mailbox, which is not pinned, is done with that when it returns.
+        // SAFETY: as the caller promises. A buffer and a pinned mailbox wait for the stream when they are dropped,
+        // and a copy is done with any other mailbox when it returns.
         Ok(unsafe { self.context.copy(to, from, len) }?)
     }
 
@@ -104,20 +108,10 @@ impl Hardware for Gpu {
         Ok(self.context.finish()?)
     }
 
-    unsafe fn run(
-        &mut self,
-        model: &Rc<CheckedModel>,
-        pieces: &[Piece],
-        turns: &mut Turns,
-        demand: Demand,
-    ) -> Result<[&[u8]; 2], Error> {
-        turns.acquire(Resource::Gpu, demand, || ());
+    unsafe fn run(&mut self, pass: &Pass, turns: &mut Turns) -> Result<(), Error> {
+        turns.acquire(Resource::Gpu, pass.demand, || ());
         // SAFETY: as the caller promises.
-        let outputs = unsafe { self.runner.run(model, pieces) }?;
-        let count = outputs.len() / to_usize(model.output_bytes());
-        Ok(outputs
-            .split_at(4 * count * to_usize(model.logits()))
-            .into())
+        Ok(unsafe { self.runner.run(pass.model, &pass.pieces, &pass.outputs) }?)
     }
 }
 

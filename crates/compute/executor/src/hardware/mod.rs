@@ -18,6 +18,18 @@ use crate::Error;
 use crate::batcher::PassSize;
 use crate::protocol::Answer;
 
+/// One pass over the weights.
+#[derive(Debug)]
+pub struct Pass<'a> {
+    /// It has passed [`Hardware::check`].
+    pub model: &'a Rc<CheckedModel>,
+    /// They were checked for the model, are in buffers that are alive, and are within [`Hardware::pass_size`].
+    pub pieces: Vec<Piece<'a>>,
+    /// For each token that has an output, room for that in its own VM's mailbox.
+    pub outputs: Vec<*mut u8>,
+    pub demand: Demand,
+}
+
 /// Copies and fills may run in the background, in order.
 pub trait Hardware: Debug {
     fn describe(&self) -> Result<Answer, Error>;
@@ -29,6 +41,14 @@ pub trait Hardware: Debug {
 
     /// A buffer of zeros, or `None` if there is no room.
     fn allocate(&self, size: usize) -> Result<Option<Box<dyn Buffer>>, Error>;
+
+    /// Lets a GPU reach a mailbox's data area by itself, until the result is dropped.
+    ///
+    /// # Safety
+    /// The range must stay mapped until then.
+    unsafe fn pin(&self, _base: *mut u8, _len: usize) -> Option<cuda::Pinned> {
+        None
+    }
 
     /// # Safety
     /// The ranges must be apart, and each in a buffer or a mailbox.
@@ -49,18 +69,11 @@ pub trait Hardware: Debug {
 
     fn finish(&self) -> Result<(), Error>;
 
-    /// Runs one pass. Returns the logits of all tokens that have an output, and their normed vectors.
+    /// Runs one pass, and copies its outputs out.
     ///
     /// # Safety
-    /// `model` must have passed [`Self::check`]. `pieces` must have been checked for it, be in buffers that
-    /// are alive, and be within the [pass's size](Self::pass_size).
-    unsafe fn run(
-        &mut self,
-        model: &Rc<CheckedModel>,
-        pieces: &[Piece],
-        turns: &mut Turns,
-        demand: Demand,
-    ) -> Result<[&[u8]; 2], Error>;
+    /// The pass must be as [`Pass`] says.
+    unsafe fn run(&mut self, pass: &Pass, turns: &mut Turns) -> Result<(), Error>;
 }
 
 pub trait Buffer: Debug {

@@ -130,7 +130,7 @@ impl Fixture {
         }
         Device {
             client,
-            output_bytes: check::to_usize(self.model.output_bytes()),
+            output_bytes: self.model.output_bytes(),
         }
     }
 }

@@ -173,72 +173,53 @@ impl<T: Tile> Vectorized for Multiply<'_, T> {
     fn run<S: Simd>(self, s: S) {
         let Self { strips, pair } = self;
         let inputs = <[T::Input]>::ref_from_bytes(pair.inputs).expect(WHOLE);
-        if let &[row] = pair.rows {
-            let columns = strips[0].len();
-            return multiply_both(s, strips, &inputs[row * columns..][..columns], pair.sums);
-        }
-        for (tiles, mut sums) in strips.into_iter().zip(pair.sums) {
-            let mut rows = pair.rows;
-            while !rows.is_empty() {
-                let done = match rows.len() {
-                    ..=2 => multiply::<S, T, 2>(s, tiles, inputs, rows, sums),
-                    7.. if S::TOKENS == 8 => multiply::<S, T, 8>(s, tiles, inputs, rows, sums),
-                    _ => multiply::<S, T, 4>(s, tiles, inputs, rows, sums),
-                };
-                (rows, sums) = (&rows[done..], &mut sums[done..]);
-            }
+        let (mut rows, mut sums) = (pair.rows, pair.sums);
+        while !rows.is_empty() {
+            let out = sums.each_mut().map(|it| &mut **it);
+            let done = match rows.len() {
+                1 => multiply::<S, T, 1>(s, strips, inputs, rows, out),
+                2 => multiply::<S, T, 2>(s, strips, inputs, rows, out),
+                7.. if S::TOKENS == 8 => multiply::<S, T, 8>(s, strips, inputs, rows, out),
+                _ => multiply::<S, T, 4>(s, strips, inputs, rows, out),
+            };
+            (rows, sums) = (&rows[done..], sums.map(|it| &mut it[done..]));
         }
     }
 }
 
-/// Multiplies one token, which is memory-bound, by taking a tile from each strip in turn.
-#[inline(always)]
-fn multiply_both<S: Simd, T: Tile>(
-    s: S,
-    strips: [&[T]; 2],
-    input: &[T::Input],
-    out: [&mut [Lanes]; 2],
-) {
-    let mut sums = [[s.splat(0.0)]; 2];
-    for ((first, second), block) in strips[0].iter().zip(strips[1]).zip(input) {
-        for (tile, sum) in [first, second].into_iter().zip(&mut sums) {
-            tile.accumulate(s, [block], sum);
-        }
-    }
-    for (out, [sum]) in out.into_iter().zip(sums) {
-        out[0].0 = s.store(sum);
-    }
-}
-
-/// Multiplies by the first `N` of `rows`, repeating the last if they are fewer. Returns how many
-/// rows are done.
+/// Multiplies by the first `N` of `rows`, repeating the last if they are fewer, and takes a tile from each
+/// strip in turn. Returns how many rows are done.
 #[inline(always)]
 fn multiply<S: Simd, T: Tile, const N: usize>(
     s: S,
-    tiles: &[T],
+    strips: [&[T]; 2],
     inputs: &[T::Input],
     rows: &[usize],
-    out: &mut [Lanes],
+    out: [&mut [Lanes]; 2],
 ) -> usize {
-    let count = rows.len().min(N);
+    let (count, columns) = (rows.len().min(N), strips[0].len());
     let mut tokens = [inputs; N];
     for (token, input) in tokens.iter_mut().enumerate() {
-        *input = &inputs[rows[token.min(count - 1)] * tiles.len()..][..tiles.len()];
+        *input = &inputs[rows[token.min(count - 1)] * columns..][..columns];
     }
-    let mut sums = [s.splat(0.0); N];
-    for column in 0..tiles.len() {
+    let mut sums = [[s.splat(0.0); N]; 2];
+    for (column, (first, second)) in strips[0].iter().zip(strips[1]).enumerate() {
         let mut blocks = [&tokens[0][column]; N];
         for token in 1..N {
             blocks[token] = &tokens[token][column];
         }
-        tiles[column].accumulate(s, blocks, &mut sums);
+        for (tile, sums) in [first, second].into_iter().zip(&mut sums) {
+            tile.accumulate(s, blocks, sums);
+        }
     }
-    let mut stored = [Lanes::default(); N];
-    for token in 0..N {
-        stored[token].0 = s.store(sums[token]);
-    }
-    for (out, sum) in out.iter_mut().zip(stored) {
-        *out = sum;
+    for (out, sums) in out.into_iter().zip(sums) {
+        let mut stored = [Lanes::default(); N];
+        for token in 0..N {
+            stored[token].0 = s.store(sums[token]);
+        }
+        for (out, sum) in out.iter_mut().zip(stored) {
+            *out = sum;
+        }
     }
     count
 }

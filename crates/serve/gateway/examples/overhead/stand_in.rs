@@ -104,7 +104,7 @@ impl Launcher for StandIns {
         _: &Home,
         target: &Target,
         _: &[Source],
-        _: Option<u64>,
+        _: Option<&GpuInfo>,
     ) -> Result<Footprints, Error> {
         Ok(Footprints(vec![Footprint {
             capacity: capacity(target),

@@ -134,9 +134,11 @@ impl Launcher for FakeDriver {
         _: &Home,
         target: &Target,
         _: &[Source],
-        gpu: Option<u64>,
+        gpu: Option<&GpuInfo>,
     ) -> Result<Footprints, Error> {
-        Ok(Footprints(self.all_footprints(target, gpu)))
+        Ok(Footprints(
+            self.all_footprints(target, gpu.map(|it| it.free_bytes)),
+        ))
     }
 
     fn host_memory(&self) -> Option<HostMemory> {

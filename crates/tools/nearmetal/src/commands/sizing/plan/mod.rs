@@ -65,12 +65,12 @@ pub fn plan(home: &Home, args: Args) -> Result<()> {
     };
     let settings = args.settings.over(settings)?;
     let header = model.as_ref().map(|model| &model.header);
-    let profile = match &model {
+    let mut profile = match &model {
         Some(model) => model.profile.clone(),
         None => ModelProfile::of_size(args.model_size.unwrap_or(USUAL_MODEL_BYTES)),
     };
     let least = settings.setup(header, Capacity::LEAST);
-    let machine = machine(home, &args.machine, &settings, &profile, &least)?;
+    let machine = machine(home, &args.machine, &settings, &mut profile, &least)?;
     let task = model.as_ref().map_or(Task::Generation, |model| model.task);
     let size = ModelSize {
         profile: &profile,
@@ -159,7 +159,7 @@ fn machine(
     home: &Home,
     args: &args::MachineArgs,
     settings: &Settings,
-    profile: &ModelProfile,
+    profile: &mut ModelProfile,
     setup: &Setup,
 ) -> Result<Machine> {
     let given = |value| Source::Given.of(value);

@@ -101,10 +101,10 @@ fn speed(report: &Report) -> String {
         Bottleneck::Compute => "the CPU's arithmetic",
         Bottleneck::FixedCost => "the fixed cost of each token",
     };
-    let each = if report.load.vms > 1 {
-        " in each VM"
-    } else {
-        ""
+    let each = match (report.load.vms, plan.memory.shares_passes) {
+        (1, _) => "",
+        (_, true) => " in each VM, as they share each pass over the weights",
+        (_, false) => " in each VM",
     };
     let speed = tok_s(plan.decode_tok_s);
     format!("It would decode {speed}{each}. The limit is {limit}.")
