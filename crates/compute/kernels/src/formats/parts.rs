@@ -11,7 +11,7 @@ pub type Words = [u32; LANES];
 pub type Halves = [u16; LANES];
 
 /// The prefetch distance for weights, in bytes.
-const PREFETCH: usize = 1536;
+const PREFETCH: usize = 3072;
 
 /// Copies a row's bytes into its lane of `words`.
 #[inline(always)]

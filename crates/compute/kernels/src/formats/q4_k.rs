@@ -133,12 +133,26 @@ impl Tile for Q4K {
     ) {
         let (scales, mut totals) = (self.header.unpack(s, 0), [s.splat_word(0); N]);
         for (pair, words) in self.codes.iter().enumerate() {
-            unrolled!(odd in [0, 1] {
-                let (group, mut partials) = (2 * pair + odd, [s.dot_start([0; 2]); N]);
+            let (mut partials, scales) = ([[s.dot_start([0; 2]); N]; 2], scales[pair / 2]);
+            // Each product waits for the one before it, so where there are registers for both groups, they alternate.
+            if S::TOKENS == 8 && N <= 4 {
                 unrolled!(word in [0, 4, 1, 5, 2, 6, 3, 7] {
-                    dot(s, &mut partials, nibbles(s, &words[odd], word), inputs, 8 * group + word);
+                    unrolled!(odd in [0, 1] {
+                        let codes = nibbles(s, &words[odd], word);
+                        dot(s, &mut partials[odd], codes, inputs, 16 * pair + 8 * odd + word);
+                    });
                 });
-                add_scaled(s, &mut totals, partials, scales[group / 4], group % 4);
+                unrolled!(odd in [0, 1] {
+                    add_scaled(s, &mut totals, partials[odd], scales, pair % 2 * 2 + odd);
+                });
+                continue;
+            }
+            unrolled!(odd in [0, 1] {
+                unrolled!(word in [0, 4, 1, 5, 2, 6, 3, 7] {
+                    let codes = nibbles(s, &words[odd], word);
+                    dot(s, &mut partials[odd], codes, inputs, 16 * pair + 8 * odd + word);
+                });
+                add_scaled(s, &mut totals, partials[odd], scales, pair % 2 * 2 + odd);
             });
         }
         self.header.finish(s, totals, inputs, sums);
