@@ -80,9 +80,7 @@ fn exchange(config: &DeviceConfig, links: Links) -> Result<(), Error> {
         None => Channel::device(&links.memory, links.doorbell)?,
     };
     // With a GPU at work, cores are idle: one each for the guest, the device and the rest.
-    if config.gpu.is_some() && config.threads >= 3 {
-        channel.enable_polling();
-    }
+    let polls = config.gpu.is_some() && config.threads >= 3;
     let mut request = Request::default();
     loop {
         let Some(length) = channel.receive_unless(control.map(AsFd::as_fd))? else {
@@ -94,6 +92,7 @@ fn exchange(config: &DeviceConfig, links: Links) -> Result<(), Error> {
         session.add_pause(channel.pause());
         channel.read(0, request.replace(length));
         session.handle(&request, &mut |answer| channel.write(answer))?;
+        channel.allow_polling(polls && !session.is_crowded());
         channel.send()?;
         session.finish_loads()?;
         session.speculate()?;

@@ -84,6 +84,11 @@ impl Session {
         self.state.meter
     }
 
+    /// Whether the executor has more busy VMs than the host has cores for them to poll with.
+    pub fn is_crowded(&self) -> bool {
+        self.state.is_crowded()
+    }
+
     /// Records how long the guest took over the request that is about to be handled.
     pub fn add_pause(&mut self, pause: Pause) {
         let worked = std::mem::take(&mut self.worked);

@@ -185,6 +185,10 @@ impl State {
         number.expect("the guest has asked for that hardware") as u64
     }
 
+    pub fn is_crowded(&self) -> bool {
+        (self.offloader.as_ref()).is_some_and(|it| it.client.is_crowded())
+    }
+
     pub fn take_executor_usage(&self) -> Usage {
         let offloader = self.offloader.as_ref();
         offloader.map_or(Usage::default(), |it| it.client.take_usage())

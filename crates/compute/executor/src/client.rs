@@ -42,7 +42,7 @@ pub struct Usage {
 }
 
 impl Client {
-    /// A client that `polls` spends a core on hearing of a reply sooner.
+    /// A client that `polls` spends a core on hearing of a reply sooner, unless the executor is crowded.
     pub fn new(link: control::Link, polls: bool, meter: Option<File>) -> Result<Self, Error> {
         Ok(Self(RefCell::new(State {
             link: Link::new(link, Side::Device)?,
@@ -90,14 +90,20 @@ impl Client {
     /// Sends any bytes as a message, and waits for the reply.
     pub fn exchange(&self, message: &[u8]) -> Result<Answer, Error> {
         let (state, start) = (&mut *self.0.borrow_mut(), Instant::now());
-        state.link.set_awake(state.polls);
+        let polls = state.polls && !state.link.is_crowded();
+        state.link.set_awake(polls);
         state.link.post(message);
-        let reply = state.wait(start)?;
+        let reply = state.wait(start, polls)?;
         let reply: Reply = postcard::from_bytes(&reply).map_err(std::io::Error::other)?;
         state.usage.waited += start.elapsed().saturating_sub(reply.charge.time);
         state.usage.bytes_read += reply.charge.bytes_read;
         state.usage.shared += u64::from(reply.charge.has_shared);
         reply.outcome.map_err(Error::Answer)
+    }
+
+    /// Whether too many of the executor's VMs are busy for each to poll.
+    pub fn is_crowded(&self) -> bool {
+        self.0.borrow().link.is_crowded()
     }
 
     /// The usage since the last call.
@@ -107,8 +113,8 @@ impl Client {
 }
 
 impl State {
-    fn wait(&mut self, start: Instant) -> Result<Vec<u8>, Error> {
-        while self.polls && !self.link.has_message() && start.elapsed() < POLL_TIME {
+    fn wait(&mut self, start: Instant, polls: bool) -> Result<Vec<u8>, Error> {
+        while polls && !self.link.has_message() && start.elapsed() < POLL_TIME {
             (0..32).for_each(|_| std::hint::spin_loop());
             std::thread::yield_now();
         }

@@ -13,11 +13,12 @@ use crate::Error;
 use crate::protocol::{DATA_BYTES, MESSAGE_BYTES};
 
 /// The words that each side writes: how many messages it has posted, the last one's length, whether it is
-/// awake, and whether it computes for the other side.
+/// awake, whether it computes for the other side, and whether the other side should leave the cores to others.
 const POSTED: usize = 0;
 const LENGTH: usize = 8;
 const IS_AWAKE: usize = 16;
 const IS_COMPUTING: usize = 24;
+const IS_CROWDED: usize = 32;
 const DATA: usize = mailbox::BYTES - DATA_BYTES;
 const MESSAGE: usize = DATA - MESSAGE_BYTES;
 
@@ -99,6 +100,15 @@ impl Link {
 
     pub fn is_computed_for(&self) -> bool {
         self.mailbox.load(self.theirs + IS_COMPUTING) != 0
+    }
+
+    pub fn set_crowded(&self, is_crowded: bool) {
+        self.mailbox
+            .store(self.ours + IS_CROWDED, is_crowded.into());
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.mailbox.load(self.theirs + IS_CROWDED) != 0
     }
 
     /// Reads the rings that have arrived. False if the other side has gone, or has rung without a message.

@@ -18,6 +18,8 @@ use crate::{Error, hardware};
 const POLL_TIME: Duration = Duration::from_millis(20);
 /// How often a busy executor looks for VMs that have come or gone.
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+/// The cores that a VM keeps busy if it polls: its guest, its device, and the path of its tokens to the client.
+const CORES_PER_VM: usize = 3;
 
 #[derive(Debug)]
 pub struct Server {
@@ -29,6 +31,8 @@ pub struct Server {
     turns: Turns,
     /// Whether there is a core to spare for watching the mailboxes.
     polls: bool,
+    /// The most VMs that can poll at once. More would take cores from guests that have work to do.
+    pollers: usize,
     /// It counts passes as its requests, and steps as its graphs.
     meter: Meter,
     meter_file: Option<File>,
@@ -61,6 +65,7 @@ impl Server {
             },
             turns: Turns::default(),
             polls: is_gpu && config.threads >= 4,
+            pollers: ((config.threads as usize).saturating_sub(1) / CORES_PER_VM).max(1),
             meter: Meter::default(),
             meter_file: None,
         })
@@ -133,7 +138,9 @@ impl Server {
         for &(id, count) in pass {
             self.vms[&id].add_to(&mut work, count);
         }
+        let is_crowded = self.batcher.decoding(start) > self.pollers;
         for (id, vm) in &self.vms {
+            vm.link.set_crowded(is_crowded);
             vm.link.set_computing(ids.contains(id));
             if vm.has_request() {
                 work.demand += vm.demand;

@@ -183,15 +183,20 @@ impl Batcher {
         Decision::Run(self.fill(top, now))
     }
 
-    fn fill(&mut self, top: u64, now: Instant) -> Vec<(u64, usize)> {
+    /// How many VMs are in the middle of an answer.
+    pub fn decoding(&self, now: Instant) -> usize {
         let recent = RECENT.max(4 * self.length);
-        let is_decoding = |it: &Member| match it.work {
+        let is_decoding = |it: &&Member| match it.work {
             Some(_) => !it.is_prompt,
             None => it.decoded.is_some_and(|time| now < time + recent),
         };
-        let chunk = match self.members.values().any(is_decoding) {
-            true => self.size.chunk,
-            false => self.size.tokens,
+        self.members.values().filter(is_decoding).count()
+    }
+
+    fn fill(&mut self, top: u64, now: Instant) -> Vec<(u64, usize)> {
+        let chunk = match self.decoding(now) {
+            0 => self.size.tokens,
+            _ => self.size.chunk,
         };
         let is_due = |it: &Member| it.ready(now) == Some(now) && it.credit >= top;
         let mut due = Vec::from_iter(self.members.iter_mut().filter(|(_, it)| is_due(it)));

@@ -117,8 +117,8 @@ pub struct Channel {
     written: usize,
     sent_at: Instant,
     taken_at: Instant,
-    /// Whether to poll the mailbox after every message, and not only after a silent message.
-    always_poll: bool,
+    /// Whether to poll the mailbox after a message. With `None`, it does if the other side did.
+    polls: Option<bool>,
     polling: bool,
 }
 
@@ -174,14 +174,14 @@ impl Channel {
             written: 0,
             sent_at: Instant::now(),
             taken_at: Instant::now(),
-            always_poll: false,
+            polls: None,
             polling: false,
         }
     }
 
-    /// Spends a core on polling, to spare both sides the doorbell. The other side then polls too.
-    pub fn enable_polling(&mut self) {
-        self.always_poll = true;
+    /// Says whether to spend a core on polling, to spare both sides the doorbell. The other side follows.
+    pub fn allow_polling(&mut self, polls: bool) {
+        self.polls = Some(polls);
     }
 
     pub fn room(&self) -> usize {
@@ -212,7 +212,7 @@ impl Channel {
         self.mailbox.store(self.outgoing + ELAPSED, elapsed);
         let silent = self.mailbox.load(self.incoming + POLLING) != 0;
         self.mailbox.store(self.outgoing + SILENT, silent.into());
-        self.set_polling(silent || self.always_poll);
+        self.set_polling(self.polls.unwrap_or(silent));
         self.mailbox.store(self.outgoing + NUMBER, self.sent);
         if !silent {
             self.doorbell.write_all(self.sent.as_bytes())?;

@@ -122,7 +122,7 @@ fn an_idle_channel_has_nothing_overdue() {
 #[test]
 fn sides_that_poll_do_not_ring() {
     let (mut guest, mut device) = pair();
-    device.enable_polling();
+    device.allow_polling(true);
     for round in 0..3 {
         assert_eq!(pass(&mut guest, &mut device, &[round]), [round]);
         assert_eq!(pass(&mut device, &mut guest, &[round, 1]), [round, 1]);
@@ -138,9 +138,22 @@ fn sides_that_poll_do_not_ring() {
 }
 
 #[test]
+fn the_guest_stops_polling_when_the_device_does() {
+    let (mut guest, mut device) = pair();
+    for polls in [true, false, true] {
+        device.allow_polling(polls);
+        for round in 0..2 {
+            assert_eq!(pass(&mut guest, &mut device, &[round]), [round]);
+            assert_eq!(pass(&mut device, &mut guest, &[round]), [round]);
+        }
+        assert_eq!((guest.polling, device.polling), (polls, polls));
+    }
+}
+
+#[test]
 fn a_silent_message_that_comes_after_polling_ends_is_found() {
     let (mut guest, mut device) = pair();
-    device.enable_polling();
+    device.allow_polling(true);
     pass(&mut guest, &mut device, b"");
     pass(&mut device, &mut guest, b"");
     let waiting = std::thread::spawn(move || device.receive_unless(None));
