@@ -143,6 +143,11 @@ class Server:
         assert len(tokens) == count
         return [(token["id"], token["logprob"]) for token in tokens]
 
+    def processes(self):
+        """The ids of the VM's processes, and of its executor."""
+        row = self.status()
+        return row["pids"] + [it["pid"] for it in [row["executor_process"]] if it]
+
     def endless_stream(self):
         """A stream that has begun, and that lasts longer than any test."""
         stream = self.openai.chat.completions.create(

@@ -81,7 +81,9 @@ def test_an_answer_is_the_same_alone_beside_others_and_from_a_snapshot(on_card, 
 def test_vms_share_one_copy_on_the_card_which_no_device_can_reach(on_card, llama):
     settings = {"a": [], "b": ["--ctx", "256"], "alone": ["--executor", "private"]}
     for name, more in settings.items():
-        on_card.run("vm", "create", name, "--model", llama, "--driver", "process", *(more or PROCESS[2:]))
+        on_card.run(
+            "vm", "create", name, "--model", llama, "--driver", "process", *(more or PROCESS[2:])
+        )
     with on_card.serve(*settings) as server:
 
         def ask(name):

@@ -61,7 +61,7 @@ def test_each_vm_gives_in_shared_passes_what_it_gives_alone(fleet):
     assert all(added(name, "device", "graphs_shared") > 5 for name in "abc")
     assert all(after[name]["device"]["graphs_moved"] == 0 for name in "abc")
     assert added("a", "executor_process", "passes") < added("a", "executor_process", "steps")
-    # Each also has its device's own work. Were a pass charged to each in full, that would be double.
+    # Each also has its device's own work. A pass charged to each in full would double that.
     charged = sum(added(name, "device", "busy_ns") for name in "abc")
     assert 0.99 < charged / added("a", "executor_process", "busy_ns") < 1.25
 

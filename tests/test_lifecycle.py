@@ -88,16 +88,16 @@ def test_the_guest_has_no_network_card_and_cannot_write_the_model(vm):
 @pytest.mark.parametrize(
     ("driver", "processes", "how"),
     [
-        ("qemu", 2, signal.SIGINT),
-        ("qemu", 2, signal.SIGKILL),
-        ("process", 2, signal.SIGKILL),
+        ("qemu", 3, signal.SIGINT),
+        ("qemu", 3, signal.SIGKILL),
+        ("process", 3, signal.SIGKILL),
         ("native", 1, signal.SIGKILL),
     ],
 )
 def test_processes_are_jailed_and_end_with_the_gateway(home, driver, processes, how):
     (home.path / "config.toml").write_text("shutdown_grace = 0")
     with home.serve(MODEL, "--driver", driver) as server:
-        pids = server.status()["pids"]
+        pids = server.processes()
         assert len(pids) == processes
         for pid in pids:
             status = Path(f"/proc/{pid}/status").read_text()

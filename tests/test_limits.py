@@ -55,7 +55,7 @@ def test_a_stopped_process_ends_its_vm_but_a_sleeping_host_does_not(home, new_ho
         home.serve(*drivers) as server,
         sleeper.endless(NAME) as dream,
     ):
-        asleep = [sleeper.process.pid, *sleeper.status()["pids"]]
+        asleep = [sleeper.process.pid, *sleeper.processes()]
         try:
             for pid in asleep:
                 os.kill(pid, signal.SIGSTOP)
@@ -76,7 +76,7 @@ def test_a_stopped_process_ends_its_vm_but_a_sleeping_host_does_not(home, new_ho
         ]
         assert server.greedy("1, 2, 3, 4, 5,", 6, model="guest") == " 6, 7,"
         assert goes_on(dream, 100)
-        assert sleeper.status()["pids"] == asleep[1:]
+        assert sleeper.processes() == asleep[1:]
 
 
 def test_a_vm_that_the_host_has_no_room_for_starts_only_by_force(home):

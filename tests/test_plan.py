@@ -113,6 +113,21 @@ def test_the_ideal_model_splits_and_taxes_the_bandwidth(bare):
     assert (plan["decode_tok_s"], plan["limit"]) == (pytest.approx(40), "fixed_cost")
 
 
+def test_vms_that_share_an_executor_read_and_hold_the_weights_once(bare, made_up):
+    model = made_up(HEADS | {"block_count": 1}, {"blk.0.ffn_up": (8192, 1024)})
+    call = ["plan", model, "--hardware", "RTX 4090", "--fixed-cost", "0ms", "--ctx", "1k"]
+    one = bare.json(*call)
+    shared, private = (
+        bare.json(*call, "--vms", "4", "--executor", it) for it in ("shared", "private")
+    )
+    assert (shared["shares_passes"], private["shares_passes"]) == (True, False)
+    assert private["total_tok_s"] == pytest.approx(one["total_tok_s"])
+    assert 3 < shared["total_tok_s"] / one["total_tok_s"] < 4
+    assert private["card_bytes"] == pytest.approx(4 * one["card_bytes"])
+    further = (shared["card_bytes"] - one["card_bytes"]) / 3
+    assert further == pytest.approx(one["kv_bytes"] + 64 * MIB)
+
+
 def test_named_hardware_is_realistic_and_says_what_is_assumed(bare):
     call = ["plan", "--model-size", "10GB", "--driver", "lume", "--memory", "24GB", "--hardware"]
     plan = bare.json(*call, "m4-max")
@@ -179,7 +194,7 @@ def test_each_of_four_slots_has_the_whole_context_in_the_memory_foretold(home):
         for slot in range(4):
             answer = server.complete([300 + slot] * 3000, 1, id_slot=slot).json()
             assert answer["usage"]["prompt_tokens"] == 3000
-        rollups = (Path(f"/proc/{pid}/smaps_rollup") for pid in server.status()["pids"])
+        rollups = (Path(f"/proc/{pid}/smaps_rollup") for pid in server.processes())
         # Not the proportional size, which would fall with each other VM that the tests keep up.
         kib = sum(int(re.search(r"Rss: +(\d+)", path.read_text())[1]) for path in rollups)
     assert home.json("plan", *settings, *IDEAL)["host_bytes"] == pytest.approx(kib << 10, rel=0.1)

@@ -73,8 +73,9 @@ def test_more_agents_than_slots_keep_their_prompts_on_the_host(home):
 
 def test_a_long_prompt_needs_no_flag_and_unused_context_costs_nothing(home):
     def device_memory(server):
-        status = Path(f"/proc/{server.status()['pids'][0]}/status").read_text()
-        return int(status.split("RssAnon:")[1].split()[0]) << 10
+        device, _, executor = server.processes()
+        texts = [Path(f"/proc/{pid}/status").read_text() for pid in (device, executor)]
+        return sum(int(text.split("RssAnon:")[1].split()[0]) << 10 for text in texts)
 
     with home.serve(MODEL, *PROCESS) as server:
         assert [it["context_length"] for it in server.http.get("/v1/models").json()["data"]] == [

@@ -1,4 +1,4 @@
-"""Several VMs on one host that share no executor: turns, limits, reserved cores and memory pressure.
+"""VMs that share no executor: turns, limits, reserved cores and memory pressure.
 
 How well the shares hold is for the benchmarks and the scheduler's own simulations.
 """

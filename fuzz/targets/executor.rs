@@ -44,7 +44,10 @@ thread_local! {
 
 fuzz_target!(|message: &[u8]| {
     TARGET.with(|target| {
-        let link = target.executor.join(Terms { memory_quota: 16 << 20, ..TERMS });
+        let link = target.executor.join(Terms {
+            memory_quota: 16 << 20,
+            ..TERMS
+        });
         let fixture = &target.fixture;
         std::thread::scope(|scope| {
             scope.spawn(|| drop(fixture.device(link).client.exchange(message)));
@@ -63,7 +66,11 @@ impl Target {
 
 /// An honest command, for libFuzzer to damage.
 fn seed(fixture: &Fixture, rng: &mut fastrand::Rng) -> Command {
-    let span = |offset| Span { offset, len: 256, ..BUFFER };
+    let span = |offset| Span {
+        offset,
+        len: 256,
+        ..BUFFER
+    };
     let mut tokens = |most| {
         let first = rng.u32(..100);
         step(0, first..first + rng.u32(1..most))
@@ -73,15 +80,35 @@ fn seed(fixture: &Fixture, rng: &mut fastrand::Rng) -> Command {
         0 => Command::Describe,
         1 => Command::Allocate { size: BUFFER.len },
         2 => Command::Free { buffer: 0 },
-        3 => Command::Write { to: span(0), from: 64 },
-        4 => Command::Read { from: span(128), to: 0 },
-        5 => Command::Fill { to: BUFFER, value: rng.u8(..) },
+        3 => Command::Write {
+            to: span(0),
+            from: 64,
+        },
+        4 => Command::Read {
+            from: span(128),
+            to: 0,
+        },
+        5 => Command::Fill {
+            to: BUFFER,
+            value: rng.u8(..),
+        },
         6 => Command::Clear { buffer: 0 },
-        7 => Command::Copy { from: span(0), to: span(256) },
+        7 => Command::Copy {
+            from: span(0),
+            to: span(256),
+        },
         8 => Command::Touched { buffer: 0 },
         9 => Command::Plan(fixture.model.clone().into()),
-        10 => Command::Shift { keys: span(0), heads: fixture.model.heads.into(), positions: vec![-3, 0] },
-        11 => Command::Step { plan: 1, buffer: 0, step: short },
+        10 => Command::Shift {
+            keys: span(0),
+            heads: fixture.model.heads.into(),
+            positions: vec![-3, 0],
+        },
+        11 => Command::Step {
+            plan: 1,
+            buffer: 0,
+            step: short,
+        },
         12 => command(short),
         _ => {
             long.sequences[0].rows.insert(0, 120..125);
@@ -91,15 +118,17 @@ fn seed(fixture: &Fixture, rng: &mut fastrand::Rng) -> Command {
     }
 }
 
-fuzz_mutator!(|bytes: &mut [u8], size: usize, max_size: usize, seed_number: u32| {
-    let mut rng = fastrand::Rng::with_seed(seed_number.into());
-    let added = TARGET.with(|it| postcard::to_stdvec(&seed(&it.fixture, &mut rng)).unwrap());
-    let start = if rng.bool() { size } else { 0 };
-    match bytes[..max_size].get_mut(start..start + added.len()) {
-        Some(room) if rng.u8(..8) == 0 => {
-            room.copy_from_slice(&added);
-            start + added.len()
+fuzz_mutator!(
+    |bytes: &mut [u8], size: usize, max_size: usize, seed_number: u32| {
+        let mut rng = fastrand::Rng::with_seed(seed_number.into());
+        let added = TARGET.with(|it| postcard::to_stdvec(&seed(&it.fixture, &mut rng)).unwrap());
+        let start = if rng.bool() { size } else { 0 };
+        match bytes[..max_size].get_mut(start..start + added.len()) {
+            Some(room) if rng.u8(..8) == 0 => {
+                room.copy_from_slice(&added);
+                start + added.len()
+            }
+            _ => fuzzer_mutate(bytes, size, max_size),
         }
-        _ => fuzzer_mutate(bytes, size, max_size),
     }
-});
+);

@@ -80,6 +80,14 @@ impl Server {
 
     /// Serves the VMs that arrive on `members`, until that is closed or the hardware fails.
     pub fn serve(&mut self, members: &UnixStream) -> Result<(), Error> {
+        // A VM may notice the end before the host does, so each is told the cause.
+        self.work(members).inspect_err(|error| {
+            let vms = std::mem::take(&mut self.vms);
+            vms.into_values().for_each(|vm| vm.refuse(error));
+        })
+    }
+
+    fn work(&mut self, members: &UnixStream) -> Result<(), Error> {
         let (mut worked, mut looked) = (Instant::now(), Instant::now());
         loop {
             let mut has_worked = self.do_commands()?;

@@ -18,6 +18,7 @@ mod pressure;
 mod profile;
 mod quantization;
 mod setup;
+mod sharing;
 mod speed;
 mod split;
 pub mod units;

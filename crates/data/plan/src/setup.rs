@@ -3,7 +3,7 @@
 use models::gguf::TensorType;
 use serde::{Deserialize, Serialize};
 
-use crate::{ModelProfile, coverage};
+use crate::coverage;
 
 /// llama.cpp's default number of tokens in one graph.
 const BATCH: u32 = 512;
@@ -60,7 +60,7 @@ pub struct Setup {
     /// Whether layers with a sliding window keep the whole context too.
     pub(crate) swa_full: bool,
     /// A flag with which its graphs are no plain decoder's.
-    changing_flag: Option<String>,
+    pub(crate) changing_flag: Option<String>,
 }
 
 impl Setup {
@@ -81,25 +81,6 @@ impl Setup {
             value_bytes: 2.0,
             swa_full: false,
         }
-    }
-
-    /// Why no executor could run the VM's graphs, whatever its kernels. It completes the word "as".
-    pub fn obstacle(&self, model: &ModelProfile, is_gpu: bool) -> Option<String> {
-        let no_device = (!self.driver.has_device()).then(|| "this driver has no device".into());
-        (no_device.or_else(|| model.obstacles[usize::from(is_gpu)].clone()))
-            .or_else(|| Some(format!("it is given {}", self.changing_flag.as_ref()?)))
-    }
-
-    /// Whether our kernels compute. On a GPU they run whole decoders or nothing.
-    pub fn runs_own_kernels(&self, model: &ModelProfile, is_gpu: bool) -> bool {
-        self.has_own_kernels && (!is_gpu || self.obstacle(model, true).is_none())
-    }
-
-    /// Whether such VMs share an executor, if the whole model is on that hardware.
-    pub(crate) fn shares_passes(&self, model: &ModelProfile, is_gpu: bool) -> bool {
-        self.has_own_kernels
-            && self.may_share[usize::from(is_gpu)]
-            && self.obstacle(model, is_gpu).is_none()
     }
 
     #[must_use]

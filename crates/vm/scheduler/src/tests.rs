@@ -24,6 +24,9 @@ struct Device {
     hangs: bool,
     /// Whether it takes turns without asking.
     grabs: bool,
+    is_executor: bool,
+    /// The shares that it states in each report.
+    claims: u64,
 
     left: u32,
     thinking: u32,
@@ -87,7 +90,11 @@ impl Device {
             spent,
             next,
             resource: Resource::Cpu,
-            demand: Demand::default(),
+            demand: Demand {
+                shares: self.claims,
+                threads: 2,
+                min_threads: 2,
+            },
         })
     }
 }
@@ -107,13 +114,18 @@ fn run_on<const N: usize>(
     let mut policy = Policy::new(2, no_spare_cpu, host_limit, now);
     for (id, device) in (0..).zip(devices.iter()) {
         let (shares, threads, bytes_per_s) = (device.shares, device.threads, device.limit);
+        let own = SchedParams {
+            shares,
+            threads,
+            min_threads: if device.yields { 1 } else { threads },
+            bytes_per_s,
+        };
         policy.join(
             id,
-            SchedParams {
-                shares,
-                threads,
-                min_threads: if device.yields { 1 } else { threads },
-                bytes_per_s,
+            if device.is_executor {
+                SchedParams::EXECUTOR
+            } else {
+                own
             },
             now,
         );
@@ -162,6 +174,19 @@ fn assert_near(got: f64, expected: f64) {
 fn equals_get_equal_time_and_leave_none_unused() {
     for part in run(&mut [1, 1, 1, 1].map(decoder), None) {
         assert_near(part, 0.25);
+    }
+}
+
+#[test]
+fn an_executor_has_the_shares_that_it_states_and_a_device_does_not() {
+    for (is_executor, ratio) in [(true, 3.0), (false, 1.0)] {
+        let claimant = Device {
+            is_executor,
+            claims: 3,
+            ..decoder(1)
+        };
+        let [first, second] = run(&mut [claimant, decoder(1)], None);
+        assert_near(first / second, ratio);
     }
 }
 

@@ -1,6 +1,6 @@
 //! A driver whose VMs are only a state and a timer.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -70,6 +70,10 @@ impl FakeDriver {
                 bytes: gigabytes * GB,
                 shared_bytes: 2 * GB,
                 gpu_bytes: whole.min(gpu.unwrap_or(0)),
+                gpu_shared_bytes: match target.model.name.starts_with("shared") {
+                    true => whole.saturating_sub(GB),
+                    false => 0,
+                },
                 is_split: whole > gpu.unwrap_or(0),
                 ..Footprint::default()
             }
@@ -104,11 +108,17 @@ impl Launcher for FakeDriver {
         let Some(gpu) = gpu.filter(|_| target.settings.device != DeviceKind::Cpu) else {
             return Ok(None);
         };
+        let mut models = BTreeSet::new();
         let allocated = |vm: Arc<FakeVm>| {
             let (free, capacity) = (vm.gpu_free.get()?, vm.info.get()?.capacity);
             let mut all = self.all_footprints(&vm.target, Some(*free)).into_iter();
             let own = all.find(|it| it.capacity == capacity)?;
-            vm.is_alive().then(|| GpuSplit::allocated(own.gpu_bytes))
+            vm.is_alive().then(|| {
+                match models.insert(vm.target.model.path.clone()) || own.gpu_shared_bytes == 0 {
+                    true => GpuSplit::allocated(own.gpu_bytes),
+                    false => own.gpu_bytes - own.gpu_shared_bytes,
+                }
+            })
         };
         let used: u64 = self.started().into_iter().filter_map(allocated).sum();
         let info = GpuInfo {

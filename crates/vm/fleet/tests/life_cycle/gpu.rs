@@ -52,6 +52,23 @@ async fn only_vms_on_the_gpu_are_evicted_for_it_even_if_it_is_too_full_to_answer
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_further_vm_of_an_executor_reserves_only_its_own_part() {
+    let names = ["shared1", "shared2", "shared3", "shared4"];
+    let world = world(names.map(|name| (name, 8)));
+    let path = world.target(names[0]).model.path;
+    for name in names {
+        let mut target = world.target(name);
+        target.model.path.clone_from(&path);
+        world.ask(&target).await.unwrap();
+    }
+    assert_eq!(
+        world.ps(),
+        "shared1 suspended, shared2 running, shared3 running, shared4 running"
+    );
+    assert!(world.layouts().iter().all(|&it| it >= Some(8)));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_vm_without_kernels_for_the_gpu_is_planned_for_the_cpu() {
     let world = world([("a", 6), ("uncovered", 6)]);
     for name in ["a", "uncovered"] {

@@ -1,0 +1,24 @@
+//! Whose kernels compute for a VM, and whether it shares an executor.
+
+use crate::{ModelProfile, Setup};
+
+impl Setup {
+    /// Why no executor could run the VM's graphs, whatever its kernels. It completes the word "as".
+    pub fn obstacle(&self, model: &ModelProfile, is_gpu: bool) -> Option<String> {
+        let no_device = (!self.driver.has_device()).then(|| "this driver has no device".into());
+        (no_device.or_else(|| model.obstacles[usize::from(is_gpu)].clone()))
+            .or_else(|| Some(format!("it is given {}", self.changing_flag.as_ref()?)))
+    }
+
+    /// Whether our kernels compute. On a GPU they run whole decoders or nothing.
+    pub fn runs_own_kernels(&self, model: &ModelProfile, is_gpu: bool) -> bool {
+        self.has_own_kernels && (!is_gpu || self.obstacle(model, true).is_none())
+    }
+
+    /// Whether such VMs share an executor, if the whole model is on that hardware.
+    pub(crate) fn shares_passes(&self, model: &ModelProfile, is_gpu: bool) -> bool {
+        self.has_own_kernels
+            && self.may_share[usize::from(is_gpu)]
+            && self.obstacle(model, is_gpu).is_none()
+    }
+}
