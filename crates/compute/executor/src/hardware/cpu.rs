@@ -90,10 +90,10 @@ impl Hardware for Cpu {
         Ok(Answer::Nothing)
     }
 
-    /// From 32 tokens on a pass is as fast for each as it gets. With 8 it takes about as long as two steps.
+    /// From 128 tokens on a pass is as fast for each as it gets. With 8 it takes about as long as two steps.
     fn pass_size(&self) -> PassSize {
         PassSize {
-            tokens: 32,
+            tokens: 128,
             chunk: 8,
         }
     }

@@ -173,16 +173,29 @@ impl<T: Tile> Vectorized for Multiply<'_, T> {
     fn run<S: Simd>(self, s: S) {
         let Self { strips, pair } = self;
         let inputs = <[T::Input]>::ref_from_bytes(pair.inputs).expect(WHOLE);
-        let (mut rows, mut sums) = (pair.rows, pair.sums);
-        while !rows.is_empty() {
-            let out = sums.each_mut().map(|it| &mut **it);
-            let done = match rows.len() {
-                1 => multiply::<S, T, 1>(s, strips, inputs, rows, out),
-                2 => multiply::<S, T, 2>(s, strips, inputs, rows, out),
-                7.. if S::TOKENS == 8 => multiply::<S, T, 8>(s, strips, inputs, rows, out),
-                _ => multiply::<S, T, 4>(s, strips, inputs, rows, out),
+        // A few tokens are bound by memory, which is faster in two streams. More need the registers.
+        if 2 * pair.rows.len() <= S::TOKENS {
+            let (rows, sums) = (pair.rows, pair.sums);
+            match rows.len() {
+                0 => 0,
+                1 => multiply::<S, T, 1, 2>(s, strips, inputs, rows, sums),
+                3.. if S::TOKENS == 8 => multiply::<S, T, 4, 2>(s, strips, inputs, rows, sums),
+                _ => multiply::<S, T, 2, 2>(s, strips, inputs, rows, sums),
             };
-            (rows, sums) = (&rows[done..], sums.map(|it| &mut it[done..]));
+            return;
+        }
+        for (strip, mut sums) in strips.into_iter().zip(pair.sums) {
+            let mut rows = pair.rows;
+            while !rows.is_empty() {
+                let done = match rows.len() {
+                    ..=2 => multiply::<S, T, 2, 1>(s, [strip], inputs, rows, [sums]),
+                    7.. if S::TOKENS == 8 => {
+                        multiply::<S, T, 8, 1>(s, [strip], inputs, rows, [sums])
+                    }
+                    _ => multiply::<S, T, 4, 1>(s, [strip], inputs, rows, [sums]),
+                };
+                (rows, sums) = (&rows[done..], &mut sums[done..]);
+            }
         }
     }
 }
@@ -190,26 +203,26 @@ impl<T: Tile> Vectorized for Multiply<'_, T> {
 /// Multiplies by the first `N` of `rows`, repeating the last if they are fewer, and takes a tile from each
 /// strip in turn. Returns how many rows are done.
 #[inline(always)]
-fn multiply<S: Simd, T: Tile, const N: usize>(
+fn multiply<S: Simd, T: Tile, const N: usize, const STRIPS: usize>(
     s: S,
-    strips: [&[T]; 2],
+    strips: [&[T]; STRIPS],
     inputs: &[T::Input],
     rows: &[usize],
-    out: [&mut [Lanes]; 2],
+    out: [&mut [Lanes]; STRIPS],
 ) -> usize {
     let (count, columns) = (rows.len().min(N), strips[0].len());
     let mut tokens = [inputs; N];
     for (token, input) in tokens.iter_mut().enumerate() {
         *input = &inputs[rows[token.min(count - 1)] * columns..][..columns];
     }
-    let mut sums = [[s.splat(0.0); N]; 2];
-    for (column, (first, second)) in strips[0].iter().zip(strips[1]).enumerate() {
+    let mut sums = [[s.splat(0.0); N]; STRIPS];
+    for column in 0..columns {
         let mut blocks = [&tokens[0][column]; N];
         for token in 1..N {
             blocks[token] = &tokens[token][column];
         }
-        for (tile, sums) in [first, second].into_iter().zip(&mut sums) {
-            tile.accumulate(s, blocks, sums);
+        for (strip, sums) in strips.into_iter().zip(&mut sums) {
+            strip[column].accumulate(s, blocks, sums);
         }
     }
     for (out, sums) in out.into_iter().zip(sums) {
