@@ -13,7 +13,7 @@ use crate::protocol::{Answer, Command, DATA_BYTES, MESSAGE_BYTES, Reply};
 
 /// How long a device that polls watches for a reply before it sleeps: longer than a GPU's pass.
 const POLL_TIME: Duration = Duration::from_millis(20);
-/// How often a device that sleeps tells its meter whether the executor is at work for it.
+/// How often a device that sleeps tells its meter whether it waits for its turn.
 const TICK: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 100_000_000,
@@ -130,7 +130,7 @@ impl State {
                     continue;
                 }
             }
-            let is_waiting = reply.is_none() && !self.link.is_computed_for();
+            let is_waiting = reply.is_none() && self.link.is_delayed();
             if let Some(meter) = self.meter.as_ref().filter(|_| is_waiting != was_waiting) {
                 Meter::publish_waiting(meter, is_waiting)?;
             }

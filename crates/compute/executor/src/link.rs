@@ -13,11 +13,11 @@ use crate::Error;
 use crate::protocol::{DATA_BYTES, MESSAGE_BYTES};
 
 /// The words that each side writes: how many messages it has posted, the last one's length, whether it is
-/// awake, whether it computes for the other side, and whether the other side should leave the cores to others.
+/// awake, whether it makes the other side wait for its turn, and whether the other side should leave the cores to others.
 const POSTED: usize = 0;
 const LENGTH: usize = 8;
 const IS_AWAKE: usize = 16;
-const IS_COMPUTING: usize = 24;
+const IS_DELAYED: usize = 24;
 const IS_CROWDED: usize = 32;
 const DATA: usize = mailbox::BYTES - DATA_BYTES;
 const MESSAGE: usize = DATA - MESSAGE_BYTES;
@@ -93,13 +93,13 @@ impl Link {
         self.mailbox.store(self.ours + IS_AWAKE, is_awake.into());
     }
 
-    pub fn set_computing(&self, is_computing: bool) {
+    pub fn set_delayed(&self, is_delayed: bool) {
         self.mailbox
-            .store(self.ours + IS_COMPUTING, is_computing.into());
+            .store(self.ours + IS_DELAYED, is_delayed.into());
     }
 
-    pub fn is_computed_for(&self) -> bool {
-        self.mailbox.load(self.theirs + IS_COMPUTING) != 0
+    pub fn is_delayed(&self) -> bool {
+        self.mailbox.load(self.theirs + IS_DELAYED) != 0
     }
 
     pub fn set_crowded(&self, is_crowded: bool) {

@@ -128,6 +128,7 @@ impl Server {
             Ok(done) => done,
             Err(error) => return self.refuse(&[id], error),
         };
+        vm.link.set_delayed(vm.has_step());
         self.meter.busy_ns += nanoseconds(time);
         match progress {
             Progress::Unfinished => {}
@@ -149,7 +150,7 @@ impl Server {
         let is_crowded = self.batcher.decoding(start) > self.pollers;
         for (id, vm) in &self.vms {
             vm.link.set_crowded(is_crowded);
-            vm.link.set_computing(ids.contains(id));
+            vm.link.set_delayed(!ids.contains(id));
             if vm.has_request() {
                 work.demand += vm.demand;
             }
@@ -170,6 +171,9 @@ impl Server {
             self.meter.busy_ns += nanoseconds(vm.complete(count, tokens, time).time);
             self.meter.graphs_run += u64::from(vm.has_commands());
         }
+        self.vms
+            .values()
+            .for_each(|vm| vm.link.set_delayed(vm.has_step()));
         self.do_commands()?;
         if !self.turns.is_standing() {
             self.turns.release();

@@ -90,6 +90,10 @@ impl Vm {
         self.request.is_some()
     }
 
+    pub fn has_step(&self) -> bool {
+        self.request.as_ref().is_some_and(|it| it.step.is_some())
+    }
+
     pub fn has_commands(&self) -> bool {
         (self.request.as_ref()).map_or_else(|| self.link.has_message(), |it| it.step.is_none())
     }
@@ -101,6 +105,7 @@ impl Vm {
             commands: self.link.take().unwrap_or_default(),
             ..Request::default()
         });
+        let mut queued = 0;
         while request.step.is_none()
             && request.read < request.commands.len()
             && start.elapsed() < SLICE
@@ -108,7 +113,13 @@ impl Vm {
             let parsed = postcard::take_from_bytes(&request.commands[request.read..]);
             let (command, rest) = parsed.or(Err(Mismatch("a malformed command")))?;
             request.read = request.commands.len() - rest.len();
+            queued += queued_bytes(&command).min(DATA_BYTES);
             request.answer = self.execute(command, shared, &mut request.step)?;
+            // Otherwise a GPU could be given seconds of work within the slice.
+            if queued >= DATA_BYTES {
+                shared.hardware.finish()?;
+                queued = 0;
+            }
         }
         let progress = match &request.step {
             Some(step) => Progress::Step(step.work()),
@@ -329,9 +340,24 @@ impl Vm {
     }
 }
 
+/// The most bytes that the hardware may still have to write when a command returns.
+fn queued_bytes(command: &Command) -> usize {
+    match command {
+        Command::Write { to, .. } | Command::Fill { to, .. } | Command::Copy { to, .. } => to.len,
+        Command::Read { from, .. } | Command::Shift { keys: from, .. } => from.len,
+        Command::Allocate { size } => *size,
+        Command::Clear { .. } => usize::MAX,
+        _ => 0,
+    }
+}
+
 impl PendingStep {
     fn work(&self) -> Work {
+        let keys = self.step.step().tokens().map(|it| u64::from(it.keys));
+        let keys = keys.max().expect("a checked step has a token");
         Work {
+            keys,
+            products: self.model.attention_products(keys),
             plan: Rc::as_ptr(&self.model).addr(),
             tokens: self.left.len(),
             bytes: self.model.bytes() + self.cache_bytes(self.left.len()),

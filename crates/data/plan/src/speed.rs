@@ -15,7 +15,7 @@ const BATCH_WORK: f64 = 1.0;
 const OWN_WORK: f64 = 0.2;
 
 /// What each further token adds to a step of our GPU kernels, up to 8 tokens. From there on each adds twice that.
-const GPU_BATCH_TIME: f64 = 0.04;
+const GPU_BATCH_TIME: f64 = 0.07;
 
 /// The cost of a layer's small ops and thread barriers. It shows in models under 1B.
 const LAYER_WORK: f64 = 2.5e6;

@@ -47,9 +47,21 @@ pub(crate) struct Applicant<'a> {
     pub graph_timeout: Duration,
 }
 
-/// A running executor. Each of its VMs holds it.
+/// A VM's place in an executor. It keeps that running, and the VM ends if that does.
 #[derive(Debug)]
-pub(crate) struct Executor {
+pub(crate) struct Membership {
+    executor: Arc<Executor>,
+    _dependant: Arc<Dependant>,
+}
+
+#[derive(Debug)]
+struct Dependant {
+    group: Arc<ProcessGroup>,
+    graph_timeout: Duration,
+}
+
+#[derive(Debug)]
+struct Executor {
     watched: Arc<Watched>,
     socket: UnixStream,
     pid: u32,
@@ -61,8 +73,7 @@ pub(crate) struct Executor {
 struct Watched {
     group: Arc<ProcessGroup>,
     meter: File,
-    /// Each VM's processes and its `--graph-timeout`.
-    members: Mutex<Vec<(Weak<ProcessGroup>, Duration)>>,
+    dependants: Mutex<Vec<Weak<Dependant>>>,
 }
 
 /// What `ps` says of a VM's executor.
@@ -79,22 +90,46 @@ pub struct ExecutorStatus {
     pub is_waiting: bool,
 }
 
-impl Executor {
+impl Membership {
     /// Finds or starts the VM's executor. Also returns the device's end of its link.
-    pub fn join(vm: &Applicant) -> Result<(Arc<Self>, Link), Error> {
+    pub fn join(vm: &Applicant) -> Result<(Self, Link), Error> {
         let executor = match vm.sharing {
-            Sharing::Private => Self::start(vm)?,
-            Sharing::Shared => Self::find_or_start(vm)?,
+            Sharing::Private => Executor::start(vm)?,
+            Sharing::Shared => Executor::find_or_start(vm)?,
         };
-        let mut members = executor.watched.members.lock();
-        members.retain(|it| it.0.upgrade().is_some_and(|group| group.check().is_ok()));
-        members.push((Arc::downgrade(vm.group), vm.graph_timeout));
-        drop(members);
+        let dependant = Arc::new(Dependant {
+            group: Arc::clone(vm.group),
+            graph_timeout: vm.graph_timeout,
+        });
+        let mut dependants = executor.watched.dependants.lock();
+        dependants.retain(|it| it.strong_count() > 0);
+        dependants.push(Arc::downgrade(&dependant));
+        drop(dependants);
         let ([ours, link], terms) = (Link::pair()?, vm.terms);
         Member { link, terms }.send(&executor.socket)?;
-        Ok((executor, ours))
+        Ok((
+            Self {
+                executor,
+                _dependant: dependant,
+            },
+            ours,
+        ))
     }
 
+    pub fn status(&self) -> ExecutorStatus {
+        let meter = Meter::read(&self.executor.watched.meter);
+        ExecutorStatus {
+            pid: self.executor.pid,
+            vms: Arc::strong_count(&self.executor),
+            passes: meter.replies,
+            steps: meter.graphs_run,
+            busy_ns: meter.busy_ns,
+            is_waiting: meter.is_waiting(),
+        }
+    }
+}
+
+impl Executor {
     fn find_or_start(vm: &Applicant) -> Result<Arc<Self>, Error> {
         let identify = |path: &PathBuf| {
             let file = std::fs::metadata(path).at("read", path)?;
@@ -152,7 +187,7 @@ impl Executor {
             watched: Arc::new(Watched {
                 group,
                 meter,
-                members: Mutex::default(),
+                dependants: Mutex::default(),
             }),
             socket,
             _scheduler: vm.scheduler.clone(),
@@ -161,18 +196,6 @@ impl Executor {
         (std::thread::Builder::new().name("executor watch".into()))
             .spawn(move || watched.watch())?;
         Ok(executor)
-    }
-
-    pub fn status(self: &Arc<Self>) -> ExecutorStatus {
-        let meter = Meter::read(&self.watched.meter);
-        ExecutorStatus {
-            pid: self.pid,
-            vms: Arc::strong_count(self),
-            passes: meter.replies,
-            steps: meter.graphs_run,
-            busy_ns: meter.busy_ns,
-            is_waiting: meter.is_waiting(),
-        }
     }
 }
 
@@ -197,17 +220,25 @@ impl Watched {
                 stuck_for += TICK;
             }
             // One impatient VM must not end the others.
-            let limit = self.members.lock().iter().map(|it| it.1).max();
+            let limit = self.dependants().iter().map(|it| it.graph_timeout).max();
             if let Some(limit) = limit.filter(|&limit| stuck_for > limit) {
                 break Error::Overrun(limit);
             }
         };
         if !matches!(cause, Error::Stopped) {
             self.group.fail(cause.to_string());
-            for group in self.members.lock().iter().filter_map(|it| it.0.upgrade()) {
-                group.fail(cause.to_string());
+            for vm in self.dependants() {
+                vm.group.fail(cause.to_string());
             }
         }
+    }
+
+    fn dependants(&self) -> Vec<Arc<Dependant>> {
+        self.dependants
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
     }
 }
 

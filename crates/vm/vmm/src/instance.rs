@@ -17,7 +17,7 @@ use plan::Pressure;
 use tokio::net::UnixStream;
 
 use crate::drivers::{self, GuestSlot};
-use crate::executors::{Executor, ExecutorStatus};
+use crate::executors::{ExecutorStatus, Membership};
 use crate::integrity::Watchlist;
 use crate::launch::Launch;
 use crate::process::{ProcessGroup, Stop};
@@ -107,7 +107,7 @@ struct Processes {
     guest: GuestSlot,
     locks: Mutex<Vec<Lock>>,
     watchlist: Arc<Watchlist>,
-    executor: Mutex<Option<Arc<Executor>>>,
+    executor: Mutex<Option<Membership>>,
     paged_out: AtomicU64,
 }
 
@@ -296,7 +296,7 @@ impl Instance for Processes {
     }
 
     fn executor(&self) -> Option<ExecutorStatus> {
-        self.executor.lock().as_ref().map(Executor::status)
+        self.executor.lock().as_ref().map(Membership::status)
     }
 
     fn paged_out(&self) -> u64 {

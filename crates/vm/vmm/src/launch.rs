@@ -16,7 +16,7 @@ use plan::{Capacity, ModelProfile, Setup};
 use prompts::{Content, Contents, Origin};
 use scheduler::Scheduler;
 
-use crate::executors::Executor;
+use crate::executors::Membership;
 use crate::gpu::{Effort, Hardware};
 use crate::integrity::{ChangedFile, Watchlist};
 use crate::process::ProcessGroup;
@@ -107,7 +107,7 @@ pub struct Launch<'a> {
     pub locks: &'a Mutex<Vec<Lock>>,
     pub watchlist: &'a Watchlist,
     /// The VM's hold on its executor, if it has one.
-    pub executor: &'a Mutex<Option<Arc<Executor>>>,
+    pub executor: &'a Mutex<Option<Membership>>,
 }
 
 impl<'a> Launch<'a> {

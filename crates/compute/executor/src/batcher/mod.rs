@@ -3,7 +3,7 @@
 //! - After a pass, the next waits briefly for the VMs that have just been answered. A VM that comes too late is
 //!   then not waited for, for twice as many passes each time.
 //! - A VM with a third of the greatest `--shares` is in every third pass.
-//! - A pass has whole steps of decoding, and a chunk of each prompt. The VM that was served longest ago goes first.
+//! - A pass has whole steps of decoding, and a chunk of each prompt, unless they are very deep. The VM that was served longest ago goes first.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -18,6 +18,8 @@ const MAX_WAIT: Duration = Duration::from_millis(20);
 const MAX_STRIKES: u32 = 6;
 /// The least time for which a VM still counts as decoding after its last step.
 const RECENT: Duration = Duration::from_millis(50);
+/// The most keys that one VM's tokens have in a pass, together. Their lists and masks take the executor's memory.
+const MAX_KEYS: u64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug)]
 pub struct PassSize {
@@ -25,6 +27,8 @@ pub struct PassSize {
     pub tokens: usize,
     /// The most tokens of one prompt while another VM decodes.
     pub chunk: usize,
+    /// The most products that one VM's attention adds to a pass, unless a single token has more.
+    pub products: u64,
 }
 
 /// A step that waits to be computed.
@@ -35,6 +39,9 @@ pub struct Work {
     pub tokens: usize,
     /// The bytes that the step would read alone.
     pub bytes: u64,
+    /// The keys of its deepest token, and the products of that one's attention.
+    pub keys: u64,
+    pub products: u64,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -80,7 +87,8 @@ struct Member {
 
 impl Member {
     fn ready(&self, now: Instant) -> Option<Instant> {
-        (self.work).map(|_| self.limiter.as_ref().map_or(now, |it| it.ready().max(now)))
+        let unfinished = self.work.filter(|it| it.tokens > 0);
+        unfinished.map(|_| self.limiter.as_ref().map_or(now, |it| it.ready().max(now)))
     }
 }
 
@@ -204,9 +212,11 @@ impl Batcher {
         let (mut pass, mut room, mut plan) = (Vec::new(), self.size.tokens, None);
         for (&id, member) in due {
             let work = member.work.expect("it is ready");
+            let affordable = (MAX_KEYS / work.keys).min(self.size.products / work.products);
+            let most = work.tokens.min(check::to_usize(affordable).max(1));
             let count = match member.is_prompt {
-                true => work.tokens.min(chunk).min(room),
-                false => work.tokens,
+                true => most.min(chunk).min(room),
+                false => most,
             };
             if *plan.get_or_insert(work.plan) == work.plan && (1..=room).contains(&count) {
                 (member.credit, room) = (member.credit - top, room - count);

@@ -8,6 +8,7 @@ const PASS: Duration = Duration::from_millis(40);
 const SIZE: PassSize = PassSize {
     tokens: 32,
     chunk: 8,
+    products: 1 << 30,
 };
 
 /// A VM that sends such a step again and again.
@@ -19,6 +20,8 @@ struct Guest {
     shares: u64,
     plan: usize,
     bytes_per_s: u64,
+    keys: u64,
+    products: u64,
 }
 
 const USUAL: Guest = Guest {
@@ -27,6 +30,8 @@ const USUAL: Guest = Guest {
     shares: 1,
     plan: 0,
     bytes_per_s: 0,
+    keys: 1,
+    products: 1,
 };
 
 /// Each guest's tokens in 40 seconds, which are 1,000 passes without a pause.
@@ -61,6 +66,8 @@ fn simulate<const N: usize>(guests: [Guest; N]) -> [usize; N] {
                         plan: guest.plan,
                         tokens: guest.tokens,
                         bytes: 1000,
+                        keys: guest.keys,
+                        products: guest.products,
                     },
                     now,
                 );
@@ -94,6 +101,38 @@ fn a_lone_vm_never_waits_and_four_are_each_as_fast() {
     assert!(
         four.iter().all(|&it| it + 3 >= alone),
         "{four:?} against {alone}"
+    );
+}
+
+#[test]
+fn deep_tokens_are_spread_over_passes() {
+    let prompt = Guest {
+        tokens: 512,
+        gap: 0,
+        ..USUAL
+    };
+    assert_eq!(simulate([prompt]), [32_000]);
+    assert_eq!(
+        simulate([Guest {
+            keys: 1 << 22,
+            ..prompt
+        }]),
+        [4000]
+    );
+    assert_eq!(
+        simulate([Guest {
+            products: 1 << 29,
+            ..prompt
+        }]),
+        [2000]
+    );
+    assert_eq!(
+        simulate([Guest {
+            products: 1 << 35,
+            tokens: 4,
+            ..prompt
+        }]),
+        [1000]
     );
 }
 

@@ -138,7 +138,7 @@ impl Fixture {
 /// A step for these positions of a text, of which the last has an output.
 pub fn step(text: u32, positions: Range<u32>) -> Step {
     let token = |position: u32| Token {
-        word: (text + position * position) % WORDS,
+        word: (text + (position % WORDS).pow(2)) % WORDS,
         position: position.cast_signed(),
         row: position,
         keys: position + 1,

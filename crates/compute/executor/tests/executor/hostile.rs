@@ -257,6 +257,7 @@ fn a_flood_of_commands_rings_or_buffers_is_bounded() {
         let link = executor.join(terms);
         let mut doorbell = link.doorbell.try_clone().unwrap();
         let client = fixture.device(link).client;
+        client.queue(&command(step(0, 0..1))).unwrap();
         for _ in 0..5000 {
             client
                 .queue(&Command::Fill {
@@ -279,6 +280,64 @@ fn a_flood_of_commands_rings_or_buffers_is_bounded() {
             .find(|it| it.kind() != std::io::ErrorKind::WouldBlock);
         assert!(matches!(client.ask(&Command::Describe), Err(Error::Ended)));
     });
+}
+
+#[test]
+fn commands_that_follow_a_lone_step_may_take_many_slices() {
+    let fixture = Fixture::new();
+    for gpu in all_hardware() {
+        let executor = Running::start(Some(fixture.file.path()), gpu);
+        let device = fixture.device(executor.join(TERMS));
+        let expected = device.run(step(0, 0..1)).unwrap();
+        device.client.queue(&command(step(0, 0..1))).unwrap();
+        for _ in 0..50_000 {
+            device
+                .client
+                .queue(&Command::Fill {
+                    to: BUFFER,
+                    value: 0,
+                })
+                .unwrap();
+        }
+        assert!(device.run(step(0, 0..1)).unwrap() == expected);
+    }
+}
+
+#[test]
+fn a_token_that_would_hold_the_executor_for_minutes_is_refused() {
+    let (fixture, keys) = (Fixture::new(), 1 << 22);
+    fixture.file.as_file().set_len(1 << 20).unwrap();
+    let executor = Running::start(Some(fixture.file.path()), None);
+    let client = fixture.device(executor.join(TERMS)).client;
+    let mut model = Model {
+        output: None,
+        ..fixture.model.clone()
+    };
+    model.layers.truncate(1);
+    (
+        model.heads.count,
+        model.heads.width,
+        model.heads.rotation.pairs,
+    ) = (3000, 2, 1);
+    let layer = &mut model.layers[0];
+    (layer.rest, layer.head_norms) = (None, None);
+    for (linear, rows) in layer.projections.iter_mut().zip([6000, 2, 2]) {
+        linear.weights.rows = rows;
+    }
+    let allocate = Command::Allocate {
+        size: 8 * keys as usize,
+    };
+    for command in [allocate, Command::Plan(model.into())] {
+        assert_eq!(client.ask(&command).unwrap(), Answer::Number(1));
+    }
+    let mut step = step(0, keys - 1..keys);
+    (step.cache.pitch, step.cache.rows) = (4 * u64::from(keys), keys);
+    let error = client.ask(&Command::Step {
+        plan: 1,
+        buffer: 1,
+        step,
+    });
+    assert!(error.unwrap_err().to_string().contains("too much work"));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use engine::Engine;
 use home::Settings;
 use scheduler::Scheduler;
 
-use crate::executors::{Applicant, Executor};
+use crate::executors::{Applicant, Membership};
 use crate::gpu::Gpu;
 use crate::launch::Launch;
 use crate::placement::Placement;
@@ -93,7 +93,7 @@ impl<'a> Device<'a> {
         scheduler: &Scheduler,
         group: &Arc<ProcessGroup>,
         checksum_of: &dyn Fn(&Path) -> Option<u32>,
-    ) -> Result<Option<Arc<Executor>>, Error> {
+    ) -> Result<Option<Membership>, Error> {
         let (settings, gpu) = (
             self.settings,
             self.gpu.as_ref().and_then(|it| Some((it, it.driver()?))),
@@ -109,7 +109,7 @@ impl<'a> Device<'a> {
             },
             bytes_per_s: settings.bandwidth_limit.unwrap_or(0),
         };
-        let (executor, link) = Executor::join(&Applicant {
+        let (executor, link) = Membership::join(&Applicant {
             sharing,
             files: &self.files,
             checksum_of,
