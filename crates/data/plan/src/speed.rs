@@ -8,8 +8,8 @@ use crate::{Machine, ModelProfile, Processor, Setup, Source};
 
 /// The arithmetic for a byte of the KV cache and each head that reads it, where Q4_K's is 1.
 const CACHE_WORK: f64 = 1.0;
-/// The arithmetic for each further token of a step, where the first one's is 1.
-const BATCH_WORK: f64 = 1.0;
+/// Our kernels' arithmetic for each further token of a step, where the first one's is 1. They unpack a weight once for several.
+const OWN_BATCH_WORK: f64 = 0.5;
 
 /// Our kernels' arithmetic that does not overlap with reading a weight, where the engine's is 1.
 const OWN_WORK: f64 = 0.2;
@@ -37,7 +37,10 @@ impl DecodeStep {
         let (mut bytes, mut work) = (0.0, LAYER_WORK * model.blocks as f64);
         for weight in &model.weights {
             bytes += model.read(weight, streams);
-            let tokens = 1.0 + BATCH_WORK * (streams - 1.0);
+            let tokens = match weight.has_own_kernel(setup) {
+                true => 1.0 + OWN_BATCH_WORK * (streams - 1.0),
+                false => streams,
+            };
             work += model.read(weight, 1.0) * work_per_byte(weight, setup) * tokens;
         }
         for layer in &model.layers {
