@@ -35,6 +35,7 @@ def children_of(parent):
     return children
 
 
+@pytest.mark.slow
 def test_a_vm_is_measured_against_native(home, model_file, tmp_path):
     page = tmp_path / "report é.html"
     workload = [*SHORT, "--prompt-tokens", "100"]

@@ -46,6 +46,7 @@ def test_a_server_that_freezes_under_a_request_is_ended(home):
         server.greedy("Hi", 1)
 
 
+@pytest.mark.slow
 def test_a_stopped_process_ends_its_vm_but_a_sleeping_host_does_not(home, new_home):
     drivers = {"guest": "qemu", "device": "process", "server": "native"}
     for role, driver in drivers.items():

@@ -153,6 +153,7 @@ def test_a_guest_that_dies_is_replaced_and_a_killed_gateways_disk_is_swept(home,
     assert lume.vms("run") == []
 
 
+@pytest.mark.slow
 def test_snapshots_are_disk_clones_and_a_third_guest_is_refused(home, lume):
     home.run("vm", "create", "prod", "--model", MODEL, *LUME)
     with home.serve("prod") as server:

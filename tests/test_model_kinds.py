@@ -48,6 +48,7 @@ def look_at(server, colour, side):
     return [(token.token, token.logprob) for token in answer.choices[0].logprobs.content]
 
 
+@pytest.mark.slow
 def test_shards_and_a_projector_reach_every_driver(home, repository, tmp_path):
     with home.serve(MODEL, "--driver", "native") as server:
         whole = server.tokens(PROMPT, 8)
