@@ -32,6 +32,7 @@ def vectors(server, **body):
     return [item["embedding"] for item in answer["data"]], answer["usage"]["prompt_tokens"]
 
 
+@pytest.mark.slow
 def test_the_largest_batches_of_real_clients_are_answered(agents):
     (one,), _ = vectors(agents, input="a b")
     pids = agents.status("embedder")["pids"]

@@ -14,6 +14,7 @@ from harness import BINARY, ROOT, Home
 AWKWARD = 'My "Models" é 100% $HOME <a&b> \\'
 
 
+@pytest.mark.slow
 def test_a_package_serves_with_an_empty_cache_and_only_qemu_on_the_path(model_file, tmp_path):
     command = [ROOT / "scripts/dist", BINARY, tmp_path, "--this-cpu"]
     deb, tarball = subprocess.check_output(command, text=True).splitlines()

@@ -47,6 +47,7 @@ def rerank(server, query, documents):
     return server.openai.post("/rerank", body=body, cast_to=object)["results"]
 
 
+@pytest.mark.slow
 def test_a_question_is_answered_from_the_note_that_is_retrieved(server):
     question = "What is the wifi password?"
     similarity = embed(server, NOTES) @ embed(server, [question])[0]
