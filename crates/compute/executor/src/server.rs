@@ -171,9 +171,9 @@ impl Server {
             self.meter.busy_ns += nanoseconds(vm.complete(count, tokens, time).time);
             self.meter.graphs_run += u64::from(vm.has_commands());
         }
-        self.vms
-            .values()
-            .for_each(|vm| vm.link.set_delayed(vm.has_step()));
+        for vm in self.vms.values() {
+            vm.link.set_delayed(vm.has_step());
+        }
         self.do_commands()?;
         if !self.turns.is_standing() {
             self.turns.release();

@@ -357,7 +357,7 @@ impl PendingStep {
         let keys = keys.max().expect("a checked step has a token");
         Work {
             keys,
-            products: self.model.attention_products(keys),
+            multiply_adds: self.model.attention_multiply_adds(keys),
             plan: Rc::as_ptr(&self.model).addr(),
             tokens: self.left.len(),
             bytes: self.model.bytes() + self.cache_bytes(self.left.len()),

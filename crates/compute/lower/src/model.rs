@@ -283,8 +283,8 @@ impl CheckedModel {
         self.bytes
     }
 
-    /// The work of a token's attention to so many keys. A narrow head takes about as long as one of 64 elements.
-    pub fn attention_products(&self, keys: u64) -> u64 {
+    /// The cost of a token's attention to so many keys. A narrow head takes about as long as one of 64 elements.
+    pub fn attention_multiply_adds(&self, keys: u64) -> u64 {
         let layer = self.heads.count * self.heads.width.max(64);
         keys.saturating_mul(layer * self.layers.len() as u64)
     }

@@ -8,8 +8,8 @@ use crate::model::{CheckedModel, Mismatch, need};
 
 const MAX_ROWS: u32 = 1 << 24;
 const MAX_KEYS: u32 = 1 << 22;
-/// The most products of one token's attention: twice those of a 405B model at a depth of 128k.
-const MAX_PRODUCTS: u64 = 1 << 39;
+/// The most multiply-adds of one token's attention: twice those of a 405B model at a depth of 128k.
+const MAX_MULTIPLY_ADDS: u64 = 1 << 39;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
@@ -112,7 +112,8 @@ impl Step {
                     (1..=most).contains(&token.keys),
                     "a token with no keys, or too many",
                 )?;
-                let is_bounded = model.attention_products(token.keys.into()) <= MAX_PRODUCTS;
+                let is_bounded =
+                    model.attention_multiply_adds(token.keys.into()) <= MAX_MULTIPLY_ADDS;
                 need(is_bounded, "a token whose attention is too much work")?;
                 let may_have = model.output.is_some() || !token.has_output;
                 need(may_have, "an output that its model lacks")?;

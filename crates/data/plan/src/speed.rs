@@ -8,7 +8,7 @@ use crate::{Machine, ModelProfile, Processor, Setup, Source};
 
 /// The arithmetic for a byte of the KV cache and each head that reads it, where Q4_K's is 1.
 const CACHE_WORK: f64 = 1.0;
-/// Our kernels' arithmetic for each further token of a step, where the first one's is 1. They unpack a weight once for several.
+/// Our kernels' arithmetic for each further token of a step, where the first one's is 1. A weight is unpacked once for several tokens.
 const OWN_BATCH_WORK: f64 = 0.5;
 
 /// Our kernels' arithmetic that does not overlap with reading a weight, where the engine's is 1.

@@ -47,13 +47,14 @@ pub(crate) struct Applicant<'a> {
     pub graph_timeout: Duration,
 }
 
-/// A VM's place in an executor. It keeps that running, and the VM ends if that does.
+/// A VM's place in an executor. The executor runs while it has a member, and the VM ends if the executor does.
 #[derive(Debug)]
 pub(crate) struct Membership {
     executor: Arc<Executor>,
     _dependant: Arc<Dependant>,
 }
 
+/// What the executor's watchdog needs of a VM. The watchdog holds it weakly, and so forgets a VM that has left.
 #[derive(Debug)]
 struct Dependant {
     group: Arc<ProcessGroup>,

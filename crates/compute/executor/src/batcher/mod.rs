@@ -3,7 +3,8 @@
 //! - After a pass, the next waits briefly for the VMs that have just been answered. A VM that comes too late is
 //!   then not waited for, for twice as many passes each time.
 //! - A VM with a third of the greatest `--shares` is in every third pass.
-//! - A pass has whole steps of decoding, and a chunk of each prompt, unless they are very deep. The VM that was served longest ago goes first.
+//! - A pass has whole steps of decoding, and a chunk of each prompt, but fewer tokens of a very long context.
+//!   The VM that was served longest ago goes first.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ const MAX_WAIT: Duration = Duration::from_millis(20);
 const MAX_STRIKES: u32 = 6;
 /// The least time for which a VM still counts as decoding after its last step.
 const RECENT: Duration = Duration::from_millis(50);
-/// The most keys that one VM's tokens have in a pass, together. Their lists and masks take the executor's memory.
+/// The most keys that one VM's tokens have in a pass, together. The keys' lists and masks take the executor's memory.
 const MAX_KEYS: u64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug)]
@@ -27,8 +28,8 @@ pub struct PassSize {
     pub tokens: usize,
     /// The most tokens of one prompt while another VM decodes.
     pub chunk: usize,
-    /// The most products that one VM's attention adds to a pass, unless a single token has more.
-    pub products: u64,
+    /// The most multiply-adds that one VM's attention adds to a pass, unless a single token has more.
+    pub multiply_adds: u64,
 }
 
 /// A step that waits to be computed.
@@ -39,9 +40,10 @@ pub struct Work {
     pub tokens: usize,
     /// The bytes that the step would read alone.
     pub bytes: u64,
-    /// The keys of its deepest token, and the products of that one's attention.
+    /// The keys that the step's deepest token attends to.
     pub keys: u64,
-    pub products: u64,
+    /// The cost of that token's attention.
+    pub multiply_adds: u64,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -212,7 +214,8 @@ impl Batcher {
         let (mut pass, mut room, mut plan) = (Vec::new(), self.size.tokens, None);
         for (&id, member) in due {
             let work = member.work.expect("it is ready");
-            let affordable = (MAX_KEYS / work.keys).min(self.size.products / work.products);
+            let affordable =
+                (MAX_KEYS / work.keys).min(self.size.multiply_adds / work.multiply_adds);
             let most = work.tokens.min(check::to_usize(affordable).max(1));
             let count = match member.is_prompt {
                 true => most.min(chunk).min(room),

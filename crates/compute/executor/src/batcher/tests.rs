@@ -8,7 +8,7 @@ const PASS: Duration = Duration::from_millis(40);
 const SIZE: PassSize = PassSize {
     tokens: 32,
     chunk: 8,
-    products: 1 << 30,
+    multiply_adds: 1 << 30,
 };
 
 /// A VM that sends such a step again and again.
@@ -21,7 +21,7 @@ struct Guest {
     plan: usize,
     bytes_per_s: u64,
     keys: u64,
-    products: u64,
+    multiply_adds: u64,
 }
 
 const USUAL: Guest = Guest {
@@ -31,7 +31,7 @@ const USUAL: Guest = Guest {
     plan: 0,
     bytes_per_s: 0,
     keys: 1,
-    products: 1,
+    multiply_adds: 1,
 };
 
 /// Each guest's tokens in 40 seconds, which are 1,000 passes without a pause.
@@ -67,7 +67,7 @@ fn simulate<const N: usize>(guests: [Guest; N]) -> [usize; N] {
                         tokens: guest.tokens,
                         bytes: 1000,
                         keys: guest.keys,
-                        products: guest.products,
+                        multiply_adds: guest.multiply_adds,
                     },
                     now,
                 );
@@ -121,14 +121,14 @@ fn deep_tokens_are_spread_over_passes() {
     );
     assert_eq!(
         simulate([Guest {
-            products: 1 << 29,
+            multiply_adds: 1 << 29,
             ..prompt
         }]),
         [2000]
     );
     assert_eq!(
         simulate([Guest {
-            products: 1 << 35,
+            multiply_adds: 1 << 35,
             tokens: 4,
             ..prompt
         }]),

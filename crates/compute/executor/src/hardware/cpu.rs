@@ -95,7 +95,7 @@ impl Hardware for Cpu {
         PassSize {
             tokens: 128,
             chunk: 8,
-            products: 1 << 37,
+            multiply_adds: 1 << 37,
         }
     }
 

@@ -51,7 +51,7 @@ impl Hardware for Gpu {
         PassSize {
             tokens: 512,
             chunk: 120,
-            products: 1 << 44,
+            multiply_adds: 1 << 44,
         }
     }
 

@@ -109,7 +109,7 @@ impl<'a> Device<'a> {
             },
             bytes_per_s: settings.bandwidth_limit.unwrap_or(0),
         };
-        let (executor, link) = Membership::join(&Applicant {
+        let (membership, link) = Membership::join(&Applicant {
             sharing,
             files: &self.files,
             checksum_of,
@@ -120,7 +120,7 @@ impl<'a> Device<'a> {
             graph_timeout: settings.graph_timeout(),
         })?;
         self.executor = Some(link);
-        Ok(Some(executor))
+        Ok(Some(membership))
     }
 
     fn gpu_quota(&self) -> u64 {
