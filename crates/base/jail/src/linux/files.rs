@@ -1,15 +1,15 @@
 //! Which files a child may use, as a Landlock ruleset.
 
 use std::ffi::CStr;
-use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
+use std::{fs, io};
 
 use landlock::{
     ABI, Access as _, AccessFs, AccessNet, BitFlags, PathBeneath, RulesetAttr, RulesetCreatedAttr,
     RulesetError, Scope, make_bitflags,
 };
-use rustix::fs::{FsWord, Mode, OFlags, fstatfs};
+use rustix::fs::{Dev, Mode, OFlags, fstat, makedev};
 
 use super::{checked, nvidia, procfs};
 use crate::command::Access;
@@ -94,9 +94,17 @@ pub(super) fn open_all(command: &Command) -> Result<Vec<PathRule>, Error> {
 /// The handles that a child must keep open for its rules to hold. A rule names an inode, and 9p, through
 /// which WSL2 mounts Windows's drives, makes a new one for each lookup of a file that nobody has open.
 pub(super) fn handles_to_keep(rules: Vec<PathRule>) -> impl Iterator<Item = OwnedFd> {
-    const V9FS_MAGIC: FsWord = 0x0102_1997;
+    // `statfs` would give the type of the server's file system.
+    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+    let devices: Vec<_> = mounts.lines().filter_map(device_if_9p).collect();
     let handles = rules.into_iter().map(|PathRule(handle, _)| handle);
-    handles.filter(|handle| fstatfs(handle).is_ok_and(|it| it.f_type == V9FS_MAGIC))
+    handles.filter(move |handle| fstat(handle).is_ok_and(|it| devices.contains(&it.st_dev)))
+}
+
+fn device_if_9p(mount: &str) -> Option<Dev> {
+    let (fields, _) = mount.split_once(" - 9p ")?;
+    let (major, minor) = fields.split(' ').nth(2)?.split_once(':')?;
+    Some(makedev(major.parse().ok()?, minor.parse().ok()?))
 }
 
 /// A handle that names `path` without opening the file, or the device, behind it.
