@@ -49,7 +49,6 @@ const KVM_IOCTLS: c_int = 0xae00;
 // Names that `libc` lacks on one architecture or both.
 const PR_SVE_GET_VL: c_int = 51;
 const PR_SME_GET_VL: c_int = 64;
-const PR_GET_AUXV: c_int = 0x4155_5856;
 #[cfg(target_arch = "aarch64")]
 #[expect(non_upper_case_globals, reason = "named as `libc` names it on x86_64")]
 const SYS_renameat: c_long = 38;
@@ -147,9 +146,10 @@ fn own_process(list: &mut AllowList) {
     list.allow_if(SYS_setpriority, [one_process, Arg(1).is(0)]);
 
     // No `PR_SET_PDEATHSIG` and no change of user: either would clear the parent-death signal.
+    // No `PR_GET_AUXV`, so that code which needs it fails on every kernel, and not only before 6.4.
     #[rustfmt::skip]
     list.allow_values(SYS_prctl, Arg(0), &[
-        PR_SET_NAME, PR_GET_NAME, PR_SET_VMA, PR_SET_TIMERSLACK, PR_MCE_KILL, PR_GET_AUXV,
+        PR_SET_NAME, PR_GET_NAME, PR_SET_VMA, PR_SET_TIMERSLACK, PR_MCE_KILL,
         PR_GET_NO_NEW_PRIVS, PR_CAPBSET_READ, PR_SVE_GET_VL, PR_SME_GET_VL,
     ]);
 }
