@@ -128,12 +128,15 @@ impl Manager {
     }
 }
 
-fn call(words: &[&str]) -> Result<()> {
+/// Runs a command, and returns its output.
+fn call(words: &[&str]) -> Result<String> {
     let done = std::process::Command::new(words[0])
         .args(&words[1..])
         .output();
     let cause = match done {
-        Ok(done) if done.status.success() => return Ok(()),
+        Ok(done) if done.status.success() => {
+            return Ok(String::from_utf8_lossy(&done.stdout).into());
+        }
         Ok(done) => String::from_utf8_lossy(&done.stderr).trim().to_owned(),
         Err(cause) => cause.to_string(),
     };

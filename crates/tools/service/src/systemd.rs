@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::process::Command;
 
 use anyhow::{Result, bail};
 use vmm::accel;
@@ -28,7 +27,8 @@ pub fn start() -> Result<()> {
     }
     if lacks_kvm_group() == Some(true) {
         tracing::warn!(
-            r#"the service is not in the kvm group, so its guests may be emulated; if you have not joined that, run `sudo usermod -aG kvm "$USER"`. {}"#,
+            "the service is not in the kvm group, so its guests may be emulated; if you have not joined that, run `{}`. {}",
+            accel::JOIN_KVM_GROUP,
             accel::service_remedy()
         );
     }
@@ -37,7 +37,7 @@ pub fn start() -> Result<()> {
 }
 
 pub fn stop() -> Result<()> {
-    call(&["systemctl", "--user", "disable", "--now", SERVICE])
+    call(&["systemctl", "--user", "disable", "--now", SERVICE]).map(drop)
 }
 
 /// Whether KVM is for a group that the service is not in. A desktop lends the device to whoever is logged
@@ -49,14 +49,9 @@ fn lacks_kvm_group() -> Option<bool> {
     if is_ours || device.mode() & ANYONE_MAY_USE == ANYONE_MAY_USE {
         return Some(false);
     }
-    let mut run = Command::new("systemd-run");
-    let listed = run
-        .args(["--user", "--quiet", "--pipe", "id", "-G"])
-        .output()
-        .ok()?;
-    let groups = String::from_utf8(listed.stdout).ok()?;
+    let groups = call(&["systemd-run", "--user", "--quiet", "--pipe", "id", "-G"]).ok()?;
     let is_member = groups
         .split_whitespace()
         .any(|it| it.parse() == Ok(device.gid()));
-    listed.status.success().then_some(!is_member)
+    Some(!is_member)
 }

@@ -33,6 +33,7 @@ pub enum Accel {
 }
 
 pub const KVM_DEVICE: &str = "/dev/kvm";
+pub const JOIN_KVM_GROUP: &str = r#"sudo usermod -aG kvm "$USER""#;
 
 /// This host's hypervisor, and what people call it.
 pub const HYPERVISOR: (Accel, &str) = if cfg!(target_os = "macos") {
@@ -49,7 +50,7 @@ const EMULATED_DEADLINE: Duration = Duration::from_secs(120);
 const BACK_OFF: Duration = Duration::from_secs(3600);
 
 /// Why the hypervisor cannot be used.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}")]
 pub struct Obstacle {
     reason: String,
@@ -63,11 +64,10 @@ impl Obstacle {
         Self { reason, fix: None }
     }
 
-    /// `reason` has `{}` where the command goes.
-    fn fixable(reason: &str, fix: String) -> Self {
+    fn fixable(cause: &str, fix: &str, and_then: &str) -> Self {
         Self {
-            reason: reason.replacen("{}", &format!("`{fix}`"), 1),
-            fix: Some(fix),
+            reason: format!("{cause}; run `{fix}`, {and_then}"),
+            fix: Some(fix.into()),
         }
     }
 }
@@ -100,9 +100,9 @@ fn open_kvm() -> io::Result<File> {
     const UDEV_QUEUE: &str = "/run/udev/queue";
     static LIMIT: LazyLock<Instant> = LazyLock::new(|| Instant::now() + Duration::from_secs(30));
     loop {
-        let may_come = Path::new(UDEV_QUEUE).exists() && Instant::now() < *LIMIT;
+        let is_udev_busy = Path::new(UDEV_QUEUE).exists() && Instant::now() < *LIMIT;
         match File::options().read(true).write(true).open(KVM_DEVICE) {
-            Err(_) if may_come => std::thread::sleep(Duration::from_millis(100)),
+            Err(_) if is_udev_busy => std::thread::sleep(Duration::from_millis(100)),
             outcome => return outcome,
         }
     }
@@ -117,23 +117,23 @@ fn diagnose(cause: &io::Error, mode: u32, cpu_flags: &str) -> Obstacle {
     });
     match (cause.kind(), module) {
         (ErrorKind::NotFound, Some(module)) => Obstacle::fixable(
-            "there is no /dev/kvm; run {}, or pass the device into this container",
-            format!("sudo modprobe {module}"),
+            "there is no /dev/kvm",
+            &format!("sudo modprobe {module}"),
+            "or pass the device into this container",
         ),
         (ErrorKind::NotFound, None) => Obstacle::lasting("there is no /dev/kvm"),
         // WSL without systemd has no udev to give the device its group.
         (ErrorKind::PermissionDenied, _) if mode & GROUP_MAY_USE != GROUP_MAY_USE => {
             Obstacle::fixable(
-                "only root may open /dev/kvm; run {}, and join that group",
-                "sudo chgrp kvm /dev/kvm && sudo chmod g+rw /dev/kvm".into(),
+                "only root may open /dev/kvm",
+                "sudo chgrp kvm /dev/kvm && sudo chmod g+rw /dev/kvm",
+                "and join that group",
             )
         }
         (ErrorKind::PermissionDenied, _) => Obstacle::fixable(
-            &format!(
-                "you may not open /dev/kvm; run {{}}, and log in again. {}",
-                service_remedy()
-            ),
-            r#"sudo usermod -aG kvm "$USER""#.into(),
+            "you may not open /dev/kvm",
+            JOIN_KVM_GROUP,
+            &format!("and log in again. {}", service_remedy()),
         ),
         _ => Obstacle::lasting(format!("/dev/kvm does not open: {cause}")),
     }

@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use files::At;
 use ggml_sys::COMMIT;
 
+use crate::build::option;
 use crate::debian::{Package, pins};
 use crate::tool::Tool;
 use crate::{Arch, Cache, Error};
@@ -98,9 +99,7 @@ impl Toolchain {
 
     /// The option with which CMake uses this toolchain.
     pub fn cmake_option(&self) -> OsString {
-        let mut option = OsString::from("-DCMAKE_TOOLCHAIN_FILE=");
-        option.push(self.dir.join(CMAKE_FILE));
-        option
+        option("CMAKE_TOOLCHAIN_FILE", &self.dir.join(CMAKE_FILE))
     }
 
     pub fn link(&self, archive: &Path, flags: &[&str], out: &Path) -> Result<(), Error> {

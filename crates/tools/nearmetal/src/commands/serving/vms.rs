@@ -33,7 +33,7 @@ pub async fn ps(home: &Home, json: bool) -> Result<()> {
             tracing::info!("{} failed: {error}", vm.name);
         }
         if let Some(reason) = &vm.kernels_reason {
-            tracing::info!("{}: it runs llama.cpp's kernels, as {reason}", vm.name);
+            tracing::info!("{}: it needs llama.cpp's kernels, as {reason}", vm.name);
         }
         if let Some(reason) = vm
             .executor_reason

@@ -33,6 +33,7 @@ pub struct Starter<'a> {
     conditions: Conditions,
     boot_config: BootConfig,
     memory: MemoryLayout,
+    hypervisor: Result<(), accel::Obstacle>,
     slot: &'a GuestSlot,
 }
 
@@ -65,6 +66,7 @@ impl<'a> Starter<'a> {
             },
             placement,
             memory,
+            hypervisor: accel::availability(&launch.home.cache, launch.settings.arch()),
             slot,
         })
     }
@@ -83,11 +85,7 @@ impl<'a> Starter<'a> {
             .bytes(self.memory.private.to_le_bytes())
             .bytes(engine::cpu_flags())
             .bytes([u8::from(self.has_cores_to_spare())])
-            .bytes([u8::from(self.hypervisor().is_ok())]))
-    }
-
-    fn hypervisor(&self) -> Result<(), accel::Obstacle> {
-        accel::availability(&self.launch.home.cache, self.launch.settings.arch())
+            .bytes([u8::from(self.hypervisor.is_ok())]))
     }
 
     /// Whether an emulated guest may have two vCPUs. While a GPU does all the computing, cores are idle:
@@ -120,8 +118,8 @@ impl<'a> Starter<'a> {
         let has_base = (own.iter()).any(|it| it.on_failure == OnFailure::Skip && it.path.exists());
         // A suspended VM's state is not staked on a hypervisor that failed the last time.
         let is_suspended = own.iter().any(|it| it.path == snapshot);
-        let is_at_stake = is_suspended && accel::has_failed(&self.launch.home.cache);
-        self.hypervisor().is_ok() && !has_base && !is_at_stake
+        let risks_state = is_suspended && accel::has_failed(&self.launch.home.cache);
+        self.hypervisor.is_ok() && !has_base && !risks_state
     }
 
     pub fn boot(&self, image: &Image) -> Result<BootInfo, Error> {
@@ -144,7 +142,7 @@ impl<'a> Starter<'a> {
             Ok(spawned)
         };
         let cache = &self.launch.home.cache;
-        let spawned = accel::boot_with_best(cache, self.hypervisor(), &group.log, boot)?;
+        let spawned = accel::boot_with_best(cache, self.hypervisor.clone(), &group.log, boot)?;
         self.boot_config.write(&spawned.link)?;
         self.finish(spawned, None)
     }
@@ -188,13 +186,13 @@ impl<'a> Starter<'a> {
     /// Tells the user what would put a guest that has resumed emulated on the hypervisor.
     fn report_emulation(&self) {
         let log = &self.launch.group.log;
-        match self.hypervisor() {
+        match &self.hypervisor {
             Ok(()) => log.warn(format_args!(
                 "The guest's CPU is emulated, as it was when it was saved; `stop`, or for a \
                  snapshot `vm restore` with --cold, lets it boot on {}",
                 accel::HYPERVISOR.1
             )),
-            Err(obstacle) if obstacle.fix.is_some() => accel::report_emulation(&obstacle, log),
+            Err(obstacle) if obstacle.fix.is_some() => accel::report_emulation(obstacle, log),
             Err(_) => {}
         }
     }
