@@ -37,15 +37,17 @@ def folder(tmp_path_factory, tiny):
 @pytest.mark.parametrize(
     ("cpu", "gic"), [("cortex-a76", 2), ("neoverse-n1", 3)], ids=["a Raspberry Pi 5", "a server"]
 )
-def test_a_vm_and_its_clone_answer_on_kvm(folder, cpu, gic):
+def test_a_vm_and_its_clone_answer_on_kvm_with_either_kernels(folder, cpu, gic):
     command = QEMU.format(cpu=cpu, gic=gic).split()
     console = subprocess.check_output(command, cwd=folder, stdin=subprocess.DEVNULL, timeout=1800)
     print(console := console.decode(errors="replace"))
-    first, clone, ps, doctor = map(json.loads, re.findall(r"^result: (.*)", console, re.MULTILINE))
-    tokens = first["choices"][0]["logprobs"]["content"]
-    assert len(tokens) == 4
-    assert clone["choices"][0]["logprobs"]["content"] == tokens
-    rows = {row["name"]: (row["accel"], row["resumed"], row["warnings"]) for row in ps}
-    assert rows == {"first": ("kvm", False, []), "clone": ("kvm", True, [])}
+    *answers, ps, doctor = map(json.loads, re.findall(r"^result: (.*)", console, re.MULTILINE))
+    tokens = {it["model"]: it["choices"][0]["logprobs"]["content"] for it in answers}
+    rows = {it["name"]: (it["accel"], it["kernels"], it["resumed"], it["warnings"]) for it in ps}
+    for name, kernels in [("auto", "engine"), ("own", "auto")]:
+        assert len(tokens[name]) == 4
+        assert tokens[f"{name}-clone"] == tokens[name]
+        assert rows[name] == ("kvm", kernels, False, [])
+        assert rows[f"{name}-clone"] == ("kvm", kernels, True, [])
     checks = {check["name"]: check["ok"] for check in doctor["checks"]}
     assert [checks[name] for name in ("accelerator", "seccomp", "Landlock")] == [True] * 3
