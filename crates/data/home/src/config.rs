@@ -1,6 +1,7 @@
 //! `config.toml`, which the user writes. A command reads it when it starts.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -49,8 +50,21 @@ pub struct Config {
     /// A file of pressure stall information, to read in place of the host's.
     #[serde(deserialize_with = "existing")]
     pub pressure_file: Option<PathBuf>,
+    /// The PostgreSQL that holds the ledger, in place of the home's own file.
+    pub ledger: Option<SecretUrl>,
     /// The remote that answers when a target cannot, by the target's name.
     pub fallback: BTreeMap<String, Spanned<String>>,
+}
+
+/// A URL that may hold a password, and so is never printed.
+#[derive(Clone, Deserialize)]
+#[serde(transparent)]
+pub struct SecretUrl(String);
+
+impl fmt::Debug for SecretUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SecretUrl").finish_non_exhaustive()
+    }
 }
 
 impl Default for Config {
@@ -68,6 +82,7 @@ impl Default for Config {
             reserve_bandwidth: None,
             snapshot_budget: 10_000_000_000,
             pressure_file: None,
+            ledger: None,
             fallback: BTreeMap::new(),
         }
     }
@@ -89,8 +104,14 @@ impl Config {
             cause,
         };
         let config = Self::parse(&path, &text).map_err(|(at, cause)| wrong(at, cause))?;
-        for remote in config.fallback.values() {
+        for (target, remote) in &config.fallback {
             let name = remote.get_ref();
+            if name.contains("://") {
+                let cause = format!(
+                    "`{target}` is under [fallback], and so must name a remote; settings go above that"
+                );
+                return Err(wrong(remote.span().start, cause));
+            }
             if Remotes::new(home).get(name)?.is_none() {
                 let cause =
                     format!("there is no remote {name:?}; add it with `nearmetal remote add`");
@@ -98,6 +119,10 @@ impl Config {
             }
         }
         Ok(config)
+    }
+
+    pub fn ledger_url(&self) -> Option<&str> {
+        self.ledger.as_ref().map(|url| url.0.trim())
     }
 
     /// Parses the file's text. An error comes with its offset in the text.
@@ -111,6 +136,11 @@ impl Config {
             let start = text[..at].rfind('\n').map_or(0, |end| end + 1);
             let line = text[start..].lines().next().unwrap_or_default();
             let cause = error.message().replace("unknown field", "unknown key");
+            // The ledger's URL may hold a password, also under a misspelt key.
+            let is_secret = |it: &str| line.contains(it);
+            if ["postgres", "password", "@"].into_iter().any(is_secret) {
+                return (at, cause);
+            }
             let line = format!("{:.200}", line.trim());
             (at, format!("{cause}, in {line:?}"))
         };
@@ -231,6 +261,24 @@ mod tests {
             assert_eq!(config.listen.to_string(), "127.0.0.1:81");
             assert_eq!(config.allowed_origins, ["https://a.example"]);
             assert_eq!(config.memory_limit, Some(2_000_000_000));
+        }
+    }
+
+    #[test]
+    fn the_ledgers_password_is_never_printed() {
+        let url = "postgres://me:sesame@db/ledger";
+        let config = load(format!("ledger = '{url}'")).unwrap();
+        assert_eq!(config.ledger_url(), Some(url));
+        assert!(!format!("{config:?}").contains("sesame"));
+        for start in [
+            "leger = '",
+            "ledger = ",
+            "ledger = \"",
+            "[fallback]\nledger = '",
+        ] {
+            let error = load(format!("{start}{url}'")).unwrap_err();
+            assert!(error.contains(", line "), "{error}");
+            assert!(!error.contains("sesame"), "{error}");
         }
     }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
+use std::sync::Arc;
 
 use axum::Router;
 use axum::http::header::CONNECTION;
@@ -11,7 +12,7 @@ use axum::serve::Listener;
 use files::Lock;
 use home::{Config, RunDir};
 use keys::Keyring;
-use ledger::Ledger;
+use ledger::{Ledger, Location};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
@@ -27,7 +28,7 @@ const DESCRIPTORS: u64 = 16 << 10;
 #[derive(Debug)]
 pub struct Reservation {
     allows_anonymous: bool,
-    pub(crate) keyring: Keyring,
+    pub(crate) keyring: Arc<Keyring>,
     pub(crate) ledger: Ledger,
     pub(crate) listener: TcpListener,
     pub(crate) dir: PathBuf,
@@ -41,7 +42,9 @@ impl Reservation {
         let dir = RunDir::root(home)?;
         let lock = Lock::try_acquire(&dir.join("gateway.lock"))?
             .ok_or_else(|| Error::Running(home.into()))?;
-        let (ledger, keyring) = (Ledger::open(home)?, Keyring::open(home)?);
+        let location = Location::configured(home, config.ledger_url())?;
+        let its_home = home.to_owned();
+        let (ledger, keyring) = vmm::blocking(move || open(&its_home, &location)).await?;
         if !address.ip().is_loopback() && keyring.is_empty()? {
             return Err(Error::Exposed(address));
         }
@@ -85,6 +88,14 @@ impl Reservation {
         let is_excused = self.allows_anonymous && self.address.ip().is_loopback();
         Ok(!is_excused && !self.keyring.is_empty()?)
     }
+}
+
+/// Opens the ledger and the keys. It blocks while a ledger that hosts share is first read.
+fn open(home: &Path, location: &Location) -> Result<(Ledger, Arc<Keyring>), Error> {
+    let ledger = Ledger::open(location)?;
+    ledger.first_attempt()?;
+    let keyring = Keyring::with_ledger(home, &ledger)?;
+    Ok((ledger, keyring))
 }
 
 pub fn raise_descriptor_limit() {

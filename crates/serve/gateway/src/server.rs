@@ -11,7 +11,7 @@ use axum::serve::{Listener, ListenerExt};
 use files::{At, Lock};
 use fleet::Fleet;
 use home::{Config, Home, RunDir, SocketPath};
-use ledger::Ledger;
+use ledger::{Ledger, Location};
 use monitor::Monitor;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
@@ -46,7 +46,6 @@ impl Gateway {
         } = reservation;
         let mut state = GatewayState::new(Arc::clone(&fleet), Some(ledger.clone()));
         state.config = fleet.config.clone();
-        let keyring = Arc::new(keyring);
         fleet.watch_revocations(keyring.clone());
         state.keyring = Some(keyring);
         state.monitor = Some(Monitor::new(ledger, fleet));
@@ -65,7 +64,8 @@ impl Gateway {
     pub fn private(home: &Home, records: bool) -> Result<Self, Error> {
         raise_descriptor_limit();
         let fleet = Fleet::private(home.clone(), Config::load(home)?);
-        let ledger = records.then(|| Ledger::open(&home.dir)).transpose()?;
+        let open = || Ledger::open(&Location::configured(&home.dir, fleet.config.ledger_url())?);
+        let ledger = records.then(open).transpose()?;
         let dir = RunDir::new(&home.dir)?;
         let state = GatewayState::new(fleet, ledger);
         Self::new(state, dir.path().into(), (None, Some(dir)))
@@ -149,9 +149,9 @@ fn router(state: &Arc<GatewayState>) -> Router {
     let api = routes::keyed().merge(control::routes());
     let mut keyed = api.with_state(Arc::clone(state));
     let mut open = routes::health().with_state(Arc::clone(state));
-    if let Some(monitor) = &state.monitor {
+    if let (Some(monitor), Some(ledger)) = (&state.monitor, &state.ledger) {
         let for_tools = routes::with_fallbacks(keyed.clone());
-        let mcp = mcp::http(&state.fleet.home().dir, for_tools);
+        let mcp = mcp::http(ledger.location(), for_tools);
         keyed = keyed.merge(mcp).merge(monitor.routes());
         open = open.merge(monitor::page());
     }

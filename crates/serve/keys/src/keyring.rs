@@ -9,9 +9,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use files::At;
+use ledger::Ledger;
 use parking_lot::Mutex;
 use prompts::{Revocations, Tenant};
 
+use crate::cluster::{self, Limited};
 use crate::key::{PREFIX, TENANT_PREFIX, hash};
 use crate::limiter::{PeriodUsage, RateLimiter};
 use crate::{Caller, Denied, Error, Key, KeyStore, Name, RateLimited};
@@ -28,7 +30,8 @@ pub enum Anonymous {
 pub struct Keyring {
     home: PathBuf,
     /// The time before which usage is read from the ledger, and from which it is counted in memory.
-    opened: SystemTime,
+    /// `None` if hosts share the ledger, as a thread then follows that.
+    opened: Option<SystemTime>,
     store: KeyStore,
     state: Mutex<State>,
 }
@@ -56,7 +59,7 @@ struct FileVersion {
 #[derive(Debug, Default)]
 struct SharedLimiter {
     /// The limiter. This lock is never held while the ledger is read.
-    limiter: Mutex<RateLimiter>,
+    limiter: Arc<Mutex<RateLimiter>>,
     /// The lock that is held while the ledger is read, and whether the latest read failed.
     reading: Arc<tokio::sync::Mutex<bool>>,
 }
@@ -65,12 +68,40 @@ impl Keyring {
     pub fn open(home: &Path) -> Result<Self, Error> {
         let keyring = Self {
             home: home.into(),
-            opened: SystemTime::now(),
+            opened: Some(SystemTime::now()),
             store: KeyStore::new(home),
             state: Mutex::default(),
         };
         keyring.refresh(&mut keyring.state.lock())?;
         Ok(keyring)
+    }
+
+    /// The keyring of a gateway that records in `ledger`. If hosts share that and it is reachable, this
+    /// blocks while their usage is read.
+    pub fn with_ledger(home: &Path, ledger: &Ledger) -> Result<Arc<Self>, Error> {
+        let mut keyring = Self::open(home)?;
+        let Some(feed) = ledger.feed() else {
+            return Ok(keyring.into());
+        };
+        keyring.opened = None;
+        let keyring = Arc::new(keyring);
+        let weak = Arc::downgrade(&keyring);
+        let keys = move || Some(weak.upgrade()?.limited());
+        let is_reachable = ledger.health().error.is_none();
+        cluster::follow(feed, keys, is_reachable).at("start a thread for the keys in", home)?;
+        Ok(keyring)
+    }
+
+    /// Every key's limiter. While the store cannot be read, the keys are the latest that could be.
+    fn limited(&self) -> Vec<Limited> {
+        let mut state = self.state.lock();
+        drop(self.refresh(&mut state));
+        let limited = |((name, created), shared): (&(Name, _), &Arc<SharedLimiter>)| Limited {
+            name: name.clone(),
+            created: *created,
+            limiter: Arc::clone(&shared.limiter),
+        };
+        state.limiters.iter().map(limited).collect()
     }
 
     pub fn is_empty(&self) -> Result<bool, Error> {
@@ -112,16 +143,16 @@ impl Keyring {
     ///
     /// When a limit is first used, the key's requests wait while its earlier usage is read from the
     /// ledger, on another thread. If that fails, the usage in memory decides, and the next request
-    /// tries again.
+    /// tries again. No request waits for a ledger that hosts share.
     pub async fn admit(&self, caller: &Caller) -> Result<(), RateLimited> {
         let Some((key, shared)) = self.limiter(caller) else {
             return Ok(());
         };
         let is_restored = || shared.limiter.lock().unrestored().is_none();
-        if !is_restored() {
+        if let Some(opened) = self.opened.filter(|_| !is_restored()) {
             let mut has_failed = Arc::clone(&shared.reading).lock_owned().await;
             if !is_restored() {
-                let (home, opened) = (self.home.clone(), self.opened);
+                let home = self.home.clone();
                 let (key, shared) = (Arc::clone(key), Arc::clone(&shared));
                 // The thread keeps the lock and stores the result, so this request may leave.
                 let restore = move || {

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod caller;
+mod cluster;
 mod error;
 mod key;
 mod keyring;

@@ -4,11 +4,13 @@
 //! memory, for every period, whether or not the key has a limit yet. An earlier request is read from
 //! the ledger, when a limit first needs its period. So a change of limits loses nothing that is in
 //! progress or not yet written, and counts nothing twice.
+//!
+//! If hosts share the ledger, it supplies the requests of every other process, earlier or not.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use ledger::Reader;
+use ledger::{Location, Reader, Spent};
 
 use crate::limit::{PERIOD_COUNT, Period};
 use crate::window::SlidingWindow;
@@ -56,6 +58,18 @@ impl RateLimiter {
         periods.find(|period| !self.usage[period.index()].is_restored)
     }
 
+    /// The longest period whose earlier usage has been read, and which must therefore be kept up to date.
+    pub fn longest_restored(&self) -> Option<Period> {
+        let longest = self.usage.iter().rfind(|usage| usage.is_restored);
+        longest.map(|usage| usage.period)
+    }
+
+    /// Adds another process's usage. A period that is not restored will get it with the rest.
+    pub fn add(&mut self, spent: &Spent) {
+        let restored = self.usage.iter_mut().filter(|usage| usage.is_restored);
+        restored.for_each(|usage| usage.add(spent));
+    }
+
     /// Adds a period's usage from before the keyring was opened.
     pub fn restore(&mut self, earlier: PeriodUsage) {
         let usage = &mut self.usage[earlier.period.index()];
@@ -99,14 +113,26 @@ impl RateLimiter {
     }
 }
 
+/// The earliest that a request can have begun, and still count in this period of a key that was `created` then.
+pub fn earliest_start(created: SystemTime, period: Period) -> SystemTime {
+    created.max(SystemTime::now() - period.length() - LONGEST_REQUEST)
+}
+
 impl PeriodUsage {
-    fn new(period: Period) -> Self {
+    pub fn new(period: Period) -> Self {
         Self {
             period,
             requests: SlidingWindow::new(period.length()),
             tokens: SlidingWindow::new(period.length()),
             is_restored: false,
         }
+    }
+
+    pub fn add(&mut self, spent: &Spent) {
+        // A time from a clock that is ahead of ours would make the windows drop usage early.
+        let at = spent.at.min(SystemTime::now());
+        self.requests.add(at, spent.requests);
+        self.tokens.add(at, spent.tokens);
     }
 
     /// The usage of the key's requests that began before `until`. Blocks while it reads the ledger.
@@ -116,13 +142,16 @@ impl PeriodUsage {
         period: Period,
         until: SystemTime,
     ) -> Result<Self, ledger::Error> {
-        let since = SystemTime::now() - period.length() - LONGEST_REQUEST;
-        let started = since.max(key.created())..until;
+        let started = earliest_start(key.created(), period)..until;
         let mut usage = Self::new(period);
-        Reader::open(home)?.each_request(key.name.as_str(), started, |request| {
-            usage.requests.add(request.started, 1);
-            usage.tokens.add(request.ended, request.tokens);
-        })?;
+        Reader::new(&Location::sqlite(home)).each_request(
+            key.name.as_str(),
+            started,
+            |request| {
+                usage.requests.add(request.started, 1);
+                usage.tokens.add(request.ended, request.tokens);
+            },
+        )?;
         Ok(usage)
     }
 }

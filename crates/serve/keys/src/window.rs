@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// The number of time buckets in a period, which bounds a window's memory.
-const BUCKETS: u32 = 1000;
+pub const BUCKETS: u32 = 1000;
 
 #[derive(Debug)]
 pub struct SlidingWindow {

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime};
 
 use keys::{Anonymous, Caller, KeyStore, Keyring, Name, Permissions};
-use ledger::{Ledger, Outcome, Record};
+use ledger::{Ledger, Location, Outcome, Record};
 use tempfile::{TempDir, tempdir};
 
 /// A home with the key `n8n`, and a gateway's keyring for it.
@@ -53,7 +53,7 @@ impl World {
     fn end(&self, output_tokens: u64, outcome: Outcome) {
         let caller = self.caller(&self.secret);
         self.keyring.spend(&caller, output_tokens);
-        let ledger = Ledger::open(self.home.path()).unwrap();
+        let ledger = Ledger::open(&Location::sqlite(self.home.path())).unwrap();
         ledger.record(Record {
             client: caller.name().into(),
             output_tokens,

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use serde::{Serialize, Serializer};
 use strum::VariantArray;
 
-/// A field that requests can be grouped by. Except for the day, its name is a column of `kinds`.
+/// A field that requests can be grouped by. Except for the day, its name is a column.
 #[derive(
     Clone,
     Copy,
@@ -31,6 +31,7 @@ pub enum By {
     Target,
     Route,
     Outcome,
+    Host,
 }
 
 impl FromStr for By {
@@ -110,6 +111,17 @@ pub struct Figures {
     pub duration_p95_ms: Option<f64>,
     /// The share of the input that was cached.
     pub hit_rate: Option<f64>,
+}
+
+impl Figures {
+    /// These figures, with the hit rate that follows from their tokens.
+    pub(crate) fn with_hit_rate(self) -> Self {
+        let (cached, input) = (self.cached_tokens, self.input_tokens);
+        Self {
+            hit_rate: (input > 0).then(|| cached as f64 / input as f64),
+            ..self
+        }
+    }
 }
 
 fn as_fields<S: Serializer>(names: &[(By, Arc<str>)], out: S) -> Result<S::Ok, S::Error> {

@@ -49,6 +49,8 @@ pub struct Record {
     pub started: SystemTime,
     /// The `X-Request-Id`: the caller's own, which need not be unique, or one that the gateway made.
     pub id: String,
+    /// The host that answered. Only a ledger on PostgreSQL has it, and sets it itself.
+    pub host: String,
     pub client: String,
     /// The client's own label, such as the MCP server or the tool.
     pub tag: String,
@@ -83,6 +85,7 @@ impl Record {
         Self {
             started,
             id: String::new(),
+            host: String::new(),
             client: String::new(),
             tag: String::new(),
             target: String::new(),
@@ -115,10 +118,10 @@ impl Record {
             &mut self.model,
             &mut self.route,
         ] {
-            truncate(name, MAX_NAME_CHARS);
+            bound(name, MAX_NAME_CHARS);
         }
-        truncate(&mut self.error, MAX_ERROR_CHARS);
-        truncate(&mut self.cause, MAX_CAUSE_CHARS);
+        bound(&mut self.error, MAX_ERROR_CHARS);
+        bound(&mut self.cause, MAX_CAUSE_CHARS);
         self.input_tokens = self.input_tokens.min(MAX_TOKENS);
         self.cached_tokens = self.cached_tokens.min(self.input_tokens);
         self.output_tokens = self.output_tokens.min(MAX_TOKENS);
@@ -126,9 +129,17 @@ impl Record {
     }
 }
 
-/// Cuts `text` to `max_chars`, and frees the memory of the rest.
-fn truncate(text: &mut String, max_chars: usize) {
+/// `text` without NUL, which PostgreSQL cannot store.
+pub fn storable(text: &str) -> String {
+    text.replace('\0', "\u{fffd}")
+}
+
+/// Makes `text` storable, cuts it to `max_chars`, and frees the memory of the rest.
+fn bound(text: &mut String, max_chars: usize) {
     if let Some((end, _)) = text.char_indices().nth(max_chars) {
         *text = text[..end].into();
+    }
+    if text.contains('\0') {
+        *text = storable(text);
     }
 }

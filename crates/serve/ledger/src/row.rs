@@ -33,6 +33,9 @@ pub struct Row {
     pub start_ms: Option<f64>,
     pub prompt_ms: Option<f64>,
     pub decode_ms: Option<f64>,
+    /// Only PostgreSQL's view has this.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub host: String,
 }
 
 impl From<Record> for Row {
@@ -62,6 +65,7 @@ impl From<Record> for Row {
             start_ms: record.times.start.map(ms),
             prompt_ms: record.times.prompt.map(ms),
             decode_ms: record.times.decode.map(ms),
+            host: record.host,
         }
     }
 }

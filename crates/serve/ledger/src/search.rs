@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use rusqlite::{Connection, Row, named_params};
 
+use crate::record::storable;
 use crate::time::{from_nanos, nanos};
 use crate::{Outcome, Record, Times, schema};
 
@@ -34,27 +35,23 @@ impl Search {
 
 /// The requests that `search` finds, oldest first.
 pub fn find(db: &Connection, search: &Search) -> rusqlite::Result<Vec<Record>> {
-    let details = schema::details(db)?;
+    let select = select(db)?;
     // SQLite uses the index of ids only for a plain comparison.
     let has_id = match search.id {
         Some(_) => "details.id = :id",
         None => ":id IS NULL",
     };
-    // `CROSS JOIN` keeps `kinds` out of the outer loop, so that the scan can stop at the limit.
     let mut select = db.prepare(&format!(
-        "SELECT entries.*, client, tag, target, vm, remote, model, route, status, outcome,
-             details.id, error, cause, queue_us, start_us, prompt_us, decode_us
-         FROM entries LEFT JOIN {details} AS details USING (started_ns)
-         CROSS JOIN kinds ON kinds.id = entries.kind
+        "{select}
          WHERE {has_id} AND entries.started_ns >= :since AND +kind IN (
              SELECT id FROM kinds WHERE client = coalesce(:client, client)
              AND (NOT :only_errors OR outcome IN (:refused, :failed)))
          ORDER BY entries.started_ns DESC LIMIT :limit"
     ))?;
     let values = named_params! {
-        ":id": search.id,
+        ":id": search.id.as_deref().map(storable),
         ":since": search.since.map_or(0, nanos),
-        ":client": search.client,
+        ":client": search.client.as_deref().map(storable),
         ":only_errors": search.only_errors,
         ":refused": Outcome::Refused.into_str(),
         ":failed": Outcome::Failed.into_str(),
@@ -63,6 +60,27 @@ pub fn find(db: &Connection, search: &Search) -> rusqlite::Result<Vec<Record>> {
     let mut records: Vec<_> = select.query_map(values, read)?.collect::<Result<_, _>>()?;
     records.reverse();
     Ok(records)
+}
+
+/// The first `limit` requests that began after `started_ns`.
+pub fn after(db: &Connection, started_ns: i64, limit: u32) -> rusqlite::Result<Vec<Record>> {
+    let mut select = db.prepare(&format!(
+        "{} WHERE entries.started_ns > ? ORDER BY entries.started_ns LIMIT ?",
+        select(db)?
+    ))?;
+    select.query_map((started_ns, limit), read)?.collect()
+}
+
+/// The start of a query whose rows [`read`] takes.
+fn select(db: &Connection) -> rusqlite::Result<String> {
+    // `CROSS JOIN` keeps `kinds` out of the outer loop, so that the scan can stop at the limit.
+    Ok(format!(
+        "SELECT entries.*, client, tag, target, vm, remote, model, route, status, outcome,
+             details.id, error, cause, queue_us, start_us, prompt_us, decode_us
+         FROM entries LEFT JOIN {} AS details USING (started_ns)
+         CROSS JOIN kinds ON kinds.id = entries.kind",
+        schema::details(db)?
+    ))
 }
 
 fn read(row: &Row) -> rusqlite::Result<Record> {
@@ -75,6 +93,7 @@ fn read(row: &Row) -> rusqlite::Result<Record> {
     Ok(Record {
         started: from_nanos(row.get("started_ns")?),
         id: text("id")?,
+        host: String::new(),
         client: text("client")?,
         tag: text("tag")?,
         target: text("target")?,

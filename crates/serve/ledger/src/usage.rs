@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Connection, Row};
 
+use crate::record::storable;
 use crate::time::nanos;
 use crate::{By, Day, Figures, Group, Outcome, Query, Usage};
 
@@ -120,7 +121,7 @@ impl Groups {
 /// The kinds that pass the query's filters, by their ids, and the names that they index.
 fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, KindRow>, Vec<Names>)> {
     let column = |by: &By| match by {
-        By::Day => ", ''".into(),
+        By::Day | By::Host => ", ''".into(),
         by => format!(", {}", by.into_str()),
     };
     let columns: String = query.by.iter().map(column).collect();
@@ -128,7 +129,8 @@ fn kinds(db: &Connection, query: &Query) -> rusqlite::Result<(HashMap<i64, KindR
         "SELECT id, outcome, remote{columns} FROM kinds WHERE client = coalesce(?, client)
          AND tag = coalesce(?, tag) AND vm = coalesce(?, vm) AND model = coalesce(?, model)"
     ))?;
-    let mut rows = select.query(params![query.client, query.tag, query.vm, query.model])?;
+    let filters = [&query.client, &query.tag, &query.vm, &query.model];
+    let mut rows = select.query(filters.map(|name| name.as_deref().map(storable)))?;
     let (mut kinds, mut indices, mut all) = (HashMap::default(), HashMap::default(), Vec::new());
     while let Some(row) = rows.next()? {
         let name = |(column, &by)| row.get(column).map(|name| (by, name));
@@ -192,20 +194,15 @@ impl Accumulator {
     fn finish(&mut self) -> Figures {
         let [first_token_p50_ms, first_token_p95_ms] = take_percentiles(&mut self.first_tokens_us);
         let [duration_p50_ms, duration_p95_ms] = take_percentiles(&mut self.durations_us);
-        let Figures {
-            input_tokens,
-            cached_tokens,
-            ..
-        } = self.figures;
-        Figures {
-            hit_rate: (input_tokens > 0).then(|| cached_tokens as f64 / input_tokens as f64),
+        let figures = Figures {
             first_token_p50_ms,
             first_token_p95_ms,
             duration_p50_ms,
             duration_p95_ms,
             device_seconds: self.device_us.take().map(|time| time as f64 / 1e6),
             ..std::mem::take(&mut self.figures)
-        }
+        };
+        figures.with_hit_rate()
     }
 }
 

@@ -1,4 +1,5 @@
-//! Queues records without blocking, and writes them on a thread of its own.
+//! Queues records without blocking, and writes them on a thread of its own: to the ledger's file, or to
+//! the spool if the ledger is on PostgreSQL.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,12 +9,12 @@ use std::time::{Duration, Instant};
 use files::At;
 use parking_lot::Mutex;
 use rusqlite::TransactionBehavior;
-use serde::Serialize;
 use tokio::sync::oneshot;
 
-use crate::database::Database;
+use crate::database::{Database, Schema};
+use crate::postgres::{Connection, Import, Shipper, spool};
 use crate::reader::READING;
-use crate::{Error, Record, schema, wal};
+use crate::{Error, Feed, Health, Imported, Location, Record, schema, wal};
 
 /// The limit on records queued in memory while the ledger cannot be written. Later ones are lost.
 const MAX_WAITING: usize = 50_000;
@@ -27,19 +28,10 @@ const MAX_REPLY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Ledger {
-    home: Arc<Path>,
+    location: Location,
+    shipper: Option<Arc<Shipper>>,
     jobs: mpsc::Sender<Job>,
     health: SharedHealth,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Health {
-    /// Records that are not written yet.
-    pub waiting: usize,
-    /// Records that were dropped because the queue was full.
-    pub lost: u64,
-    /// Why the last write failed, until a write succeeds.
-    pub error: Option<String>,
 }
 
 /// A signal that a record would survive the death of this process. Dropping it changes nothing.
@@ -56,14 +48,24 @@ enum Job {
 type SharedHealth = Arc<Mutex<Health>>;
 
 impl Ledger {
-    /// Creates the home's ledger if it has none. Several processes may write to it at once.
-    pub fn open(home: &Path) -> Result<Self, Error> {
-        let path = schema::path(home);
+    /// Creates the ledger if there is none. Several processes may write to it at once. This does not wait
+    /// for PostgreSQL.
+    pub fn open(location: &Location) -> Result<Self, Error> {
+        let home = &*location.home;
+        let (path, schema, shipper) = match &location.postgres {
+            Some(address) => {
+                let shipper = Arc::new(Shipper::start(home, address)?);
+                (spool::path(home), &spool::SCHEMA, Some(shipper))
+            }
+            None => (schema::path(home), &schema::SCHEMA, None),
+        };
         let (jobs, queue) = mpsc::channel();
         let health = SharedHealth::default();
         let mut writer = Writer {
-            db: Some(Database::open_or_create(&path)?),
+            db: Some(Database::open_or_create(&path, schema)?),
             path,
+            schema,
+            shipper: shipper.clone(),
             health: health.clone(),
             unwritten: Vec::new(),
             checkpoint_at: None,
@@ -76,10 +78,17 @@ impl Ledger {
             .spawn(move || writer.run(&queue))
             .at("start a thread for the ledger in", home)?;
         Ok(Self {
-            home: home.into(),
+            location: location.clone(),
+            shipper,
             jobs,
             health,
         })
+    }
+
+    /// Blocks until PostgreSQL has been tried once. It is no error if that is away, but it is if its tables
+    /// are those of a newer release.
+    pub fn first_attempt(&self) -> Result<(), Error> {
+        (self.shipper.as_deref()).map_or(Ok(()), Shipper::first_attempt)
     }
 
     /// Queues a record. Never blocks.
@@ -105,20 +114,44 @@ impl Ledger {
         wait.iter().for_each(drop);
         // A reader that the process's end cut short would leave the log behind.
         drop(READING.try_write_for(MAX_CLOSE_DELAY));
-        let health = self.health();
+        let health = self.health.lock().clone();
         if let Some(error) = health.error {
             let missing = health.waiting as u64 + health.lost;
             tracing::warn!("{missing} requests are missing from the ledger: {error}");
         }
+        self.shipper.iter().for_each(|shipper| shipper.flush());
     }
 
     pub fn health(&self) -> Health {
-        self.health.lock().clone()
+        // In the order in which a record passes them, so that none is missed on its way.
+        let own = self.health.lock().clone();
+        let spool = (self.shipper.as_deref()).map_or_else(Health::default, Shipper::health);
+        Health {
+            waiting: own.waiting + spool.waiting,
+            lost: own.lost + spool.lost,
+            error: own.error.or(spool.error),
+        }
     }
 
-    pub fn home(&self) -> &Path {
-        &self.home
+    pub fn location(&self) -> &Location {
+        &self.location
     }
+
+    /// The usage that other processes record, if the ledger is one that hosts share.
+    pub fn feed(&self) -> Option<Feed> {
+        self.shipper.as_deref().map(Shipper::feed)
+    }
+}
+
+/// Moves a SQLite ledger, by default the home's own, into PostgreSQL. Its requests are given to `host`,
+/// or else to this one.
+pub fn import(to: &Location, file: Option<&Path>, host: Option<&str>) -> Result<Imported, Error> {
+    let address = to.postgres.as_ref().ok_or(Error::NoPostgres)?;
+    let own = schema::path(&to.home);
+    let mut import = Import::of_file(&to.home, file.unwrap_or(&own), host)?;
+    let db = Connection::open_or_create(address)?;
+    while import.step(&db)? {}
+    Ok(import.outcome)
 }
 
 impl Receipt {
@@ -134,6 +167,9 @@ struct Writer {
     /// `None` while it is closed.
     db: Option<Database>,
     path: PathBuf,
+    schema: &'static Schema,
+    /// What ships the file, if that is the spool.
+    shipper: Option<Arc<Shipper>>,
     health: SharedHealth,
     unwritten: Vec<Record>,
     /// When the records that are in the log alone are copied to the main file.
@@ -211,9 +247,11 @@ impl Writer {
     fn commit(&mut self) -> Result<(), Error> {
         let db = match &mut self.db {
             Some(db) => db,
-            closed => closed.insert(Database::open_or_create(&self.path)?),
+            closed => closed.insert(Database::open_or_create(&self.path, self.schema)?),
         };
-        commit(db, &self.unwritten).map_err(Error::at(&self.path))?;
+        let shipper = self.shipper.as_deref();
+        commit(db, &self.unwritten, shipper).map_err(Error::at(&self.path))?;
+        shipper.inspect(|shipper| shipper.wake(self.unwritten.len()));
         (self.checkpoint_at).get_or_insert_with(|| Instant::now() + CHECKPOINT_DELAY);
         Ok(())
     }
@@ -228,7 +266,7 @@ impl Writer {
         self.checkpoint_at = match is_whole {
             // The next commit begins the log anew and waits for the disk, so let it be no request's.
             Ok(true) => {
-                drop(commit(db, &[]));
+                drop(commit(db, &[], None));
                 None
             }
             _ => Some(Instant::now() + CHECKPOINT_DELAY),
@@ -236,11 +274,18 @@ impl Writer {
     }
 }
 
-fn commit(db: &mut Database, records: &[Record]) -> rusqlite::Result<()> {
+fn commit(
+    db: &mut Database,
+    records: &[Record],
+    shipper: Option<&Shipper>,
+) -> rusqlite::Result<()> {
     let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     wal::stamp(&db)?;
     for record in records {
-        schema::insert(&db, record)?;
+        match shipper {
+            Some(shipper) => shipper.push(&db, record)?,
+            None => schema::insert(&db, record)?,
+        }
     }
     db.commit()
 }

@@ -1,10 +1,13 @@
 //! The ledger's one file, copied out and copied back, after a stop and after a kill.
 
+mod common;
+
 use std::fs;
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
-use ledger::{Ledger, Query, Reader, Record};
+use common::wait_until;
+use ledger::{Ledger, Location, Query, Reader, Record};
 use rusqlite::Connection;
 use tempfile::{TempDir, tempdir};
 
@@ -22,16 +25,12 @@ fn record(ledger: &Ledger, count: usize) {
     wait_until(|| ledger.health().waiting == 0);
 }
 
-fn wait_until(condition: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed().as_secs() < 120);
-        std::thread::sleep(Duration::from_millis(5));
-    }
+fn open(home: &Path) -> Ledger {
+    Ledger::open(&Location::sqlite(home)).unwrap()
 }
 
 fn requests(home: &Path) -> u64 {
-    let usage = Reader::open(home).unwrap().usage(&Query::default());
+    let usage = Reader::new(&Location::sqlite(home)).usage(&Query::default());
     usage.unwrap().total.requests
 }
 
@@ -46,7 +45,7 @@ fn copy(home: &Path, names: &[&str]) -> TempDir {
 
 /// A home as a kill leaves it, with so many more requests in its log alone.
 fn killed_after(home: &Path, count: usize) -> TempDir {
-    let ledger = Ledger::open(home).unwrap();
+    let ledger = open(home);
     // A reader keeps later commits out of the main file, so the copy is of one moment.
     let reader = Connection::open(home.join(FILE)).unwrap();
     reader
@@ -63,7 +62,7 @@ fn killed_after(home: &Path, count: usize) -> TempDir {
 fn a_stop_leaves_one_file_whoever_closes_last() {
     let home = tempdir().unwrap();
     for round in 1..=10 {
-        let ledgers = [(); 2].map(|()| Ledger::open(home.path()).unwrap());
+        let ledgers = [(); 2].map(|()| open(home.path()));
         ledgers.iter().for_each(|ledger| record(ledger, 1));
         std::thread::scope(|scope| {
             for ledger in &ledgers {
@@ -79,12 +78,12 @@ fn a_stop_leaves_one_file_whoever_closes_last() {
 #[test]
 fn the_main_file_catches_up_without_a_stop() {
     let home = tempdir().unwrap();
-    let ledger = Ledger::open(home.path()).unwrap();
+    let ledger = open(home.path());
     record(&ledger, 3);
     wait_until(|| {
         // A copy that is taken during a checkpoint may be torn.
         let copy = copy(home.path(), &[FILE]);
-        let usage = Reader::open(copy.path()).and_then(|it| it.usage(&Query::default()));
+        let usage = Reader::new(&Location::sqlite(copy.path())).usage(&Query::default());
         usage.is_ok_and(|usage| usage.total.requests == 3)
     });
 }
@@ -92,7 +91,7 @@ fn the_main_file_catches_up_without_a_stop() {
 #[test]
 fn a_kills_log_completes_its_own_file_and_is_dropped_beside_a_backup() {
     let home = tempdir().unwrap();
-    let ledger = Ledger::open(home.path()).unwrap();
+    let ledger = open(home.path());
     record(&ledger, 5);
     ledger.close();
     let backup = copy(home.path(), &[FILE]);

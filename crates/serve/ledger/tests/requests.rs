@@ -1,18 +1,14 @@
-//! Single requests, from a new ledger and from one of version 1.
+//! Single requests, from either database, and from a file of version 1.
 
-use std::path::PathBuf;
+mod common;
+
 use std::sync::Barrier;
 use std::time::{Duration, UNIX_EPOCH};
 
+use common::{Home, released};
 use ledger::{Ledger, Outcome, Query, Reader, Record, Search, Times};
 use rusqlite::Connection;
 use rusqlite::types::Value;
-use tempfile::{TempDir, tempdir};
-
-const RELEASED: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/../../../tests/formats/v1/ledger.sqlite"
-);
 
 fn record(second: u64, id: &str, client: &str, outcome: Outcome) -> Record {
     Record {
@@ -23,18 +19,6 @@ fn record(second: u64, id: &str, client: &str, outcome: Outcome) -> Record {
     }
 }
 
-fn write(home: &TempDir, records: impl IntoIterator<Item = Record>) {
-    let ledger = Ledger::open(home.path()).unwrap();
-    for record in records {
-        ledger.record(record);
-    }
-    ledger.close();
-}
-
-fn find(home: &TempDir, search: &Search) -> Vec<Record> {
-    Reader::open(home.path()).unwrap().requests(search).unwrap()
-}
-
 fn with_id(id: &str) -> Search {
     Search {
         id: Some(id.into()),
@@ -42,19 +26,9 @@ fn with_id(id: &str) -> Search {
     }
 }
 
-fn path(home: &TempDir) -> PathBuf {
-    home.path().join("ledger.sqlite")
-}
-
-fn released_home() -> TempDir {
-    let home = tempdir().unwrap();
-    std::fs::copy(RELEASED, path(&home)).unwrap();
-    home
-}
-
 /// The rows of the view `requests`, each as its columns' names and values.
-fn view(home: &TempDir) -> Vec<Vec<(String, Value)>> {
-    let db = Connection::open(path(home)).unwrap();
+fn view(home: &Home) -> Vec<Vec<(String, Value)>> {
+    let db = Connection::open(home.file()).unwrap();
     let mut select = db.prepare("SELECT * FROM requests").unwrap();
     let names = Vec::from_iter(select.column_names().map(String::from));
     let rows = select.query_map([], |row| {
@@ -91,9 +65,13 @@ fn a_record_comes_back_whole_and_is_in_the_view() {
         cause: "a line".into(),
         ..record(0, "req_1", "a", Outcome::Failed)
     };
-    let home = tempdir().unwrap();
-    write(&home, [whole.clone()]);
-    assert_eq!(find(&home, &with_id("req_1")), [whole]);
+    let homes = Home::both();
+    for home in &homes {
+        home.write([whole.clone()]);
+        let mut found = home.find(&with_id("req_1"));
+        found[0].host.clear();
+        assert_eq!(found, std::slice::from_ref(&whole));
+    }
     let text = |text: &str| Value::Text(text.into());
     let added = [
         ("id", text("req_1")),
@@ -105,14 +83,13 @@ fn a_record_comes_back_whole_and_is_in_the_view() {
         ("decode_ms", Value::Real(4.0)),
     ];
     assert_eq!(
-        view(&home)[0][16..],
+        view(&homes[0])[0][16..],
         added.map(|(name, value)| (name.into(), value))
     );
 }
 
 #[test]
 fn a_search_keeps_the_latest_that_pass_every_filter() {
-    let home = tempdir().unwrap();
     let records = [
         record(0, "v", "a", Outcome::Failed),
         record(1, "w", "b", Outcome::Refused),
@@ -122,62 +99,66 @@ fn a_search_keeps_the_latest_that_pass_every_filter() {
         record(3, "z", "b", Outcome::Ok),
     ];
     let since = Some(records[2].started);
-    write(&home, records);
-    let ids = |search| String::from_iter(find(&home, &search).into_iter().map(|it| it.id));
-    let errors = |search| Search {
-        only_errors: true,
-        ..search
-    };
-    let of_a = |search| Search {
-        client: Some("a".into()),
-        ..search
-    };
-    let all = Search::latest(100);
-    assert_eq!(ids(Search::latest(2)), "wz");
-    assert_eq!(ids(with_id("w")), "ww");
-    assert_eq!(ids(with_id("W")), "");
-    assert_eq!(ids(of_a(with_id("w"))), "w");
-    assert_eq!(ids(errors(all.clone())), "vw");
-    assert_eq!(ids(errors(of_a(Search::latest(1)))), "v");
-    assert_eq!(ids(Search { since, ..all }), "xwz");
+    for home in Home::both() {
+        home.write(records.clone());
+        let ids = |search| String::from_iter(home.find(&search).into_iter().map(|it| it.id));
+        let errors = |search| Search {
+            only_errors: true,
+            ..search
+        };
+        let of_a = |search| Search {
+            client: Some("a".into()),
+            ..search
+        };
+        let all = Search::latest(100);
+        assert_eq!(ids(Search::latest(2)), "wz");
+        assert_eq!(ids(with_id("w")), "ww");
+        assert_eq!(ids(with_id("W")), "");
+        assert_eq!(ids(of_a(with_id("w"))), "w");
+        assert_eq!(ids(errors(all.clone())), "vw");
+        assert_eq!(ids(errors(of_a(Search::latest(1)))), "v");
+        assert_eq!(ids(Search { since, ..all }), "xwz");
+    }
 }
 
 #[test]
 fn texts_are_bounded() {
-    let (home, long) = (tempdir().unwrap(), "é".repeat(3000));
+    let long = "é".repeat(3000);
     let record = Record {
         error: long.clone(),
         cause: long.clone(),
         ..record(0, &long, "a", Outcome::Failed)
     };
-    write(&home, [record]);
-    let found = &find(&home, &Search::latest(1))[0];
-    let lengths = [&found.id, &found.error, &found.cause].map(|text| text.chars().count());
-    assert_eq!(lengths, [200, 500, 2000]);
+    for home in Home::both() {
+        home.write([record.clone()]);
+        let found = &home.find(&Search::latest(1))[0];
+        let lengths = [&found.id, &found.error, &found.cause].map(|text| text.chars().count());
+        assert_eq!(lengths, [200, 500, 2000]);
+    }
 }
 
 #[test]
 fn version_1_is_read_and_left_as_it_is() {
-    let home = released_home();
-    let usage = Reader::open(home.path()).unwrap().usage(&Query::default());
-    let requests = find(&home, &Search::latest(100));
+    let home = Home::released();
+    let usage = Reader::new(&home.location).usage(&Query::default());
+    let requests = home.find(&Search::latest(100));
     assert!(!requests.is_empty());
     assert_eq!(usage.unwrap().total.requests, requests.len() as u64);
-    assert_eq!(find(&home, &with_id("req_1")), []);
-    assert!(std::fs::read(path(&home)).unwrap() == std::fs::read(RELEASED).unwrap());
+    assert_eq!(home.find(&with_id("req_1")), []);
+    assert!(std::fs::read(home.file()).unwrap() == std::fs::read(released()).unwrap());
 }
 
 #[test]
 fn version_1_migrates_with_every_row_while_several_open_it() {
-    let home = released_home();
-    let (before, early_reader) = (view(&home), Reader::open(home.path()).unwrap());
+    let home = Home::released();
+    let (before, early_reader) = (view(&home), Reader::new(&home.location));
     let start = Barrier::new(4);
     std::thread::scope(|scope| {
         for second in 0..4 {
             let (home, start) = (&home, &start);
             scope.spawn(move || {
                 start.wait();
-                write(home, [record(second, "new", "a", Outcome::Ok)]);
+                home.write([record(second, "new", "a", Outcome::Ok)]);
             });
         }
     });
@@ -191,16 +172,16 @@ fn version_1_migrates_with_every_row_while_several_open_it() {
 
 #[test]
 fn a_migration_that_fails_changes_nothing() {
-    let home = released_home();
-    let db = Connection::open(path(&home)).unwrap();
+    let home = Home::released();
+    let db = Connection::open(home.file()).unwrap();
     // The name that the migration's second statement needs.
     db.execute_batch("CREATE TABLE details_by_id (x)").unwrap();
     let before = view(&home);
-    let error = Ledger::open(home.path()).unwrap_err().to_string();
+    let error = Ledger::open(&home.location).unwrap_err().to_string();
     assert!(error.contains("details_by_id"), "{error}");
     assert_eq!(view(&home), before);
 
     db.execute_batch("DROP TABLE details_by_id").unwrap();
-    write(&home, [record(0, "new", "a", Outcome::Ok)]);
+    home.write([record(0, "new", "a", Outcome::Ok)]);
     assert_eq!(view(&home).len(), before.len() + 1);
 }

@@ -9,7 +9,7 @@ mod gateway;
 mod server;
 mod tools;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Router;
@@ -17,6 +17,7 @@ use axum::body::Body;
 use axum::http::{Request, Response};
 use bytes::Bytes;
 use keys::Keyring;
+use ledger::Location;
 use rmcp::ServiceExt as _;
 use rmcp::service::ServerInitializeError;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
@@ -39,7 +40,7 @@ pub enum Error {
 
 /// The route `/mcp`, for requests that have a [`keys::Caller`] among their extensions. Tools call
 /// `gateway`, and pass the caller on in the same way.
-pub fn http(home: &Path, gateway: Router) -> Router {
+pub fn http(ledger: &Location, gateway: Router) -> Router {
     let transport = Transport::new(move |request: Request<Bytes>| {
         let answer = gateway.clone().oneshot(request.map(Body::from));
         async move {
@@ -50,7 +51,7 @@ pub fn http(home: &Path, gateway: Router) -> Router {
         }
     });
     let server = Server {
-        home: home.into(),
+        ledger: ledger.clone(),
         auth: Auth::Http,
         transport,
         verbose: false,
@@ -69,6 +70,7 @@ pub fn http(home: &Path, gateway: Router) -> Router {
 #[derive(Debug)]
 pub struct Stdio {
     pub home: PathBuf,
+    pub ledger: Location,
     /// The transport to the gateway's own socket.
     pub transport: Transport,
     /// The key to act as, in place of the home's owner.
@@ -89,7 +91,7 @@ impl Stdio {
             None => Auth::Owner(self.pull),
         };
         let server = Server {
-            home: self.home,
+            ledger: self.ledger,
             auth,
             transport: self.transport,
             verbose: self.verbose,

@@ -1,7 +1,6 @@
 //! The handling that all calls share: authentication, the list of tools, cancellation and progress reports.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -39,7 +38,7 @@ pub enum Auth {
 
 #[derive(Clone)]
 pub struct Server {
-    pub home: PathBuf,
+    pub ledger: ledger::Location,
     pub auth: Auth,
     pub transport: Transport,
     pub verbose: bool,

@@ -96,8 +96,8 @@ pub async fn usage(
         client: caller.sees_only().map(String::from),
         ..Query::default()
     };
-    let usage = Reader::usage_async(monitor.0.ledger.home(), query, summarise).await;
-    usage.map_err(|cause| error_response(StatusCode::INTERNAL_SERVER_ERROR, cause))
+    let usage = Reader::new(monitor.0.ledger.location()).usage_async(query, summarise);
+    (usage.await).map_err(|cause| error_response(StatusCode::INTERNAL_SERVER_ERROR, cause))
 }
 
 fn summarise(

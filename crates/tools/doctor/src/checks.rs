@@ -5,7 +5,8 @@ use std::path::Path;
 
 use engine::tool::Tool;
 use engine::{Arch, Engine, GpuApi, GpuBackend, Nvidia};
-use home::{Home, Settings};
+use home::{Config, Home, Settings};
+use ledger::{Location, Reader};
 use plan::HostMemory;
 use plan::units::show;
 use serde::Serialize;
@@ -72,6 +73,7 @@ pub fn check_host(home: &Home) -> Vec<Check> {
         disk("disk for models", &home.dir, "NEARMETAL_HOME"),
         disk("disk for the cache", &cache, "NEARMETAL_CACHE"),
     ];
+    checks.extend(ledger(home));
     let protections = jail::Protections::probe().report().into_iter();
     checks.extend(protections.map(|protection| Check {
         ok: protection.active,
@@ -233,6 +235,17 @@ fn no_driver(device: u16, is_ubuntu: bool) -> Check {
         "sudo apt-get install nvidia-driver"
     };
     Check::fail("gpu", detail, Some(&format!("{install} && sudo reboot")))
+}
+
+/// Whether PostgreSQL can be reached, if the ledger is there.
+fn ledger(home: &Home) -> Option<Check> {
+    let config = Config::load(home).unwrap_or_default();
+    let reached = Location::configured(&home.dir, config.ledger_url())
+        .and_then(|location| Reader::new(&location).check().map(|()| location.url()));
+    match reached {
+        Ok(url) => Some(Check::pass("ledger", url?)),
+        Err(error) => Some(Check::fail("ledger", error, None)),
+    }
 }
 
 fn memory() -> Check {

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ledger::{Ledger, Outcome, Record, Times};
+use ledger::{Ledger, Location, Outcome, Record, Times};
 use serde_json::Value;
 
 use common::home::{BINARY, printed};
@@ -55,7 +55,7 @@ fn main() -> Result<()> {
 
 /// Fills the ledger. Twelve clients with four tags each use three VMs, all of them every day.
 fn fill(home: &Path) -> Result<()> {
-    let ledger = Ledger::open(home)?;
+    let ledger = Ledger::open(&Location::sqlite(home))?;
     let start = ledger::parse_time("2026-01-01").map_err(anyhow::Error::msg)?;
     let mut random = fastrand::Rng::with_seed(1);
     for number in 0..REQUESTS {

@@ -3,37 +3,22 @@
 use std::path::{Path, PathBuf};
 
 use files::Format;
-use rusqlite::{Connection, OptionalExtension, Transaction, TransactionBehavior, params};
+use rusqlite::{Connection, OptionalExtension, Transaction, params};
 
 use crate::Record;
+use crate::database::{Schema, version};
 use crate::time::{micros, nanos};
 
-pub const FORMAT: Format = Format {
-    version: 2,
-    remedy: "restore it from a backup, or move it away to begin a new one",
+pub const SCHEMA: Schema = Schema {
+    format: Format {
+        version: 2,
+        remedy: "restore it from a backup, or move it away to begin a new one",
+    },
+    migrations: &[include_str!("1.sql"), include_str!("2.sql")],
 };
-
-/// For each version, the script that makes it from the one before.
-const MIGRATIONS: [&str; FORMAT.version as usize] = [include_str!("1.sql"), include_str!("2.sql")];
 
 pub fn path(home: &Path) -> PathBuf {
     home.join("ledger.sqlite")
-}
-
-pub fn version(db: &Connection) -> rusqlite::Result<u32> {
-    db.pragma_query_value(None, "user_version", |row| row.get(0))
-}
-
-/// Brings the ledger to the latest version, in one transaction. The caller holds the lock file.
-pub fn migrate(db: &mut Connection) -> rusqlite::Result<()> {
-    let scripts = &MIGRATIONS[version(db)? as usize..];
-    if scripts.is_empty() {
-        return Ok(());
-    }
-    let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    db.execute_batch(&scripts.concat())?;
-    db.pragma_update(None, "user_version", FORMAT.version)?;
-    db.commit()
 }
 
 /// The table `details`, as a query names it. A reader migrates nothing, so version 1 has an empty one.

@@ -41,7 +41,7 @@ struct Target {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct UsageParams {
-    /// Any of client, tag, vm, model, day, target, route and outcome. The default is client.
+    /// Any of client, tag, vm, model, day, target, route, outcome and host. The default is client.
     by: Option<Vec<String>>,
     /// A UTC date such as 2026-03-01, or how long ago, such as 12h or 7d.
     since: Option<String>,
@@ -78,7 +78,7 @@ impl Server {
         Parameters(params): Parameters<UsageParams>,
     ) -> Result<CallToolResult, String> {
         let query = params.query(gateway.caller.sees_only())?;
-        Reader::usage_async(&self.home, query, report).await?
+        Reader::new(&self.ledger).usage_async(query, report).await?
     }
 }
 

@@ -1,6 +1,7 @@
 //! The commands that are about the gateway's clients.
 
 mod key;
+mod ledger;
 mod report;
 mod requests;
 mod stdio;
@@ -20,6 +21,9 @@ pub enum Command {
     Usage(Box<usage::Usage>),
     /// List single requests, with their errors and where their time went
     Requests(requests::Requests),
+    /// Manage a ledger on PostgreSQL
+    #[command(subcommand)]
+    Ledger(ledger::Command),
     /// Be an MCP server on stdin and stdout, as the owner or as the key in NEARMETAL_KEY
     Mcp {
         /// Log each call on stderr
@@ -33,6 +37,7 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
         Command::Key(command) => key::run(home, command).await,
         Command::Usage(args) => blocking(move || usage::run(&home, *args)).await,
         Command::Requests(args) => blocking(move || requests::run(&home, args)).await,
+        Command::Ledger(command) => blocking(move || ledger::run(&home, command)).await,
         Command::Mcp { verbose } => stdio::serve(home, verbose).await,
     }
 }

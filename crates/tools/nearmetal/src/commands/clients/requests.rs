@@ -10,6 +10,7 @@ use home::Home;
 use ledger::{Reader, Row, Search, parse_time, thousands};
 use terminal::{align, one_line};
 
+use super::ledger::location;
 use crate::output::{self, OutputFormat, or_dash, yes_no};
 
 const DEFAULT_LIMIT: u32 = 20;
@@ -60,7 +61,7 @@ impl Requests {
     fn find(&self, home: &Home) -> Result<Vec<Row>> {
         let default = self.id.as_ref().map_or(DEFAULT_LIMIT, |_| u32::MAX);
         let limit = self.limit.map_or(default, NonZeroU32::get);
-        let mut records = Reader::open(&home.dir)?.requests(&Search {
+        let mut records = Reader::new(&location(home)?).requests(&Search {
             id: self.id.as_deref().map(|id| id.trim().into()),
             client: self.client.clone(),
             only_errors: self.failed,
@@ -129,8 +130,9 @@ fn fields(row: Row) -> String {
         ("whole", time(Some(row.duration_ms))),
         ("device", time(row.device_seconds.map(|time| time * 1e3))),
     ];
-    let lines = fields.map(|(name, value)| [name.into(), text(one_line(&value).into())]);
-    align(&lines, 2)
+    let host = Some(("host", row.host)).filter(|(_, host)| !host.is_empty());
+    let line = |(name, value): (&str, String)| [name.into(), text(one_line(&value).into())];
+    align(&Vec::from_iter(fields.into_iter().chain(host).map(line)), 2)
 }
 
 fn text(text: String) -> String {

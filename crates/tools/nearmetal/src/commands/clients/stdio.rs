@@ -19,6 +19,7 @@ pub async fn serve(home: Home, verbose: bool) -> Result<()> {
     });
     let server = Stdio {
         home: home.dir.clone(),
+        ledger: super::ledger::location(&home)?,
         transport,
         // Set but empty is a key that went missing, and must not make its client the owner.
         secret: std::env::var_os("NEARMETAL_KEY").map(|key| key.to_string_lossy().into()),

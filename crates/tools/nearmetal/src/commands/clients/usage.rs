@@ -7,6 +7,7 @@ use clap::{ArgGroup, Args};
 use home::Home;
 use ledger::{By, Money, Price, Prices, Query, Reader, parse_time};
 
+use super::ledger::location;
 use super::report::Report;
 use crate::output::{self, OutputFormat};
 use crate::{UsageError, usage_error};
@@ -14,7 +15,7 @@ use crate::{UsageError, usage_error};
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("price").multiple(true))]
 pub struct Usage {
-    /// Any of client, tag, vm, model, day, target, route and outcome, with commas between
+    /// Any of client, tag, vm, model, day, target, route, outcome and host, with commas between
     #[arg(long, value_delimiter = ',', default_value = "client")]
     by: Vec<By>,
     /// One row for everything
@@ -56,7 +57,7 @@ pub struct Usage {
 
 pub fn run(home: &Home, args: Usage) -> Result<()> {
     let (query, prices) = (args.query()?, args.prices());
-    let usage = Reader::open(&home.dir)?.usage(&query)?;
+    let usage = Reader::new(&location(home)?).usage(&query)?;
     let report = Report::new(&query, &usage, prices);
     if args.format.json {
         return output::json(&report.rows);
