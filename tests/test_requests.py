@@ -10,15 +10,14 @@ import pytest
 from harness import ROOT
 from remote_mock import CHAT, ask, tagged
 
-pytest_plugins = ["remote_mock"]
+pytest_plugins = ["postgres", "remote_mock"]
 
 ESCAPES = "a\x1b]0;title\x07b\nc\x9b\u202ed"
 
 
-@pytest.fixture(scope="module")
-def busy(new_home, mock):
-    """A home with a running gateway, which has answered 21 requests and then had two errors."""
-    home = new_home()
+@contextlib.contextmanager
+def answered(home, mock):
+    """The home with a running gateway, which has answered 21 requests and then had two errors."""
     home.run("remote", "add", "mock", "--url", mock.url, "--model", "big")
     with home.serve("mock") as server:
         for number in range(21):
@@ -28,11 +27,23 @@ def busy(new_home, mock):
         yield home
 
 
+@pytest.fixture(scope="module")
+def busy(either_home, mock):
+    with answered(either_home(), mock) as home:
+        yield home
+
+
+@pytest.fixture(scope="module")
+def busy_file(new_home, mock):
+    with answered(new_home(), mock) as home:
+        yield home
+
+
 @pytest.fixture
-def copy(busy, home):
-    """A home with no gateway and a copy of that ledger, and a connection to the copy."""
+def copy(busy_file, home):
+    """A home with no gateway and a copy of that SQLite ledger, and a connection to the copy."""
     with (
-        contextlib.closing(sqlite3.connect(busy.path / "ledger.sqlite")) as source,
+        contextlib.closing(sqlite3.connect(busy_file.path / "ledger.sqlite")) as source,
         contextlib.closing(sqlite3.connect(home.path / "ledger.sqlite")) as ledger,
     ):
         source.backup(ledger)

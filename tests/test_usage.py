@@ -9,14 +9,16 @@ import pytest
 from clients import add_key, broken_ledger, chat
 from harness import MODEL, NAME, wait_until
 
+pytest_plugins = ["postgres"]
+
 PRICES = ["--input-price", "1000/1k", "--output-price", "$2000/1k"]
 TRICKY = ["=1+1", "@SUM(A1)", "007", "1e5", "TRUE", "MAR1", "9:30 pm", "#N/A", 'a,"b" é', "n8n"]
 
 
 @pytest.fixture(scope="module")
-def used(new_home):
+def used(either_home):
     """A home whose gateway was killed right after its last answer, and those answers' usage."""
-    home, answers = new_home(), {}
+    home, answers = either_home(), {}
     keys = {name: add_key(home, name) for name in TRICKY}
     with home.serve(MODEL, "--driver", "process") as server:
         for name, key in keys.items():
@@ -34,7 +36,8 @@ def test_finished_requests_survive_kill_9_without_their_prompts(used):
         assert row["input_tokens"] == answers[row["client"]]["prompt_tokens"]
         assert row["first_token_p50_ms"] == row["first_token_p95_ms"] > 0
         assert row["device_seconds"] > 0
-    stored = b"".join(file.read_bytes() for file in home.path.glob("ledger.*"))
+    stored = b"".join(file.read_bytes() for file in home.path.glob("ledger*"))
+    stored += home.run("requests", "--json").stdout.encode()
     assert b"-tag" in stored
     assert b"France" not in stored
 
@@ -102,7 +105,8 @@ def test_a_key_is_shown_once(home):
     assert "key ls" in home.run("key", "rm", "nobody", status=1).stderr
 
 
-def test_limits_outlast_a_rotation_and_a_restart(home):
+def test_limits_outlast_a_rotation_and_a_restart(either_home):
+    home = either_home()
     with home.serve(MODEL, "--driver", "process") as server:
         old = add_key(home, "n8n", "--rate", "2/hour")
         thrifty = add_key(home, "agent", "--tokens", "10/day")
