@@ -1,40 +1,37 @@
 //! Downloads that resume, retry and check what they got.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
 use files::{At, rename_durably};
-use http_body_util::BodyExt;
+use hyper::Method;
 use hyper::body::Body;
-use hyper::{Method, Request};
-use percent_encoding::percent_decode_str;
-use url::Url;
 
 use crate::head::{Head, header};
-use crate::retry::{Failure, retry};
-use crate::{Checksum, Client, Error, Response, block_on};
-
-const MAX_REDIRECTS: u32 = 10;
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+use crate::{Call, Checksum, Error, Failure, Response, retry};
 
 /// One URL, fetched to a file or to memory.
+#[derive(Debug)]
 #[must_use = "nothing is downloaded before `save` or `read`"]
 pub struct Download {
-    /// The address for requests, which may hold a user and a password.
-    address: String,
-    /// The address for messages.
-    url: String,
+    call: Call,
     label: Option<String>,
     checksum: Option<Checksum>,
-    token: Option<String>,
-    stall_timeout: Duration,
+    limit: u64,
+}
+
+impl From<Call> for Download {
+    fn from(call: Call) -> Self {
+        Self {
+            call,
+            label: None,
+            checksum: None,
+            limit: u64::MAX,
+        }
+    }
 }
 
 /// A response that was read into memory.
@@ -47,15 +44,7 @@ pub struct Document {
 
 impl Download {
     pub fn new(url: impl Into<String>) -> Self {
-        let address = url.into();
-        Self {
-            url: without_credentials(&address),
-            address,
-            label: None,
-            checksum: None,
-            token: None,
-            stall_timeout: STALL_TIMEOUT,
-        }
+        Call::new(url).into()
     }
 
     /// Shows the progress of [`save`](Self::save) under this text.
@@ -79,13 +68,14 @@ impl Download {
 
     /// A token for the URL's host and port. No other server sees it, whatever the redirects.
     pub fn bearer(mut self, token: impl Into<String>) -> Self {
-        self.token = Some(token.into());
+        let authorization = format!("Bearer {}", token.into());
+        self.call = self.call.authorization(Some(authorization));
         self
     }
 
-    /// How long the server may be silent before an attempt fails. A minute unless set.
-    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
-        self.stall_timeout = timeout;
+    /// The most bytes that [`save`](Self::save) writes.
+    pub fn limit(mut self, bytes: u64) -> Self {
+        self.limit = bytes;
         self
     }
 
@@ -106,20 +96,13 @@ impl Download {
     /// Downloads at most `limit` bytes into memory.
     pub fn read(self, limit: u64) -> Result<Document, Error> {
         let attempt = || {
-            let mut response = self.request(Method::GET, None, true)?;
+            let mut response = self.get(None)?;
             if response.status() != 200 {
-                return Err(Failure::of_status(&self.url, &response));
+                return Err(Failure::of_status(&self.call.url, &response));
             }
             let next_page = next_page(&response);
-            let mut bytes = Vec::new();
-            while let Some(chunk) = self.next_chunk(&mut response)? {
-                bytes.extend_from_slice(&chunk);
-                if bytes.len() as u64 > limit {
-                    let url = self.url.clone();
-                    return Err(Error::TooLarge { url, limit }.into());
-                }
-            }
-            self.verify(&bytes[..], bytes.len() as u64, Path::new(&self.url))?;
+            let bytes = self.call.read(&mut response, limit)?;
+            self.verify(&bytes[..], bytes.len() as u64, Path::new(&self.call.url))?;
             Ok(Document { bytes, next_page })
         };
         retry(attempt, || 0)
@@ -131,15 +114,15 @@ impl Download {
     pub fn read_range(&self, range: Range<u64>) -> Result<Vec<u8>, Error> {
         let wanted = format!("bytes={}-{}", range.start, range.end.saturating_sub(1));
         let attempt = || {
-            let mut response = self.request(Method::GET, Some(&wanted), true)?;
+            let mut response = self.get(Some(&wanted))?;
             let mut position = match (response.status().as_u16(), range_start(&response)) {
                 (200, _) => 0,
                 (206, Some(start)) if start <= range.start => start,
-                _ => return Err(Failure::of_status(&self.url, &response)),
+                _ => return Err(Failure::of_status(&self.call.url, &response)),
             };
             let mut bytes = Vec::new();
             while position < range.end
-                && let Some(chunk) = self.next_chunk(&mut response)?
+                && let Some(chunk) = self.call.next_chunk(&mut response)?
             {
                 let index = |offset: u64| {
                     let index = usize::try_from(offset.saturating_sub(position));
@@ -158,30 +141,19 @@ impl Download {
 
     /// Asks for the headers alone. A redirect is an answer, and is not followed.
     pub fn head(&self) -> Result<Head, Error> {
-        self.ask_head(false)
+        head(&self.call.clone().without_redirects())
     }
 
     /// Asks for the headers alone, of the response that any redirects lead to.
     pub fn final_head(&self) -> Result<Head, Error> {
-        self.ask_head(true)
-    }
-
-    fn ask_head(&self, follows: bool) -> Result<Head, Error> {
-        let attempt = || {
-            let response = self.request(Method::HEAD, None, follows)?;
-            match response.status().as_u16() {
-                200 | 300..400 => Ok(Head(response)),
-                _ => Err(Failure::of_status(&self.url, &response)),
-            }
-        };
-        retry(attempt, || 0)
+        head(&self.call)
     }
 
     /// Tries once to make `partial` the whole, verified file.
     fn attempt(&self, partial: &Path) -> Result<(), Failure> {
         let kept = self.checksum.as_ref().map_or(0, |_| length(partial));
         let rest = (kept > 0).then(|| format!("bytes={kept}-"));
-        let response = self.request(Method::GET, rest.as_deref(), true)?;
+        let response = self.get(rest.as_deref())?;
         let resumed = match response.status().as_u16() {
             // Also the answer of a server that ignores `Range`.
             200 => self.receive(response, partial, 0).map(|()| false)?,
@@ -190,7 +162,7 @@ impl Download {
             }
             // What we kept is all of the file, or of no use. The hash tells which.
             206 | 416 if kept > 0 => true,
-            _ => return Err(Failure::of_status(&self.url, &response)),
+            _ => return Err(Failure::of_status(&self.call.url, &response)),
         };
         match self.verify_file(partial) {
             Err(error @ Error::Hash { .. }) => {
@@ -206,76 +178,11 @@ impl Download {
         }
     }
 
-    /// Asks for a `range` or for the whole, and goes where redirects lead if it `follows`.
-    fn request(
-        &self,
-        method: Method,
-        range: Option<&str>,
-        follows: bool,
-    ) -> Result<Response, Failure> {
-        static CLIENT: LazyLock<Client> = LazyLock::new(|| Client::new(crate::Proxy::ForAll));
-        let first = Url::parse(&self.address).map_err(|cause| self.network(cause))?;
-        let mut url = first.clone();
-        for _ in 0..=MAX_REDIRECTS {
-            if !matches!(url.scheme(), "http" | "https") {
-                return Err(self.network("it leads to no http or https address").into());
-            }
-            let mut request = Request::builder().method(&method).uri(url.as_str());
-            if let Some(range) = range {
-                request = request.header("range", range);
-            }
-            // Hubs redirect within their own host, which needs the token, and to CDNs, which do not.
-            let is_trusted = is_same_server(&first, &url);
-            if let Some(credentials) = self.credentials(&first).filter(|_| is_trusted) {
-                request = request.header("authorization", credentials);
-            }
-            let request = request
-                .body(Bytes::new())
-                .map_err(|cause| self.network(cause))?;
-            let response = self.unless_stalled(CLIENT.send(request))?;
-            let is_redirect = response.status().is_redirection() && follows;
-            let Some(location) = header(&response, "location").filter(|_| is_redirect) else {
-                return Ok(response);
-            };
-            url = url.join(location).map_err(|cause| self.network(cause))?;
-        }
-        Err(self.network("it redirects without end").into())
-    }
-
-    /// The token, or else the user and password that a mirror's address may hold.
-    fn credentials(&self, url: &Url) -> Option<String> {
-        let bearer = self.token.as_ref().map(|token| format!("Bearer {token}"));
-        bearer.or_else(|| {
-            let user = Some(url.username()).filter(|user| !user.is_empty())?;
-            let pair = format!("{user}:{}", url.password().unwrap_or_default());
-            let pair: Vec<u8> = percent_decode_str(&pair).collect();
-            Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
-        })
-    }
-
-    fn next_chunk(&self, response: &mut Response) -> Result<Option<Bytes>, Failure> {
-        let frame = self.unless_stalled(async { response.frame().await.transpose() })?;
-        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
-    }
-
-    fn unless_stalled<T, E: ToString>(
-        &self,
-        step: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, Failure> {
-        let error = match block_on(async { tokio::time::timeout(self.stall_timeout, step).await }) {
-            Ok(Ok(done)) => return Ok(done),
-            Ok(Err(cause)) if cause.to_string().contains("certificate") => {
-                return Err(self.network(cause).into());
-            }
-            Ok(Err(cause)) => self.network(cause),
-            Err(_) => self.network("the server has stopped sending"),
-        };
-        Err(Failure::Transient(error, Duration::ZERO))
-    }
-
-    fn network(&self, cause: impl ToString) -> Error {
-        let (url, cause) = (self.url.clone(), cause.to_string());
-        Error::Network { url, cause }
+    /// Asks for a `range`, or for the whole.
+    fn get(&self, range: Option<&str>) -> Result<Response, Failure> {
+        let ask = |call: Call, range| call.header("range", range);
+        let call = range.into_iter().fold(self.call.clone(), ask);
+        call.send(Method::GET)
     }
 
     /// Writes the body after the first `start` bytes of `partial`.
@@ -293,9 +200,10 @@ impl Download {
         let label = self.label.as_deref();
         let mut task = label.map(|label| terminal::Progress::bytes(label, total));
         let mut done = start;
-        while let Some(chunk) = self.next_chunk(&mut response)? {
-            file.write_all(&chunk).at("write", partial)?;
+        while let Some(chunk) = self.call.next_chunk(&mut response)? {
             done += chunk.len() as u64;
+            self.call.check_size(done, self.limit)?;
+            file.write_all(&chunk).at("write", partial)?;
             if let Some(task) = &mut task {
                 task.set(done);
             }
@@ -315,7 +223,7 @@ impl Download {
         match expected.mismatch(input, length).at("read", source)? {
             None => Ok(()),
             Some(found) => Err(Error::Hash {
-                url: self.url.clone(),
+                url: self.call.url.clone(),
                 algorithm: expected.algorithm().name(),
                 expected: expected.hex().to_owned(),
                 found,
@@ -324,30 +232,15 @@ impl Download {
     }
 }
 
-// Not derived, to keep the token out of logs.
-impl fmt::Debug for Download {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter
-            .debug_struct("Download")
-            .field("url", &self.url)
-            .finish_non_exhaustive()
-    }
-}
-
-/// The address without its `USER:PASSWORD@`, fit to print.
-pub fn without_credentials(address: &str) -> String {
-    let start = address.find("://").map_or(0, |index| index + "://".len());
-    let (scheme, rest) = address.split_at(start);
-    let authority = rest.split('/').next().unwrap_or_default();
-    let host = authority.rfind('@').map_or(0, |index| index + 1);
-    format!("{scheme}{}", &rest[host..])
-}
-
-/// Whether `next` has the host and port of `first`, and no less encryption.
-fn is_same_server(first: &Url, next: &Url) -> bool {
-    // `port` is `None` for a scheme's default, so a move from 80 to 443 passes.
-    (next.host(), next.port()) == (first.host(), first.port())
-        && [first.scheme(), "https"].contains(&next.scheme())
+fn head(call: &Call) -> Result<Head, Error> {
+    let attempt = || {
+        let response = call.send(Method::HEAD)?;
+        match response.status().as_u16() {
+            200 | 300..400 => Ok(Head(response)),
+            _ => Err(Failure::of_status(&call.url, &response)),
+        }
+    };
+    retry(attempt, || 0)
 }
 
 /// The offset at which the body of a 206 response begins.

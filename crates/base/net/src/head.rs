@@ -56,6 +56,7 @@ impl Head {
     }
 }
 
-pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+/// A header's value, if it is text.
+pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }

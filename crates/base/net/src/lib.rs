@@ -1,14 +1,16 @@
-//! The HTTP client. [`unix`] reaches a VM or a gateway, a [`Client`] reaches the network, and a
-//! [`Download`] adds redirects, retries and checksums to that.
+//! The HTTP client. [`unix`] reaches a VM or a gateway, a [`Client`] reaches the network. A
+//! [`Call`] adds redirects and deadlines to that, and a [`Download`] retries and checksums.
 
 #![forbid(unsafe_code)]
 
+mod call;
 mod checksum;
 mod client;
 mod connector;
 mod download;
 mod error;
 mod head;
+mod payload;
 mod retry;
 pub mod unix;
 
@@ -19,14 +21,18 @@ use hyper::body::Body;
 use tokio::runtime::{Builder, Handle};
 
 pub use bytes::Bytes;
+pub use call::{Call, answered_by, basic, is_same_server, without_credentials};
 pub use checksum::{Algorithm, Checksum};
 pub use client::Client;
 pub use connector::Proxy;
-pub use download::{Document, Download, without_credentials};
+pub use download::{Document, Download};
 pub use error::Error;
-pub use head::Head;
+pub use head::{Head, header};
 pub use hyper::body::Incoming;
 pub use hyper::http;
+pub use payload::Payload;
+pub use retry::{Failure, retry};
+pub use url::{self, Url};
 
 pub type Response = http::Response<Incoming>;
 

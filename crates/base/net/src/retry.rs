@@ -1,5 +1,6 @@
-//! Which failures of a download deserve another attempt, and when.
+//! Which failures of a transfer deserve another attempt, and when.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use crate::{Error, Response};
@@ -12,25 +13,44 @@ const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// How one attempt failed.
 #[derive(Debug)]
-pub enum Failure {
+pub enum Failure<E = Error> {
     /// With the time that the server has asked us to wait, or zero.
-    Transient(Error, Duration),
-    Final(Error),
+    Transient(E, Duration),
+    Final(E),
 }
 
-impl Failure {
-    pub fn of_status(url: &str, response: &Response) -> Self {
-        let (url, status) = (url.to_owned(), response.status().as_u16());
-        let error = Error::Status { url, status };
-        match status {
+impl<E> Failure<E> {
+    /// A failure that is transient or final by the status of `response`.
+    pub fn by_status(error: E, response: &Response) -> Self {
+        match response.status().as_u16() {
             408 | 429 | 500.. => Self::Transient(error, asked_wait(response).unwrap_or_default()),
             _ => Self::Final(error),
         }
     }
+
+    pub fn map<F>(self, convert: impl FnOnce(E) -> F) -> Failure<F> {
+        match self {
+            Self::Transient(error, wait) => Failure::Transient(convert(error), wait),
+            Self::Final(error) => Failure::Final(convert(error)),
+        }
+    }
 }
 
-impl<E: Into<Error>> From<E> for Failure {
+impl Failure {
+    pub(crate) fn of_status(url: &str, response: &Response) -> Self {
+        let (url, status) = (url.to_owned(), response.status().as_u16());
+        Self::by_status(Error::Status { url, status }, response)
+    }
+}
+
+impl<E> From<E> for Failure<E> {
     fn from(error: E) -> Self {
+        Self::Final(error)
+    }
+}
+
+impl From<files::Error> for Failure {
+    fn from(error: files::Error) -> Self {
         Self::Final(error.into())
     }
 }
@@ -44,10 +64,10 @@ fn asked_wait(response: &Response) -> Option<Duration> {
 }
 
 /// Repeats `attempt` through transient failures, for as long as `progress` keeps setting records.
-pub fn retry<T>(
-    attempt: impl Fn() -> Result<T, Failure>,
+pub fn retry<T, E: Display>(
+    mut attempt: impl FnMut() -> Result<T, Failure<E>>,
     progress: impl Fn() -> u64,
-) -> Result<T, Error> {
+) -> Result<T, E> {
     let mut record = progress();
     let mut failures = 0;
     loop {

@@ -12,6 +12,10 @@ use sha2::{Digest, Sha256};
 
 const BODY: &str = "0123456789";
 
+fn checked(call: net::Call) -> Download {
+    Download::from(call).sha256(hex::encode(Sha256::digest(BODY)))
+}
+
 /// Gives one scripted reply to each connection, and keeps the requests in lower case.
 struct Server {
     port: u16,
@@ -56,9 +60,12 @@ impl Server {
         self.folder.path().join("é f.bin")
     }
 
+    fn call(&self) -> net::Call {
+        net::Call::new(format!("http://127.0.0.1:{}/f", self.port))
+    }
+
     fn download(&self) -> Download {
-        Download::new(format!("http://127.0.0.1:{}/f", self.port))
-            .sha256(hex::encode(Sha256::digest(BODY)))
+        checked(self.call())
     }
 
     fn assert_saves(&self, download: Download) {
@@ -104,7 +111,8 @@ fn a_body_that_is_cut_off_twice_resumes_and_is_then_kept() {
 #[test]
 fn a_stalled_body_resumes() {
     let server = Server::start(&[reply(200, "", 10, "012STALL"), part(3, 10)]);
-    server.assert_saves(server.download().stall_timeout(Duration::from_secs(2)));
+    let call = server.call().stall_timeout(Duration::from_secs(2));
+    server.assert_saves(checked(call));
 }
 
 #[test]

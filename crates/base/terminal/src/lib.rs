@@ -8,6 +8,6 @@ mod table;
 mod text;
 
 pub use log::init_log;
-pub use progress::Progress;
+pub use progress::{LARGE_BYTES, Progress};
 pub use table::align;
 pub use text::{one_line, printable, printable_json};

@@ -8,6 +8,9 @@ use std::sync::LazyLock;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
+/// The size from which a transfer is worth showing.
+pub const LARGE_BYTES: u64 = 16 << 20;
+
 pub static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// The progress of a task of known size. Dropping it removes its bar.
@@ -21,6 +24,17 @@ impl Progress {
     /// Work that is counted in bytes.
     pub fn bytes(label: impl Into<String>, total: u64) -> Self {
         Self::new(label.into(), total, "{decimal_bytes}/{decimal_total_bytes}")
+    }
+
+    /// As [`bytes`](Self::bytes), but unseen if the work is too small to wait for.
+    pub fn if_large(label: impl Into<String>, total: u64) -> Self {
+        match total < LARGE_BYTES {
+            true => Self {
+                bar: ProgressBar::hidden(),
+                tenths_logged: 0,
+            },
+            false => Self::bytes(label, total),
+        }
     }
 
     /// Work that is counted in steps.
