@@ -8,6 +8,7 @@ from harness import MODEL, Home, pinned_engine, share_builds
 
 # `make test-hosts` and `make test-clients` run these.
 collect_ignore = ["hosts", "real_clients"]
+pytest_plugins = ["shipping"]
 
 
 def pytest_configure(config):

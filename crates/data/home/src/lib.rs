@@ -7,6 +7,7 @@ pub mod config;
 mod environment;
 mod error;
 mod folders;
+pub mod limits;
 pub mod pins;
 mod record;
 mod registry;

@@ -93,6 +93,11 @@ impl Record {
         {
             self.model = model;
         }
+        self.with_blobs(home)
+    }
+
+    /// Points each file at the blob with its hash, if the store has that.
+    pub fn with_blobs(mut self, home: &Home) -> Self {
         relocate_model(&home.store, &mut self.model, &self.model_sha256);
         self.environment.relocate(&home.store);
         self

@@ -13,6 +13,10 @@ pub enum Error {
     Gguf(#[from] gguf::Error),
     #[error(transparent)]
     Hub(#[from] hub::Error),
+    #[error(transparent)]
+    Oci(#[from] oci::Error),
+    #[error("a registry's model is known only once it is stored; run `nearmetal pull {0}`")]
+    NoPreview(String),
     #[error("cannot convert {repository}: {cause}")]
     Convert {
         repository: String,

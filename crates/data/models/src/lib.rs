@@ -11,6 +11,7 @@ mod error;
 pub mod gguf;
 mod hub;
 mod model;
+pub mod modelpack;
 mod store;
 mod task;
 mod tokenizer;
@@ -19,6 +20,8 @@ pub use convert::Error as ConvertError;
 pub use error::Error;
 pub use hub::{Error as HubError, Hub};
 pub use model::{Model, Origin, Projector};
-pub use store::{BlobKind, Imported, Preview, Quantize, Removal, Store};
+pub use store::{
+    BlobKind, Imported, Preview, Quantize, Received, Removal, Store, name_of_artifact,
+};
 pub use task::Task;
 pub use tokenizer::{Tokenizer, TooLong};

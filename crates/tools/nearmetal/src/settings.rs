@@ -1,5 +1,6 @@
 //! The flags that set up a VM, alike on every command that starts one.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
@@ -7,15 +8,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use control::{KernelChoice, Sharing};
 use engine::Arch;
-use home::{DeviceKind, DriverKind, HumanDuration, Idle, Settings};
+use home::{DeviceKind, DriverKind, HumanDuration, Idle, Settings, limits};
 use strum::VariantArray;
 
 use crate::{UsageError, usage_error};
-
-const MAX_CTX: u32 = 1 << 24;
-const MIN_GUEST_MEMORY: ByteSize = ByteSize::mib(192);
-const MIN_RATE: u64 = 1_000_000;
-const MAX_MEMORY: ByteSize = ByteSize::tib(64);
 
 #[derive(Debug, Default, PartialEq, Args)]
 #[command(next_help_heading = "VM settings")]
@@ -48,25 +44,25 @@ pub struct SettingsArgs {
     #[arg(long, value_name = "N", value_parser = tokens)]
     ctx: Option<u32>,
     /// Requests answered at once; more are queued [default: 4, as far as memory allows]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
+    #[arg(long, value_name = "N", value_parser = count(limits::PARALLEL))]
     parallel: Option<u16>,
     /// Room for the prompts that are not in a slot, or 0 for none [default: 8GiB, or a quarter of the host's memory if less]
     #[arg(long, value_name = "SIZE", value_parser = size_or_zero)]
     prompt_cache: Option<u64>,
     /// Threads that compute [default: one for each core, or fewer while other VMs are busy]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=512))]
+    #[arg(long, value_name = "N", value_parser = count(limits::THREADS))]
     threads: Option<u16>,
     /// The guest's memory, such as 512MiB [default: by vocabulary, context and --parallel]
-    #[arg(long, value_name = "SIZE", value_parser = |text: &str| size(text, MIN_GUEST_MEMORY))]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| size(text, limits::GUEST_MEMORY))]
     guest_memory: Option<u64>,
     /// The most that the device allocates: of a GPU, or else of the host's memory, weights aside [default: all of a GPU, half of the host's]
-    #[arg(long, value_name = "SIZE", value_parser = |text: &str| size(text, ByteSize::mib(1)))]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| size(text, limits::DEVICE_MEMORY))]
     device_memory: Option<u64>,
     /// The longest that one graph may run before its VM is stopped [default: 10m]
     #[arg(long, value_name = "TIME", value_parser = time)]
     graph_timeout: Option<HumanDuration>,
     /// Its weight against other VMs that want the hardware [default: 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=10_000))]
+    #[arg(long, value_name = "N", value_parser = count(limits::SHARES))]
     shares: Option<u16>,
     /// The most that its device reads from memory, such as 10GB/s, or `none`
     #[arg(long, value_name = "RATE", value_parser = |text: &str| or_none(text, rate))]
@@ -172,8 +168,9 @@ pub fn length(text: &str) -> Result<u32, String> {
         .map_or((text, 1), |digits| (digits, 1024));
     let count = digits.trim().parse::<u32>().ok();
     let count = count.and_then(|count| count.checked_mul(unit));
-    count.filter(|&count| count <= MAX_CTX).ok_or(format!(
-        "it must be a number of tokens up to {MAX_CTX}, such as 512 or 8k"
+    let most = *limits::CTX.end();
+    count.filter(|&count| count <= most).ok_or(format!(
+        "it must be a number of tokens up to {most}, such as 512 or 8k"
     ))
 }
 
@@ -183,11 +180,15 @@ fn tokens(text: &str) -> Result<u32, String> {
         .ok_or("the number of tokens cannot be 0".into())
 }
 
-fn size(text: &str, least: ByteSize) -> Result<u64, String> {
-    let allowed = least.as_u64()..=MAX_MEMORY.as_u64();
+fn count(allowed: RangeInclusive<u16>) -> impl TypedValueParser<Value = u16> {
+    value_parser!(u16).range(i64::from(*allowed.start())..=i64::from(*allowed.end()))
+}
+
+fn size(text: &str, allowed: RangeInclusive<u64>) -> Result<u64, String> {
+    let (least, most) = (ByteSize(*allowed.start()), ByteSize(*allowed.end()));
     let size = plan::units::size(text).ok();
     size.filter(|size| allowed.contains(size)).ok_or(format!(
-        "it must be a size from {least} to {MAX_MEMORY}, such as 512MiB or 4GB"
+        "it must be a size from {least} to {most}, such as 512MiB or 4GB"
     ))
 }
 
@@ -196,19 +197,19 @@ fn size_or_zero(text: &str) -> Result<u64, String> {
     if number.trim().parse() == Ok(0.0) {
         return Ok(0);
     }
-    size(text, ByteSize::mb(1)).map_err(|rule| format!("{rule}, or 0"))
+    size(text, limits::PROMPT_CACHE).map_err(|rule| format!("{rule}, or 0"))
 }
 
 fn rate(text: &str) -> Result<u64, &'static str> {
     match plan::units::rate(text)? {
-        rate @ MIN_RATE.. => Ok(rate),
+        rate if limits::BANDWIDTH_LIMIT.contains(&rate) => Ok(rate),
         _ => Err("it must be at least 1MB/s"),
     }
 }
 
 fn time(text: &str) -> Result<HumanDuration, &'static str> {
     match humantime::parse_duration(text) {
-        Ok(time) if time.as_secs() > 0 => Ok(HumanDuration(time)),
+        Ok(time) if limits::TIME.contains(&time) => Ok(HumanDuration(time)),
         _ => Err("it must be a second or more, with its unit, such as 90s or 10m"),
     }
 }
@@ -238,7 +239,7 @@ mod tests {
                 .iter()
                 .all(Result::is_err)
         );
-        let size = |text| size(text, MIN_GUEST_MEMORY);
+        let size = |text| size(text, limits::GUEST_MEMORY);
         assert_eq!(
             [size("4.2 gb"), size("512MiB")],
             [Ok(4_200_000_000), Ok(512 << 20)]

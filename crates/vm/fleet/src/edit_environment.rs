@@ -19,7 +19,7 @@ pub struct EnvironmentEdit {
 }
 
 /// An environment whose new files are not in the store yet.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Unpinned {
     /// The system prompt, and the files that stay.
     kept: Environment,
@@ -45,6 +45,19 @@ impl EnvironmentEdit {
             draft: None,
         })
     }
+}
+
+/// Refuses the parts of `environment` that do not fit `model`, or that would be ignored.
+pub fn check_environment(
+    environment: &Environment,
+    model: &Model,
+    settings: &Settings,
+) -> Result<(), Error> {
+    let whole = Unpinned {
+        kept: environment.clone(),
+        ..Unpinned::default()
+    };
+    whole.check(model, settings)
 }
 
 impl Unpinned {

@@ -40,7 +40,7 @@ pub use admission::{RequestSize, TooLarge};
 pub use catalog::{Catalog, CloneOptions};
 pub use clones::VmClone;
 pub use edit::{Edit, Edited};
-pub use edit_environment::{Change, EnvironmentEdit};
+pub use edit_environment::{Change, EnvironmentEdit, check_environment};
 pub use error::{Cause, Error, Refusal};
 pub use fleet::Fleet;
 pub use launcher::{HostLauncher, Launcher};

@@ -23,10 +23,13 @@ const KEPT_TAG: &str = "before-restore";
 pub enum VmCommand {
     Create {
         record: Box<Record>,
+        /// A snapshot that has been checked to fit the record, to start from.
+        state: Option<PathBuf>,
     },
     /// Replaces the record. This one still has the revision that it was read with.
     Set {
         record: Box<Record>,
+        state: Option<PathBuf>,
     },
     Snapshot {
         tag: String,
@@ -97,13 +100,15 @@ impl Fleet {
             ..Outcome::default()
         };
         let outcome = match command {
-            VmCommand::Create { record } => vm.create(*record, None)?,
-            VmCommand::Set { record } => vm.set(*record)?,
+            VmCommand::Create { record, state } => vm.create(*record, state.as_deref())?,
+            VmCommand::Set { record, state } => vm.set(*record, state.as_deref())?,
             VmCommand::Snapshot { tag } => vm.snapshot(&tag)?,
             VmCommand::Restore { tag, cold } => vm.restore(&tag, cold)?,
             VmCommand::Undo => vm.undo()?,
             VmCommand::Clone { tag, to, cold } => vm.copy(tag.as_deref(), &to, cold)?,
-            VmCommand::Remove { tag: Some(tag) } => freed(files::remove(&vm.tagged(&tag)?)?),
+            VmCommand::Remove { tag: Some(tag) } => {
+                freed(files::remove(&tags::path(vm.home, vm.name, &tag)?)?)
+            }
             VmCommand::Remove { tag: None } => freed(vm.remove()?),
         };
         // What this leaves, the next start or `prune` finds.
@@ -159,7 +164,7 @@ impl NamedVm<'_> {
         )
     }
 
-    fn set(self, mut record: Record) -> Result<Outcome, Error> {
+    fn set(self, mut record: Record, state: Option<&Path>) -> Result<Outcome, Error> {
         let old = self.registry.require(self.name)?;
         if (record.revision, &record.name) != (old.revision, &old.name) {
             return Err(Error::Changed(old.name));
@@ -169,7 +174,10 @@ impl NamedVm<'_> {
             .disk
             .take()
             .filter(|_| source(&record) == source(&old));
-        self.change(record, &old)
+        match state {
+            Some(_) => self.replace(record, state, self.is_serving()),
+            None => self.change(record, &old),
+        }
     }
 
     /// Replaces the `old` record, and keeps the state that the VM starts from if that still fits.
@@ -297,20 +305,9 @@ impl NamedVm<'_> {
         Ok(bytes)
     }
 
-    fn tagged(self, tag: &str) -> Result<PathBuf, Error> {
-        let path = Some(self.registry.snapshot(self.name, tag)?).filter(|path| path.exists());
-        path.ok_or(Error::UnknownTag {
-            name: self.name.into(),
-            tag: tag.into(),
-        })
-    }
-
     /// A snapshot's record, and its path if there is a state to start from. Both have been checked.
     fn open_tag(self, tag: &str, cold: bool) -> Result<(Record, Option<PathBuf>), Error> {
-        let snapshot = Snapshot::open(&self.tagged(tag)?)?;
-        let record = snapshot.manifest.record.clone();
-        let record = record.ok_or_else(|| snapshot.damaged("it has no record"))?;
-        let record = record.relocate(self.home);
+        let (record, snapshot) = tags::open(self.home, self.name, tag)?;
         pins::verify(self.home, &record.clone().into())?;
         let drift = Vec::from_iter(record.engine_drift(self.home)?);
         if cold {

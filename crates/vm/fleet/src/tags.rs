@@ -53,6 +53,23 @@ pub fn list(home: &Home, name: &str) -> Result<Vec<Tag>, Error> {
     Ok(rows)
 }
 
+/// The file of a snapshot that exists.
+pub(crate) fn path(home: &Home, name: &str, tag: &str) -> Result<PathBuf, Error> {
+    let path = Some(Registry::new(home).snapshot(name, tag)?).filter(|path| path.exists());
+    path.ok_or(Error::UnknownTag {
+        name: name.into(),
+        tag: tag.into(),
+    })
+}
+
+/// A snapshot, and its record.
+pub fn open(home: &Home, name: &str, tag: &str) -> Result<(Record, Snapshot), Error> {
+    let snapshot = Snapshot::open(&path(home, name, tag)?)?;
+    let record = snapshot.manifest.record.clone();
+    let record = record.ok_or_else(|| snapshot.damaged("it has no record"))?;
+    Ok((record.relocate(home), snapshot))
+}
+
 /// The tag of a snapshot that `record`'s VM could be restored to, to be as it is now.
 pub(crate) fn with_record(home: &Home, record: &Record) -> Result<Option<String>, Error> {
     let has_record = |tag: &Tag| {

@@ -50,6 +50,10 @@ const PLACEMENT: &str = "-dev --device -ngl --gpu-layers --n-gpu-layers -ot --ov
     --n-gpu-layers-draft --spec-draft-ngl -otd --override-tensor-draft --spec-draft-override-tensor -cmoed \
     --cpu-moe-draft --spec-draft-cpu-moe -ncmoed --n-cpu-moe-draft --spec-draft-ncmoe --spec-draft-n-cpu-moe";
 
+/// Flags that name a file, a program or a key. A host's own user may give them, but they do not travel.
+const UNPORTABLE: &str = "--log-file --log-prompts-dir --path --slot-save-path --ui-config-file --webui-config-file \
+    --video-ffmpeg-dir --tts-voice --tools --tools-runtime --mcp-servers-json -ag --agent -hft --hf-token";
+
 /// The kinds of n-gram drafting whose tables outlast a request, and the kind that has no table: it
 /// searches the request's own tokens.
 const NGRAM_TABLES: [&str; 4] = ["ngram-mod", "ngram-cache", "ngram-map-k", "ngram-map-k4v"];
@@ -71,6 +75,12 @@ pub fn check(flags: &[String], on_device: bool) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+/// The name of the first flag that an exported environment may not have.
+pub fn first_unportable(flags: &[String]) -> Option<String> {
+    let mut names = flags.iter().map(|flag| name_of(flag));
+    names.find(|name| UNPORTABLE.split_whitespace().any(|it| it == name))
 }
 
 /// llama-server reads `--a_b` as `--a-b`.

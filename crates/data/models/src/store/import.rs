@@ -80,9 +80,7 @@ impl Store {
         write: impl FnOnce(&Path) -> Result<(), Error>,
     ) -> Result<Option<Imported>, Error> {
         let _lock = Lock::acquire(&self.layout.lock(&sha256), "another copy of the file")?;
-        if let Ok(blob) = self.hold(sha256.clone(), kind)
-            && files::sha256(&blob.path)? == sha256
-        {
+        if let Some(blob) = self.whole(&sha256, kind) {
             return Ok(Some(blob));
         }
         let folder = self.layout.staging(&sha256);
@@ -96,15 +94,31 @@ impl Store {
             }
             // A copy has its original's mode, so a private file stays private.
             let mode = copy.metadata().at("read", &copy)?.permissions().mode() & 0o444;
-            fs::set_permissions(&copy, Permissions::from_mode(mode | 0o400))
-                .at("protect", &copy)?;
             let _store = self.lock()?;
-            files::rename_durably(&copy, &self.layout.blob_of(&sha256, kind))?;
-            self.hold(sha256, kind).map(Some)
+            self.adopt(&copy, mode | 0o400, &sha256, kind).map(Some)
         };
         let added = add();
         files::remove(&folder)?;
         added
+    }
+
+    /// The blob with this hash, if the store has it and its contents still have that hash.
+    pub(super) fn whole(&self, sha256: &str, kind: BlobKind) -> Option<Imported> {
+        let blob = self.hold(sha256.into(), kind).ok()?;
+        (files::sha256(&blob.path).ok()? == sha256).then_some(blob)
+    }
+
+    /// Moves a checked file into the store, with this `mode`. The caller holds the store's lock.
+    pub(super) fn adopt(
+        &self,
+        file: &Path,
+        mode: u32,
+        sha256: &str,
+        kind: BlobKind,
+    ) -> Result<Imported, Error> {
+        fs::set_permissions(file, Permissions::from_mode(mode)).at("protect", file)?;
+        files::rename_durably(file, &self.layout.blob_of(sha256, kind))?;
+        self.hold(sha256.into(), kind)
     }
 
     fn hold(&self, sha256: String, kind: BlobKind) -> Result<Imported, Error> {

@@ -5,6 +5,7 @@
 //! models/blobs/sha256-HEX.gguf  read-only, shared by all the records that name it
 //! models/blobs/sha256-HEX.jinja a named VM's chat template
 //! models/staging/KEY/           one repository's unfinished pull, or one file's unfinished copy
+//! models/registries/            hints that make a push to a registry faster
 //! models/locks/KEY              held by whoever uses that staging folder
 //! models/locks/store            held, briefly, by whoever adds or removes blobs and records
 //! ```
@@ -74,6 +75,10 @@ impl Layout {
 
     pub(super) fn lock(&self, repository: &str) -> PathBuf {
         self.root.join("locks").join(key(repository))
+    }
+
+    pub(super) fn registry_notes(&self) -> PathBuf {
+        self.root.join("registries")
     }
 
     pub(super) fn store_lock(&self) -> PathBuf {

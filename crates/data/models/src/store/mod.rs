@@ -9,7 +9,9 @@ mod folder;
 mod import;
 mod layout;
 mod preview;
+mod receive;
 mod record;
+mod registry;
 mod remove;
 mod source;
 
@@ -17,7 +19,7 @@ use std::path::Path;
 
 use files::Lock;
 
-use crate::gguf::{Header, ShardName};
+use crate::gguf::ShardName;
 use crate::hub::{Hub, Reference};
 use crate::{Error, Model, Task};
 use folder::Folder;
@@ -25,7 +27,9 @@ pub use import::Imported;
 pub use layout::BlobKind;
 use layout::Layout;
 pub use preview::Preview;
+pub use receive::Received;
 use record::{Location, Record};
+pub use registry::name_of_artifact;
 pub use remove::Removal;
 
 const MAX_NAME_BYTES: usize = 200;
@@ -40,6 +44,8 @@ pub type Quantize<'a> = dyn Fn(&Path, &Path, &str) -> Result<(), String> + 'a;
 pub struct Store {
     layout: Layout,
     hub: Hub,
+    /// Whether registries on other hosts are reached without TLS.
+    plain_http: bool,
 }
 
 /// What a user's model argument refers to.
@@ -48,6 +54,7 @@ enum Resolved {
     Local(Model),
     Folder(Folder),
     Hub(Reference),
+    Artifact(oci::Reference),
 }
 
 impl Store {
@@ -57,8 +64,11 @@ impl Store {
     }
 
     pub fn with_hub(home: &Path, hub: Hub) -> Self {
-        let layout = Layout::new(home);
-        Self { layout, hub }
+        Self {
+            layout: Layout::new(home),
+            hub,
+            plain_http: false,
+        }
     }
 
     /// The usable models, by name.
@@ -81,9 +91,10 @@ impl Store {
     /// A stored model, by name or reference. It never takes `name` for a path, so the name may
     /// come from the network.
     pub fn get(&self, name: &str) -> Result<Option<Model>, Error> {
-        let record = match Reference::parse(name) {
-            Some(reference) => self.pulled(&reference)?,
-            None => self.named(name)?,
+        let record = match (Reference::parse(name), registry::parse(name)) {
+            (Some(reference), _) => self.pulled(&reference)?,
+            (_, Ok(Some(reference))) => self.pulled_artifact(&reference)?,
+            _ => self.named(name)?,
         };
         record.map(|record| record.model(&self.layout)).transpose()
     }
@@ -96,7 +107,7 @@ impl Store {
             Resolved::Stored(record) => record.model(&self.layout).map(Some),
             Resolved::Local(model) => Ok(Some(model)),
             Resolved::Folder(_) => Err(Error::NotConverted(model.to_owned())),
-            Resolved::Hub(_) => self.get(model),
+            Resolved::Hub(_) | Resolved::Artifact(_) => self.get(model),
         }
     }
 
@@ -118,6 +129,7 @@ impl Store {
             Resolved::Local(model) => self.register(&model, as_name),
             Resolved::Folder(folder) => self.pull_folder(&folder, as_name, quantize),
             Resolved::Hub(reference) => self.pull_reference(&reference, as_name, quantize),
+            Resolved::Artifact(reference) => self.pull_artifact(&reference, as_name),
         }
     }
 
@@ -133,6 +145,9 @@ impl Store {
     }
 
     fn resolve(&self, text: &str) -> Result<Resolved, Error> {
+        if let Some(reference) = registry::parse(text)? {
+            return Ok(Resolved::Artifact(reference));
+        }
         let reference = Reference::parse(text);
         if reference.is_none()
             && let Some(record) = self.named(text)?
@@ -294,14 +309,7 @@ impl Store {
         if let Some(name) = record.pulled_as(reference) {
             record.name = name;
         }
-        match record.model(&self.layout) {
-            Err(Error::Lost { .. }) => Ok(None),
-            // No start gets as far as to check the contents of a file whose header is damaged.
-            model => Ok(model?
-                .files()
-                .all(|file| Header::read(file).is_ok())
-                .then_some(record)),
-        }
+        Ok(record.is_usable(&self.layout)?.then_some(record))
     }
 
     fn records(&self) -> Vec<Result<Record, Error>> {

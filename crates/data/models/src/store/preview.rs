@@ -43,8 +43,10 @@ impl Preview {
 impl Store {
     /// Describes the model that a pull of `reference` would download or make.
     pub fn preview(&self, reference: &str) -> Result<Preview, Error> {
-        let Resolved::Hub(reference) = self.resolve(reference)? else {
-            return Err(Error::Unknown(reference.to_owned()));
+        let reference = match self.resolve(reference)? {
+            Resolved::Hub(reference) => reference,
+            Resolved::Artifact(_) => return Err(Error::NoPreview(reference.to_owned())),
+            _ => return Err(Error::Unknown(reference.to_owned())),
         };
         let repository = Repository::open(&self.hub, &reference.repository)?;
         match Source::of(&repository, reference.tag.as_deref())? {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Imported;
 use super::layout::Layout;
+use crate::gguf::Header;
 use crate::hub::Reference;
 use crate::{Error, Model, Origin, Task};
 
@@ -30,7 +31,7 @@ pub(super) struct Record {
     quantization: String,
     #[serde(default)]
     pub(super) task: Task,
-    origin: Option<Origin>,
+    pub(super) origin: Option<Origin>,
     /// Whether a pull of the repository without a tag chose this model.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(super) untagged: bool,
@@ -135,6 +136,15 @@ impl Record {
     pub(super) fn paths(&self, layout: &Layout) -> Vec<PathBuf> {
         let paths = self.files.iter().map(|file| file.path(layout));
         paths.flat_map(fs::canonicalize).collect()
+    }
+
+    /// Whether a pull has nothing to mend.
+    pub(super) fn is_usable(&self, layout: &Layout) -> Result<bool, Error> {
+        match self.model(layout) {
+            Err(Error::Lost { .. }) => Ok(false),
+            // No start gets as far as to check the contents of a file whose header is damaged.
+            model => Ok(model?.files().all(|file| Header::read(file).is_ok())),
+        }
     }
 
     /// The model, if its files are still there.

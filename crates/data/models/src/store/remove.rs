@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use files::{Freed, Lock};
 
-use super::Store;
 use super::record::Record;
+use super::{Store, registry};
 use crate::Error;
 use crate::hub::Reference;
 
@@ -26,9 +26,11 @@ impl Store {
     /// A reference or a path never stands for a name that the user chose, as there may be several.
     pub fn stored_name(&self, model: &str) -> Result<String, Error> {
         let reference = Reference::parse(model);
-        let name = reference
-            .as_ref()
-            .map_or(model.into(), Reference::to_string);
+        let name = match (&reference, registry::parse(model)) {
+            (Some(reference), _) => reference.to_string(),
+            (_, Ok(Some(reference))) => registry::name_of_artifact(&reference),
+            _ => model.into(),
+        };
         match self.named(&name) {
             Ok(Some(record)) => return Ok(record.name),
             Err(Error::Files(files::Error::Damaged { .. })) => return Ok(name),

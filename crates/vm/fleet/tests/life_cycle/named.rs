@@ -18,7 +18,13 @@ impl World {
             ..Config::default()
         });
         let record = world.new_record("vm", world.target("model")).into();
-        world.execute(VmCommand::Create { record }).await.unwrap();
+        world
+            .execute(VmCommand::Create {
+                record,
+                state: None,
+            })
+            .await
+            .unwrap();
         world
     }
 
@@ -40,7 +46,11 @@ impl World {
     pub async fn set_ctx(&self, ctx: u32) -> Result<Outcome, Error> {
         let mut record = Box::new(self.record());
         record.settings.ctx = Some(ctx);
-        self.execute(VmCommand::Set { record }).await
+        self.execute(VmCommand::Set {
+            record,
+            state: None,
+        })
+        .await
     }
 }
 

@@ -146,7 +146,7 @@ pub struct Snapshot {
     pub path: PathBuf,
     pub bytes: u64,
     pub manifest: Manifest,
-    parts: BTreeMap<Part, Extent>,
+    pub(super) parts: BTreeMap<Part, Extent>,
     file: File,
 }
 

@@ -4,6 +4,7 @@ mod conditions;
 mod draft;
 mod file;
 pub(crate) mod pages;
+mod portable;
 
 pub use conditions::Conditions;
 pub(crate) use conditions::stamp;

@@ -31,6 +31,7 @@ pub enum Command {
 
 #[derive(Debug, Args)]
 pub struct Pull {
+    /// A Hugging Face repository, oci://REFERENCE, a GGUF file, or a folder of safetensors
     pub model: String,
     /// Store it under this name
     #[arg(long = "as", value_name = "NAME")]
@@ -41,6 +42,9 @@ pub struct Pull {
     /// A prebuilt engine to quantise with
     #[arg(long, value_name = "DIR")]
     pub engine: Option<PathBuf>,
+    /// Reach an oci:// registry without TLS; one on loopback needs no flag
+    #[arg(long)]
+    pub plain_http: bool,
     #[command(flatten)]
     pub format: OutputFormat,
 }
@@ -57,6 +61,10 @@ pub fn run(home: &Home, command: Command) -> Result<()> {
 
 fn pull(home: &Home, args: Pull) -> Result<()> {
     vmm::warn_of_missing_protections();
+    let home = &Home {
+        store: home.store.clone().with_plain_http(args.plain_http),
+        ..home.clone()
+    };
     let projector = args.projector.as_deref().map(models::Projector::at);
     // Before the model is stored, so that a failure has changed nothing.
     let projector = projector

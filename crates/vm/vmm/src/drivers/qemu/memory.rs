@@ -23,6 +23,11 @@ pub fn has_room(header: &Header, setup: &Setup, given: Option<u64>, host: u64) -
     needed(header, setup, false) <= given.unwrap_or(most(host))
 }
 
+/// Whether a guest of the `given` size, or else of one that the host allows, has this much private memory.
+pub fn allows_memory(private: u64, given: Option<u64>) -> bool {
+    private <= MemoryLayout::of(given.unwrap_or(most(host_memory()))).private
+}
+
 fn needed(header: &Header, setup: &Setup, has_media: bool) -> u64 {
     let allowance = plan::RequestLimits {
         text_bytes: text_budget(setup.ctx, setup.parallel),

@@ -17,7 +17,7 @@ use super::{Driver, GuestSlot};
 use crate::launch::Launch;
 use crate::{BootInfo, Error, OnFailure, SnapshotError, Source};
 pub use board::Board;
-pub(crate) use memory::has_room;
+pub(crate) use memory::{allows_memory, has_room};
 use start::Starter;
 
 pub(crate) struct Qemu;

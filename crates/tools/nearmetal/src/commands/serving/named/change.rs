@@ -70,7 +70,15 @@ pub async fn create(home: Home, change: VmArgs) -> Result<String> {
     let edited = change.apply(&home, None).await?;
     let record = Box::new(edited.record.clone());
     let (name, model) = (record.name.clone(), record.model.name.clone());
-    execute(home, &name, VmCommand::Create { record }).await?;
+    execute(
+        home,
+        &name,
+        VmCommand::Create {
+            record,
+            state: None,
+        },
+    )
+    .await?;
     Ok(format!(
         "Created {name}, with {model}; a request for the model {name} starts it"
     ))
@@ -84,7 +92,15 @@ pub async fn set(home: Home, change: VmArgs) -> Result<String> {
     if *record == old {
         return Ok(format!("{name} is like that already"));
     }
-    let outcome = execute(home, &name, VmCommand::Set { record }).await?;
+    let outcome = execute(
+        home,
+        &name,
+        VmCommand::Set {
+            record,
+            state: None,
+        },
+    )
+    .await?;
     Ok(report("Changed", &old, &edited.record, outcome.running))
 }
 
@@ -101,7 +117,7 @@ pub async fn undo(home: Home, name: &str) -> Result<String> {
 }
 
 /// Says what has been done to a VM, and what that has replaced.
-fn report(done: &str, old: &Record, new: &Record, is_serving: bool) -> String {
+pub fn report(done: &str, old: &Record, new: &Record, is_serving: bool) -> String {
     let (name, serving) = (&old.name, if is_serving { "; it is serving" } else { "" });
     match describe::replaced(old, new).join(", ") {
         replaced if replaced.is_empty() => format!("{done} {name}{serving}"),

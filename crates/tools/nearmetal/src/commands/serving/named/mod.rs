@@ -2,6 +2,7 @@
 
 mod change;
 mod describe;
+mod ship;
 mod show;
 
 use anyhow::Result;
@@ -65,6 +66,8 @@ pub enum Command {
         #[command(flatten)]
         state: ColdArgs,
     },
+    #[command(flatten)]
+    Ship(ship::Command),
 }
 
 #[derive(Debug, Args)]
@@ -100,6 +103,7 @@ pub async fn run(home: Home, command: Command) -> Result<()> {
         Command::Ls(format) => return show::list(&home, &format).await,
         Command::Show { name, format } => return show::one(&home, &name, format.json).await,
         Command::Snapshots { name, format } => return show::snapshots(&home, &name, &format),
+        Command::Ship(command) => return ship::run(home, command).await,
         Command::Create(change) => change::create(home, change).await?,
         Command::Set(change) => change::set(home, change).await?,
         Command::Undo { name } => change::undo(home, &name).await?,
