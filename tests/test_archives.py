@@ -14,6 +14,7 @@ from clients import add_key, bearer
 from harness import QUESTION
 from shipping import environment, stored
 
+REPLACE = ("--as", "prod", "--replace")
 SECRET = "The treasure lies under the old oak, nine paces from the well."
 
 
@@ -69,7 +70,7 @@ def test_another_home_gives_the_same_text_and_gets_prompts_only_with_the_state(
         assert (answer, server.status()["resumed"]) == (secret_answer, True)
         assert cached > len(SECRET)
         # It is replaced while it serves, and another key finds none of the prompts.
-        assert "it is serving" in warm.run("vm", "import", whole, "--state", "--replace").stderr
+        assert "it is serving" in warm.run("vm", "import", whole, "--state", *REPLACE).stderr
         server.http.headers.update(bearer(add_key(warm, "other")))
         assert chat(server, **secret) == (secret_answer, 0)
 
@@ -105,7 +106,8 @@ def test_the_whole_record_travels_and_nothing_is_stored_twice(
 
     home.run("vm", "set", "prod", "--system", "Mine", "--idle", "never", "--autostart")
     assert "--replace" in home.run("vm", "import", exported, status=1).stderr
-    assert '`--system "Mine"`' in home.run("vm", "import", exported, "--replace").stderr
+    assert "--as" in home.run("vm", "import", exported, "--replace", status=2).stderr
+    assert '`--system "Mine"`' in home.run("vm", "import", exported, *REPLACE).stderr
     assert environment(home) == environment(maker)
     assert home.json("vm", "show", "prod")["autostart"]
     home.run("vm", "undo", "prod")

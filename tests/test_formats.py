@@ -1,9 +1,13 @@
-"""Each folder in formats/ is a home as a release wrote it. None may ever be edited."""
+"""Each folder in formats/ is a home as a release wrote it, and each archive an export.
+
+None may ever be edited.
+"""
 
 import contextlib
 import json
 import shutil
 import sqlite3
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +54,22 @@ def test_the_first_releases_home_opens_whole(old):
     assert list(old.path.glob("ledger.sqlite-*")) == []
     assert old.json("usage", "--total")[0]["requests"] == 2
     assert old.json("plan", "tiny")["fits"]
+
+
+def test_an_export_of_version_1_is_imported_whole(home):
+    home.run("vm", "import", FORMATS / "search-v1.tar")
+    settings = home.json("vm", "show", "search")["settings"]
+    assert [settings[it] for it in ("ctx", "shares", "idle", "executor")] == [
+        128,
+        3,
+        "7m",
+        "private",
+    ]
+    assert settings["flags"] == ["--embd-normalize", "2"]
+    assert (
+        Path(home.json("vm", "show", "search")["model_path"]).read_bytes()
+        == (FORMATS / "tiny.gguf").read_bytes()
+    )
 
 
 @pytest.mark.parametrize(

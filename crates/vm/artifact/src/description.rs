@@ -74,6 +74,14 @@ impl Description {
         }
     }
 
+    /// Settings that are not set are left out, so that a later release's new ones change no digest.
+    pub fn to_json(&self) -> Value {
+        let mut json = serde_json::to_value(self).expect("it has no paths");
+        let settings = json["settings"].as_object_mut().expect("they are a struct");
+        settings.retain(|_, value| !value.is_null());
+        json
+    }
+
     /// The error says why the artifact is refused.
     pub fn parse(json: &[u8]) -> Result<Self, String> {
         let damaged = |cause| format!("its description is damaged: {cause}");

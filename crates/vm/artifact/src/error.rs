@@ -27,7 +27,7 @@ pub enum Error {
     #[error("{0} has no name for its VM; choose one with --as NAME")]
     NoName(String),
     #[error(
-        "{0} is another environment; give --replace to replace it, or choose a name with --as NAME"
+        "{0} is another environment; give `--as {0} --replace` to replace it, or choose another name with --as"
     )]
     Exists(String),
     #[error(

@@ -29,11 +29,13 @@ impl Export {
         with_state: bool,
     ) -> Result<Self, Error> {
         let registry = Registry::new(home);
-        let current = || registry.require(name);
+        if !registry.exists(name) {
+            return Err(home::Error::UnknownVm(name.into()).into());
+        }
         let (record, snapshot) = match tag {
             Some(tag) => fleet::tags::open(home, name, tag).map(|it| (it.0, Some(it.1)))?,
-            None if with_state => return Err(Error::NoTag(current()?.name)),
-            None => (current()?, None),
+            None if with_state => return Err(Error::NoTag(name.into())),
+            None => (registry.require(name)?, None),
         };
         let shown = tag.map_or(name.into(), |tag| format!("{name}@{tag}"));
         let description = Description::of(&record);
@@ -64,8 +66,7 @@ impl Export {
                 Blob::of_file(role.media_type(), path, sha256)?,
             ));
         }
-        let json = serde_json::to_value(&description).expect("it has no paths");
-        let json = Blob::of_json(Role::Description.media_type(), json);
+        let json = Blob::of_json(Role::Description.media_type(), description.to_json());
         if json.descriptor.size() > modelpack::MAX_TEXT_BYTES {
             let cause = format!(
                 "its description is over {} bytes",

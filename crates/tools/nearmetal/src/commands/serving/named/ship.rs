@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use api::execute;
 use artifact::{Export, Import, Imported};
+use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use home::Home;
 use oci::{Archive, Repository, Source};
-use plan::units::show;
 use serde_json::json;
 use vmm::blocking;
 
@@ -67,8 +67,9 @@ pub struct ImportArgs {
     /// The VM's name [default: the one that it had]
     #[arg(long = "as", value_name = "NAME", value_parser = valid_name)]
     name: Option<String>,
-    /// Replace a VM of that name, as `vm set` would
-    #[arg(long)]
+    /// Replace the VM that --as names, as `vm set` would
+    // An artifact's own name must not choose the VM that is replaced.
+    #[arg(long, requires = "name")]
     replace: bool,
     /// Take its memory and KV cache too. Only from someone you trust: they decide what it answers
     #[arg(long)]
@@ -119,7 +120,7 @@ fn export(home: &Home, vm: &ExportArgs, file: PathBuf) -> Result<()> {
     Archive::check_replaceable(&file)?;
     let Export { package, .. } = &vm.export(home)?;
     Archive::write(&file, package, vm.from.tag.as_deref().unwrap_or("latest"))?;
-    let (name, size) = (&vm.from.name, show(package.bytes()));
+    let (name, size) = (&vm.from.name, ByteSize(package.bytes()).display().si());
     tracing::info!("Exported {name} to {}, in {size}", file.display());
     match vm.format.json {
         true => output::json(&json!({"digest": package.digest(), "bytes": package.bytes()})),
