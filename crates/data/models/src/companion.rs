@@ -84,7 +84,7 @@ fn shapes(header: &Header) -> HashMap<&str, [u64; 2]> {
 pub fn check_draft(model: &Model, draft: &Model) -> Result<(), Error> {
     let reason = if [model.task, draft.task] != [Task::Generation; 2] {
         "both must be models that generate text"
-    } else if !have_same_tokens(&model.header()?, &draft.header()?) {
+    } else if !have_same_tokens(&without_merges(model)?, &without_merges(draft)?) {
         "their tokenizers differ; take a smaller model of the same family"
     } else {
         return Ok(());
@@ -94,6 +94,13 @@ pub fn check_draft(model: &Model, draft: &Model) -> Result<(), Error> {
         model: model.name.clone(),
         reason,
     })
+}
+
+/// A model's header without its largest part, so that two of them fit in little more memory than one.
+fn without_merges(model: &Model) -> Result<Header, Error> {
+    let mut header = model.header()?;
+    header.metadata.remove("tokenizer.ggml.merges");
+    Ok(header)
 }
 
 fn have_same_tokens(first: &Header, second: &Header) -> bool {
