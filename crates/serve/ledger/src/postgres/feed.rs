@@ -68,12 +68,7 @@ impl Feed {
             true => SCAN_TIMEOUT,
             false => BATCH_TIMEOUT,
         };
-        // The upper bound lets the planner see a narrow range, even before the table has statistics.
-        let is_new = format!(
-            "{} AND added_by < pg_snapshot_xmax(pg_current_snapshot()) AND {}",
-            self.position.is_later(),
-            !clients.is_empty()
-        );
+        let is_new = format!("{} AND {}", self.position.is_later(), !clients.is_empty());
         let (spent, position) = self.read(clients, &is_new, POLL_RESOLUTION, timeout)?;
         self.position = position;
         Ok(spent)
@@ -159,8 +154,11 @@ impl Snapshot {
     /// come on this one. Its `xmin` then differs, and it counts as old.
     fn is_later(&self) -> String {
         let running = Vec::from_iter(self.running.iter().map(u64::to_string)).join(",");
+        // The upper bound holds for every row. It shows the planner a narrow range, so that it takes the
+        // index even before the table has statistics.
         format!(
-            "((added_by >= '{}' OR added_by = ANY ('{{{running}}}')) AND entries.xmin = added_by::xid)",
+            "((added_by >= '{}' AND added_by < pg_snapshot_xmax(pg_current_snapshot())
+               OR added_by = ANY ('{{{running}}}')) AND entries.xmin = added_by::xid)",
             self.next
         )
     }
