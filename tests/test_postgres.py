@@ -267,3 +267,25 @@ def test_tls_follows_sslmode(postgres, database, home):
     postgres.sql(database, "SELECT pg_reload_conf()")
     wait_until(lambda: "client certificate" in refusal(""), "the rule", timeout=30)
     assert refusal("sslcert=~/app.crt&sslkey=~/app.key") == ""
+
+
+def test_a_report_on_another_database_takes_nothing_from_the_spool(postgres, new_host, stored):
+    home, other = new_host(), postgres.database()
+    with home.serve("mock") as server:
+        postgres.tell("crash")
+        send_quickly(server, names("a"))
+        server.process.kill()
+    postgres.tell("start")
+    elsewhere = {"NEARMETAL_LEDGER": postgres.url(other)}
+    assert home.run("usage", "--json", env=elsewhere).stdout == "[]\n"
+    assert home.json("usage")[0]["requests"] == 20
+    assert stored() == names("a")
+
+
+def test_a_gateway_takes_the_spool_along_to_another_database(postgres, database, new_host, stored):
+    home = set_ledger(new_host(), postgres.url("absent"))
+    with home.serve("mock") as server:
+        send_quickly(server, names("a"))
+        server.process.kill()
+    with set_ledger(home, postgres.url(database)).serve("mock"):
+        assert stored() == names("a")

@@ -87,7 +87,7 @@ impl Shipper {
     pub fn push(&self, spool: &Transaction, record: &Record) -> rusqlite::Result<()> {
         let number = self.next_number.fetch_add(1, Ordering::Relaxed);
         let entry = entry::encode(record.clone(), &self.host, self.writer, number);
-        spool::push(spool, &entry)
+        spool::push(spool, &self.address, &entry)
     }
 
     /// Notes that this many records have been committed to the spool.

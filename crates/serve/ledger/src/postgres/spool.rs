@@ -20,7 +20,8 @@ pub const SCHEMA: Schema = Schema {
     // No place is used twice, so a process that removes what it has shipped removes nothing else.
     // The index is for counting, which would otherwise read every entry.
     migrations: &["
-        CREATE TABLE spool (place INTEGER PRIMARY KEY AUTOINCREMENT, entry TEXT NOT NULL) STRICT;
+        CREATE TABLE spool (
+            place INTEGER PRIMARY KEY AUTOINCREMENT, url TEXT NOT NULL, entry TEXT NOT NULL) STRICT;
         CREATE INDEX spool_by_place ON spool (place);"],
 };
 
@@ -28,12 +29,14 @@ pub fn path(home: &Path) -> PathBuf {
     home.join("ledger-spool.sqlite")
 }
 
-pub fn push(db: &Transaction, entry: &str) -> rusqlite::Result<()> {
-    let mut insert = db.prepare_cached("INSERT INTO spool VALUES (NULL, ?)")?;
-    insert.execute([entry]).map(drop)
+/// Adds an entry, which is meant for the PostgreSQL at `to`.
+pub fn push(db: &Transaction, to: &Address, entry: &str) -> rusqlite::Result<()> {
+    let mut insert = db.prepare_cached("INSERT INTO spool VALUES (NULL, ?, ?)")?;
+    insert.execute([&to.to_string(), entry]).map(drop)
 }
 
-/// Ships the entries that are in the home's spool now. `db` is `None` while PostgreSQL has no tables.
+/// Ships the entries that the home's spool has now for `address`, and no others: a look at a copy of the
+/// database must not take them from the real one. `db` is `None` while PostgreSQL has no tables.
 pub fn flush(
     home: &Path,
     address: &Arc<Address>,
@@ -43,12 +46,18 @@ pub fn flush(
         return Ok(());
     }
     let mut spool = Spool::open_or_create(home)?;
+    spool.only_for = Some(address.to_string());
+    if spool.oldest().map_err(spool.error())?.0.is_empty() {
+        return Ok(());
+    }
     for _ in 0..spool.waiting()?.div_ceil(BATCH as usize) {
         let db = match db {
             Some(db) => db,
             None => db.insert(Connection::open_or_create(address)?),
         };
-        spool.ship(db)?;
+        if !spool.ship(db)?.has_more {
+            break;
+        }
     }
     Ok(())
 }
@@ -58,6 +67,8 @@ pub fn flush(
 pub struct Spool {
     db: Database,
     path: PathBuf,
+    /// The URL whose entries are sent. Without one all are, so that they follow a database that has moved.
+    only_for: Option<String>,
     /// The place of the last entry that has been sent.
     sent: i64,
     /// The number of entries that were refused.
@@ -79,6 +90,7 @@ impl Spool {
         Ok(Self {
             db: Database::open_or_create(&path, &SCHEMA)?,
             path,
+            only_for: None,
             sent: 0,
             refused: 0,
         })
@@ -110,10 +122,13 @@ impl Spool {
     }
 
     fn oldest(&self) -> rusqlite::Result<(Vec<i64>, Vec<String>)> {
-        let select = "SELECT place, entry FROM spool WHERE place > ? ORDER BY place LIMIT ?";
+        let select = "SELECT place, entry FROM spool WHERE place > ? AND url = coalesce(?, url)
+            ORDER BY place LIMIT ?";
         let mut select = self.db.prepare_cached(select)?;
         let read = |row: &rusqlite::Row| <(i64, String)>::try_from(row);
-        select.query_map(params![self.sent, BATCH], read)?.collect()
+        select
+            .query_map(params![self.sent, self.only_for, BATCH], read)?
+            .collect()
     }
 
     fn remove<'a>(&mut self, places: impl Iterator<Item = &'a i64>) -> rusqlite::Result<()> {
