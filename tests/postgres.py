@@ -36,12 +36,17 @@ class Postgres:
         print(command, file=self.script.stdin, flush=True)
         assert self.script.stdout.readline() == f"{command}\n"
 
+    def client(self, name, database, *arguments, stdin=""):
+        """What one of PostgreSQL's programs prints, run as the superuser."""
+        program = (self.folder / "psql").resolve().with_name(name)
+        login = ["-h", self.folder, "-p", str(self.port), "-U", "postgres", "-d", database]
+        return subprocess.check_output([program, *login, *arguments], input=stdin, text=True)
+
     def sql(self, database, *statements):
         """The lines that the superuser's statements print."""
-        login = ["-h", self.folder, "-p", str(self.port), "-U", "postgres", "-d", database]
         commands = [f"--command={statement}" for statement in statements]
-        psql = [self.folder / "psql", "-XqAt", "-v", "ON_ERROR_STOP=1", *login, *commands]
-        return subprocess.check_output(psql, text=True).splitlines()
+        options = ["-XqAt", "-v", "ON_ERROR_STOP=1"]
+        return self.client("psql", database, *options, *commands).splitlines()
 
     def database(self):
         name = f"ledger{next(self.numbers)}"

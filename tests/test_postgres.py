@@ -289,3 +289,16 @@ def test_a_gateway_takes_the_spool_along_to_another_database(postgres, database,
         server.process.kill()
     with set_ledger(home, postgres.url(database)).serve("mock"):
         assert stored() == names("a")
+
+
+def test_a_dump_is_restored_under_a_running_gateway(postgres, database, new_host, stored):
+    with new_host().serve("mock") as server:
+        send_quickly(server, ["a"])
+        wait_until(lambda: stored() == ["a"], "the row", timeout=30)
+        dump = postgres.client("pg_dump", database)
+        postgres.sql(database, "DROP SCHEMA nearmetal CASCADE")
+        send_quickly(server, ["b"])
+        wait_until(lambda: "is back" in server.log.read_text(), "new tables", timeout=30)
+        postgres.client("psql", database, "-Xq", stdin=dump)
+        send_quickly(server, ["c"])
+        wait_until(lambda: stored() == ["a", "b", "c"], "the rows", timeout=10)

@@ -9,7 +9,8 @@ IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'nearmetal') THEN
     CREATE SCHEMA nearmetal;
 END IF;
 
-CREATE TABLE nearmetal.format (version integer NOT NULL);
+-- The key keeps out a second row, which a dump would add if a host has made the tables before it.
+CREATE TABLE nearmetal.format (version integer PRIMARY KEY);
 INSERT INTO nearmetal.format VALUES (1);
 
 CREATE TABLE nearmetal.entries (
