@@ -115,22 +115,25 @@ fn a_refused_request_holds_up_no_other_and_is_kept() {
 }
 
 #[test]
-fn requests_wait_in_the_spool_while_the_disk_of_the_database_is_full() {
-    let (_, home, session) = cluster();
-    session.run(
-        "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
-         CREATE TRIGGER fault BEFORE INSERT ON nearmetal.entries EXECUTE FUNCTION fail()",
-    );
-    let ledger = home.open();
-    ledger.record(record(1));
-    wait_until(|| ledger.health().error.is_some() && ledger.health().waiting == 1);
-    assert!(ledger.health().error.unwrap().contains("disk_full"));
-    session.run("DROP TRIGGER fault ON nearmetal.entries");
-    wait_until(|| ledger.health() == Default::default());
-    assert_eq!(
-        session.run("SELECT count(*) FROM nearmetal.requests"),
-        ["1"]
-    );
+fn requests_wait_in_the_spool_while_the_database_is_out_of_disk_or_of_transaction_ids() {
+    for fault in ["disk_full", "program_limit_exceeded"] {
+        let (_, home, session) = cluster();
+        session.run(&format!(
+            "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE {fault}; END';
+             CREATE TRIGGER fault BEFORE INSERT ON nearmetal.entries
+             FOR EACH ROW EXECUTE FUNCTION fail()"
+        ));
+        let ledger = home.open();
+        ledger.record(record(1));
+        wait_until(|| ledger.health().error.is_some() && ledger.health().waiting == 1);
+        assert!(ledger.health().error.unwrap().contains(fault));
+        session.run("DROP TRIGGER fault ON nearmetal.entries");
+        wait_until(|| ledger.health() == Default::default());
+        assert_eq!(
+            session.run("SELECT count(*) FROM nearmetal.requests"),
+            ["1"]
+        );
+    }
 }
 
 #[test]

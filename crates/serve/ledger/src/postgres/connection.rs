@@ -167,9 +167,9 @@ fn wait<T>(
     let result = result.map_err(|_| failure(address, late))?;
     result.map_err(|cause| Error::Postgres {
         url: address.to_string(),
-        // The classes of bad data, broken constraints and values that are too large.
+        // The classes of bad data and of broken constraints.
         is_about_data: (cause.code())
-            .is_some_and(|code| matches!(code.code().get(..2), Some("22" | "23" | "54"))),
+            .is_some_and(|code| matches!(code.code().get(..2), Some("22" | "23"))),
         cause: describe(&cause),
     })
 }
