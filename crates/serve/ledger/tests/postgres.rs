@@ -6,7 +6,7 @@ use std::fs;
 use std::sync::Barrier;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use common::{Home, Session, database, released, wait_until};
+use common::{Home, Server, Session, database, released, wait_until};
 use ledger::{By, Feed, Followed, Ledger, Outcome, Query, Reader, Record, Search, Spent};
 
 const N8N: [Followed; 1] = [Followed {
@@ -134,6 +134,23 @@ fn requests_wait_in_the_spool_while_the_database_is_out_of_disk_or_of_transactio
             ["1"]
         );
     }
+}
+
+#[test]
+fn of_several_servers_the_one_that_takes_writes_is_chosen() {
+    let (url, _, session) = cluster();
+    let (base, primary) = url.split_once('?').unwrap();
+    let standby = Server::start(&["-c fsync=off"]);
+    let standby_url = standby.database("");
+    let name = base.rsplit('/').next().unwrap();
+    Session::new(&standby_url).run(&format!("CREATE DATABASE {name}"));
+    Session::new(&standby_url).run(&format!(
+        "ALTER DATABASE {name} SET default_transaction_read_only = on"
+    ));
+    let (_, first) = standby_url.split_once('?').unwrap();
+    let home = Home::sqlite().on(&format!("{base}?{first}&{primary}"));
+    home.write([record(1)]);
+    assert_eq!(session.run("SELECT count(*) FROM nearmetal.entries"), ["1"]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
-use tokio_postgres::config::Host;
+use tokio_postgres::config::{Host, TargetSessionAttrs};
 
 use super::connection::describe;
 use super::tls::Tls;
@@ -54,6 +54,10 @@ impl Address {
         // As in libpq, a Unix socket needs no TLS.
         if (config.get_hosts().iter()).any(|host| matches!(host, Host::Tcp(_))) {
             config.ssl_mode(tls.mode);
+        }
+        // Or a standby that is listed first would be chosen at every attempt, and take no row.
+        if config.get_hosts().len() > 1 {
+            config.target_session_attrs(TargetSessionAttrs::ReadWrite);
         }
         if config.get_application_name().is_none() {
             config.application_name("nearmetal");
