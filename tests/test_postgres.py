@@ -302,3 +302,13 @@ def test_a_dump_is_restored_under_a_running_gateway(postgres, database, new_host
         postgres.client("psql", database, "-Xq", stdin=dump)
         send_quickly(server, ["c"])
         wait_until(lambda: stored() == ["a", "b", "c"], "the rows", timeout=10)
+
+
+def test_a_wrong_config_stops_a_report_only_if_it_may_name_a_ledger(home):
+    config = home.path / "config.toml"
+    for text in ("colour = 1", "fallback.m = 'gone'", "listen = "):
+        config.write_text(text)
+        assert home.json("usage") == home.json("requests") == []
+    config.write_text("ledger = 'postgres://app@/db?host=/absent")
+    assert "config.toml, line 1" in home.run("usage", status=1).stderr
+    assert "config.toml, line 1" in home.run("doctor").stdout

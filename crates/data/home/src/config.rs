@@ -121,6 +121,19 @@ impl Config {
         Ok(config)
     }
 
+    /// As [`load`](Self::load), for a command that needs only `ledger`. A file that cannot be meant to set
+    /// that is ignored, however wrong it is.
+    pub fn load_for_ledger(home: &Home) -> Result<Self, Error> {
+        let may_set_it = |bytes: Vec<u8>| {
+            let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+            text.contains("ledger") || text.contains("postgres")
+        };
+        match std::fs::read(home.dir.join(FILE)).map(may_set_it) {
+            Ok(false) => Ok(Self::default()),
+            _ => Self::load(home),
+        }
+    }
+
     pub fn ledger_url(&self) -> Option<&str> {
         self.ledger.as_ref().map(|url| url.0.trim())
     }

@@ -239,7 +239,10 @@ fn no_driver(device: u16, is_ubuntu: bool) -> Check {
 
 /// Whether PostgreSQL can be reached, if the ledger is there.
 fn ledger(home: &Home) -> Option<Check> {
-    let config = Config::load(home).unwrap_or_default();
+    let config = match Config::load_for_ledger(home) {
+        Ok(config) => config,
+        Err(error) => return Some(Check::fail("ledger", error, None)),
+    };
     let reached = Location::configured(&home.dir, config.ledger_url())
         .and_then(|location| Reader::new(&location).check().map(|()| location.url()));
     match reached {

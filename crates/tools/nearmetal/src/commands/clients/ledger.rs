@@ -29,6 +29,6 @@ pub fn run(home: &Home, Command::Import { file, host }: Command) -> Result<()> {
 
 /// The home's ledger, as its settings have it.
 pub fn location(home: &Home) -> Result<Location> {
-    let config = Config::load(home)?;
+    let config = Config::load_for_ledger(home)?;
     Ok(Location::configured(&home.dir, config.ledger_url())?)
 }
