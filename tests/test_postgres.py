@@ -312,3 +312,18 @@ def test_a_wrong_config_stops_a_report_only_if_it_may_name_a_ledger(home):
     config.write_text("ledger = 'postgres://app@/db?host=/absent")
     assert "config.toml, line 1" in home.run("usage", status=1).stderr
     assert "config.toml, line 1" in home.run("doctor").stdout
+
+
+def test_no_service_is_installed_that_would_lack_the_ledgers_variables(home):
+    url = "postgres://app@127.0.0.1/db"
+    install = ["service", "install", "--print"]
+    libpq = {"PGPASSWORD": PASSWORD, "PGSSLMODE": "verify-full"}
+    assert "NEARMETAL_HOME" in home.run(*install, env=libpq).stdout
+    error = home.run(*install, env={"NEARMETAL_LEDGER": url}, status=1).stderr
+    assert "would not get NEARMETAL_LEDGER" in error
+
+    config = home.path / "config.toml"
+    config.write_text(f"ledger = '{url}'")
+    assert "not get PGSSLMODE, PGPASSWORD" in home.run(*install, env=libpq, status=1).stderr
+    config.write_text(f"ledger = '{url}?password={PASSWORD}&sslmode=require'")
+    assert PASSWORD not in home.run(*install, env=libpq).stdout

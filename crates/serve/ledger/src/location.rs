@@ -35,11 +35,19 @@ impl Location {
 
     fn postgres(home: &Path, url: &str, setting: &'static str) -> Result<Self, Error> {
         let address = Address::parse(url, |name| std::env::var(name).ok());
-        let address = address.map_err(|cause| Error::Url { setting, cause })?;
+        let mut address = address.map_err(|cause| Error::Url { setting, cause })?;
+        if setting == VARIABLE {
+            address.variables.insert(0, VARIABLE.into());
+        }
         Ok(Self {
             postgres: Some(address.into()),
             ..Self::sqlite(home)
         })
+    }
+
+    /// The variables without which a process would reach another ledger, or this one in another way.
+    pub fn variables(&self) -> &[String] {
+        self.postgres.as_ref().map_or(&[], |it| &it.variables)
     }
 
     /// The PostgreSQL's URL, without its password and parameters. `None` for the home's file.

@@ -18,12 +18,18 @@ const DEAD_PEER: Duration = Duration::from_secs(10);
 pub struct Address {
     pub(super) config: Config,
     pub(super) tls: Tls,
+    /// The variables that supplied a part of it.
+    pub variables: Vec<String>,
 }
 
 impl Address {
     /// Parses a URL. libpq's variables, as `variable` gives them, supply the password and TLS settings that it lacks.
     pub fn parse(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
-        let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let mut variables = Vec::new();
+        let mut variable = |name: &str| {
+            let value = variable(name).filter(|value| !value.is_empty());
+            value.inspect(|_| variables.push(name.into()))
+        };
         let Some(("postgres" | "postgresql", rest)) = url.split_once("://") else {
             return Err("it must be a URL such as postgres://user@db.example.com/nearmetal".into());
         };
@@ -47,7 +53,9 @@ impl Address {
         if config.get_hosts().is_empty() {
             return Err("it names no host; for a socket, add ?host=/var/run/postgresql".into());
         }
-        if let (None, Some(password)) = (config.get_password(), variable("PGPASSWORD")) {
+        if config.get_password().is_none()
+            && let Some(password) = variable("PGPASSWORD")
+        {
             // A Secret that was made from a file often ends with a line break.
             config.password(password.trim_end_matches(['\r', '\n']));
         }
@@ -69,7 +77,11 @@ impl Address {
             config.tcp_user_timeout(DEAD_PEER);
         }
         config.keepalives_idle(config.get_keepalives_idle().min(DEAD_PEER));
-        Ok(Self { config, tls })
+        Ok(Self {
+            config,
+            tls,
+            variables,
+        })
     }
 }
 

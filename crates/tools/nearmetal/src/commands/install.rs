@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use clap_complete::Shell;
 use home::Home;
 use service::Manager;
 
+use super::clients::ledger::location;
 use crate::output;
 use crate::settings::one_of;
 
@@ -53,6 +54,13 @@ pub struct ManagerArgs {
 pub fn run(home: &Home, command: Command, cli: &clap::Command) -> Result<()> {
     match command {
         Command::Service(Service::Install(args)) => {
+            // They may hold a password, which must not be in a file that `--print` and the manager show.
+            let variables = location(home)?.variables().join(", ");
+            ensure!(
+                variables.is_empty(),
+                "the service would not get {variables}, which the ledger uses here; put the whole \
+                 URL in config.toml's `ledger`, and unset that"
+            );
             let manager = args.choice.manager;
             let unit = service::describe(home, &args.targets, args.listen)?;
             match args.print {

@@ -1,7 +1,7 @@
 //! The commands that are about the gateway's clients.
 
 mod key;
-mod ledger;
+pub mod ledger;
 mod report;
 mod requests;
 mod stdio;
