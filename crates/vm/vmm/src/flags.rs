@@ -11,7 +11,10 @@ const OURS: &[(&str, &str)] = &[
         "use --threads, before the `--`",
     ),
     (
-        "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo --shard --ple -a --alias",
+        "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo --shard --ple -a --alias \
+         --embd-gemma-default --fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-7b-spec \
+         --fim-qwen-14b-spec --fim-qwen-30b-default --gpt-oss-20b-default --gpt-oss-120b-default \
+         --vision-gemma-4b-default --vision-gemma-12b-default",
         "the target names the model",
     ),
     (
@@ -38,6 +41,10 @@ const OURS: &[(&str, &str)] = &[
         "--control-vector --control-vector-scaled --grammar-file -jf --json-schema-file -lcs --lookup-cache-static \
          -lcd --lookup-cache-dynamic --media-path --models-dir --models-preset --mcp-servers-config",
         "it can read no file but the VM's own",
+    ),
+    (
+        "-h --help --usage --version -cl --cache-list --completion-bash --list-devices",
+        "it would end without serving",
     ),
     ("--no-slots", "snapshots and the ledger read the slots"),
 ];

@@ -119,9 +119,24 @@ impl ProcessGroup {
 
     /// Runs one process to its end, in a group that has no other.
     pub fn run(self: &Arc<Self>, role: &'static str, command: jail::Command) -> Result<(), Error> {
+        self.run_within(Duration::MAX, role, command)
+    }
+
+    /// As [`run`](Self::run), but kills the process at the `deadline`.
+    pub fn run_within(
+        self: &Arc<Self>,
+        deadline: Duration,
+        role: &'static str,
+        command: jail::Command,
+    ) -> Result<(), Error> {
         self.spawn(role, command)?;
-        let mut members = self.members.lock();
+        let (mut members, start) = (self.members.lock(), Instant::now());
         while members.are_running() {
+            if start.elapsed() > deadline {
+                members.kill();
+                let what = "it did not finish";
+                return Err(Error::Deadline { what, deadline });
+            }
             self.watch(&mut members, POLL);
         }
         members.check()?;

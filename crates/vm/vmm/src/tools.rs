@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use home::{Home, Settings};
 use models::Model;
@@ -12,6 +13,9 @@ use crate::{Error, fit};
 
 /// The quantiser's buffer size. Left to itself, it takes a whole tensor at once, which can be gigabytes.
 const QUANTIZER_BUFFER_MIB: &str = "32";
+
+/// The time for llama-server to read its arguments. A template may loop without end.
+const ARGUMENTS_DEADLINE: Duration = Duration::from_secs(60);
 
 /// Stores `model`, after a warning if a VM with `settings` would not fit this host.
 ///
@@ -57,9 +61,13 @@ pub fn check_arguments(
             .args(["--help", "--offline", "--log-colors", "off"])
             .args(arguments);
         let group = Arc::<ProcessGroup>::default();
-        match group.run("server", command) {
+        match group.run_within(ARGUMENTS_DEADLINE, "server", command) {
             Err(Error::Ended(_)) => {
                 let cause = first_error(&group.log.since(0).0);
+                return Err(Error::Arguments { what, cause });
+            }
+            Err(late @ Error::Deadline { .. }) => {
+                let cause = late.to_string();
                 return Err(Error::Arguments { what, cause });
             }
             outcome => outcome?,
