@@ -6,6 +6,7 @@ import http.client
 import json
 import re
 import socket
+import ssl
 import subprocess
 import time
 import urllib.parse
@@ -17,6 +18,7 @@ USER, PASSWORD, REFRESH_TOKEN = "ada", "pässword: 1", "a refresh token"
 # bcrypt, of that password.
 HTPASSWD = f"{USER}:$2b$04$k3i/Y5Pqroug0wmD4pA9aeyrLBpMNVud8itmnp67TkkRfujuxt1s2"
 BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+TLS_HANDSHAKE = b"\x16"
 
 
 class Registry:
@@ -122,7 +124,18 @@ def registry_with_tokens(folder):
 class ProxyHandler(Handler):
     """Passes requests on, unless the server's `fault` has answered one itself and returned True."""
 
+    def setup(self):
+        tls = self.server.tls
+        if tls and self.request.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls["certificate"], tls["key"])
+            self.request = context.wrap_socket(self.request, server_side=True)
+        super().setup()
+
     def handle_request(self):
+        if self.server.tls and not isinstance(self.request, ssl.SSLSocket):
+            self.answer(400)
+            return
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append(self)
         self.sent = 0
@@ -155,8 +168,8 @@ class ProxyHandler(Handler):
 
 
 @contextlib.contextmanager
-def proxy(to, fault=lambda _: False):
+def proxy(to, fault=lambda _: False, tls=None):
     """It has `seen` each request, with its `body` and the bytes that were `sent` in answer."""
-    with serving(ProxyHandler, registry=to, fault=fault, seen=[]) as server:
+    with serving(ProxyHandler, registry=to, fault=fault, seen=[], tls=tls) as server:
         server.host = server.url.removeprefix("http://")
         yield server

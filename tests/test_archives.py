@@ -126,6 +126,9 @@ def test_what_belongs_to_a_host_stays_there(exported, empty_home, engine, tmp_pa
     assert "the engine was" in other.run("vm", "import", file).stderr
     settings = other.json("vm", "show", "prod")["settings"]
     assert [settings[it] for it in ("driver", "engine", "kernels")] == ["qemu", None, "engine"]
+    assert not home.json("vm", "import", file)["changed"]
+    home.run("vm", "import", file, *REPLACE)
+    assert home.json("vm", "show", "prod")["settings"] == settings
     home.run("vm", "set", "prod", "--", "--hf-token", "hf_secret")
     assert "--hf-token" in home.run("vm", "export", "prod", file, status=1).stderr
     assert b"hf_secret" not in file.read_bytes()
@@ -136,6 +139,7 @@ def test_an_export_replaces_only_an_archive(maker, exported, tmp_path):
     notes.write_text("Mine")
     assert "is no OCI archive" in maker.run("vm", "export", "prod", notes, status=1).stderr
     assert "a folder that exists" in maker.run("vm", "export", "prod", old / "x", status=2).stderr
+    (tmp_path / "old.tar.nearmetal-partial").symlink_to(notes)
     maker.run("vm", "export", "prod", Archive().write(old))
     assert (notes.read_text(), old.read_bytes()) == ("Mine", exported.read_bytes())
     assert sorted(tmp_path.iterdir()) == [notes, old]
@@ -240,6 +244,10 @@ REFUSED = {
     "no threads": (setting(threads=0), "threads is out of range"),
     "flag with a file": (setting(flags=["--grammar_file", "/etc/passwd"]), "can read no file"),
     "flag with a log": (setting(flags=["--log-file=/tmp/x"]), "--log-file"),
+    "flag that ends it": (setting(flags=["--version"]), "without serving"),
+    "flag with a model": (setting(flags=["--gpt-oss-20b-default"]), "names the model"),
+    "long flag": (setting(flags=["--grammar", "x" * 200_000]), "are over"),
+    "newer value": (setting(device="other"), "newer"),
     "unknown flag": (setting(flags=["--no-such-flag"]), "--no-such-flag"),
     "missing shard": (without("model"), "is shard 2 of 3"),
     "missing adapter": (without("adapter"), "lacks its adapter"),
@@ -262,6 +270,15 @@ def test_a_bad_archive_is_refused_by_name_and_leaves_nothing(case, exported, emp
     assert "staging" not in error
     assert "\x1b" not in error
     assert (stored(home), list(tmp_path.iterdir())) == ([], [path])
+
+
+@pytest.mark.slow
+def test_a_template_that_never_ends_is_refused(exported, empty_home, tmp_path):
+    archive, home, loop = Archive(exported), empty_home(), "{% for it in range(100000) %}"
+    archive.replace("template", ("{{ messages }}" + loop * 3 + "{% endfor %}" * 3).encode())
+    error = home.run("vm", "import", archive.write(tmp_path / "loop.tar"), status=1).stderr
+    assert "the template: it did not finish within 60 s" in error
+    assert stored(home) == []
 
 
 def test_damage_is_found_in_a_file_that_the_store_has_and_mended_in_the_store(

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+from email.utils import formatdate
 
 import pytest
 
@@ -97,6 +98,8 @@ def test_a_model_is_pulled_alone(maker, registry, empty_home):
     home.run("pull", f"{name}@{model['origin']['revision']}", "--as", "short")
     home.run("rm", name)
     assert [it["name"] for it in home.json("ls")] == ["short"]
+    by_digest = f"{name}@{model['origin']['revision']}"
+    assert "is stored as short" in home.run("rm", by_digest, status=1).stderr
 
 
 @pytest.mark.parametrize("kind", ["docker", "modelpack"])
@@ -104,13 +107,16 @@ def test_other_tools_models_are_read(kind, registry, empty_home, tmp_path):
     ggufs.write_decoder(tmp_path / "m.gguf", "llama")
     ggufs.write_projector(tmp_path / "mmproj-f16.gguf", 128)
     (tmp_path / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
-    (tmp_path / "LICENSE").write_text("MIT")
+    for other in ("LICENSE", "a_tool_use.jinja", "mmproj-bf16.gguf"):
+        (tmp_path / other).write_text("Not needed")
     archive, home = Archive(), empty_home()
     for file, docker, modelpack in [
         ("LICENSE", "license", "doc"),
         ("mmproj-f16.gguf", "mmproj", "weight"),
         ("m.gguf", "gguf.v3", "weight"),
         ("chat_template.jinja", "chat.template.jinja", "weight.config"),
+        ("a_tool_use.jinja", "license", "weight.config"),
+        ("mmproj-bf16.gguf", "license", "weight"),
     ]:
         layer = archive.add(f"application/vnd.docker.ai.{docker}", (tmp_path / file).read_bytes())
         if kind == "modelpack":
@@ -125,9 +131,9 @@ def test_other_tools_models_are_read(kind, registry, empty_home, tmp_path):
     with home.serve(f"oci://{reference}", "--driver", "process", "--ctx", "256") as server:
         server.greedy("Hi", 2, model=f"oci://{reference}")
         assert "multimodal" in server.openai.models.retrieve(f"oci://{reference}").capabilities
-    home.run("vm", "pull", reference)
+    digest = home.json("vm", "pull", reference)["digest"]
     assert (home.path / home.json("vm", "show", kind)["template"]["path"]).read_text() == TEMPLATE
-    assert not home.json("vm", "pull", reference)["changed"]
+    assert not home.json("vm", "pull", f"{registry.host}/ai/{kind}@{digest}")["changed"]
     assert "--as NAME" in home.run("vm", "import", tmp_path / "a.tar", status=1).stderr
 
     archive.manifest["layers"] = [archive.add("application/vnd.docker.ai.safetensors", b"weights")]
@@ -164,6 +170,23 @@ def test_a_password_comes_from_docker_over_tls(maker, empty_home, tmp_path):
         assert "denies access" in home.run("vm", "pull", reference, status=1, env=env()).stderr
         home.run("vm", "pull", reference, env=env(credHelpers={registry.host: "test"}))
     assert environment(home) == environment(maker)
+
+
+def test_a_redirect_takes_no_manifest_and_no_upload_out_of_tls(
+    maker, registry, empty_home, tmp_path
+):
+    def redirect(request):
+        return request.answer(307, {"Location": f"{plain.url}{request.path}"})
+
+    maker.run("vm", "push", "prod", f"{registry.host}/plain")
+    tls = registries.certificate(tmp_path)
+    env = {"SSL_CERT_FILE": tls["certificate"]}
+    with proxy(registry) as plain, proxy(None, redirect, tls) as front:
+        pull = empty_home().run("vm", "pull", f"{front.host}/plain", status=1, env=env)
+        push = maker.run("vm", "push", "prod", f"{front.host}/other", status=1, env=env)
+    assert "has no TLS" in pull.stderr
+    assert "has no TLS" in push.stderr
+    assert {it.command for it in plain.seen} == {"GET", "HEAD"}
 
 
 def test_tokens_are_fetched_and_renewed_and_follow_no_redirect(maker, empty_home, tmp_path):
@@ -212,7 +235,7 @@ def test_an_upload_waits_as_asked_and_resumes(large, fresh, model_file):
             return False
         times.append(time.monotonic())
         if len(times) == 2:
-            return request.answer(429, {"Retry-After": 1})
+            return request.answer(429, {"Retry-After": formatdate(time.time() + 2, usegmt=True)})
         return len(times) > 3 and request.answer(503)
 
     times = []
@@ -229,13 +252,20 @@ def test_an_upload_waits_as_asked_and_resumes(large, fresh, model_file):
     assert fresh.blob(model_file.stem.replace("-", ":")).read_bytes() == model_file.read_bytes()
 
 
-@pytest.mark.parametrize("case", ["no chunks", "lost answer"])
+@pytest.mark.parametrize("case", ["no chunks", "lost answer", "dropped chunk", "no status"])
 def test_an_upload_that_cannot_resume_begins_anew(case, large, fresh, model_file):
     def fault(request):
-        if request.command == "PATCH" and case == "no chunks":
-            return request.answer(405)
         is_second = [it.command for it in server.seen].count("PATCH") == 2
-        return request.command == "PATCH" and is_second and request.forward(limit=0)
+        match request.command, case:
+            case "PATCH", "no chunks":
+                return request.answer(405)
+            case "PATCH", "lost answer" | "no status" if is_second:
+                return request.forward(limit=0)
+            case "PATCH", "dropped chunk" if is_second:
+                return request.answer(201, {"Location": request.path, "Range": f"0-{CHUNK - 1}"})
+            case "GET", "no status" if "/uploads/" in request.path:
+                return request.answer(500)
+        return False
 
     with proxy(fresh, fault) as server:
         large.run("vm", "push", "smol", f"{server.host}/smol:v1")
@@ -275,6 +305,12 @@ def test_a_download_resumes_and_a_damaged_one_leaves_nothing(large, fresh, model
             for command in [("vm", "pull", reference), ("pull", f"oci://{reference}")]:
                 assert words in home.run(*command, status=1).stderr
                 assert stored(home) == []
+        manifest = json.loads(fresh.blob(pushed["digest"]).read_bytes())
+        manifest["layers"][0]["size"] += 1
+        server.fault = lambda it: (
+            "/manifests/" in it.path and it.answer(200, body=json.dumps(manifest).encode())
+        )
+        assert "manifest says" in home.run("vm", "pull", f"{server.host}/smol", status=1).stderr
         other = fresh.blob(pushed["digest"]).read_bytes() + b" "
         server.fault = lambda it: "/manifests/" in it.path and it.answer(200, body=other)
         assert (

@@ -92,6 +92,11 @@ impl Call {
             if !matches!(url.scheme(), "http" | "https") {
                 return Err(self.network("it leads to no http or https address").into());
             }
+            if !method.is_safe() && ![first.scheme(), "https"].contains(&url.scheme()) {
+                return Err(self
+                    .network("it redirects to a server that has no TLS")
+                    .into());
+            }
             let mut request = Request::builder().method(&method).uri(url.as_str());
             for (name, value) in &self.headers {
                 request = request.header(*name, value);

@@ -1,7 +1,7 @@
 //! Which failures of a transfer deserve another attempt, and when.
 
 use std::fmt::Display;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crate::{Error, Response};
 
@@ -9,6 +9,8 @@ use crate::{Error, Response};
 const ATTEMPTS: u32 = 4;
 /// The hub's limits are for five minutes.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
+/// The wait after a 429 that names none.
+const RATE_LIMIT_WAIT: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// How one attempt failed.
@@ -23,7 +25,8 @@ impl<E> Failure<E> {
     /// A failure that is transient or final by the status of `response`.
     pub fn by_status(error: E, response: &Response) -> Self {
         match response.status().as_u16() {
-            408 | 429 | 500.. => Self::Transient(error, asked_wait(response).unwrap_or_default()),
+            429 => Self::Transient(error, asked_wait(response).unwrap_or(RATE_LIMIT_WAIT)),
+            408 | 500.. => Self::Transient(error, asked_wait(response).unwrap_or_default()),
             _ => Self::Final(error),
         }
     }
@@ -55,12 +58,14 @@ impl From<files::Error> for Failure {
     }
 }
 
-/// From the hub's `RateLimit: "api";r=0;t=55`, or else from `Retry-After`.
+/// From the hub's `RateLimit: "api";r=0;t=55`, or else from `Retry-After`, in seconds or as a date.
 fn asked_wait(response: &Response) -> Option<Duration> {
     let header = |name| response.headers().get(name)?.to_str().ok();
     let reset = header("ratelimit").and_then(|limit| Some(limit.split_once("r=0;t=")?.1));
-    let seconds = reset.or(header("retry-after"))?.trim().parse().ok()?;
-    Some(Duration::from_secs(seconds))
+    let text = reset.or(header("retry-after"))?.trim();
+    let until = |time: SystemTime| time.duration_since(SystemTime::now()).unwrap_or_default();
+    let seconds = text.parse().ok().map(Duration::from_secs);
+    seconds.or_else(|| httpdate::parse_http_date(text).ok().map(until))
 }
 
 /// Repeats `attempt` through transient failures, for as long as `progress` keeps setting records.
@@ -85,7 +90,7 @@ pub fn retry<T, E: Display>(
         }
         if !wait.is_zero() {
             let seconds = wait.as_secs();
-            tracing::info!("{error}; trying again in {seconds} s, as asked");
+            tracing::info!("{error}; trying again in {seconds} s");
         }
         std::thread::sleep(wait + FIRST_PAUSE * (1 << failures));
     }

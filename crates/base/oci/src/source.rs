@@ -25,7 +25,7 @@ pub trait Source: Debug + Display {
     /// A manifest or an index that an index names. The caller checks its digest.
     fn child(&self, descriptor: &Descriptor) -> Result<Vec<u8>, Error>;
 
-    /// Writes a blob to `path`, which exists only once its size and its digest have been checked.
+    /// Writes a blob to `path`, and fails unless it has its size and its digest.
     fn save(&self, blob: &Descriptor, path: &Path) -> Result<(), Error>;
 
     /// Checks a blob that is not needed, if that takes no download.
@@ -118,6 +118,14 @@ pub(crate) fn check_digest(place: &dyn Display, expected: &str, sha256: &str) ->
         true => Ok(()),
         false => Err(damaged(place, expected, sha256)),
     }
+}
+
+pub(crate) fn check_size(place: &dyn Display, blob: &Descriptor, found: u64) -> Result<(), Error> {
+    let (name, size) = (label(blob), blob.size());
+    let cause = || format!("its {name} has {found} bytes, and its manifest says {size}");
+    (found == size)
+        .then_some(())
+        .ok_or_else(|| Error::refused(place, cause()))
 }
 
 pub(crate) fn damaged(place: &dyn Display, expected: &str, sha256: &str) -> Error {

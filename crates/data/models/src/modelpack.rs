@@ -83,6 +83,17 @@ impl Layers {
             all.extend(role.map(|role| (role, layer.clone())));
         }
         all.sort_by(|(_, a), (_, b)| file_path(a).cmp(file_path(b)));
+        // Another tool may pack several projectors, and further templates in a folder.
+        for role in [Role::Projector, Role::Template] {
+            let is_choice =
+                |it: &(Role, Descriptor)| it.0 == role && annotation(&it.1, ROLE).is_none();
+            let choices = Vec::from_iter(all.extract_if(.., |it| is_choice(it)));
+            all.extend(
+                choices
+                    .into_iter()
+                    .min_by_key(|(_, layer)| rank(file_path(layer))),
+            );
+        }
         let layers = Self(all);
         if layers.one(Role::Model).is_none() {
             let kind = artifact.layers.iter().max_by_key(|it| it.size());
@@ -127,7 +138,15 @@ impl Layers {
     }
 }
 
-/// The name that the artifact has for a layer. It is only ever shown.
-pub fn file_path(layer: &Descriptor) -> &str {
+/// The place of a file among several projectors or templates. The usual one comes first.
+fn rank(path: &str) -> (usize, bool) {
+    let path = path.to_ascii_lowercase();
+    let is_f16 = path.contains("f16") && !path.contains("bf16");
+    let is_usual = is_f16 || path.ends_with("chat_template.jinja");
+    (path.matches('/').count(), !is_usual)
+}
+
+/// The name that the artifact has for a layer. It never becomes a path on this host.
+fn file_path(layer: &Descriptor) -> &str {
     annotation(layer, FILE_PATH).unwrap_or_default()
 }

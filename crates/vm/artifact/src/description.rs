@@ -8,9 +8,11 @@ use serde_json::Value;
 use terminal::{one_line, printable};
 
 const VERSION: u64 = 1;
+/// The most of all flags for llama-server. Linux limits one argument to 128 KiB.
+const MAX_FLAGS_BYTES: usize = 100_000;
 const MAX_NAME_BYTES: usize = 512;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Description {
     version: u64,
@@ -27,7 +29,7 @@ pub struct Description {
     pub settings: Settings,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelName {
     pub name: String,
@@ -92,7 +94,9 @@ impl Description {
                 "it has version {version}, which is newer than this nearmetal reads; upgrade it"
             ));
         }
-        let description = Self::deserialize(&json).map_err(damaged)?;
+        let description = Self::deserialize(&json).map_err(|cause| {
+            format!("its description is damaged, or needs a newer nearmetal: {cause}")
+        })?;
         // A setting that was passed over would give another VM than the one that was shipped.
         let known = serde_json::to_value(&description.settings).map_err(damaged)?;
         let mut given = json["settings"].as_object().into_iter().flatten();
@@ -112,6 +116,11 @@ impl Description {
         }
         if let Some(name) = limits::broken(settings) {
             return Err(format!("its setting {name} is out of range"));
+        }
+        if settings.flags.join(" ").len() > MAX_FLAGS_BYTES {
+            return Err(format!(
+                "its flags for llama-server are over {MAX_FLAGS_BYTES} bytes"
+            ));
         }
         let is_text = |text: &String| printable(text.replace('\r', "")) == text.replace('\r', "");
         if !settings.flags.iter().all(is_text) {

@@ -11,7 +11,7 @@ use oci::{Artifact, Descriptor, Reference, Source};
 use vmm::snapshot::{Conditions, Snapshot};
 
 use crate::Error;
-use crate::description::{Description, ModelName};
+use crate::description::{Description, ModelName, local_flags};
 use crate::export::files_of;
 
 const FILES: [Role; 5] = [
@@ -83,7 +83,9 @@ impl Import<'_> {
         if let Some(path) = &state {
             check_state(home, &record, path).map_err(|it| Error::UnusableState(refuse(it)))?;
         }
-        let is_same = state.is_none() && old.as_ref().is_some_and(|old| is_same(old, &record));
+        let is_reset = |old: &Record| self.replace && local_flags(&old.settings).next().is_some();
+        let is_kept = |old: &Record| is_same(old, &record) && !is_reset(old);
+        let is_same = state.is_none() && old.as_ref().is_some_and(is_kept);
         if let Some(old) = old.as_ref().filter(|_| !is_same && !self.replace) {
             return Err(Error::Exists(old.name.clone()));
         }
@@ -226,13 +228,12 @@ fn check_state(home: &Home, record: &Record, path: &Path) -> Result<(), Error> {
     Ok(snapshot.check_portable(&record.settings)?)
 }
 
-/// Whether an export of either record would give the same environment.
+/// Whether two records have the same environment, whatever its parts are called.
 fn is_same(old: &Record, new: &Record) -> bool {
     let contents = |record| {
         let hashes = Vec::from_iter(files_of(record).into_iter().map(|it| (it.0, it.3)));
-        let mut description = Description::of(record);
-        description.name.make_ascii_lowercase();
-        (description, hashes)
+        let it = Description::of(record);
+        (hashes, it.engine, it.system, it.settings)
     };
     contents(old) == contents(new)
 }

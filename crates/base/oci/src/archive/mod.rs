@@ -16,7 +16,7 @@ use oci_spec::image::{Descriptor, OciLayout};
 use sha2::{Digest, Sha256};
 use terminal::Progress;
 
-use crate::source::{MAX_MANIFEST_BYTES, check_digest};
+use crate::source::{MAX_MANIFEST_BYTES, check_digest, check_size};
 use crate::{Error, Source, label};
 
 const LAYOUT: &str = "oci-layout";
@@ -96,12 +96,8 @@ impl Archive {
     /// Copies a blob to `out`, which writes to `path`, and then fails unless it has its digest.
     fn copy(&self, blob: &Descriptor, mut out: impl Write, path: &Path) -> Result<(), Error> {
         let range = self.member(&path_of(blob))?;
-        let (name, size, found) = (label(blob), blob.size(), range.end - range.start);
-        if found != size {
-            let cause = format!("its {name} has {found} bytes, and its manifest says {size}");
-            return Err(Error::refused(self, cause));
-        }
-        let mut progress = Progress::if_large(format!("Reading {name}"), size);
+        check_size(self, blob, range.end - range.start)?;
+        let mut progress = Progress::if_large(format!("Reading {}", label(blob)), blob.size());
         let mut hasher = Sha256::new();
         self.read(range, |chunk| {
             hasher.update(chunk);

@@ -1,8 +1,8 @@
 //! Writes an archive. Its headers have no dates or owners, so equal packages give equal files.
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, BufWriter, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use files::{At, Lock};
@@ -12,6 +12,8 @@ use terminal::Progress;
 
 use super::{Archive, BUFFER_BYTES, INDEX, LAYOUT, LAYOUT_VERSION, path_of};
 use crate::{Blob, Error, Package, label};
+
+const PARTIAL: &str = ".nearmetal-partial";
 
 impl Archive {
     /// Fails if `path` has a file that [`write`](Self::write) would not replace.
@@ -24,28 +26,35 @@ impl Archive {
         is_free.then_some(()).ok_or_else(occupied)
     }
 
-    /// Writes `package` under a `tag` to `PATH.partial`, and then renames that. Only the owner can read it.
+    /// Writes `package` under a `tag` to a file beside `path`, and then renames that. Only the owner can read it.
     pub fn write(path: &Path, package: &Package, tag: &str) -> Result<(), Error> {
         Self::check_replaceable(path)?;
         // A link, such as /dev/stdout to a file, stays a link.
         let path = &path.canonicalize().unwrap_or_else(|_| path.into());
         files::check_space(files::create_parent(path)?, package.bytes())?;
         let mut partial = path.as_os_str().to_owned();
-        partial.push(".partial");
+        partial.push(PARTIAL);
         let partial = &PathBuf::from(partial);
-        let _lock = Lock::acquire(partial, "another export to the file")?;
+        // What an interrupted export has left. One that is running holds the lock, and so keeps its file.
+        if let Ok(Some(_lock)) = Lock::try_exclusive(partial) {
+            std::fs::remove_file(partial).at("remove", partial)?;
+        }
+        let create = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(partial);
+        let file = create.at("create", partial)?;
+        drop(file.try_lock());
         let write = || {
-            fill(partial, package, tag)?;
+            fill(&file, partial, package, tag)?;
             Ok(files::rename_durably(partial, path)?)
         };
         write().inspect_err(|_| drop(files::remove(partial)))
     }
 }
 
-fn fill(path: &Path, package: &Package, tag: &str) -> Result<(), Error> {
-    let file = File::create(path).at("create", path)?;
-    // Some file systems, such as a USB stick's, have no modes.
-    drop(file.set_permissions(Permissions::from_mode(0o600)));
+fn fill(file: &File, path: &Path, package: &Package, tag: &str) -> Result<(), Error> {
     let mut builder = tar::Builder::new(BufWriter::with_capacity(BUFFER_BYTES, file));
     let tagged = package.manifest.clone().annotated(ANNOTATION_REF_NAME, tag);
     let index = json!({"schemaVersion": 2, "mediaType": MediaType::ImageIndex, "manifests": [tagged.descriptor]});
@@ -67,7 +76,7 @@ fn fill(path: &Path, package: &Package, tag: &str) -> Result<(), Error> {
         let appended = builder.append_data(&mut header, name, reader);
         appended.at("write", path)?;
     }
-    let flush = |out: BufWriter<File>| out.into_inner().map(drop).map_err(io::Error::from);
+    let flush = |out: BufWriter<&File>| out.into_inner().map(drop).map_err(io::Error::from);
     Ok(builder.into_inner().and_then(flush).at("write", path)?)
 }
 

@@ -7,7 +7,7 @@ use net::{Download, retry};
 use oci_spec::image::Descriptor;
 
 use super::Repository;
-use crate::source::{MAX_MANIFEST_BYTES, check_digest};
+use crate::source::{MAX_MANIFEST_BYTES, check_digest, check_size};
 use crate::{Error, Source, label};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
@@ -27,6 +27,8 @@ impl Repository {
             if response.status() == 404 {
                 return Err(Error::NotFound(self.to_string()).into());
             }
+            // A blob has its digest to go by, but nothing else vouches for a tag's manifest.
+            session.check_tls(net::answered_by(&response), "the server of its manifests")?;
             let json = session.call(&url).read(&mut response, MAX_MANIFEST_BYTES);
             let json = json.map_err(|it| session.failure(it))?;
             let stated = net::header(&response, "docker-content-digest");
@@ -71,6 +73,7 @@ impl Source for Repository {
             outcome = download();
         }
         outcome.map_err(|error| session.error(error))?;
+        check_size(self, blob, files::size(path)?)?;
         self.note_sighting(blob.digest().as_ref());
         Ok(())
     }

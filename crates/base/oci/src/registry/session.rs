@@ -88,7 +88,7 @@ impl Session {
     }
 
     /// Fails if the registry has TLS, and `url` has none.
-    fn check_tls(&self, url: &Url, what: &str) -> Result<(), Error> {
+    pub fn check_tls(&self, url: &Url, what: &str) -> Result<(), Error> {
         match [self.base.scheme(), "https"].contains(&url.scheme()) {
             true => Ok(()),
             false => Err(self.broken(&format!("{what} has no TLS"))),

@@ -14,8 +14,9 @@ use crate::{Blob, Error, label};
 
 /// The most that has to be sent again after a failed request.
 const CHUNK_BYTES: u64 = 32 << 20;
-/// A registry may hash or copy a whole blob before it answers the last request.
-const COMMIT_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+/// A registry may hash or copy a whole blob before it answers the last request: a minute, and this many
+/// bytes a second.
+const COMMIT_RATE: u64 = 20 << 20;
 /// How often the first chunk may fail before the blob is sent whole. A registry that refuses a chunk
 /// may hang up before its answer can be read.
 const FIRST_CHUNK_ATTEMPTS: u32 = 2;
@@ -33,6 +34,8 @@ pub struct Upload<'a> {
     /// `None` for a registry that takes no chunks, or only small ones.
     chunk_bytes: Option<u64>,
     first_chunks: u32,
+    /// Whether the registry has just failed to say how far the upload has come.
+    is_unanswered: bool,
     /// The bytes that the registry has taken.
     taken: &'a Cell<u64>,
 }
@@ -54,6 +57,7 @@ impl Upload<'_> {
             mount_from,
             chunk_bytes: Some(CHUNK_BYTES),
             first_chunks: 0,
+            is_unanswered: false,
             taken,
         };
         let outcome = retry(|| upload.attempt(), || taken.get());
@@ -85,10 +89,9 @@ impl Upload<'_> {
             self.send_chunk(bytes, &mut progress)?;
         }
         match self.commit(&mut progress) {
-            // The fault may lie in what an earlier attempt has left.
-            Err(Failure::Final(error @ Error::Status { .. })) if start > 0 => {
-                self.location = None;
-                Err(Failure::Transient(error, Duration::ZERO))
+            // The registry may have lost a chunk.
+            Err(Failure::Final(error @ Error::Status { .. })) if chunk_bytes.is_some() => {
+                Err(self.give_up_chunks(error))
             }
             outcome => outcome,
         }
@@ -100,19 +103,19 @@ impl Upload<'_> {
             return Ok(0);
         };
         let response = self.session.ask(Method::GET, location);
-        let response = match response.and_then(|it| self.session.expect(it, &[204])) {
-            Err(Failure::Final(_)) => return Ok(0),
-            // An upload may be at another server, which may be gone.
-            Err(_) if !self.session.is_registry(location) => return Ok(0),
-            response => response?,
-        };
-        self.follow(&response)?;
-        let last = header(&response, "range").and_then(|it| it.strip_prefix("0-")?.parse().ok());
-        // An empty upload has the range 0-0 too.
-        let sizes = 1..self.blob.descriptor.size();
-        Ok(last
-            .filter(|it| sizes.contains(it))
-            .map_or(0, |it: u64| it + 1))
+        let response = response.and_then(|it| self.session.expect(it, &[204]));
+        let is_again = std::mem::replace(&mut self.is_unanswered, response.is_err());
+        match response.and_then(|it| self.follow(&it).map(|()| it)) {
+            Ok(response) => {
+                // An empty upload has the range 0-0 too.
+                let sizes = 2..=self.blob.descriptor.size();
+                Ok(received(&response)
+                    .filter(|it| sizes.contains(it))
+                    .unwrap_or(0))
+            }
+            Err(failure @ Failure::Transient(..)) if !is_again => Err(failure),
+            Err(_) => Ok(0),
+        }
     }
 
     /// Opens an upload, and returns whether that is needed: the registry may mount the blob instead.
@@ -151,28 +154,49 @@ impl Upload<'_> {
         });
         self.first_chunks += u32::from(start == 0);
         let status = response.as_ref().ok().map(|it| it.status().as_u16());
+        // The specification has 202, but ECR answers with 201, and Pulp with 204.
+        let response = match response.and_then(|it| session.expect(it, &[201, 202, 204])) {
+            Ok(response) => response,
+            Err(failure) => return Err(self.after_chunk(start, status, failure)),
+        };
+        if received(&response).is_some_and(|bytes| bytes < end) {
+            return Err(self.give_up_chunks(session.broken("it has dropped a chunk")));
+        }
+        self.follow(&response)?;
+        self.taken.set(end);
+        progress.set(end);
+        Ok(())
+    }
+
+    /// Decides how to go on after the chunk at `start` has failed, with this `status` if it was answered.
+    fn after_chunk(
+        &mut self,
+        start: u64,
+        status: Option<u16>,
+        failure: Failure<Error>,
+    ) -> Failure<Error> {
         let takes_no_chunks = match status {
             Some(400 | 405 | 413 | 501) => true,
             Some(416) => start == 0,
             Some(_) => false,
             None => start == 0 && self.first_chunks >= FIRST_CHUNK_ATTEMPTS,
         };
-        if takes_no_chunks {
-            (self.location, self.chunk_bytes) = (None, None);
-        }
-        // After 404 the upload begins anew, and after 416 the registry is asked what it has.
-        let can_go_on = takes_no_chunks || matches!(status, Some(404 | 416));
-        match session.expect(response?, &[202]) {
-            Err(Failure::Final(error)) if can_go_on => {
-                Err(Failure::Transient(error, Duration::ZERO))
+        match failure {
+            Failure::Final(error) | Failure::Transient(error, _) if takes_no_chunks => {
+                self.give_up_chunks(error)
             }
-            response => {
-                self.follow(&response?)?;
-                self.taken.set(end);
-                progress.set(end);
-                Ok(())
+            // After 404 the upload begins anew, and after 416 the registry is asked what it has.
+            Failure::Final(error) if matches!(status, Some(404 | 416)) => {
+                Failure::Transient(error, Duration::ZERO)
             }
+            failure => failure,
         }
+    }
+
+    /// Has the next attempt send the blob whole.
+    fn give_up_chunks(&mut self, error: Error) -> Failure<Error> {
+        (self.location, self.chunk_bytes) = (None, None);
+        Failure::Transient(error, Duration::ZERO)
     }
 
     /// Sends the digest, with the whole blob unless that has gone in chunks.
@@ -187,7 +211,7 @@ impl Upload<'_> {
         let put = |call: Call| {
             let call = call
                 .header("content-type", BYTES)
-                .stall_timeout(COMMIT_TIMEOUT);
+                .stall_timeout(Duration::from_secs(60 + descriptor.size() / COMMIT_RATE));
             call.upload(Method::PUT, &payload, &mut |sent| {
                 progress.set(start + sent)
             })
@@ -206,4 +230,13 @@ impl Upload<'_> {
         self.location = Some(location);
         Ok(())
     }
+}
+
+/// The number of bytes that a registry says it has of an upload.
+fn received(response: &Response) -> Option<u64> {
+    let last: u64 = header(response, "range")?
+        .strip_prefix("0-")?
+        .parse()
+        .ok()?;
+    last.checked_add(1)
 }

@@ -31,7 +31,7 @@ impl Origin {
         }
     }
 
-    fn is(&self, reference: &Reference) -> bool {
+    pub(super) fn is(&self, reference: &Reference) -> bool {
         self.repository == repository_of(reference)
             && match reference.digest() {
                 Some(digest) => self.revision == digest,

@@ -26,9 +26,10 @@ impl Store {
     /// A reference or a path never stands for a name that the user chose, as there may be several.
     pub fn stored_name(&self, model: &str) -> Result<String, Error> {
         let reference = Reference::parse(model);
-        let name = match (&reference, registry::parse(model)) {
+        let artifact = registry::parse(model).ok().flatten();
+        let name = match (&reference, &artifact) {
             (Some(reference), _) => reference.to_string(),
-            (_, Ok(Some(reference))) => registry::name_of_artifact(&reference),
+            (_, Some(artifact)) => registry::name_of_artifact(artifact),
             _ => model.into(),
         };
         match self.named(&name) {
@@ -44,7 +45,9 @@ impl Store {
                 return Ok(record.name);
             }
             let has_file = |path: &PathBuf| record.is_from(path, &self.layout);
-            if pulled_as.is_some() || path.as_ref().is_some_and(has_file) {
+            let origin = record.origin.as_ref().zip(artifact.as_ref());
+            let is_pulled = pulled_as.is_some() || origin.is_some_and(|(origin, it)| origin.is(it));
+            if is_pulled || path.as_ref().is_some_and(has_file) {
                 names.push(record.name);
             }
         }
