@@ -49,7 +49,13 @@ impl Address {
                 .or_else(|| variable(&format!("PG{}", name.to_uppercase())))
         })?;
         let rest = format!("{base}?{}", parameters.join("&"));
-        let mut config: Config = rest.parse().map_err(|error| describe(&error))?;
+        let mut config: Config =
+            rest.parse()
+                .map_err(|error| match query.contains("password=") {
+                    // The cause may quote what follows an & in the password.
+                    true => "a part of it is wrong; in its password, write & as %26".into(),
+                    false => describe(&error),
+                })?;
         if config.get_hosts().is_empty() {
             return Err("it names no host; for a socket, add ?host=/var/run/postgresql".into());
         }
@@ -145,6 +151,7 @@ mod tests {
             ("postgres://me:open@sesame@a/db", "%40"),
             ("postgres://me:open/sesame@a/db", "%2F"),
             ("postgres://a/db?password=open@sesame", "%40"),
+            ("postgres://a/db?password=open&sesame=1", "%26"),
             ("postgres://me:sesame", "port"),
             ("postgres://me:sesame@/db", "no host"),
             ("postgres://me:sesame@a/db?colour=red", "colour"),
