@@ -1,12 +1,15 @@
 //! The settings that a user may choose for a VM.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use control::{KernelChoice, Kernels, Sharing};
 use engine::Arch;
 use models::gguf::Header;
-use plan::{Capacity, DriverKind, Setup};
+use plan::{Capacity, DriverKind, HostMemory, Setup};
+use platform::Cpu;
 use serde::{Deserialize, Serialize};
 
 /// The hardware that is asked for.
@@ -184,12 +187,20 @@ impl Settings {
     }
 }
 
-/// The physical cores that we may use, of every kind.
+/// The physical cores that we may use, of every kind. A cgroup's quota is rounded down, as threads
+/// that work in step all wait for one that is throttled.
 pub fn host_cores() -> u16 {
-    let cores = num_cpus::get().min(num_cpus::get_physical());
-    cores.try_into().unwrap_or(u16::MAX)
+    let quota = std::thread::available_parallelism().map_or(1, usize::from);
+    let distinct = |cpus: Vec<Cpu>| BTreeSet::from_iter(cpus.into_iter().map(|it| it.core)).len();
+    let physical = platform::pinnable_cpus().map_or_else(num_cpus::get_physical, distinct);
+    quota.min(physical).try_into().unwrap_or(u16::MAX)
 }
 
+/// The memory that defaults are parts of: the host's, or our cgroup's limit if that is less.
 pub fn host_memory() -> u64 {
-    platform::total_memory().expect("every kernel knows its memory")
+    static BYTES: LazyLock<u64> = LazyLock::new(|| {
+        let total = platform::total_memory().expect("every kernel knows its memory");
+        HostMemory::cgroup_limit("/".as_ref()).map_or(total, |limit| limit.min(total))
+    });
+    *BYTES
 }

@@ -100,11 +100,12 @@ impl HostMemory {
 
     /// The host's or our cgroups' memory, whichever has least free. `root` holds `proc` and `sys`.
     pub fn under(root: &Path) -> Option<Self> {
-        let groups = CGROUP_VERSIONS.iter().flat_map(|version| {
-            let folders = version.folders(root);
-            folders.into_iter().filter_map(|dir| version.room(&dir))
-        });
-        (host(root).into_iter().chain(groups)).min_by_key(|room| room.free())
+        (host(root).into_iter().chain(limited_cgroups(root))).min_by_key(|room| room.free())
+    }
+
+    /// The lowest limit among our cgroups, however much is in use. `root` holds `proc` and `sys`.
+    pub fn cgroup_limit(root: &Path) -> Option<u64> {
+        limited_cgroups(root).map(|room| room.total_bytes).min()
     }
 
     /// The most bytes that may be in use.
@@ -120,6 +121,14 @@ impl HostMemory {
 /// The folders of the unified cgroups that we are in, ours first.
 pub(crate) fn cgroups(root: &Path) -> Vec<PathBuf> {
     CGROUP_VERSIONS[0].folders(root)
+}
+
+/// The memory of each cgroup that we are in and that has a limit.
+fn limited_cgroups(root: &Path) -> impl Iterator<Item = HostMemory> {
+    CGROUP_VERSIONS.iter().flat_map(|version| {
+        let folders = version.folders(root);
+        folders.into_iter().filter_map(|dir| version.room(&dir))
+    })
 }
 
 fn host(root: &Path) -> Option<HostMemory> {
@@ -253,6 +262,21 @@ mod tests {
             assert!(room.is_cgroup && fits(room, 4) && !fits(room, 9));
         }
         assert!(fits(room(&[]), 9));
+    }
+
+    #[test]
+    fn the_lowest_limit_need_not_be_that_of_the_fullest_cgroup() {
+        let root = tempfile::tempdir().unwrap();
+        let with = |path: &str, text: &str| {
+            files::write_atomic(root.path().join(path), text).unwrap();
+            HostMemory::cgroup_limit(root.path())
+        };
+        with("sys/fs/cgroup/pod/memory.current", "7900");
+        with("sys/fs/cgroup/pod/app/memory.current", "100");
+        with("sys/fs/cgroup/pod/app/memory.max", "max");
+        assert_eq!(with("proc/self/cgroup", "0::/pod/app\n"), None);
+        assert_eq!(with("sys/fs/cgroup/pod/memory.max", "8000"), Some(8000));
+        assert_eq!(with("sys/fs/cgroup/pod/app/memory.max", "2000"), Some(2000));
     }
 
     #[test]
