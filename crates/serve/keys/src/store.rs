@@ -72,7 +72,9 @@ impl KeyStore {
         let mut keys = self.list()?;
         let result = edit(&mut keys)?;
         let contents = json!({"version": FORMAT.version, "keys": keys});
-        files::rewrite_json(&self.path, &contents)?;
+        // Replacing a link would cut this home off from the keys that it shares with others.
+        let linked = self.path.canonicalize();
+        files::rewrite_json(linked.as_ref().unwrap_or(&self.path), &contents)?;
         Ok(result)
     }
 

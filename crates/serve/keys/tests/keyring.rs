@@ -37,6 +37,20 @@ fn every_change_is_seen_at_once() {
 }
 
 #[test]
+fn linked_keys_are_changed_where_they_are() {
+    let (shared, shared_store, shared_keyring) = gateway();
+    let (home, store, keyring) = gateway();
+    let [file, link] = [&shared, &home].map(|dir| dir.path().join("keys.json"));
+    shared_store.add(name(), Permissions::default()).unwrap();
+    std::os::unix::fs::symlink(file, link).unwrap();
+    let secret = store.rotate(&name()).unwrap();
+    assert_eq!(caller(&shared_keyring, &secret), caller(&keyring, &secret));
+    shared_store.remove(&name()).unwrap();
+    let denied = keyring.identify(Some(&secret), Anonymous::Never);
+    assert_eq!(denied, Err(Denied::Unknown));
+}
+
+#[test]
 fn loopback_needs_no_key_until_one_exists() {
     let (_home, store, keyring) = gateway();
     let anonymous = |alone| Ok(Caller::Anonymous { alone });
