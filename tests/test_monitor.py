@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from clients import add_key, bearer, broken_ledger, chat, program
-from harness import MODEL, NAME, QUESTION, ROOT
+from harness import MODEL, NAME, QUESTION, ROOT, wait_until
 
 MARKUP = '<img src=x onerror="alert(1)"> \\'
 NONZERO = re.compile("^[0.]*[1-9]")
@@ -125,6 +125,27 @@ def test_metrics_pass_promtool_and_count_what_was_done(keyed):
     (read,) = [vm["device"]["bytes_read"] for vm in server.home.json("ps") if vm["name"] == NAME]
     assert f'nearmetal_vm_read_bytes_total{{vm="{NAME}"}} {read}\n' in text
     assert "onerror" in text
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_metrics_follow_the_kv_cache_while_a_request_runs_and_after(home, streams):
+    def read():
+        series = r'^nearmetal_vm_kv_cache_(\w+)\{(?:state="(\w+)")?.*\} (\S+)$'
+        found = re.findall(series, server.http.get("/metrics").text, re.MULTILINE)
+        return {state or name: float(value) for name, state, value in found}
+
+    with home.serve(MODEL, "--driver", "process", "--ctx", "4096", "--parallel", "2") as server:
+        empty = {"capacity_tokens": 8192, "usage_ratio": 0, "active": 0, "idle": 0}
+        assert read() == empty
+        server.greedy([100] * 30, 5)
+        assert read() == empty | {"idle": 35}
+        with server.meanwhile({"prompt": [200] * 40, "ignore_eos": True, "stream": streams}):
+            busy = wait_until(
+                lambda: (now := read())["active"] > 45 and now, "the request's tokens"
+            )
+        assert (busy["usage_ratio"], busy["idle"]) == (busy["active"] / 8192, 35)
+        after = wait_until(lambda: (now := read())["active"] == 0 and now, "the request's end")
+        assert after["idle"] >= 35 + busy["active"]
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,9 @@ pub async fn serve(
 /// The metrics that `caller` may see, as text. This blocks, and takes longer with each client and VM.
 fn encode(monitor: &Monitor, caller: &Caller) -> prometheus::Result<String> {
     let now = MetricSet::default();
-    now.add_vms(&Visible::to(caller, &monitor.0.fleet).vms());
+    let vms = Visible::to(caller, &monitor.0.fleet).vms();
+    now.add_vms(&vms);
+    now.add_kv_caches(&vms);
     let is_short = u8::from(monitor.0.fleet.pressure().is_some());
     let pressure = now.plain_gauge("memory_pressure", "1 while the host is short of memory.");
     pressure.set(is_short.into());
@@ -205,6 +207,36 @@ impl MetricSet {
                     .with_label_values(name)
                     .inc_by(meter.waiting_ns as f64 / 1e9);
                 read.with_label_values(name).inc_by(meter.bytes_read as f64);
+            }
+        }
+    }
+
+    fn add_kv_caches(&self, vms: &[Status]) {
+        let capacity = self.gauge(
+            "vm_kv_cache_capacity_tokens",
+            "The tokens that the KV cache has room for, in all slots.",
+            &["vm"],
+        );
+        let tokens = self.gauge(
+            "vm_kv_cache_tokens",
+            "The tokens in the KV cache: of active requests, or kept by idle slots.",
+            &["vm", "state"],
+        );
+        let usage = self.gauge(
+            "vm_kv_cache_usage_ratio",
+            "The share of the KV cache that active requests hold.",
+            &["vm"],
+        );
+        for vm in vms {
+            let held = vm.kv_cache_active_tokens.zip(vm.kv_cache_idle_tokens);
+            let Some(((active, idle), (ctx, slots))) = held.zip(vm.ctx.zip(vm.parallel)) else {
+                continue;
+            };
+            let (name, room) = (vm.name.as_str(), f64::from(ctx) * f64::from(slots));
+            capacity.with_label_values(&[name]).set(room);
+            usage.with_label_values(&[name]).set(active as f64 / room);
+            for (state, count) in [("active", active), ("idle", idle)] {
+                tokens.with_label_values(&[name, state]).set(count as f64);
             }
         }
     }

@@ -259,6 +259,15 @@ impl ActiveRequest {
         Some(self.slot.as_ref()?.0.index)
     }
 
+    /// Records how many tokens the request's slot holds by now. The count is the guest's, so it is capped.
+    pub fn report_tokens(&self, tokens: u64) {
+        if let Some((index, capacity)) = self.slot().zip(self.vm().capacity()) {
+            let tokens = u32::try_from(tokens).unwrap_or(u32::MAX).min(capacity.ctx);
+            let slots = &self.vm().serving().slots;
+            slots.lock().set_active_tokens(index, tokens);
+        }
+    }
+
     /// Ends the request, which has had `input` tokens, `cached` of them at no cost, and has made `output`.
     /// Returns its share of the device's time, if there is a device.
     pub fn finish(mut self, input: u32, cached: u32, output: u32) -> Option<Duration> {

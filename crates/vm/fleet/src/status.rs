@@ -48,6 +48,9 @@ pub struct Status {
     /// The tokens of context for each request, and the number of slots.
     pub ctx: Option<u32>,
     pub parallel: Option<u16>,
+    /// The tokens in a running VM's KV cache: those of active requests, and those that free slots keep.
+    pub kv_cache_active_tokens: Option<u64>,
+    pub kv_cache_idle_tokens: Option<u64>,
     /// The prompts that are cached outside the slots, and their size.
     pub cached_prompts: usize,
     pub prompt_cache_bytes: u64,
@@ -93,6 +96,12 @@ impl Vm {
         };
         let cached = self.serving.get().map(|it| it.prompts.size());
         let (cached_prompts, prompt_cache_bytes) = cached.unwrap_or_default();
+        let serving = self.serving.get().filter(|_| state == State::Running);
+        let in_slots = serving.map(|it| {
+            let slots = it.slots.lock();
+            (slots.active_tokens(), slots.idle_tokens())
+        });
+        let (kv_cache_active_tokens, kv_cache_idle_tokens) = in_slots.unzip();
         let is_moved = meter.is_some_and(|it| it.graphs_moved > 0);
         let moved = || {
             is_moved.then(|| {
@@ -125,6 +134,8 @@ impl Vm {
             queued: requests - active,
             ctx: self.capacity().map(|it| it.ctx),
             parallel: self.capacity().map(|it| it.parallel),
+            kv_cache_active_tokens,
+            kv_cache_idle_tokens,
             cached_prompts,
             prompt_cache_bytes,
             guest_memory_bytes: info.and_then(|info| info.guest_memory),

@@ -119,7 +119,7 @@ impl Prompt {
         self.text.common(text) == self.text.words()
     }
 
-    fn tokens(&self) -> u32 {
+    pub(crate) fn tokens(&self) -> u32 {
         self.input.saturating_add(self.output)
     }
 }

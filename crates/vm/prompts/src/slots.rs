@@ -53,6 +53,8 @@ impl Content {
 struct Slot {
     content: Content,
     is_taken: bool,
+    /// The tokens that the request which has taken the slot has computed so far.
+    active_tokens: u32,
     /// The value of the table's clock when the slot was last given back.
     last_used: u64,
 }
@@ -128,9 +130,25 @@ impl Slots {
         self.clock += 1;
         self.slots[index] = Slot {
             content,
-            is_taken: false,
             last_used: self.clock,
+            ..Slot::default()
         };
+    }
+
+    pub fn set_active_tokens(&mut self, index: usize, tokens: u32) {
+        self.slots[index].active_tokens = tokens;
+    }
+
+    /// The tokens that the taken slots hold in the KV cache.
+    pub fn active_tokens(&self) -> u64 {
+        let tokens = self.slots.iter().map(|slot| slot.active_tokens);
+        tokens.map(u64::from).sum()
+    }
+
+    /// The tokens that the free slots keep in the KV cache, for later requests.
+    pub fn idle_tokens(&self) -> u64 {
+        let prompts = self.free().filter_map(|(_, slot)| slot.content.prompt());
+        prompts.map(|prompt| u64::from(prompt.tokens())).sum()
     }
 
     /// Makes the free slots' prompts unusable, if they are of a tenant that `is_dropped`.

@@ -222,6 +222,7 @@ impl Session<'_> {
             };
             tally.is_final = event.is_last();
             event.count(&mut tally.piece);
+            active.report_tokens(tally.piece.input + tally.piece.output);
             let account = &mut self.exchange.account;
             account.set_tokens(tally.total(choice.is_first));
             if event.is_output() && !std::mem::replace(&mut is_decoding, true) {

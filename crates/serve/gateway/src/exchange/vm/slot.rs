@@ -60,6 +60,7 @@ pub async fn watch_until<T>(
                 .await
                 .iter()
                 .for_each(|slot| slot.count(tokens));
+            active.report_tokens(tokens.input + tokens.output);
         }
     };
     tokio::select! {
