@@ -115,9 +115,9 @@ def test_processes_are_jailed_and_end_with_the_gateway(home, driver, processes, 
 
 
 def test_health_is_503_and_not_silence_while_a_model_is_fetched(home):
-    def health():
+    def health(route=""):
         with contextlib.suppress(httpx.ConnectError):
-            return httpx.get(f"http://127.0.0.1:{port}/health", timeout=30, trust_env=False)
+            return httpx.get(f"http://127.0.0.1:{port}/health{route}", timeout=30, trust_env=False)
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -125,6 +125,6 @@ def test_health_is_503_and_not_silence_while_a_model_is_fetched(home):
         env = home.env | {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"}
         command = [BINARY, "serve", "org/repo", "--listen", str(port)]
         with subprocess.Popen(command, env=env) as process:
-            status = wait_until(health, "an answer").status_code
+            answers = [wait_until(health, "an answer"), health("/ready"), health("/live")]
             process.send_signal(signal.SIGINT)
-    assert (status, process.returncode) == (503, 0)
+    assert ([it.status_code for it in answers], process.returncode) == ([503, 503, 200], 0)

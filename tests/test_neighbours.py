@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import httpx
 import pytest
 
 from clients import add_key, bearer
-from harness import EXPONENTIAL_GRAMMAR, MODEL, NAME, QUESTION, wait_until
+from harness import EXPONENTIAL_GRAMMAR, MODEL, NAME, QUESTION, goes_on, wait_until
 from remote_mock import CHAT, ask, events, record, records, tagged
 
 pytest_plugins = ["agent_vms", "remote_mock"]
@@ -237,6 +238,35 @@ def test_a_vm_fails_under_a_keys_grammar_only_once_and_a_waiting_request_is_answ
 @pytest.mark.parametrize("header", ["X-Forwarded-For", "Forwarded", "X-Forwarded-Host", "Via"])
 def test_a_forwarded_request_needs_a_key_even_while_there_is_none(front, header):
     assert front.http.post(CHAT, json=ask(), headers={header: "for=192.0.2.1"}).status_code == 401
+
+
+def test_with_a_delay_sigterm_refuses_no_request_and_has_clients_reconnect(home):
+    (home.path / "config.toml").write_text('shutdown_delay = "1s"')
+    with home.serve(MODEL, "--driver", "process") as server:
+        assert "connection" not in server.complete("Hi", 1).headers
+        with server.endless(NAME) as lines:
+            server.process.terminate()
+            wait_until(lambda: server.http.get("/health/ready").status_code == 503, "the delay")
+            # The stream keeps it taking requests past the delay.
+            end = time.monotonic() + 2.5
+            while time.monotonic() < end:
+                answer = server.complete("Hi", 1)
+                assert (answer.status_code, answer.headers["connection"]) == (200, "close")
+            assert server.http.get("/health/live").status_code == 200
+            assert goes_on(lines, 5)
+        assert server.process.wait(15) == 0
+
+
+def test_a_gateway_is_not_ready_while_its_vm_comes_back_from_a_crash(home):
+    def statuses():
+        routes = ("/health/ready", "/health", "/health/live")
+        return [server.http.get(route).status_code for route in routes]
+
+    with home.serve(MODEL, "--driver", "process") as server:
+        assert statuses() == [200, 200, 200]
+        os.kill(server.status()["pids"][0], signal.SIGKILL)
+        wait_until(lambda: statuses() == [503, 200, 200], "the crash to show", 10)
+        wait_until(lambda: statuses() == [200, 200, 200], "the restart")
 
 
 def test_sigterm_lets_requests_finish_and_then_fails_the_rest_clearly(home, mock):

@@ -34,7 +34,10 @@ pub struct Config {
     pub allow_anonymous_loopback: bool,
     /// The requests of one key that may wait for one VM. Active requests do not count.
     pub max_queue: u16,
-    /// The time that requests have to finish after SIGTERM.
+    /// The time for which new requests are still taken after SIGTERM.
+    #[serde(deserialize_with = "duration")]
+    pub shutdown_delay: Duration,
+    /// The time that requests have to finish after that.
     #[serde(deserialize_with = "duration")]
     pub shutdown_grace: Duration,
     /// The most memory that a fleet's VMs may need together.
@@ -76,6 +79,7 @@ impl Default for Config {
             allowed_origins: Vec::new(),
             allow_anonymous_loopback: false,
             max_queue: 64,
+            shutdown_delay: Duration::ZERO,
             shutdown_grace: Duration::from_secs(20),
             memory_limit: None,
             reserve_cores: 0,

@@ -11,6 +11,7 @@ mod control;
 mod exchange;
 mod failure;
 mod gate;
+mod health;
 mod history;
 mod paths;
 mod quota;

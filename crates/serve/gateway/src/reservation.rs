@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::http::header::CONNECTION;
+use axum::middleware::map_response;
+use axum::response::Response;
 use axum::serve::Listener;
 use files::Lock;
 use home::{Config, RunDir};
@@ -16,9 +17,9 @@ use ledger::{Ledger, Location};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
-use crate::Error;
 use crate::connections::{Connection, serve_one};
 use crate::failure::Failure;
+use crate::{Error, health};
 
 /// The soft limit on descriptors that we ask for. A stream takes two and a cached prompt one, and
 /// many systems start a process with a soft limit of 1,024.
@@ -67,8 +68,10 @@ impl Reservation {
 
     /// Answers 503 while `work` is done, so that no caller is left hanging by a long set-up.
     pub async fn refuse_during<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let refuse = || async { ([(CONNECTION, "close")], Failure::starting()) };
-        let (router, mut work) = (Router::new().fallback(refuse), pin!(work));
+        let refuse = || async { Failure::starting() };
+        let close_after = |response: Response| async { ([(CONNECTION, "close")], response) };
+        let router = health::liveness().fallback(refuse);
+        let (router, mut work) = (router.layer(map_response(close_after)), pin!(work));
         loop {
             let (stream, _) = tokio::select! {
                 done = &mut work => return done,

@@ -1,7 +1,6 @@
 //! The public routes.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::UNIX_EPOCH;
 
 use api::{Dialect, Endpoint};
@@ -37,19 +36,6 @@ pub fn keyed() -> Router<Arc<GatewayState>> {
         router = router.route(route.path(), post(answer));
     }
     router
-}
-
-pub fn health() -> Router<Arc<GatewayState>> {
-    let health = |State(state): State<Arc<GatewayState>>| async move {
-        if state.shutdown.has_begun() {
-            return Err(Failure::shutting_down());
-        }
-        let is_up = state.is_up.load(Ordering::Relaxed);
-        is_up
-            .then(|| Json(json!({"status": "ok"})))
-            .ok_or_else(Failure::starting)
-    };
-    Router::new().route("/health", get(health))
 }
 
 pub fn with_fallbacks(router: Router) -> Router {

@@ -6,7 +6,11 @@ use std::sync::atomic::Ordering;
 
 use api::{CONTROL_SOCKET, Client};
 use axum::Router;
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::extract::State;
+use axum::http::HeaderValue;
+use axum::http::header::CONNECTION;
+use axum::middleware::{from_fn, from_fn_with_state, map_response_with_state};
+use axum::response::Response;
 use axum::serve::{Listener, ListenerExt};
 use files::{At, Lock};
 use fleet::Fleet;
@@ -19,7 +23,7 @@ use tokio::task::JoinSet;
 use crate::gate::{self, Peer};
 use crate::reservation::raise_descriptor_limit;
 use crate::state::GatewayState;
-use crate::{Error, Reservation, connections, control, routes};
+use crate::{Error, Reservation, connections, control, health, routes};
 
 /// A process's gateway, in front of its fleet. It serves in the background, and dropping it stops the VMs.
 #[derive(Debug)]
@@ -109,17 +113,22 @@ impl Gateway {
         Ok(())
     }
 
-    /// Refuses new requests, and lets the others finish until the grace time is over, or `hurry` ends.
-    /// Those that are left get an error.
+    /// Refuses new requests after `shutdown_delay`, and lets the others finish until the grace time is
+    /// over, or `hurry` ends. Those that are left get an error.
     pub async fn drain(&self, hurry: impl Future) {
         let (shutdown, grace) = (&self.state.shutdown, self.state.config.shutdown_grace);
-        if !shutdown.is_idle() {
+        let delay = self.state.config.shutdown_delay;
+        if !delay.is_zero() {
+            let delay = humantime::format_duration(delay);
+            tracing::info!("Shutting down in {delay}, or at another Ctrl-C or SIGTERM");
+        } else if !shutdown.is_idle() {
             let grace = humantime::format_duration(grace);
             tracing::info!(
                 "Requests have {grace} to finish; another Ctrl-C or SIGTERM ends them now"
             );
         }
-        shutdown.drain(tokio::time::timeout(grace, hurry)).await;
+        let deadline = tokio::time::timeout(delay.saturating_add(grace), hurry);
+        shutdown.drain(delay, deadline).await;
     }
 
     /// Closes the connections, and saves the prompts that are in memory.
@@ -148,7 +157,7 @@ impl Drop for Gateway {
 fn router(state: &Arc<GatewayState>) -> Router {
     let api = routes::keyed().merge(control::routes());
     let mut keyed = api.with_state(Arc::clone(state));
-    let mut open = routes::health().with_state(Arc::clone(state));
+    let mut open = health::routes().with_state(Arc::clone(state));
     if let (Some(monitor), Some(ledger)) = (&state.monitor, &state.ledger) {
         let for_tools = routes::with_fallbacks(keyed.clone());
         let mcp = mcp::http(ledger.location(), for_tools);
@@ -159,4 +168,17 @@ fn router(state: &Arc<GatewayState>) -> Router {
     routes::with_fallbacks(keyed.merge(open))
         .layer(from_fn_with_state(Arc::clone(state), gate::check_origin))
         .layer(from_fn(gate::request_id::assign))
+        .layer(map_response_with_state(Arc::clone(state), close_if_leaving))
+}
+
+/// Has the client open a new connection for its next request, which a load balancer sends elsewhere.
+async fn close_if_leaving(
+    State(state): State<Arc<GatewayState>>,
+    mut answer: Response,
+) -> Response {
+    if state.shutdown.has_begun() {
+        let close = HeaderValue::from_static("close");
+        answer.headers_mut().insert(CONNECTION, close);
+    }
+    answer
 }

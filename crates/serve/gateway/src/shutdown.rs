@@ -3,15 +3,19 @@
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 /// The time that interrupted requests have to record their usage, and to send their errors.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The time in which a client may reuse a connection, after an answer that had begun before the shutdown.
+const REUSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Stage {
     #[default]
     Serving,
+    /// It reports itself unhealthy, and still takes the requests that a load balancer sends meanwhile.
+    Leaving,
     Draining,
     Interrupting,
 }
@@ -28,6 +32,10 @@ impl Shutdown {
         *self.0.borrow() != Stage::Serving
     }
 
+    pub fn refuses_requests(&self) -> bool {
+        matches!(*self.0.borrow(), Stage::Draining | Stage::Interrupting)
+    }
+
     pub fn track(&self) -> InFlight {
         InFlight(self.0.subscribe())
     }
@@ -37,14 +45,34 @@ impl Shutdown {
     }
 
     /// Waits for the work in flight, and interrupts what is left of it when `deadline` ends.
-    pub async fn drain(&self, deadline: impl Future) {
-        self.0.send_replace(Stage::Draining);
+    pub async fn drain(&self, delay: Duration, deadline: impl Future) {
+        let finish = async {
+            if !delay.is_zero() {
+                self.leave(delay).await;
+            }
+            self.0.send_replace(Stage::Draining);
+            self.0.closed().await;
+        };
         tokio::select! {
-            () = self.0.closed() => {}
+            () = finish => {}
             _ = deadline => {}
         }
         self.0.send_replace(Stage::Interrupting);
         drop(timeout(INTERRUPT_TIMEOUT, self.0.closed()).await);
+    }
+
+    /// Takes requests for `delay`, and then until there are none. A stream that outlasts the delay
+    /// could not tell its client to close the connection, so that client's next request comes here too.
+    async fn leave(&self, delay: Duration) {
+        self.0.send_replace(Stage::Leaving);
+        sleep(delay).await;
+        loop {
+            self.0.closed().await;
+            sleep(REUSE_TIMEOUT).await;
+            if self.is_idle() {
+                return;
+            }
+        }
     }
 }
 

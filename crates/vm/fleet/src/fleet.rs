@@ -121,6 +121,11 @@ impl Fleet {
         self.vms_of(&self.id_of(name)).pop()
     }
 
+    /// Whether the VM of that name has crashed, and is not back yet. It blocks.
+    pub fn is_restarting(&self, name: &str) -> bool {
+        self.latest(name).is_some_and(|vm| vm.is_restarting())
+    }
+
     /// Stops a VM, or forgets the state of a suspended one, and drops its cached prompts. False if there
     /// was nothing of it. It blocks.
     pub fn stop(&self, name: &str) -> Result<bool, Error> {

@@ -337,6 +337,14 @@ impl Vm {
         self.failure().is_some()
     }
 
+    /// Whether the VM stands for one that has crashed, and that comes back without a request.
+    pub(crate) fn is_restarting(&self) -> bool {
+        let is_retried = self.serving.get().is_some() || self.reason == StartReason::Restart;
+        let is_starting = *self.state.borrow() == State::Starting;
+        let is_down = (is_starting && self.after.is_some()) || (self.has_failed() && is_retried);
+        is_down && self.demand().draining.is_none()
+    }
+
     pub(crate) fn failure(&self) -> Option<Failure> {
         match &*self.state.borrow() {
             State::Failed(failure) => Some(failure.clone()),

@@ -105,7 +105,7 @@ async fn accept(
     route: Endpoint,
     request: axum::extract::Request,
 ) -> Result<(Request, Destination), Failure> {
-    let is_late = state.shutdown.has_begun();
+    let is_late = state.shutdown.refuses_requests();
     let request = Request::read(route, request, memory).await?;
     let name = request.model.clone().or_else(|| access::default(state));
     let name = name.ok_or_else(|| {

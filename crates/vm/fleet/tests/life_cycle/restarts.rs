@@ -148,3 +148,26 @@ async fn a_vm_that_crashes_once_it_is_resumed_boots_instead() {
     assert_eq!((world.driver.started().len(), status.resumed), (3, false));
     assert!(status.warnings[0].starts_with("it failed once it was resumed"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_counts_as_restarting_only_while_it_needs_no_request_to_come_back() {
+    let world = World::new(Config::default());
+    let (a, is_broken) = (world.target("a"), &world.driver.is_broken);
+    is_broken.store(true, Ordering::SeqCst);
+    world.ask(&a).await.unwrap_err();
+    assert!(!world.fleet.is_restarting("a"));
+
+    is_broken.store(false, Ordering::SeqCst);
+    world.ask(&a).await.unwrap();
+    assert!(!world.fleet.is_restarting("a"));
+
+    is_broken.store(true, Ordering::SeqCst);
+    world.driver.last().crash();
+    for _ in 0..100 {
+        pass(0.3).await;
+        assert!(world.fleet.is_restarting("a"));
+    }
+    // It has been idle for so long that it is left alone.
+    pass(400.0).await;
+    assert!(!world.fleet.is_restarting("a"));
+}
