@@ -30,12 +30,13 @@ struct Block([u64; 32]);
 type Kernel = fn(&[Block]) -> u64;
 
 /// Measures the read bandwidth: the best of several passes, with a thread on each CPU that we may use.
-pub fn measure() -> io::Result<Probe> {
+/// It takes at most a third of the `available` bytes of memory.
+pub fn measure(available: Option<u64>) -> io::Result<Probe> {
     let threads = num_cpus::get();
     let wanted = MIN_BYTES
         .max(8 * platform::cpu_cache().unwrap_or(0))
         .max(MIN_BYTES_PER_THREAD * threads as u64);
-    let bytes = wanted.min(platform::available_memory().map_or(wanted, |free| free / 3));
+    let bytes = wanted.min(available.map_or(wanted, |free| free / 3));
     measure_with(threads, usize::try_from(bytes).map_err(io::Error::other)?)
 }
 
@@ -165,6 +166,13 @@ mod tests {
                 assert_eq!(kernel(&blocks), 7, "{name}, word {word}");
             }
         }
+    }
+
+    #[test]
+    fn the_buffer_leaves_most_of_a_small_memory() {
+        let threads = num_cpus::get();
+        let probe = measure(Some((3 * threads * HUGE_PAGE) as u64)).unwrap();
+        assert_eq!(probe.buffer_bytes, Some(threads * HUGE_PAGE));
     }
 
     #[test]

@@ -74,6 +74,11 @@ impl HostMemory {
         Some(Self::of_mac(total, available))
     }
 
+    /// The bytes that this process can allocate now, within its cgroups' limits.
+    pub fn available() -> Option<u64> {
+        Self::here().map(|it| it.total_bytes.saturating_sub(it.used_bytes))
+    }
+
     fn of_mac(total_bytes: u64, available: u64) -> Self {
         Self {
             used_bytes: total_bytes.saturating_sub(available),

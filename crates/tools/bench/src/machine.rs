@@ -32,7 +32,7 @@ pub fn this_machine(
     let is_emulated = accel::availability(&home.cache, settings.arch()).is_err();
     let measure = || match probe_gpu(Effort::Measure)?.and_then(|gpu| gpu.bytes_per_s) {
         Some(bytes_per_s) => Ok(bytes_per_s),
-        None => Ok(bandwidth::measure()?.bytes_per_s),
+        None => Ok(bandwidth::measure(HostMemory::available())?.bytes_per_s),
     };
     let mut machine = describe(&calibrations, gpu, profile, setup, is_emulated, measure)?;
     machine.memory = HostMemory::here();

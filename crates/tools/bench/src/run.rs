@@ -3,7 +3,7 @@
 use bandwidth::Probe;
 use control::GpuInfo;
 use home::{DriverKind, RunDir};
-use plan::Memory;
+use plan::{HostMemory, Memory};
 use synthetic::ModelShape;
 use vmm::blocking;
 use vmm::gpu::{Effort, Hardware};
@@ -72,7 +72,7 @@ pub async fn run(subject: Subject, workload: Workload) -> Result<Report, Error> 
                 bytes_per_s,
                 ..Probe::default()
             },
-            None => bandwidth::measure()?,
+            None => bandwidth::measure(HostMemory::available())?,
         };
         conditions.gpu = gpu_info.map(|gpu| GpuSummary {
             name: gpu.name,

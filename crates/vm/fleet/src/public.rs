@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use home::{Config, Registry, Target};
+use plan::HostMemory;
 use plan::units::show;
 use scheduler::Scheduler;
 use vmm::blocking;
@@ -75,8 +76,9 @@ impl Fleet {
 
 /// The bytes a second that VMs may read, once the host has its own.
 fn unreserved(reserved: u64) -> Result<u64, Error> {
+    let probe = bandwidth::measure(HostMemory::available()).map_err(vmm::Error::from)?;
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
-    let all = bandwidth::measure().map_err(vmm::Error::from)?.bytes_per_s as u64;
+    let all = probe.bytes_per_s as u64;
     let Some(left @ 1..) = all.checked_sub(reserved) else {
         return Err(Error::Bandwidth { reserved, all });
     };
