@@ -21,9 +21,9 @@ CUDA_SOURCES := $(wildcard $(KERNELS)/*.cu* $(KERNELS)/*/*.cuh tests/cuda/*)
 CUDA_FLAGS := -std=c++20 -Itests/cuda -I$(KERNELS) -Wall -Wextra -Wno-parentheses -Werror
 # Drivers that run our CUDA kernels on the CPU.
 EMULATED := $(if $(filter Linux,$(shell uname)),$(foreach card,hopper ampere,$(CURDIR)/target/emulated/$(card)/libcuda.so.1))
-SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run tests/hosts/arm64-init crates/data/engine/src/toolchain/*.sh crates/base/jail/tests/support/sandbox-exec)
+SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run tests/hosts/arm64-init tests/hosts/node/start crates/data/engine/src/toolchain/*.sh crates/base/jail/tests/support/sandbox-exec)
 
-.PHONY: run build install test test-slow check lint conformance accuracy test-neon test-clients test-hosts test-arm64 test-retrieval check-upgrade dist soak setup-test
+.PHONY: run build install test test-slow check lint conformance accuracy test-neon test-clients test-hosts test-cluster test-arm64 test-retrieval check-upgrade dist image soak setup-test
 
 .NOTPARALLEL:
 
@@ -89,6 +89,11 @@ test-hosts:
 	scripts/dist $(NEARMETAL) target/hosts/packages x86-64
 	$(VENV)/bin/pytest --exitfirst --verbose tests/hosts/test_kvm.py
 
+test-cluster: image
+	@scripts/setup hosts cluster
+	$(MAKE) $(VENV)/installed
+	$(VENV)/bin/pytest --exitfirst --verbose tests/hosts/test_cluster.py
+
 test-arm64: dist
 	@scripts/setup hosts arm64
 	$(MAKE) $(VENV)/installed
@@ -105,6 +110,12 @@ dist:
 	cargo build --release --locked
 	scripts/dist $(NEARMETAL) target/dist x86-64
 	scripts/dist $(NEARMETAL) target/dist arm64
+
+image:
+	@scripts/setup image
+	cargo build --release --locked
+	packages=$$(scripts/dist $(NEARMETAL) target/image/packages x86-64) && \
+	  scripts/image "$$(grep '\.deb$$' <<<"$$packages")" target/image
 
 soak: build $(VENV)/installed
 	cd tests && ../$(VENV)/bin/python -m soak --minutes '$(MINUTES)' --seed '$(SEED)'

@@ -57,11 +57,11 @@ def registry(folder, auth=None, tls=None):
         process.wait()
 
 
-def certificate(folder):
-    """A self-signed certificate for loopback, and its key."""
+def certificate(folder, address="127.0.0.1"):
+    """A self-signed certificate for that address, and its key."""
     key, public = str(folder / "key.pem"), str(folder / "certificate.pem")
     make = "req -x509 -newkey rsa:2048 -nodes -subj /CN=registry"
-    make += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    make += f" -addext subjectAltName=IP:{address} -addext basicConstraints=CA:FALSE"
     command = ["openssl", *make.split(), "-keyout", key, "-out", public]
     subprocess.run(command, check=True, capture_output=True)
     return {"certificate": public, "key": key}

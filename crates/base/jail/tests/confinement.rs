@@ -13,7 +13,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{self, ExitStatus};
 
 use libc::{EACCES, ELIBACC, ENOSYS, EPERM};
-use support::{PROBE, first_line, jailed, unconfined};
+use support::{first_line, jailed, probe, unconfined};
 use tempfile::TempDir;
 
 type Grant = for<'a> fn(&'a mut jail::Command, &str) -> &'a mut jail::Command;
@@ -196,7 +196,7 @@ fn listens_only_where_granted() {
 
 #[test]
 fn cannot_run_a_program() {
-    for action in [&["exec", PROBE][..], &["exec-loader"], &["exec-memfd"]] {
+    for action in [&["exec", &probe()][..], &["exec-loader"], &["exec-memfd"]] {
         assert_stopped(&Folder::new(), action, EPERM);
     }
 }

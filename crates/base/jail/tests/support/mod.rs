@@ -3,16 +3,19 @@
 use std::io::{BufRead, BufReader};
 use std::process::{self, Child, Stdio};
 
-pub const PROBE: &str = env!("CARGO_BIN_EXE_jail-probe");
+/// The probe's path. `make test-cluster` runs the tests in a pod, which has the probe elsewhere.
+pub fn probe() -> String {
+    std::env::var("JAIL_PROBE").unwrap_or_else(|_| env!("CARGO_BIN_EXE_jail-probe").into())
+}
 
 pub fn jailed(action: &[&str]) -> jail::Command {
-    let mut command = jail::Command::new(PROBE);
+    let mut command = jail::Command::new(probe());
     command.args(action).stdout(Stdio::piped());
     command
 }
 
 pub fn unconfined(action: &[&str]) -> process::Command {
-    let mut command = process::Command::new(PROBE);
+    let mut command = process::Command::new(probe());
     command.args(action).stdout(Stdio::piped());
     command
 }
