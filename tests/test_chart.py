@@ -119,6 +119,13 @@ def test_devices_are_asked_for_only_through_their_plugins():
         assert not any("hostPath" in volume for volume in spec["volumes"])
 
 
+def test_a_pod_may_wait_for_its_ledger_but_not_when_it_is_only_restarted():
+    for values, seconds in [(LEAST, 160), (MOST, 160 + 86400)]:
+        spec = pod(values)["spec"]
+        assert spec["terminationGracePeriodSeconds"] == seconds
+        assert spec["containers"][0]["livenessProbe"]["terminationGracePeriodSeconds"] == 160
+
+
 def test_text_stays_text():
     template = pod(MOST)
     assert template["metadata"]["annotations"]["note"] == TEXT

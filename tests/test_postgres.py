@@ -157,6 +157,24 @@ def test_a_database_that_hangs_delays_no_request_and_no_stop(postgres, new_host,
     assert stored() == [*names("a"), "refused"]
 
 
+def test_a_stop_waits_for_the_database_for_the_ledger_s_grace(postgres, new_host, stored):
+    with faulty_proxy(postgres) as proxy:
+        home = new_host(proxy.port)
+        with (home.path / "config.toml").open("a") as config:
+            config.write('\nledger_grace = "1h"\n')
+        with home.serve("mock") as server:
+            proxy.is_flowing.clear()
+            send_quickly(server, names("a"))
+            server.process.terminate()
+            wait_until(lambda: "20 requests wait" in server.log.read_text(), "the stop", timeout=30)
+            # Longer than a stop waits by default.
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.process.wait(timeout=6)
+            proxy.is_flowing.set()
+            assert server.process.wait(timeout=60) == 0
+    assert stored() == names("a")
+
+
 @pytest.mark.slow
 def test_a_hang_is_given_up_and_limits_catch_up_after_it(postgres, new_host, stored):
     with faulty_proxy(postgres) as proxy:

@@ -67,6 +67,8 @@ shutdown:
   delaySeconds: 10
   # After that, the time for the longest answer.
   graceSeconds: 120
+  # Last, the time for a PostgreSQL that is away to come back, as a pod's spool ends with it.
+  ledgerSeconds: 86400
 
 disruptionBudget:
   maxUnavailable: 1

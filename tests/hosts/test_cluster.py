@@ -22,6 +22,7 @@ SYSTEM = 'Say "$(HOME)" or $$5, and `id` \\ #é'
 WHOLE = {"prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
 STREAM = WHOLE | {"max_tokens": 40, "stream": True, "stream_options": {"include_usage": True}}
 ANSWERED = 'requests_total{client="app",outcome="ok",vm="tiny"}'
+DATABASE = "postgresql@17-main"
 MEMORY = 1 << 30
 WAIT = 600
 
@@ -251,6 +252,22 @@ def test_a_killed_pod_s_callers_get_an_error_and_it_comes_back(cluster, tokens):
     pods = cluster.settle()
     assert [pod.container["restartCount"] for pod in pods] == [1, 0]
     assert_serves_on_kvm(cluster, pods[0], tokens, 2048)
+
+
+def test_a_pod_that_is_deleted_while_the_database_is_away_waits_for_it(cluster):
+    """The next test finds its requests in the ledger."""
+    pod = cluster.pods()[0]
+    cluster.run("systemctl", "stop", DATABASE)
+    assert errors(cluster.ask(pod.address, [WHOLE], "--requests=3")) == []
+    cluster.kubectl("delete", "pod", pod.name, "--wait=false")
+    wait_until(lambda: "3 requests wait" in cluster.kubectl("logs", pod.name), "its stop", WAIT)
+    # Its successor starts and answers without the database too.
+    cluster.kubectl("rollout", "status", f"deployment/{NAME}", TIMEOUT)
+    for other in (it for it in cluster.pods() if not it.is_leaving):
+        assert errors(cluster.ask(other.address, [WHOLE])) == []
+    assert [it.name for it in cluster.pods() if it.is_leaving] == [pod.name]
+    cluster.run("systemctl", "start", DATABASE)
+    assert len(cluster.settle()) == 2
 
 
 def test_the_ledger_has_what_the_clients_counted(cluster):

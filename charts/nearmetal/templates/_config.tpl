@@ -8,6 +8,9 @@ listen = "0.0.0.0:8080"
 allowed_hosts = {{ concat $hosts (.Values.config.allowed_hosts | default list) | toJson }}
 shutdown_delay = "{{ int .Values.shutdown.delaySeconds }}s"
 shutdown_grace = "{{ int .Values.shutdown.graceSeconds }}s"
+{{- if .Values.ledgerSecret }}
+ledger_grace = "{{ int .Values.shutdown.ledgerSeconds }}s"
+{{- end }}
 {{- range $key, $value := omit .Values.config "allowed_hosts" }}
 {{ $key }} = {{ toJson $value }}
 {{- end }}

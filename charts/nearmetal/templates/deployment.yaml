@@ -3,6 +3,8 @@
 {{- fail (printf "environment.reference must be HOST/REPO@sha256:…, as `nearmetal vm push` prints it, so that all replicas run the same; it is %q" $environment.reference) -}}
 {{- end -}}
 {{- $keys := required "keysSecret is required, as a gateway on a network takes a key: make keys.json with `nearmetal key add`, and put it in a Secret" .Values.keysSecret -}}
+{{- /* The last 30 s are for the errors of requests that are cut off, and for the cached prompts. */ -}}
+{{- $grace := add .Values.shutdown.delaySeconds .Values.shutdown.graceSeconds 30 -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -29,8 +31,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      {{- /* The last 30 s are for the errors of requests that are cut off, and for the ledger. */}}
-      terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.graceSeconds 30 }}
+      terminationGracePeriodSeconds: {{ add $grace (ternary 0 .Values.shutdown.ledgerSeconds (empty .Values.ledgerSecret)) }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -103,6 +104,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+            {{- /* A container that is restarted keeps its spool. */}}
+            terminationGracePeriodSeconds: {{ $grace }}
       volumes:
         - {name: data, emptyDir: {}}
         - {name: tmp, emptyDir: {}}

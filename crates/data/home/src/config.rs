@@ -40,6 +40,9 @@ pub struct Config {
     /// The time that requests have to finish after that.
     #[serde(deserialize_with = "duration")]
     pub shutdown_grace: Duration,
+    /// The time for which a gateway that has stopped serving then waits for a ledger that is away.
+    #[serde(deserialize_with = "duration")]
+    pub ledger_grace: Duration,
     /// The most memory that a fleet's VMs may need together.
     #[serde(deserialize_with = "size")]
     pub memory_limit: Option<u64>,
@@ -81,6 +84,7 @@ impl Default for Config {
             max_queue: 64,
             shutdown_delay: Duration::ZERO,
             shutdown_grace: Duration::from_secs(20),
+            ledger_grace: Duration::ZERO,
             memory_limit: None,
             reserve_cores: 0,
             reserve_bandwidth: None,

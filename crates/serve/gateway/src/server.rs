@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use api::{CONTROL_SOCKET, Client};
 use axum::Router;
@@ -19,11 +20,15 @@ use ledger::{Ledger, Location};
 use monitor::Monitor;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
 use crate::gate::{self, Peer};
 use crate::reservation::raise_descriptor_limit;
 use crate::state::GatewayState;
 use crate::{Error, Reservation, connections, control, health, routes};
+
+/// A ledger that has not taken a request after this long counts as away.
+const LEDGER_DELAY: Duration = Duration::from_secs(1);
 
 /// A process's gateway, in front of its fleet. It serves in the background, and dropping it stops the VMs.
 #[derive(Debug)]
@@ -127,14 +132,38 @@ impl Gateway {
                 "Requests have {grace} to finish; another Ctrl-C or SIGTERM ends them now"
             );
         }
-        let deadline = tokio::time::timeout(delay.saturating_add(grace), hurry);
+        let deadline = timeout(delay.saturating_add(grace), hurry);
         shutdown.drain(delay, deadline).await;
     }
 
-    /// Closes the connections, and saves the prompts that are in memory.
+    /// Closes the connections, saves the prompts that are in memory, and waits for the ledger.
     pub async fn close(mut self) {
         self.listeners.abort_all();
         self.state.fleet.save_prompts().await;
+        if let Some(ledger) = &self.state.ledger {
+            self.wait_for(ledger).await;
+        }
+    }
+
+    /// Gives a ledger that is away `ledger_grace` to take the last requests, as a pod's home ends with it.
+    async fn wait_for(&self, ledger: &Ledger) {
+        let written = || async {
+            while ledger.health().waiting > 0 {
+                sleep(LEDGER_DELAY / 10).await;
+            }
+        };
+        let grace = self.state.config.ledger_grace;
+        if grace.is_zero() || timeout(LEDGER_DELAY, written()).await.is_ok() {
+            return;
+        }
+        let fleet = Arc::clone(&self.state.fleet);
+        vmm::blocking(move || fleet.shut_down()).await;
+        tracing::warn!(
+            "{} requests wait for the ledger, for up to {}; another Ctrl-C or SIGTERM ends that",
+            ledger.health().waiting,
+            humantime::format_duration(grace)
+        );
+        drop(timeout(grace, written()).await);
     }
 
     pub fn fleet(&self) -> &Arc<Fleet> {

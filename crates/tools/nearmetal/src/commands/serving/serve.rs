@@ -26,7 +26,7 @@ pub struct Serve {
     pub settings: SettingsArgs,
 }
 
-/// Serves until a signal, lets requests finish, and saves the cached prompts. Each further signal cuts one of those short.
+/// Serves until a signal, lets requests finish, and closes the gateway. Each further signal cuts one of those short.
 pub async fn serve(home: Home, args: Serve) -> Result<()> {
     let mut signals = Signals::listen()?;
     let gateway = tokio::select! {
