@@ -168,7 +168,9 @@ fn follow(mut feed: Feed) -> Vec<Poll> {
     while began.elapsed() + POLL_INTERVAL < DURATION {
         sleep(POLL_INTERVAL);
         let asked = Instant::now();
-        let oldest = feed.poll(&clients).unwrap().iter().map(|it| it.at).min();
+        // An overloaded database may pass a poll's time limit. The next one has longer.
+        let spent = feed.poll(&clients).or_else(|_| feed.poll(&clients));
+        let oldest = spent.unwrap().iter().map(|it| it.at).min();
         polls.push((asked.elapsed(), oldest.and_then(|at| at.elapsed().ok())));
     }
     polls
