@@ -166,6 +166,7 @@ def test_images_that_a_vm_cannot_take_never_reach_it(vm, url, words):
         )
 
 
+@pytest.mark.slow
 def test_the_largest_requests_do_not_bring_the_guest_down(vm):
     def send(fields):
         return vm.http.post(CHAT, json={"messages": QUESTION, "max_tokens": 1} | fields).status_code

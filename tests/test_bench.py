@@ -176,6 +176,7 @@ def test_a_synthetic_model_is_made_once_and_its_weights_are_centred(tmp_path):
     assert path.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_a_low_share_fails_and_the_reports_are_still_written(home, tmp_path):
     page = tmp_path / "report.html"
     call = ["bench", MODEL, *SHORT, "--prompt-tokens", "0", "--driver", "native", "--threads", "1"]

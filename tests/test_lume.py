@@ -179,6 +179,7 @@ def test_snapshots_are_disk_clones_and_a_third_guest_is_refused(home, lume):
     assert lume.vms("kept") == []
 
 
+@pytest.mark.slow
 def test_eval_keeps_to_two_guests(home, lume, tmp_path):
     cases = tmp_path / "cases.jsonl"
     cases.write_text('{"prompt": "Hi", "contains": "zzz"}\n' * 4)

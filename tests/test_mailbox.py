@@ -109,7 +109,7 @@ def server(new_home):
         (repeat_a_request, r"mailbox message \d+ was repeated"),
         (repeat_a_reply, r"mailbox message \d+ was repeated"),
         (answer_from_a_stale_mailbox, r"the mailbox holds message \d+ in place of"),
-        (lose_a_request, r"mailbox message \d+ was lost"),
+        pytest.param(lose_a_request, r"mailbox message \d+ was lost", marks=pytest.mark.slow),
     ],
 )
 def test_a_fault_is_an_error_and_the_next_request_starts_afresh(server, fault, cause):

@@ -157,6 +157,7 @@ def test_a_database_that_hangs_delays_no_request_and_no_stop(postgres, new_host,
     assert stored() == [*names("a"), "refused"]
 
 
+@pytest.mark.slow
 def test_a_stop_waits_for_the_database_for_the_ledger_s_grace(postgres, new_host, stored):
     with faulty_proxy(postgres) as proxy:
         home = new_host(proxy.port)

@@ -71,6 +71,7 @@ def test_more_agents_than_slots_keep_their_prompts_on_the_host(home):
         assert stored(home) == []
 
 
+@pytest.mark.slow
 def test_a_long_prompt_needs_no_flag_and_unused_context_costs_nothing(home):
     def device_memory(server):
         device, _, executor = server.processes()

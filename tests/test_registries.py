@@ -229,6 +229,7 @@ def test_tokens_are_fetched_and_renewed_and_follow_no_redirect(maker, empty_home
         assert [it.headers["Authorization"] for it in cdn.seen] == [None] * len(expired)
 
 
+@pytest.mark.slow
 def test_an_upload_waits_as_asked_and_resumes(large, fresh, model_file):
     def fault(request):
         if request.command != "PATCH":

@@ -328,6 +328,7 @@ def test_a_guest_that_was_saved_with_a_cache_for_all_keys_is_not_resumed(home):
     home.run("vm", "restore", "a", "warm", "--cold")
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_point_loses_no_earlier_snapshot(home, expected):
     def kill_during(order, delay):
         with home.serve("a") as server:
