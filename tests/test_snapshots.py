@@ -34,7 +34,7 @@ def row(home, name):
 @pytest.fixture(scope="module")
 def saved(new_home):
     """A home whose VM `a` has the snapshot `warm`, and what that VM said right after it."""
-    # A test that links the model changes its stamp, after which no earlier boot snapshot fits.
+    # Makes a boot snapshot. Their key has the model's ctime, which other tests' hard links change.
     with new_home().serve(MODEL):
         pass
     home = new_home()

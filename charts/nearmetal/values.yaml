@@ -67,7 +67,7 @@ shutdown:
   delaySeconds: 10
   # After that, the time for the longest answer.
   graceSeconds: 120
-  # Last, the time for a PostgreSQL that is away to come back, as a pod's spool ends with it.
+  # Last, the time for a PostgreSQL that is away to come back, as a pod's spool is deleted with the pod.
   ledgerSeconds: 86400
 
 disruptionBudget:

@@ -16,7 +16,7 @@ from .roots import USER
 # Everything in it is slow, and its own guests are slower still.
 TIMEOUT = 900
 PROMPT, TOKENS = "Once upon a time", 8
-# It has one core. With two, a guest on its KVM is now and then reset, even a stock one.
+# The test host has one core. With two, its KVM guests now and then reset, even stock Linux.
 QEMU = """qemu-system-x86_64 -nodefaults -nic none -display none -machine q35 -m 4G -smp 1
     -accel tcg,tb-size=1024 -cpu max,-erms,-fsrm,-la57 -kernel kernel -initrd initrd
     -drive file=disk.ext2,format=raw,if=virtio,cache=unsafe -serial file:console

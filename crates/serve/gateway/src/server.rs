@@ -27,8 +27,9 @@ use crate::reservation::raise_descriptor_limit;
 use crate::state::GatewayState;
 use crate::{Error, Reservation, connections, control, health, routes};
 
-/// A ledger that has not taken a request after this long counts as away.
-const LEDGER_DELAY: Duration = Duration::from_secs(1);
+/// At a shutdown, a ledger that still lacks requests after this long counts as unreachable.
+const LEDGER_TIMEOUT: Duration = Duration::from_secs(1);
+const LEDGER_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A process's gateway, in front of its fleet. It serves in the background, and dropping it stops the VMs.
 #[derive(Debug)]
@@ -141,19 +142,20 @@ impl Gateway {
         self.listeners.abort_all();
         self.state.fleet.save_prompts().await;
         if let Some(ledger) = &self.state.ledger {
-            self.wait_for(ledger).await;
+            self.wait_for_ledger(ledger).await;
         }
     }
 
-    /// Gives a ledger that is away `ledger_grace` to take the last requests, as a pod's home ends with it.
-    async fn wait_for(&self, ledger: &Ledger) {
+    /// If the ledger is unreachable, stops the VMs and waits up to `ledger_grace` for it to take the last
+    /// requests. Until then they are only in the home, which in a pod is deleted with the pod.
+    async fn wait_for_ledger(&self, ledger: &Ledger) {
         let written = || async {
             while ledger.health().waiting > 0 {
-                sleep(LEDGER_DELAY / 10).await;
+                sleep(LEDGER_POLL_INTERVAL).await;
             }
         };
         let grace = self.state.config.ledger_grace;
-        if grace.is_zero() || timeout(LEDGER_DELAY, written()).await.is_ok() {
+        if grace.is_zero() || timeout(LEDGER_TIMEOUT, written()).await.is_ok() {
             return;
         }
         let fleet = Arc::clone(&self.state.fleet);
