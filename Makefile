@@ -23,13 +23,13 @@ CUDA_FLAGS := -std=c++20 -Itests/cuda -I$(KERNELS) -Wall -Wextra -Wno-parenthese
 EMULATED := $(if $(filter Linux,$(shell uname)),$(foreach card,hopper ampere,$(CURDIR)/target/emulated/$(card)/libcuda.so.1))
 SHELL_SCRIPTS := $(wildcard scripts/* .ci/run fuzz/run tests/hosts/arm64-init tests/hosts/node/start crates/data/engine/src/toolchain/*.sh crates/base/jail/tests/support/sandbox-exec)
 
-.PHONY: run build install test test-slow check lint conformance accuracy test-neon test-clients test-hosts test-cluster test-arm64 test-retrieval check-upgrade dist image soak setup-test
+.PHONY: run build install test test-slow check lint docs conformance accuracy test-neon test-clients test-hosts test-cluster test-arm64 test-retrieval check-upgrade dist image soak setup-test
 
 .NOTPARALLEL:
 
 run:
 	@scripts/setup run '$(PORT)'
-	cargo build --release --locked
+	cargo build --release --locked --bin nearmetal
 	@model=$(if $(MODEL),'$(MODEL)',$$($(NEARMETAL) internal default-model)) && \
 	  exec $(NEARMETAL) serve "$$model" --listen '127.0.0.1:$(PORT)'
 
@@ -69,6 +69,9 @@ lint: setup-test $(VENV)/installed $(DASHBOARD)/node_modules/installed
 	$(if $(EMULATED),for hopper in 0 1; do $(VENV)/bin/clang-tidy --quiet tests/cuda/*.cpp -- $(CUDA_FLAGS) -DHOPPER=$$hopper || exit; done)
 	cd $(DASHBOARD) && npm run --silent lint
 	shellcheck $(SHELL_SCRIPTS)
+
+docs: build $(VENV)/installed
+	NEARMETAL_WRITE_DOCS=1 $(VENV)/bin/pytest --quiet tests/manual/test_generated.py
 
 conformance: build
 	scripts/conformance $(NEARMETAL)

@@ -89,7 +89,13 @@ fn main() {
         rustc: variable("RUSTC").into(),
     };
 
-    let built = is_linux.then(|| own.build(&root, &host, "build --package nearmetal-driver"));
+    // The host's driver is also its guest's, and one run of the optimiser gives both kinds of library.
+    let library = |name: &str, target: &str| {
+        let is_loaded_here = name == "driver" && target == host;
+        let more = if is_loaded_here { ",cdylib" } else { "" };
+        format!("rustc --package nearmetal-{name} --lib --crate-type staticlib{more}")
+    };
+    let built = is_linux.then(|| own.build(&root, &host, &library("driver", &host)));
     let file = "libnearmetal_driver.so";
     embed(file, built.map(|dir| dir.join(file)));
 
@@ -105,8 +111,7 @@ fn main() {
     let for_arm64 = [&own, &other].into_iter().find(|it| it.has_library(ARM64));
     for (arch, target, rust) in [("x86-64", X86_64, for_x86_64), ("arm64", ARM64, for_arm64)] {
         for name in ["init", "driver"] {
-            let args = format!("rustc --package nearmetal-{name} --lib --crate-type staticlib");
-            let built = rust.map(|rust| rust.build(&root, target, &args));
+            let built = rust.map(|rust| rust.build(&root, target, &library(name, target)));
             let archive = built.map(|dir| dir.join(format!("libnearmetal_{name}.a")));
             embed(&format!("{arch}-{name}.a"), archive);
         }

@@ -13,7 +13,7 @@ use crate::toolchain::Toolchain;
 use crate::{Arch, Cache, Error, QUANTIZER, SERVER, cache, os, source, variant};
 
 /// The build's revision. Raise it when its options or its compiler change, so that older builds are not reused.
-const REVISION: u32 = 2;
+const REVISION: u32 = 3;
 
 const OPTIONS: &[&str] = &[
     "-GNinja",
@@ -138,12 +138,12 @@ pub fn ensure(cache: &Cache, programs: Programs) -> Result<PathBuf, Error> {
         if toolchain.is_none() && arch != Arch::HOST {
             options.extend(CROSS_OPTIONS.iter().map(OsString::from));
         }
-        let include = build.join("variants.cmake");
-        files::write_atomic(&include, include_str!("variants.cmake"))?;
+        let include = build.join("quick.cmake");
+        files::write_atomic(&include, include_str!("quick.cmake"))?;
         options.push(option("CMAKE_PROJECT_llama.cpp_INCLUDE", &include));
         configure(&source, &build, options)?;
 
-        let estimate = time_estimate(18);
+        let estimate = time_estimate(8);
         tracing::info!("Building llama.cpp {COMMIT}, once. {estimate}");
         let targets = (programs.variants().into_iter())
             .map(|name| format!("ggml-cpu-{name}"))
