@@ -124,16 +124,20 @@ pub fn ensure(cache: &Cache, programs: Programs) -> Result<PathBuf, Error> {
     const WAITING_FOR: &str = "another build of the engine";
     Cache::ensure(output(cache, programs), WAITING_FOR, |out| {
         find_tools()?;
-        let source = source::tree(cache)?;
         let arch = programs.arch();
+        let (source, toolchain) = std::thread::scope(|scope| {
+            let source = scope.spawn(|| source::tree(cache));
+            // An x86-64 guest runs this build too, so its compiler is pinned.
+            let toolchain = (arch == Arch::X86_64).then(|| Toolchain::ensure(cache, arch));
+            (source.join(), toolchain.transpose())
+        });
+        let source = source.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        let toolchain = toolchain?;
         let build = source.with_file_name(format!("build-r{REVISION}-{arch}"));
         let _lock = Lock::acquire(&build.join("lock"), WAITING_FOR)?;
         let options = [OPTIONS, SERVER_OPTIONS, os::HOST.options].concat();
         let mut options = Vec::from_iter(options.into_iter().map(OsString::from));
         options.push(format!("-DLLAMA_BUILD_COMMIT={COMMIT}").into());
-        // An x86-64 guest runs this build too, so its compiler is pinned.
-        let toolchain = (arch == Arch::X86_64).then(|| Toolchain::ensure(cache, arch));
-        let toolchain = toolchain.transpose()?;
         options.extend(toolchain.as_ref().map(Toolchain::cmake_option));
         if toolchain.is_none() && arch != Arch::HOST {
             options.extend(CROSS_OPTIONS.iter().map(OsString::from));

@@ -32,7 +32,7 @@ endfunction()
 function(shorten_build)
   compile_together(llama core "" "llama.*|unicode")
   compile_together(llama dsv4 "" "llama-kv-cache-dsv4|llama-mmap")
-  compile_together(llama setup -Og "llama-(model-saver|quant|adapter|chat)|unicode-data")
+  compile_together(llama setup -Og "llama-(model.*|arch|quant|adapter|chat)|unicode-data")
   compile_together(llama models -Og "models/.*")
   compile_together(llama more_models -Og "models/(glm5-next|modern-bert)")
 
