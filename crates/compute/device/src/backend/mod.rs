@@ -1,10 +1,12 @@
 //! The ggml back end that does the computing.
 
+mod buffer;
+
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::path::Path;
-use std::ptr::{NonNull, null};
+use std::ptr::null;
 
 use control::turn::Resource;
 use ggml_sys::backend::{self as sys, BufferType, OptimizeParams, STATUS_SUCCESS};
@@ -12,6 +14,7 @@ use ggml_sys::{Graph, Tensor};
 use wire::message::{DeviceInfo, MemoryInfo};
 
 use crate::{Error, Ggml};
+pub use buffer::{GgmlBuffer, Repacking};
 use weights::Region;
 
 /// Calls a function that every back end must have.
@@ -40,18 +43,6 @@ pub struct Backend {
 }
 
 type SetThreads = unsafe extern "C" fn(*mut sys::Backend, c_int);
-
-/// ggml's record of a buffer.
-#[derive(Debug)]
-pub struct GgmlBuffer {
-    ggml: Ggml,
-    raw: NonNull<sys::Buffer>,
-}
-
-/// A repacked layout. ggml's kernels know a repacked tensor by the type of its buffer, and never
-/// look at where that buffer is, so one small buffer stands for all tensors of the layout.
-#[derive(Debug)]
-pub struct Repacking(GgmlBuffer);
 
 impl Backend {
     pub fn cpu(ggml: Ggml, threads: u16) -> Self {
@@ -381,77 +372,6 @@ unsafe fn alloc_size(r#type: *mut BufferType, tensor: *const Tensor) -> u64 {
         match (*r#type).iface.get_alloc_size {
             Some(get) => get(r#type, tensor) as u64,
             None => (*tensor).span().expect("its type was checked"),
-        }
-    }
-}
-
-impl GgmlBuffer {
-    fn own(ggml: Ggml, raw: *mut sys::Buffer) -> Self {
-        Self::of(ggml, raw).expect("ggml has a few bytes of memory")
-    }
-
-    fn of(ggml: Ggml, raw: *mut sys::Buffer) -> Option<Self> {
-        NonNull::new(raw).map(|raw| Self { ggml, raw })
-    }
-
-    /// The base address, which perhaps only the buffer's own back end can dereference.
-    pub fn base(&self) -> *mut u8 {
-        // SAFETY: the record is alive.
-        unsafe { call!(self.raw(), get_base) }.cast()
-    }
-
-    pub fn raw(&self) -> *mut sys::Buffer {
-        self.raw.as_ptr()
-    }
-
-    pub fn set_usage(&self, usage: u32) {
-        // SAFETY: the record is ours, and no graph is running.
-        unsafe { (*self.raw()).usage = usage }
-    }
-}
-
-impl Drop for GgmlBuffer {
-    fn drop(&mut self) {
-        // SAFETY: the record is ours, and the graphs that point at it are dropped first.
-        unsafe { (self.ggml.free_buffer)(self.raw()) }
-    }
-}
-
-impl Repacking {
-    /// A tensor like `plain` in this layout, with no data yet, and the bytes that it needs.
-    pub fn tensor(&self, plain: &Tensor) -> (Tensor, u64) {
-        let buffer = self.0.raw();
-        let mut tensor = Tensor {
-            r#type: plain.r#type,
-            ne: plain.ne,
-            nb: plain.nb,
-            buffer,
-            ..Tensor::ZERO
-        };
-        // SAFETY: the buffer is alive, and both functions look only at the type and the shape.
-        let size = unsafe {
-            if let Some(init) = (*buffer).iface.init_tensor {
-                init(buffer, &raw mut tensor);
-            }
-            alloc_size((*buffer).buft, &raw const tensor)
-        };
-        (tensor, size)
-    }
-
-    /// # Safety
-    /// `tensor` must come from [`Self::tensor`], be supported by some op, and point at as many
-    /// writable bytes as it needs. `plain` must be all of its bytes in the ordinary layout.
-    pub unsafe fn fill(&self, tensor: &mut Tensor, plain: &[u8]) {
-        // SAFETY: as the caller promises.
-        unsafe {
-            call!(
-                self.0.raw(),
-                set_tensor,
-                tensor,
-                plain.as_ptr().cast(),
-                0,
-                plain.len()
-            )
         }
     }
 }
