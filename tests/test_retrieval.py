@@ -1,7 +1,10 @@
 """Embedders and rerankers from the hub, against what can be known of them without PyTorch."""
 
+import json
 import os
+import re
 import shutil
+import subprocess
 
 import huggingface_hub
 import numpy
@@ -11,7 +14,7 @@ import tokenizers
 
 import checkpoints
 import ggufs
-from harness import MODEL, Home
+from harness import MODEL, Home, wait_until
 from retrieval_texts import DOCUMENTS, LONG, QUERIES
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -64,6 +67,17 @@ def test_a_question_is_answered_from_the_note_that_is_retrieved(server):
     for name in (EMBEDDER, RERANKER):
         status = server.status(f"{name}:F16")
         assert (status["driver"], status["device"]["ops_declined"]) == ("qemu", 0)
+
+
+@pytest.mark.parametrize(
+    ("targets", "key"), [((), "choices"), ((EMBEDDER,), "data"), ((RERANKER,), "results")]
+)
+def test_the_request_that_serve_suggests_suits_the_model(server, tmp_path, targets, key):
+    home = Home(tmp_path, server.home.cache)
+    (tmp_path / "models").symlink_to(server.home.path / "models")
+    with home.serve(*targets, "--driver", "process") as own:
+        curl = wait_until(lambda: re.search(r"curl .*\n", own.log.read_text()), "the suggestion")
+        assert key in json.loads(subprocess.check_output(curl[0], shell=True))
 
 
 def test_a_cross_encoder_gives_the_scores_on_its_model_card(server):

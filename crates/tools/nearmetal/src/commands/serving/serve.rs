@@ -8,6 +8,7 @@ use clap::Args;
 use fleet::{Catalog, Fleet, HostLauncher};
 use gateway::{Gateway, Reservation};
 use home::{Config, Destination, Home, Registry, Settings, config};
+use models::Task;
 use serde_json::json;
 use vmm::blocking;
 
@@ -54,12 +55,14 @@ async fn start(home: Home, args: Serve) -> Result<Gateway> {
     }
     let fleet = blocking(move || prepare(home, &args.targets, &settings, config));
     let fleet = reservation.refuse_during(fleet).await?;
-    let example = fleet.catalog.given().first().cloned();
-    let example = example.or_else(|| Some(fleet.catalog.list().first()?.name().into()));
+    // The first target, or without one, something that chats.
+    let has_targets = !fleet.catalog.given().is_empty();
+    let all = fleet.catalog.list().into_iter();
+    let example = all.min_by_key(|it| !has_targets && task(it) != Task::Generation);
     let gateway = Gateway::public(reservation, fleet)?;
     gateway.start().await?;
     tracing::info!("Serving on http://{address}/v1 until Ctrl-C");
-    match example.map(|model| curl(address, &model, needs_key)) {
+    match example.map(|it| curl(address, &it, needs_key)) {
         Some(curl) => tracing::info!("Try it from another terminal:\n\n  {curl}\n"),
         None => tracing::info!(
             "There is no model yet. Get one with `nearmetal pull {}`",
@@ -92,8 +95,27 @@ fn prepare(
     Ok(Fleet::public(catalog, config, Arc::new(HostLauncher))?)
 }
 
-fn curl(address: SocketAddr, model: &str, needs_key: bool) -> String {
-    let body = json!({"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 100});
+fn task(destination: &Destination) -> Task {
+    match destination {
+        Destination::Vm(target) => target.model.task,
+        Destination::Remote(_) => Task::Generation,
+    }
+}
+
+/// A command that sends `destination` a request of its kind.
+fn curl(address: SocketAddr, destination: &Destination, needs_key: bool) -> String {
+    let (model, question) = (destination.name(), "What is the capital of France?");
+    let (route, body) = match task(destination) {
+        Task::Generation => (
+            "chat/completions",
+            json!({"model": model, "messages": [{"role": "user", "content": question}], "max_tokens": 100}),
+        ),
+        Task::Embedding => ("embeddings", json!({"model": model, "input": question})),
+        Task::Reranking => (
+            "rerank",
+            json!({"model": model, "query": question, "documents": ["It is raining.", "Paris is the capital."]}),
+        ),
+    };
     let quoted = body.to_string().replace('\'', r"'\''");
     let key = if needs_key {
         r#" -H "Authorization: Bearer $NEARMETAL_KEY""#
@@ -101,6 +123,6 @@ fn curl(address: SocketAddr, model: &str, needs_key: bool) -> String {
         ""
     };
     format!(
-        "curl 'http://{address}/v1/chat/completions'{key} -H 'Content-Type: application/json' -d '{quoted}'"
+        "curl 'http://{address}/v1/{route}'{key} -H 'Content-Type: application/json' -d '{quoted}'"
     )
 }
