@@ -16,7 +16,7 @@ from openai.types.responses import response_create_params
 
 import ggufs
 from field_table import Generator, fields, objects, table, unpack
-from harness import NAME, QUESTION, ROOT
+from harness import NAME, QUESTION
 
 pytest_plugins = ["agent_vms"]
 
@@ -85,13 +85,6 @@ def test_every_option_of_the_engine_has_a_row():
     options = set(re.findall(r'(?:add\(\(new field_\w+|add_alias)\("(\w+)"', source))
     assert len(options) > 60
     assert options - set(fields(table()["/v1/chat/completions"])) == set()
-
-
-def test_the_manual_has_the_table(home):
-    page = home.run("internal", "fields").stdout
-    assert (ROOT / "docs/fields.md").read_text() == page, (
-        "nearmetal internal fields > docs/fields.md"
-    )
 
 
 def ask(server, route, **changes):

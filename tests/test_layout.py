@@ -92,7 +92,7 @@ def test_no_crate_depends_on_a_higher_folder():
 
 
 def test_the_architecture_page_names_every_crate_and_opens_each_file_once():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/reference/architecture.md").read_text()
     assert [crate.name for crate in CRATES if f"`{crate.name}`" not in page] == []
     files = re.findall(r"`(\S+\.rs)`", page)
     assert len(files) == len(set(files)) > 0

@@ -1,4 +1,4 @@
-# docs/kubernetes.md is the manual. image.repository, environment.reference and keysSecret are required.
+# docs/reference/kubernetes.md is the manual. image.repository, environment.reference and keysSecret are required.
 
 image:
   # Where you have pushed what `make image` built.

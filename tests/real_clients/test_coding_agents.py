@@ -54,7 +54,7 @@ def run(home, command, **env):
 
 def configure_codex(caller, home, *headings):
     (home / ".codex").mkdir()
-    blocks = [manual.block(caller, "mcp.md", heading, "toml") for heading in headings]
+    blocks = [manual.block(caller, "guides/agents.md", heading, "toml") for heading in headings]
     (home / ".codex/config.toml").write_text("\n".join(blocks))
 
 
@@ -63,7 +63,7 @@ def run_claude(caller, home, *args, before=""):
     args = ["-p", ASK, "--system-prompt", SYSTEM, "--output-format", "stream-json", *args]
     script = f"""
         claude() {{ {shlex.join(map(str, CLAUDE))} "$@"; }}
-        {manual.block(caller, "mcp.md", "Claude Code", "sh")}
+        {manual.block(caller, "guides/agents.md", "Claude Code", "sh")}
         {before}
         claude --verbose {shlex.join(args)}
     """
@@ -137,7 +137,7 @@ def test_each_of_claude_codes_aliases_is_our_model(caller, tmp_path):
 
 
 def test_claude_code_gets_the_tools(caller, tmp_path):
-    add = manual.block(caller, "mcp.md", "Tools for Claude Code", "sh")
+    add = manual.block(caller, "guides/agents.md", "Tools for Claude Code", "sh")
     events = run_claude(caller, tmp_path, "--tools", "", before=add)
     (start,) = (event for event in events if event.get("subtype") == "init")
     assert_tools_of_an_ordinary_key([it.removeprefix("mcp__nearmetal__") for it in start["tools"]])

@@ -35,14 +35,14 @@ litellm.completion("openai/" + os.environ["MODEL"], turns, max_tokens=5)
 
 
 def run(caller, code):
-    lines = manual.block(caller, "mcp.md", HEADING, "sh").splitlines()
+    lines = manual.block(caller, "guides/agents.md", HEADING, "sh").splitlines()
     env = dict(line.split("=") for line in lines)
     command = [sys.executable, "-c", f"import os, openai\n{code}"]
     subprocess.run(command, env=env, timeout=300, check=True)
 
 
 def test_openais_sdk(caller):
-    run(caller, manual.block(caller, "mcp.md", HEADING, "python"))
+    run(caller, manual.block(caller, "guides/agents.md", HEADING, "python"))
     caller.answered(CHAT, 1)
     assert caller.rows()[0]["tag"] == "summarise"
 

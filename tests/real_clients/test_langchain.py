@@ -80,7 +80,7 @@ def embeddings(caller):
 
 def test_embeddings_of_text(bert_caller):
     names = {"OpenAIEmbeddings": OpenAIEmbeddings}
-    exec(manual.block(bert_caller, "apis.md", "Lists", "python"), names)
+    exec(manual.block(bert_caller, "reference/apis.md", "Lists", "python"), names)
     model = names["embeddings"]
     vectors = model.embed_documents(["a b b a", "b"])
     assert numpy.linalg.norm(vectors, axis=1) == pytest.approx(1)

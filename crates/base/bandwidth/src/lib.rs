@@ -14,6 +14,8 @@ const MIN_BYTES_PER_THREAD: u64 = 128 << 20;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Probe {
+    /// The best of 7 passes over 1 GiB or more, with a thread on each CPU. On a GPU it is the best of 8 copies of 1
+    /// GiB, counting the bytes read and written.
     pub bytes_per_s: f64,
     /// How the host's memory was read. None of this applies to a GPU.
     pub instructions: Option<&'static str>,

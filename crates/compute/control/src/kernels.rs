@@ -3,7 +3,7 @@
 use platform::InstructionSet;
 use serde::{Deserialize, Serialize};
 
-/// The instruction sets on which our kernels have been timed against the engine's, in `docs/performance.md`.
+/// The instruction sets on which our kernels have been timed against the engine's, in `docs/reference/performance.md`.
 const TIMED: [InstructionSet; 2] = [InstructionSet::Avx512Vnni, InstructionSet::Avx2];
 
 /// The kernels that a user asks for.

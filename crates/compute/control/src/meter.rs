@@ -34,10 +34,11 @@ pub struct Meter {
     pub bytes_written: u64,
     /// Queries answered with no, which leave a node to the guest's own CPU.
     pub ops_declined: u64,
-    /// It includes the VM's part of its executor's time.
+    /// The device's working time, with the VM's part of its executor's.
     pub busy_ns: u64,
-    /// The part of `busy_ns` spent on graphs of over [`Meter::STEP_TOKENS`] tokens, and their tokens.
+    /// The part of `busy_ns` spent on graphs that are larger than a step of decoding.
     pub prompt_ns: u64,
+    /// The tokens of those graphs.
     pub prompt_tokens: u64,
     /// Time that the device had work and waited for its turn. It is not in `busy_ns`.
     pub waiting_ns: u64,
@@ -50,15 +51,17 @@ pub struct Meter {
     pub transport_ns: u64,
     /// Bytes of weights, KV cache and inputs that graphs have read. The VMs of a pass divide its weights.
     pub bytes_read: u64,
-    /// Steps of graphs that our kernels have run, and steps that were left to the engine's.
+    /// Steps of graphs that our kernels have run.
     pub kernel_steps: u64,
+    /// Steps that were left to the engine's kernels.
     pub engine_steps: u64,
     /// Graphs that were in a pass with another VM's.
     pub graphs_shared: u64,
     /// Graphs that the executor could not run, and that the device ran on the CPU.
     pub graphs_moved: u64,
-    /// Graphs that ran speculatively, and how many of them the guest then requested.
+    /// Graphs that ran speculatively.
     pub graphs_guessed: u64,
+    /// Speculative graphs that the guest then requested.
     pub guesses_kept: u64,
     #[serde(skip)]
     pub is_speculating: u64,

@@ -24,41 +24,54 @@ const FORMAT: Format = Format {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The version of this format, which is 1. A newer one is refused.
     pub version: u32,
+    /// The address, unless `--listen` is given. Any but loopback takes a key. The default is `"127.0.0.1:8080"`.
     #[serde(deserialize_with = "listen")]
     pub listen: SocketAddr,
+    /// The names that `Host` may have, beside loopback and the address that was called, such as
+    /// `["llm.example.com"]`. Each may have one `*`.
     #[serde(deserialize_with = "hosts")]
     pub allowed_hosts: Vec<String>,
+    /// The web pages that may call, beside those on loopback and the gateway's own, such as
+    /// `["chrome-extension://*"]`. Each may have one `*`.
     #[serde(deserialize_with = "origins")]
     pub allowed_origins: Vec<String>,
+    /// Whether callers on this host need no key even once keys exist. The default is `false`.
     pub allow_anonymous_loopback: bool,
-    /// The requests of one key that may wait for one VM. Active requests do not count.
+    /// The requests of one key that may wait for one VM. Active requests do not count. The default is 64.
     pub max_queue: u16,
-    /// The time for which new requests are still taken after SIGTERM.
+    /// The time for which new requests are still answered after SIGTERM. The default is 0.
     #[serde(deserialize_with = "duration")]
     pub shutdown_delay: Duration,
-    /// The time that requests have to finish after that.
+    /// The time that requests have to finish after that. The default is `"20s"`.
     #[serde(deserialize_with = "duration")]
     pub shutdown_grace: Duration,
-    /// The time for which a gateway that has stopped serving then waits for a ledger that is away.
+    /// The time for which a gateway that has stopped serving then waits for a PostgreSQL that is away. The default
+    /// is 0.
     #[serde(deserialize_with = "duration")]
     pub ledger_grace: Duration,
-    /// The most memory that a fleet's VMs may need together.
+    /// The most memory that the VMs of one process may need together, such as `"24GB"`. It holds for `serve`,
+    /// `run`, `eval` and `bench`.
     #[serde(deserialize_with = "size")]
     pub memory_limit: Option<u64>,
+    /// The performance cores that all VMs stay off. One core is always left to the VMs. The default is 0.
     pub reserve_cores: u16,
-    /// The memory bandwidth that is kept for the host's own work, in bytes a second.
+    /// The memory bandwidth that VMs on the CPU leave for the host's own work, such as `"10GB/s"`.
     #[serde(deserialize_with = "rate")]
     pub reserve_bandwidth: Option<u64>,
-    /// The disk space that automatic snapshots may take. With 0, none is taken or used.
+    /// The disk space for automatic snapshots and cached prompts. With 0, both stay off the disk. The default is
+    /// `"10GB"`.
     #[serde(deserialize_with = "budget")]
     pub snapshot_budget: u64,
-    /// A file of pressure stall information, to read in place of the host's.
+    /// A file of pressure stall information, such as a slice's `memory.pressure`, to read in place of the host's
+    /// and our cgroup's.
     #[serde(deserialize_with = "existing")]
     pub pressure_file: Option<PathBuf>,
-    /// The PostgreSQL that holds the ledger, in place of the home's own file.
+    /// The PostgreSQL that holds the ledger, such as `"postgres://nearmetal@db/nearmetal"`, in place of the home's
+    /// own file. `NEARMETAL_LEDGER` overrides it.
     pub ledger: Option<SecretUrl>,
-    /// The remote that answers when a target cannot, by the target's name.
+    /// A table that names the remote that answers when a target cannot, such as `"org/repo" = "cloud"`.
     pub fallback: BTreeMap<String, Spanned<String>>,
 }
 

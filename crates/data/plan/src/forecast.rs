@@ -23,6 +23,7 @@ pub struct Forecast {
     pub memory: Memory,
     /// The speed of each VM while it answers one request.
     pub decode_tok_s: f64,
+    /// The speed of all the VMs together.
     pub total_tok_s: f64,
     pub bytes_per_token: u64,
     /// The bytes that are read for a token of every VM.
@@ -30,6 +31,7 @@ pub struct Forecast {
     bytes_per_round: f64,
     /// The machine's efficiency for this model.
     pub efficiency: f64,
+    /// What limits the VMs.
     pub limit: Bottleneck,
 }
 

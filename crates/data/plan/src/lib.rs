@@ -1,4 +1,4 @@
-//! What a model needs, and how fast it will be. `docs/planning.md` explains the arithmetic.
+//! What a model needs, and how fast it will be. `docs/reference/planning.md` explains the arithmetic.
 //!
 //! A model's [`ModelProfile`], a VM's [`Setup`] and a [`Machine`] make a [`Forecast`]. Headers are
 //! untrusted, so sizes are computed in floating point, where no figure can overflow.

@@ -27,7 +27,9 @@ pub struct Memory {
     pub weights_bytes: u64,
     /// Repacked copies beside the weights. With our device most copies replace their originals.
     pub repacked_bytes: u64,
+    /// One VM's KV cache, with full contexts.
     pub kv_bytes: u64,
+    /// One VM's activations and attention mask.
     pub compute_bytes: u64,
     /// The guest's memory, or without a VM, that of the processes.
     pub guest_bytes: u64,

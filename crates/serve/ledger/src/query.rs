@@ -83,7 +83,7 @@ pub struct Usage {
 /// One group's usage. It serialises as one flat object: its names, and then its figures.
 #[derive(Debug, Serialize)]
 pub struct Group {
-    /// The group's names, in the order of the query's groupings.
+    /// The group's name under each key of `--by`, in their order.
     #[serde(flatten, serialize_with = "as_fields")]
     pub names: Vec<(By, Arc<str>)>,
     #[serde(flatten)]

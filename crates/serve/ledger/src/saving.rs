@@ -20,11 +20,15 @@ pub struct Prices {
 /// The saving against the cloud. Only local tokens count: a remote's tokens save nothing.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Saving {
+    /// The tokens that were answered here. This and the following keys come only with prices.
     pub local_tokens: u64,
+    /// What those tokens would have cost at the given prices.
     pub cloud_cost: f64,
     /// How many months of local cost are charged.
     pub months: f64,
+    /// The row's part of the local cost, by its share of the tokens.
     pub local_cost: Option<f64>,
+    /// The cloud's cost less the local one.
     pub saving: Option<f64>,
     /// The volume at which cloud and local cost the same, at this mix of input and output.
     pub break_even_tokens_per_month: Option<f64>,

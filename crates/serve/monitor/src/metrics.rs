@@ -156,7 +156,11 @@ struct MetricSet(Registry);
 
 impl MetricSet {
     fn add_vms(&self, vms: &[Status]) {
-        let state = self.gauge("vm_state", "1 for the state of each VM.", &["vm", "state"]);
+        let state = self.gauge(
+            "vm_state",
+            "1 for the state of each VM, which is stopped for a named VM that is not running.",
+            &["vm", "state"],
+        );
         let active = self.gauge("vm_active_requests", "Requests in progress.", &["vm"]);
         let queued = self.gauge("vm_queued_requests", "Requests in the queue.", &["vm"]);
         let memory = self.gauge("vm_guest_memory_bytes", "The guest's memory.", &["vm"]);
@@ -219,7 +223,7 @@ impl MetricSet {
         );
         let tokens = self.gauge(
             "vm_kv_cache_tokens",
-            "The tokens in the KV cache: of active requests, or kept by idle slots.",
+            "The tokens in the KV cache: active for running requests, up to a second late, and idle for what free slots keep.",
             &["vm", "state"],
         );
         let usage = self.gauge(
@@ -244,9 +248,15 @@ impl MetricSet {
     fn add_ledger(&self, health: &Health) {
         let up = self.plain_gauge("ledger_up", "0 while the ledger cannot be written.");
         up.set(u8::from(health.error.is_none()).into());
-        let waiting = self.plain_gauge("ledger_waiting_requests", "Not in the ledger yet.");
+        let waiting = self.plain_gauge(
+            "ledger_waiting_requests",
+            "Requests that are not in the ledger yet, or not yet shipped to PostgreSQL.",
+        );
         waiting.set(health.waiting as f64);
-        let lost = options("ledger_lost_requests_total", "Never recorded.");
+        let lost = options(
+            "ledger_lost_requests_total",
+            "Requests that were never recorded.",
+        );
         self.register(Counter::with_opts(lost))
             .inc_by(health.lost as f64);
     }

@@ -24,13 +24,15 @@ pub struct Agents {
     /// The rounds after the first, in which every prompt has been seen before.
     #[serde(flatten)]
     pub in_turn: Turns,
-    /// The first round after both servers have been stopped and started.
+    /// The first round after both servers have been stopped and started. The VM boots, and reads its prompts from
+    /// files in the page cache.
     pub restarted: Turns,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Turns {
-    /// The median of the rounds' means. One miss shows in a mean.
+    /// The median of the rounds' means, in which one miss shows. The first round, which computes the prompts, is
+    /// left out.
     pub first_token_ms: Sides<Option<f64>>,
     /// The VM's time over native's.
     pub ratio: Option<f64>,

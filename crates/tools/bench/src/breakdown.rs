@@ -36,12 +36,15 @@ impl MeterInterval {
 /// Milliseconds for each graph run, which yields one token for each client.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Breakdown {
+    /// The time from a request's arrival at the device to its reply, less the waiting.
     pub device_ms: f64,
     /// The time for checking, which is a part of the device's time.
     pub checking_ms: f64,
     /// The wait for the device's turn, which counts as neither inside nor outside the device.
     pub waiting_ms: f64,
+    /// The guest's own time between a reply and its next request, less what speculation hides.
     pub guest_ms: f64,
+    /// The rest of that gap: both doorbells.
     pub transport_ms: f64,
     /// The sum of the guest's time and the transport's.
     pub outside_device_ms: f64,

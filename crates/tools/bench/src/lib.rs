@@ -1,7 +1,7 @@
 //! A VM's speed against native's.
 //!
 //! [`run`] times two sides in turn, at the client, and [`compare`] reads two results of
-//! `llama-bench`. `docs/bench.md` describes the method.
+//! `llama-bench`. `docs/reference/bench.md` describes the method.
 
 #![forbid(unsafe_code)]
 

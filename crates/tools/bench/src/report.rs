@@ -18,7 +18,10 @@ use crate::{Error, Workload, system};
 /// The speeds: the whole report of `bench compare`, and the first part of the report of `bench`.
 #[derive(Debug, Serialize)]
 pub struct Speeds {
+    /// The speed from the first token to the last, with the server's default sampler, a fixed seed and no early
+    /// end. It is the total of all clients and VMs.
     pub decode: Option<Comparison>,
+    /// The speed from the request to the first token, with the cache off.
     pub prompt: Option<Comparison>,
     pub warnings: Vec<String>,
 }
@@ -81,19 +84,29 @@ pub struct Report {
     pub several: Option<MultiVm>,
     /// The results of `--agents N`.
     pub agents: Option<Agents>,
-    /// Whether all servers of both sides wrote the same greedy text.
+    /// Whether all servers wrote the same text at temperature 0, which is to be expected only with `--kernels
+    /// engine`.
     pub greedy_equal: Option<bool>,
+    /// The time to the first token of a cached prompt. A sample is left out if the server computed over 8 tokens
+    /// again.
     pub first_token_ms: Sides<Option<f64>>,
+    /// The time until one server is ready, never from a snapshot. An untimed start comes first, so no build,
+    /// repacking or disk read counts.
     pub cold_start_s: Sides<Option<f64>>,
+    /// The proportional set size of all of a side's processes after a short answer, with the other side stopped.
     pub host_memory_bytes: Sides<Option<u64>>,
     pub guest_memory_bytes: Option<u64>,
+    /// Where a step of decoding goes, as medians over the rounds. One step yields a token for each client.
     pub breakdown: Option<Breakdown>,
     /// The share of speculative graphs that were accepted.
     #[serde(rename = "guesses_kept")]
     pub acceptance_rate: Option<f64>,
+    /// The CPU time of the gateway's threads. It delays a token only by taking a core.
     pub gateway_ms_per_token: Sides<Option<f64>>,
     pub bandwidth: Bandwidth,
+    /// The hardware, the software and the settings. `threads`, `ctx` and `parallel` are the VM's.
     pub conditions: Conditions,
+    /// The raw samples. Sample `i` of each side is from round `i`.
     pub samples: Samples,
 }
 
@@ -104,7 +117,10 @@ pub struct Bandwidth {
     /// The bytes read for each token, as the device counted them. Native runs the same graphs, so it
     /// reads the same.
     pub bytes_per_token: Option<f64>,
+    /// Decode speed times `bytes_per_token`, over the bandwidth. A model that partly fits in the CPU's caches can
+    /// exceed 1.
     pub native_used: Option<f64>,
+    /// The same for the VM.
     pub vm_used: Option<f64>,
 }
 

@@ -27,7 +27,9 @@ const QUERY: &str = "a very long story";
 /// One kind of work. A sample is so many requests, one after another.
 #[derive(Clone, Copy, Debug, Serialize)]
 struct Load {
+    /// The kind of work: single short texts, a list of short texts, or a list of long ones.
     name: &'static str,
+    /// The requests of one sample, which follow one another.
     requests: u32,
     texts_per_request: u32,
     /// The tokens of the longest text, with a reranker's query.

@@ -100,8 +100,9 @@ pub struct Decode {
     /// The tokens of all clients, without each client's first.
     pub tokens: u64,
     pub seconds: f64,
-    /// The tokens in each context beforehand, and the fewest of them that were cached.
+    /// The tokens in each context beforehand.
     pub depth: u32,
+    /// The fewest of them that were cached.
     pub cached_tokens: Option<u32>,
     pub gateway_ms_per_token: Option<f64>,
     pub bytes_per_token: Option<f64>,

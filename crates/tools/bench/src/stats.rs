@@ -15,10 +15,13 @@ const NOISY: f64 = 0.05;
 pub struct Comparison {
     pub native_tok_s: Option<f64>,
     pub vm_tok_s: f64,
+    /// The VM's median over native's.
     pub share: Option<f64>,
+    /// The share's 95% interval.
     pub share_ci95: Option<[f64; 2]>,
-    /// One minus the share.
+    /// One minus the share, so it is negative for a faster VM.
     pub tax: Option<f64>,
+    /// The VM's time for a token, less native's.
     pub tax_ms_per_token: Option<f64>,
 }
 

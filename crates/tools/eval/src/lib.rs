@@ -1,7 +1,7 @@
 //! Files of test cases, [`run`] on clones, and what makes an answer pass one.
 //!
 //! [`Suite::read`] takes JSONL or CSV as people and spreadsheets save them, and refuses what it
-//! would have to guess. [`Case::judge`] says why an answer fails. `docs/eval.md` has the rules.
+//! would have to guess. [`Case::judge`] says why an answer fails. `docs/reference/eval.md` has the rules.
 
 #![forbid(unsafe_code)]
 

@@ -4,6 +4,7 @@
 
 mod cli;
 mod commands;
+mod manual;
 mod output;
 mod settings;
 mod signals;

@@ -13,8 +13,10 @@ use strum::VariantArray;
 
 use crate::{UsageError, usage_error};
 
+pub const HEADING: &str = "VM settings";
+
 #[derive(Debug, Default, PartialEq, Args)]
-#[command(next_help_heading = "VM settings")]
+#[command(next_help_heading = HEADING)]
 pub struct SettingsArgs {
     /// Where llama-server runs: in a Linux VM, in a jail on our device, in a jail on the hardware, or in a macOS VM [default: qemu]
     #[arg(long, value_parser = one_of::<DriverKind>())]
@@ -31,10 +33,10 @@ pub struct SettingsArgs {
     /// A prebuilt llama.cpp, or `current` for the pinned one
     #[arg(long, value_name = "DIR")]
     engine: Option<PathBuf>,
-    /// The guest's kernel [default: the pinned one]
+    /// A `qemu` guest's kernel [default: the pinned one]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
-    /// A Linux guest's instruction set; another than the host's is emulated [default: the host's]
+    /// A `qemu` guest's instruction set; another than the host's is emulated [default: the host's]
     #[arg(long, value_parser = one_of::<Arch>())]
     arch: Option<Arch>,
     /// A macOS guest's system: IMAGE:TAG, `tahoe`, PRESET=FILE.ipsw, or a VM of Lume's [default: macos-tahoe-cua:26.5.2]
@@ -49,10 +51,10 @@ pub struct SettingsArgs {
     /// Room for the prompts that are not in a slot, or 0 for none [default: 8GiB, or a quarter of the host's memory if less]
     #[arg(long, value_name = "SIZE", value_parser = size_or_zero)]
     prompt_cache: Option<u64>,
-    /// Threads that compute [default: one for each core, or fewer while other VMs are busy]
+    /// Threads that compute [default: one for each performance core, or fewer while other VMs are busy]
     #[arg(long, value_name = "N", value_parser = count(limits::THREADS))]
     threads: Option<u16>,
-    /// The guest's memory, such as 512MiB [default: by vocabulary, context and --parallel]
+    /// The guest's memory, such as 512MiB [default: by vocabulary, context and --parallel, up to a quarter of the host's]
     #[arg(long, value_name = "SIZE", value_parser = |text: &str| size(text, limits::GUEST_MEMORY))]
     guest_memory: Option<u64>,
     /// The most that the device allocates: of a GPU, or else of the host's memory, weights aside [default: all of a GPU, half of the host's]
@@ -61,13 +63,13 @@ pub struct SettingsArgs {
     /// The longest that one graph may run before its VM is stopped [default: 10m]
     #[arg(long, value_name = "TIME", value_parser = time)]
     graph_timeout: Option<HumanDuration>,
-    /// Its weight against other VMs that want the hardware [default: 1]
+    /// Its weight against other VMs that want the hardware, up to 10000 [default: 1]
     #[arg(long, value_name = "N", value_parser = count(limits::SHARES))]
     shares: Option<u16>,
     /// The most that its device reads from memory, such as 10GB/s, or `none`
     #[arg(long, value_name = "RATE", value_parser = |text: &str| or_none(text, rate))]
     bandwidth_limit: Option<OrNone<u64>>,
-    /// Suspend the VM after this long without a request, such as 5m, or `never`
+    /// Suspend the VM after this long without a request, such as 5m, or `never` [default: 5m, or never for the targets given to `serve`]
     #[arg(long, value_name = "TIME", value_parser = idle)]
     idle: Option<Idle>,
     /// Start it even if it would take the host past 90% of its memory

@@ -28,41 +28,53 @@ pub struct Status {
     pub name: String,
     pub model: String,
     pub driver: DriverKind,
+    /// What runs the guest's CPU. `vz` is Lume's.
     pub accel: Accel,
-    /// Whose kernels the VM runs, once it has started.
+    /// Whose kernels the VM runs, once it has started. `auto` is ours.
     pub kernels: Option<Kernels>,
     /// The instruction set of our kernels, if they run.
     pub instructions: Option<String>,
     /// Why the engine's kernels run on a GPU, or unasked on the CPU, if they do.
     pub kernels_reason: Option<String>,
-    /// Whether the VM shares passes, once it has started, and if not, why not.
+    /// Whether the VM shares passes, once it has started.
     pub executor: Option<Sharing>,
+    /// Why the VM is private.
     pub executor_reason: Option<String>,
     /// The executor that computes for the VM, if one does. Its process is not among `pids`.
     pub executor_process: Option<ExecutorStatus>,
     #[serde(rename = "state")]
     pub phase: Phase,
-    /// The requests that are being answered, and those that wait.
+    /// The requests that are being answered.
     pub active: usize,
+    /// The requests that wait.
     pub queued: usize,
-    /// The tokens of context for each request, and the number of slots.
+    /// The tokens of context for each request. The VM's log says why.
     pub ctx: Option<u32>,
+    /// The number of slots.
     pub parallel: Option<u16>,
-    /// The tokens in a running VM's KV cache: those of active requests, and those that free slots keep.
+    /// The tokens of active requests in a running VM's KV cache.
     pub kv_cache_active_tokens: Option<u64>,
+    /// The tokens that free slots keep there.
     pub kv_cache_idle_tokens: Option<u64>,
-    /// The prompts that are cached outside the slots, and their size.
+    /// The prompts that are cached outside the slots, in memory or on disk.
     pub cached_prompts: usize,
+    /// The size of those prompts.
     pub prompt_cache_bytes: u64,
+    /// The guest's RAM, if the driver has a guest.
     pub guest_memory_bytes: Option<u64>,
+    /// The time that the device has worked, if the driver has our device.
     pub device_seconds: Option<f64>,
+    /// The VM's own processes on the host.
     pub pids: Vec<u32>,
+    /// The cause of a failure.
     pub error: Option<String>,
+    /// The device's counters.
     pub device: Option<Meter>,
     /// Whether the VM came from a snapshot, and did not boot.
     pub resumed: bool,
     /// Weights that a host under memory pressure has taken back since the VM read them.
     pub paged_out_bytes: u64,
+    /// What the user should know, such as a snapshot that was passed over.
     pub warnings: Vec<String>,
 }
 

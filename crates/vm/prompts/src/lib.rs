@@ -1,4 +1,4 @@
-//! The prompt cache. `docs/prompt-cache.md` describes it for users.
+//! The prompt cache. `docs/reference/prompt-cache.md` describes it for users.
 //!
 //! A VM computes each request in one of a few [`Slots`], and the prompts that are in none wait in its
 //! [`Cache`]. Every [`Prompt`] belongs to one [`Tenant`], and no other tenant's request is ever matched

@@ -87,7 +87,7 @@ pub struct ExecutorStatus {
     pub pid: u32,
     pub vms: usize,
     pub passes: u64,
-    /// The steps that those passes have completed.
+    /// The steps that those passes have completed. Over `passes`, it is how many VMs a pass has.
     pub steps: u64,
     /// The time that it has divided among its VMs.
     pub busy_ns: u64,

@@ -10,7 +10,7 @@ use crate::Endpoint;
 const INTRODUCTION: &str = "\
 # Request fields
 
-What a VM does with each field of a request. This page is the output of `nearmetal internal fields`.
+What a VM does with each field of a request. This page is generated from the table that the gateway checks them against.
 [The APIs](apis.md) has the rules that hold for all of them.
 
 A null is the same as a field that is left out. A field that is not listed has no bearing on the answer,
@@ -18,7 +18,7 @@ and a `type` that is not listed is refused. A value out of its range is refused 
 for the items whose `type` is `text`.
 ";
 
-/// The page docs/fields.md.
+/// The page docs/reference/fields.md.
 pub fn manual() -> String {
     let mut page = Page {
         text: INTRODUCTION.into(),

@@ -1,6 +1,6 @@
 //! The table of request fields. Each one is honoured, or is refused by name, or has no bearing on the answer.
 //!
-//! The gateway checks every request for a VM against this table, docs/fields.md is made from it, and the
+//! The gateway checks every request for a VM against this table, docs/reference/fields.md is made from it, and the
 //! tests compare it with the official SDKs' types and build requests from it.
 
 mod anthropic;

@@ -30,7 +30,9 @@ pub struct Audio {
     pub period_ms: f64,
     /// The bytes read in each period.
     pub read_bytes: usize,
+    /// The misses with the host idle.
     pub idle: Option<Misses>,
+    /// The misses with the VMs busy.
     pub busy: Option<Misses>,
     /// The misses with the VMs busy and one core reserved.
     pub reserved: Option<Misses>,

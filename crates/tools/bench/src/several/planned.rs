@@ -17,8 +17,9 @@ pub struct Planned {
     pub batched_tok_s: Option<f64>,
     /// The KV cache of one VM.
     pub kv_bytes: u64,
-    /// The host memory of one VM and of all, once their contexts are full.
+    /// The host memory of one VM, once its context is full.
     pub one_vm_bytes: u64,
+    /// The same for all the VMs.
     pub host_bytes: u64,
     /// What each VM after the first adds to the GPU's memory.
     pub further_gpu_bytes: Option<u64>,

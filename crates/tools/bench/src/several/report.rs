@@ -14,21 +14,28 @@ use crate::stats::Comparison;
 pub struct MultiVm {
     /// One VM, with the host to itself.
     pub one_vm: Option<Baseline>,
-    /// One VM with the slots and the clients of all.
+    /// One VM with the slots and the clients of all. `None` if it could not start.
     pub batched: Option<Baseline>,
     /// The same for one native server.
     pub native_batched: Option<Baseline>,
+    /// The slots of those two.
     pub batched_parallel: u16,
     /// Whether the VMs share passes.
     pub executor: Option<Sharing>,
     /// How much faster the fastest server decodes than the slowest.
     pub spread: Sides<Option<f64>>,
+    /// The native servers' thread count: the faster of the cores divided by N, and what one server has alone.
     pub native: ThreadChoice,
-    /// The host memory of one server, and what each further server adds.
+    /// The host memory of one server. The VMs resume from a boot snapshot.
     pub one_server_bytes: Sides<Option<u64>>,
+    /// The host memory that each further server adds.
     pub further_server_bytes: Sides<Option<u64>>,
+    /// The GPU memory that each further server adds.
     pub further_gpu_bytes: Sides<Option<u64>>,
+    /// What `plan --vms N` says, from an earlier run's calibration or else from this run's bandwidth.
     pub planned: Planned,
+    /// The deadlines that a stand-in for an audio thread misses. It has ordinary priority, and in each period it
+    /// reads the next part of a 64 MiB buffer.
     pub audio: Audio,
 }
 

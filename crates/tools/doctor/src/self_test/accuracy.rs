@@ -1,4 +1,7 @@
 //! Checks our kernels' log-probabilities against native llama.cpp's on the CPU, and against their own.
+//!
+//! A token's error is the root mean square of the differences over its likeliest candidates. The model has every
+//! type of weights, and zeroing one feed-forward matrix of any type gives an error of 1.0 or more.
 
 use anyhow::{Context, Result, ensure};
 use fleet::VmClone;

@@ -12,12 +12,15 @@ pub struct Report<'a> {
     pub cases: usize,
     pub passed: usize,
     pass_rate: f64,
+    /// The median time from a request to its first token, of thought, text or a call.
     pub first_token_p50_ms: Option<f64>,
+    /// The speed of one stream: all tokens after each answer's first, over the time that they took.
     pub decode_tok_s: Option<f64>,
     /// The cases that ran at once.
     pub parallel: usize,
     /// Why no case at all was answered.
     pub error: Option<String>,
+    /// Each case's result, in the file's order.
     pub results: Vec<Outcome<'a>>,
     #[serde(skip)]
     pub is_local: bool,
@@ -26,10 +29,13 @@ pub struct Report<'a> {
 /// One case's result. What came from the model is [`printable`] in here: JSON's escapes leave some controls as they are.
 #[derive(Debug, Serialize)]
 pub struct Outcome<'a> {
+    /// The line where the case starts.
     pub line: usize,
     pub passed: bool,
+    /// The answer's text, without control characters.
     pub output: String,
     pub tool_calls: Vec<Call>,
+    /// Why the case failed.
     pub reason: Option<String>,
     #[serde(skip)]
     pub prompt: &'a str,

@@ -24,6 +24,10 @@ pub enum Command {
 #[derive(Debug, Subcommand)]
 pub enum Service {
     /// Start `serve` now, and whenever the machine starts. Run it again to change the service
+    ///
+    /// The service runs as you, and is restarted if it fails. Of your variables it gets only NEARMETAL_HOME,
+    /// NEARMETAL_CACHE, PATH, CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER. With systemd this turns lingering on for
+    /// your user, which `remove` leaves on. With launchd the service starts when you log in.
     Install(Install),
     /// Stop the service, and remove it. Models, VMs and the ledger stay
     Remove(ManagerArgs),

@@ -13,7 +13,7 @@ use home::{DeviceKind, Home, Settings};
 use vmm::drivers::lume::metal::GpuLevel;
 use vmm::drivers::process;
 
-use crate::{output, settings};
+use crate::{manual, output, settings};
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -44,7 +44,9 @@ pub enum Command {
         #[arg(long, value_parser = settings::one_of::<Arch>())]
         portable: Option<Arch>,
     },
-    /// Print the table of request fields, as docs/fields.md has it
+    /// Print the manual's page of commands
+    Commands,
+    /// Print the manual's page of request fields
     Fields {
         #[arg(long)]
         json: bool,
@@ -75,7 +77,7 @@ pub enum Command {
     },
 }
 
-pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
+pub fn run(home: &Home, command: Command, cli: clap::Command) -> Result<ExitCode> {
     match command {
         Command::Worker { job } => device::worker::main(job)?,
         Command::Executor { job } => executor::main(job)?,
@@ -91,6 +93,7 @@ pub fn run(home: &Home, command: Command) -> Result<ExitCode> {
             output::line(Engine::pinned(&home.cache, programs)?.dir().display())?;
         }
         Command::DefaultModel => output::line(vmm::default_model(home, &Settings::default())?)?,
+        Command::Commands => output::write(manual::commands(cli)?)?,
         Command::Fields { json: false } => output::write(api::fields::manual())?,
         Command::Fields { json: true } => output::line(api::fields::json())?,
         Command::Image { arch } => {

@@ -1,4 +1,4 @@
-//! The snapshot file. `docs/snapshots.md` describes its format.
+//! The snapshot file. `docs/reference/vms.md` describes its format.
 
 mod conditions;
 mod draft;

@@ -18,6 +18,9 @@ use crate::settings::{OrNone, or_none};
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Make a key, and print it. It cannot be shown again
+    ///
+    /// A name is one line of up to 64 characters. A period is s, min, hour, day, week or month (30 days), and it
+    /// slides: 1M/day is a million in any 24 hours.
     Add(KeyArgs),
     /// Change what a key allows. What is not given stays
     Set(KeyArgs),
@@ -25,7 +28,7 @@ pub enum Command {
     Rotate { name: Name },
     /// List the keys
     Ls(OutputFormat),
-    /// Revoke a key. Its usage stays in the ledger
+    /// Revoke a key, and drop its cached prompts. Its usage stays in the ledger
     Rm { name: Name },
 }
 
@@ -170,6 +173,7 @@ fn rm(store: &KeyStore, name: &Name) -> Result<()> {
 #[derive(Serialize)]
 struct Row<'a> {
     name: &'a Name,
+    /// The secret's first characters.
     hint: &'a str,
     created: String,
     #[serde(flatten)]

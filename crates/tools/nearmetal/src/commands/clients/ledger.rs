@@ -11,6 +11,8 @@ use ledger::Location;
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Move a SQLite ledger into PostgreSQL. The file is only read, and a second import adds nothing
+    ///
+    /// A gateway moves its own home's file in by itself. Nothing moves rows back to SQLite.
     Import {
         /// The ledger.sqlite of any home [default: this home's]
         file: Option<PathBuf>,

@@ -16,14 +16,28 @@ use crate::output::OutputFormat;
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Stream one answer, or chat when there is no prompt
+    ///
+    /// It uses the running gateway if that knows the target and no VM setting is given. Otherwise it starts a VM of
+    /// its own, and pulls the model if need be. A piped prompt is UTF-8, or UTF-16 with a byte-order mark, of up to
+    /// 8 MiB.
+    ///
+    /// The chat has Emacs's editing keys, and a history that is kept only in memory. Pasted lines are one message.
+    /// Ctrl-C stops an answer, /clear starts a new conversation, and /bye or Ctrl-D leaves.
     Run(run::Run),
     /// Serve OpenAI's and Anthropic's APIs
+    ///
+    /// VM settings hold for all its VMs but the named ones, which have their own. It fails if its targets do not
+    /// fit in memory together.
     Serve(serve::Serve),
     /// List the gateway's VMs
     Ps(OutputFormat),
     /// Stop a VM, and forget its suspended state and its cached prompts; the next request starts it again
     Stop { target: String },
     /// Print what a VM's processes have logged
+    ///
+    /// The log is kept only in memory, also after the VM has ended. llama-server quotes the requests that it
+    /// refuses, so the text of its warnings and errors is withheld from the first request on. Kernel messages and
+    /// failed assertions stay.
     Logs {
         target: String,
         /// Go on until the VM ends

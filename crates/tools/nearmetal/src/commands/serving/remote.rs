@@ -10,6 +10,8 @@ use crate::usage_error;
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Add an endpoint, which requests then name as their model
+    ///
+    /// A running gateway sees it at once.
     Add {
         name: String,
         /// Its base URL, such as https://api.example.com/v1

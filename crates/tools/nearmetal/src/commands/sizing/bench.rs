@@ -77,6 +77,13 @@ pub struct Bench {
 #[derive(Debug, Subcommand)]
 pub enum BenchCommand {
     /// Compare two results of llama-bench, as JSON or JSONL
+    ///
+    /// The files are UTF-8, or UTF-16 with a byte-order mark, and may have log lines between the tests. Each has
+    /// one decode test, one prompt test or both: repeated runs are pooled, a sweep is refused, and -pg tests are
+    /// ignored. Their settings must be equal.
+    ///
+    /// Speeds are medians. The samples are not paired, so the interval is Welch's, and cannot see drift between the
+    /// two runs.
     Compare {
         native: PathBuf,
         vm: PathBuf,

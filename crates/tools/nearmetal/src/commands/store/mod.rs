@@ -17,6 +17,16 @@ use crate::settings;
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Store a model
+    ///
+    /// A stored model needs no network, and is not updated: `rm` it first. --as replaces any model of that name,
+    /// whose file stays until `prune`.
+    ///
+    /// Without a tag, a repository gives the first that it has of Q4_K_M, Q4_0, MXFP4, Q5_K_M, Q6_K, Q8_0, F16,
+    /// BF16 and F32, or else its only GGUF. A tag prefers m-Q4_K_M.gguf to a variant such as m-UD-Q4_K_M.gguf. A
+    /// file's name, or the link to it, works as a tag too.
+    ///
+    /// A folder needs a config.json, and is only read. Write ./models/tuned, as models/tuned is a repository. It is
+    /// stored under the folder's name, and pulling it again replaces it.
     Pull(Pull),
     /// List the stored models
     #[command(visible_alias = "list")]
@@ -24,8 +34,18 @@ pub enum Command {
     /// Describe a model
     Show(show::Show),
     /// Remove stored models. A file of your own is never deleted
+    ///
+    /// It refuses a model that a named VM, a snapshot or a running process needs. The model's repacked copies and
+    /// automatic snapshots go with it. With --json it prints [{name, freed_bytes}].
     Rm(remove::Rm),
     /// Delete unfinished downloads, and files in the store and the cache that nothing needs
+    ///
+    /// Those are damaged or unused blobs, unfinished and stale automatic snapshots, stale repacked weights,
+    /// synthetic models, and the engines, GPU back ends and guest images of other versions or of an --engine that
+    /// no named VM has.
+    ///
+    /// It leaves what any process is using or making, and what other homes that share the cache need, so it is safe
+    /// at any time. With --json it prints {freed_bytes, removed: [{kind, bytes, path}]}.
     Prune(OutputFormat),
 }
 

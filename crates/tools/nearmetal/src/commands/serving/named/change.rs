@@ -22,11 +22,13 @@ pub struct VmArgs {
     /// Start it with `serve`, and never suspend it
     #[arg(long, conflicts_with = "no_autostart")]
     autostart: bool,
+    /// Take --autostart away
     #[arg(long)]
     no_autostart: bool,
     /// The remote that answers when it cannot
     #[arg(long, value_name = "REMOTE", conflicts_with = "no_fallback")]
     fallback: Option<String>,
+    /// Take --fallback away
     #[arg(long)]
     no_fallback: bool,
     /// The system prompt of the chats that have none
@@ -37,21 +39,25 @@ pub struct VmArgs {
         allow_hyphen_values = true
     )]
     system: Option<String>,
+    /// Take --system away
     #[arg(long)]
     no_system: bool,
     /// A Jinja chat template, in place of the model's own
     #[arg(long, value_name = "FILE", conflicts_with = "no_template")]
     template: Option<PathBuf>,
+    /// Take --template away
     #[arg(long)]
     no_template: bool,
     /// A LoRA adapter, as a GGUF
     #[arg(long, value_name = "FILE", conflicts_with = "no_lora")]
     lora: Option<PathBuf>,
+    /// Take --lora away
     #[arg(long)]
     no_lora: bool,
     /// A small model with the same tokenizer, which proposes tokens; pulled if need be
     #[arg(long, value_name = "MODEL", conflicts_with = "no_draft")]
     draft: Option<String>,
+    /// Take --draft away
     #[arg(long)]
     no_draft: bool,
     /// Put the VM settings that are not given back to their defaults

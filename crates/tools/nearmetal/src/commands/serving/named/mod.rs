@@ -17,10 +17,18 @@ use crate::output::OutputFormat;
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Make a VM, and pin its engine and its model
+    ///
+    /// A name or a tag has up to 64 letters, digits, dots, underscores and hyphens. Names match in any case, and
+    /// cannot be those of a stored model or a remote.
     Create(change::VmArgs),
     /// Change a VM; one that is serving is replaced with no failed request
+    ///
+    /// What is not given stays, and what is replaced is printed. Flags after `--` replace all the earlier ones.
+    /// --model, --engine and --kernels pin anew.
     Set(change::VmArgs),
     /// Go back to what a VM was before its last `set`, `restore` or `undo`
+    ///
+    /// It fails if `rm` has deleted that model since.
     Undo { name: String },
     /// Describe a VM
     Show {
@@ -33,11 +41,15 @@ pub enum Command {
     /// List the named VMs
     Ls(OutputFormat),
     /// Remove a VM with all its snapshots, or one snapshot
+    ///
+    /// Requests that the VM has are still answered.
     Rm {
         #[arg(value_name = "NAME[@TAG]", value_parser = Reference::parse)]
         reference: Reference,
     },
     /// Save a VM: its record, and the memory and KV cache of one that runs or is suspended
+    ///
+    /// Requests in the VM finish first, and new ones wait until it has been saved. A tag is never overwritten.
     Snapshot {
         name: String,
         #[arg(value_parser = valid_name)]
@@ -50,6 +62,9 @@ pub enum Command {
         format: OutputFormat,
     },
     /// Go back to a snapshot: its model, engine, settings and state
+    ///
+    /// --autostart and --fallback stay as they are. The record that it replaces is kept as the snapshot
+    /// before-restore-N, unless one has it already.
     Restore {
         name: String,
         #[arg(value_parser = valid_name)]
@@ -58,6 +73,8 @@ pub enum Command {
         state: ColdArgs,
     },
     /// Make a new VM from another as it is now, or from one of its snapshots
+    ///
+    /// The clone does not autostart. The prompts in its slots are copied, and each still serves only its own key.
     Clone {
         #[arg(value_name = "NAME[@TAG]", value_parser = Reference::parse)]
         from: Reference,

@@ -18,18 +18,27 @@ use crate::output::{self, OutputFormat};
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Write a VM's whole environment to an OCI archive
+    ///
+    /// Only you can read the archive. It replaces no file but an OCI archive, and the FILE.nearmetal-partial of an
+    /// interrupted export. With --json it prints {digest, bytes}.
     Export {
         #[command(flatten)]
         vm: ExportArgs,
         file: PathBuf,
     },
     /// Make a VM from an OCI archive
+    ///
+    /// If that VM is this environment already, nothing changes. With --json it prints {name, digest, changed,
+    /// state}.
     Import {
         file: PathBuf,
         #[command(flatten)]
         vm: ImportArgs,
     },
     /// Send a VM's whole environment to a registry, and print the reference that pins it
+    ///
+    /// Files that the registry has are not sent again. For Docker Hub, name docker.io. With --json it prints
+    /// {reference, digest, bytes}.
     Push {
         #[command(flatten)]
         vm: ExportArgs,
@@ -40,6 +49,8 @@ pub enum Command {
         registry: RegistryArgs,
     },
     /// Make a VM from an environment or a model in a registry
+    ///
+    /// A reference without a host is Docker Hub's. Otherwise this is like `vm import`.
     Pull {
         /// HOST/NAME[:TAG] or HOST/NAME@sha256:DIGEST
         #[arg(value_parser = oci::parse_reference)]

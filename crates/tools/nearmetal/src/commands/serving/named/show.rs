@@ -19,12 +19,15 @@ struct Row {
     state: Phase,
     model: String,
     model_path: PathBuf,
-    /// The hash of the model's first file, and the hashes of all its files.
+    /// The hash of the model's first file.
     model_sha256: Option<String>,
+    /// The hashes of all its files.
     files_sha256: Vec<String>,
+    /// The commit of llama.cpp, with a hash of a prebuilt `--engine`.
     engine: String,
     autostart: bool,
     fallback: Option<String>,
+    /// The VM settings. One that is `None` follows from the model and the host.
     settings: Settings,
     #[serde(flatten)]
     environment: Environment,

@@ -28,13 +28,17 @@ struct Report {
     plan: Forecast,
     /// The speed once the context is full.
     full_context_tok_s: f64,
+    /// One VM with a slot for each VM, or with `--parallel` for each. `None` for one VM without that flag.
     batched: Option<Batched>,
+    /// The same model at other quantisations.
     quantizations: Vec<Alternative>,
+    /// The check of `--measured-tok-s`.
     measured: Option<SpeedCheck>,
     model: Option<String>,
     quantization: Option<String>,
+    /// The speeds and the recommended quantisation mean something only for `generation`.
     task: Task,
-    /// `None` unless the model has yet to be pulled.
+    /// What a pull would take. `None` unless the model has yet to be pulled.
     pull: Option<PullCost>,
     /// Whether the model's size is neither a file's nor given.
     is_size_assumed: bool,
