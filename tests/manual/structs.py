@@ -64,7 +64,11 @@ def key_of(member):
 
 def doc_of(member):
     text = " ".join(line.removeprefix("    /// ") for line in member["doc"].splitlines())
-    return re.sub(r"\[(`[\w:]+`)\]", r"\1", text).replace("`None`", "Null").replace("is Null", "is null")
+    return (
+        re.sub(r"\[(`[\w:]+`)\]", r"\1", text)
+        .replace("`None`", "Null")
+        .replace("is Null", "is null")
+    )
 
 
 def variants(enum):
