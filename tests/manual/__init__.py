@@ -1,1 +1,1 @@
-"""The manual's tests: its guides run, its generated pages are current, and its links lead somewhere."""
+"""The manual: its guides run, its generated pages are current, and its links lead somewhere."""

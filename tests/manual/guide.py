@@ -1,4 +1,4 @@
-"""Follows a guide as its reader would: saves its files, and runs the commands of its `console` blocks."""
+"""Follows a guide as its reader would: saves its files, and runs its `console` blocks."""
 
 import contextlib
 import re

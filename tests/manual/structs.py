@@ -1,4 +1,4 @@
-"""Reads the keys of a serialised Rust struct from its source, each with its type and doc comment."""
+"""Reads the keys of a serialised Rust struct from its source, with their types and comments."""
 
 import functools
 import re
