@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import time
@@ -84,6 +85,11 @@ class Home:
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
         assert done.returncode == status, done.stderr
         return done
+
+    def copy_models(self, path):
+        """A new home at `path` with this one's models, into which a test may pull more."""
+        shutil.copytree(self.path / "models", path / "models", copy_function=os.link)
+        return Home(path, self.cache)
 
     def json(self, *args):
         return json.loads(self.run(*args, "--json").stdout)

@@ -1,9 +1,7 @@
 """Embedders and rerankers from the hub, against what can be known of them without PyTorch."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
 
 import huggingface_hub
@@ -31,8 +29,7 @@ NOTES = [
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, store):
-    home = Home(tmp_path_factory.mktemp("retrieval"), store.cache)
-    shutil.copytree(store.path / "models", home.path / "models", copy_function=os.link)
+    home = store.copy_models(tmp_path_factory.mktemp("retrieval"))
     for name in (EMBEDDER, RERANKER):
         home.run("pull", name, timeout=900)
     home.env["HF_ENDPOINT"] = "http://127.0.0.1:1"

@@ -5,9 +5,9 @@ import re
 
 import anyio
 import pytest
-from mcp import Client, StdioServerParameters
 
-from harness import BINARY, MODEL, ROOT
+from harness import MODEL, ROOT
+from test_mcp import over_stdio
 
 from . import structs
 
@@ -111,8 +111,7 @@ def test_the_page_of_metrics_has_each_metric(vm):
 
 def test_the_page_of_mcp_tools_has_each_tool(vm):
     async def tools():
-        stdio = StdioServerParameters(command=str(BINARY), args=["mcp"], env=vm.home.env)
-        async with Client(stdio) as client:
+        async with over_stdio(vm) as client:
             return (await client.list_tools()).tools
 
     def line(text):

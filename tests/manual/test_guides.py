@@ -1,12 +1,10 @@
 """The guides' commands work, with the test model in place of theirs."""
 
-import os
 import re
-import shutil
 
 import pytest
 
-from harness import MODEL, ROOT, Home
+from harness import MODEL, ROOT
 from registries import registry
 
 from .guide import follow, landmarks
@@ -16,8 +14,7 @@ GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
 def test_a_guide_can_be_followed(guide, tmp_path, store, model_file):
-    home = Home(tmp_path / "home", store.cache)
-    shutil.copytree(store.path / "models", home.path / "models", copy_function=os.link)
+    home = store.copy_models(tmp_path / "home")
     (tmp_path / "model.gguf").symlink_to(model_file)
     (tmp_path / "charts").symlink_to(ROOT / "charts")
     text = re.sub(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", MODEL, guide.read_text())

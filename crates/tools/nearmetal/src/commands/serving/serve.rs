@@ -55,10 +55,7 @@ async fn start(home: Home, args: Serve) -> Result<Gateway> {
     }
     let fleet = blocking(move || prepare(home, &args.targets, &settings, config));
     let fleet = reservation.refuse_during(fleet).await?;
-    // The first target, or without one, something that chats.
-    let has_targets = !fleet.catalog.given().is_empty();
-    let all = fleet.catalog.list().into_iter();
-    let example = all.min_by_key(|it| !has_targets && task(it) != Task::Generation);
+    let example = example(&fleet.catalog);
     let gateway = Gateway::public(reservation, fleet)?;
     gateway.start().await?;
     tracing::info!("Serving on http://{address}/v1 until Ctrl-C");
@@ -93,6 +90,14 @@ fn prepare(
         catalog.give(word, destination)?;
     }
     Ok(Fleet::public(catalog, config, Arc::new(HostLauncher))?)
+}
+
+/// The destination of the suggested request: the first target, or without one, preferably a chat model.
+fn example(catalog: &Catalog) -> Option<Destination> {
+    match catalog.given().first() {
+        Some(name) => catalog.resolve(name).ok()?,
+        None => (catalog.list().into_iter()).min_by_key(|it| task(it) != Task::Generation),
+    }
 }
 
 fn task(destination: &Destination) -> Task {
