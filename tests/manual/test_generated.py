@@ -22,7 +22,7 @@ OUTPUTS = [
     ("remote ls", "Remote", "data/home/src/remote.rs"),
     ("key ls", "Row", f"{CLI}/clients/key.rs"),
     ("requests", "Row", "serve/ledger/src/row.rs"),
-    ("usage", "Row", f"{CLI}/clients/report.rs"),
+    ("usage", "Row", "serve/ledger/src/report.rs"),
     ("eval", "Report", "tools/eval/src/run/report.rs"),
     ("plan", "Report", f"{CLI}/sizing/plan/mod.rs"),
     ("doctor", "Report", "tools/doctor/src/report.rs"),

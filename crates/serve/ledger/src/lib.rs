@@ -1,8 +1,8 @@
 //! The ledger records every request. No prompt or answer is ever stored.
 //!
 //! A [`Ledger`] takes [`Record`]s and writes them to its [`Location`], SQLite or PostgreSQL, on a thread
-//! of its own. A [`Reader`] finds them and sums them up, in any process, and [`Prices`] say what they
-//! were worth.
+//! of its own. A [`Reader`] finds them and sums them up, in any process. [`Prices`] say what they
+//! were worth, and a [`Report`] writes that out.
 
 #![forbid(unsafe_code)]
 
@@ -15,6 +15,7 @@ mod price;
 mod query;
 mod reader;
 mod record;
+mod report;
 mod row;
 mod saving;
 mod schema;
@@ -32,6 +33,7 @@ pub use price::{Money, Price, count, thousands};
 pub use query::{By, Figures, Group, Query, Usage};
 pub use reader::{Reader, RequestUsage};
 pub use record::{Outcome, Record, Times};
+pub use report::Report;
 pub use row::Row;
 pub use saving::{Prices, Saving};
 pub use search::Search;

@@ -2,7 +2,6 @@
 
 mod key;
 pub mod ledger;
-mod report;
 mod requests;
 mod stdio;
 mod usage;

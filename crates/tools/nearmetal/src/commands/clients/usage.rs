@@ -5,10 +5,9 @@ use std::time::SystemTime;
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use home::Home;
-use ledger::{By, Money, Price, Prices, Query, Reader, parse_time};
+use ledger::{By, Money, Price, Prices, Query, Reader, Report, parse_time};
 
 use super::ledger::location;
-use super::report::Report;
 use crate::output::{self, OutputFormat};
 use crate::{UsageError, usage_error};
 
@@ -60,7 +59,7 @@ pub fn run(home: &Home, args: Usage) -> Result<()> {
     let usage = Reader::new(&location(home)?).usage(&query)?;
     let report = Report::new(&query, &usage, prices);
     if args.format.json {
-        return output::json(&report.rows);
+        return output::line(report.json()?);
     }
     if args.csv {
         return output::write(report.csv()?);

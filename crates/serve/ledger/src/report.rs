@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use anyhow::Result;
-use csv::WriterBuilder;
-use ledger::{By, Figures, Group, Money, Prices, Query, Saving, Usage, thousands};
+use csv::{IntoInnerError, WriterBuilder};
 use serde::Serialize;
 use serde_json::json;
-use terminal::{align, one_line};
+use terminal::{align, one_line, printable_json};
+
+use crate::{By, Figures, Group, Money, Price, Prices, Query, Saving, Usage, thousands};
 
 const FIGURES: [&str; 10] = [
     "REQUESTS",
@@ -29,15 +29,16 @@ const MONTHS: &str =
 
 type Line<'a> = Vec<Cow<'a, str>>;
 
+#[derive(Debug)]
 pub struct Report<'a> {
-    pub rows: Vec<Row<'a>>,
+    rows: Vec<Row<'a>>,
     by: &'a [By],
     total: &'a Figures,
     pricing: Option<(Prices, Saving)>,
 }
 
-#[derive(Serialize)]
-pub struct Row<'a> {
+#[derive(Debug, Serialize)]
+struct Row<'a> {
     #[serde(flatten)]
     group: &'a Group,
     #[serde(flatten)]
@@ -59,8 +60,12 @@ impl<'a> Report<'a> {
         }
     }
 
+    pub fn json(&self) -> serde_json::Result<String> {
+        serde_json::to_string_pretty(&self.rows).map(printable_json)
+    }
+
     /// The report as CSV, with the same fields as the JSON.
-    pub fn csv(&self) -> Result<Vec<u8>> {
+    pub fn csv(&self) -> csv::Result<Vec<u8>> {
         let mut csv = WriterBuilder::new()
             .has_headers(false)
             .from_writer(Vec::new());
@@ -72,7 +77,7 @@ impl<'a> Report<'a> {
             let names: Vec<_> = group.names.iter().map(as_text).collect();
             csv.serialize((names, &group.figures, saving.as_slice()))?;
         }
-        Ok(csv.into_inner()?)
+        Ok(csv.into_inner().map_err(IntoInnerError::into_error)?)
     }
 
     pub fn table(&self) -> String {
@@ -127,7 +132,7 @@ fn cells<'a>(
 }
 
 fn summary((prices, whole): &(Prices, Saving)) -> String {
-    let price = |price: ledger::Price| (price.per_million() * 1e6).round() / 1e6;
+    let price = |price: Price| (price.per_million() * 1e6).round() / 1e6;
     let mut text = format!(
         "\nCloud cost  {} for the {} tokens answered here, at {}/1M input and {}/1M output\n",
         Money(whole.cloud_cost),
