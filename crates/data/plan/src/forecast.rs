@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::quantization::Recipe;
-use crate::speed::DecodeStep;
+use crate::speed::{DecodeStep, fixed_seconds, guest_seconds};
 use crate::{DriverKind, Machine, Memory, ModelProfile, Processor, Setup, to_bytes};
 
 /// How the model will be used.
@@ -90,7 +90,10 @@ impl Forecast {
         let step = DecodeStep::new(model, setup, load.depth, streams);
         let reading = step.read_seconds(machine, turns, memory.gpu_share);
         // The guests of a pass choose their tokens side by side, as far as there are cores.
-        let fixed = step.fixed(machine) / f64::from(streams.min(setup.threads).max(1));
+        let at_once = streams.min(setup.threads).max(1);
+        let fixed = fixed_seconds(machine, 1) * f64::from(streams) / f64::from(at_once);
+        let guest = guest_seconds(machine, 1);
+        let seconds = guest.max(reading + fixed);
         let efficiency = alone.efficiency(machine);
         let fits = fits(&memory, setup, machine);
         let limit = if is_over_quota(&memory, setup, machine)
@@ -101,7 +104,7 @@ impl Forecast {
             Bottleneck::GpuMemory
         } else if fits == Some(false) {
             Bottleneck::Memory
-        } else if fixed > reading {
+        } else if fixed > reading || guest > reading + fixed {
             Bottleneck::FixedCost
         } else if machine.processor == Processor::Cpu && efficiency < 0.5 {
             Bottleneck::Compute
@@ -111,8 +114,8 @@ impl Forecast {
         Self {
             fits,
             memory,
-            decode_tok_s: 1.0 / (reading + fixed),
-            total_tok_s: f64::from(load.vms) / (reading + fixed),
+            decode_tok_s: 1.0 / seconds,
+            total_tok_s: f64::from(load.vms) / seconds,
             bytes_per_token: to_bytes(alone.bytes),
             bytes_per_round: step.bytes * f64::from(turns),
             efficiency,
@@ -154,7 +157,9 @@ impl Batched {
         let setup = setup.with_slots(parallel);
         let memory = Memory::new(model, &setup, 1, machine.gpu());
         let step = DecodeStep::new(model, &setup, load.depth, parallel);
-        let seconds = step.read_seconds(machine, 1, memory.gpu_share) + step.fixed(machine);
+        let reading = step.read_seconds(machine, 1, memory.gpu_share);
+        let seconds =
+            guest_seconds(machine, parallel).max(reading + fixed_seconds(machine, parallel));
         (parallel > 1).then(|| Self {
             parallel,
             fits: fits(&memory, &setup, machine),
@@ -204,5 +209,45 @@ impl SpeedCheck {
             limit_tok_s,
             possible: tok_s <= limit_tok_s,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Source;
+
+    /// One stream's speed and its limit, and the total speed of four slots, where a step reads for 0.1 ms.
+    fn on_quick_device(fixed_ms: f64, emulates_guest: bool) -> (f64, Bottleneck, f64) {
+        let machine = Machine {
+            efficiency: Source::Given.of(1.0),
+            fixed_ms: Source::Given.of(fixed_ms),
+            emulates_guest,
+            ..Machine::new(Processor::Unified, Source::Given.of(1e12))
+        };
+        let model = ModelProfile::of_size(100_000_000);
+        let setup = Setup::new(DriverKind::Qemu, 4096).with_slots(4);
+        let load = Load { vms: 1, depth: 0 };
+        let one = Forecast::new(&model, &setup, &machine, load);
+        let four = Batched::new(&model, &setup, &machine, load).unwrap();
+        (
+            one.decode_tok_s.round(),
+            one.limit,
+            four.total_tok_s.round(),
+        )
+    }
+
+    #[test]
+    fn an_emulated_guest_holds_back_a_quick_device_whatever_its_slots() {
+        let free = (10_000.0, Bottleneck::Bandwidth, 40_000.0);
+        assert_eq!(on_quick_device(0.0, false), free);
+        let held = (1_000.0, Bottleneck::FixedCost, 1_000.0);
+        assert_eq!(on_quick_device(0.0, true), held);
+    }
+
+    #[test]
+    fn the_slots_of_a_step_share_most_of_its_fixed_cost() {
+        let (one, _, four) = on_quick_device(3.0, false);
+        assert_eq!((one, four), (323.0, 1_000.0));
     }
 }

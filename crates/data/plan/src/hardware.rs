@@ -78,6 +78,9 @@ pub struct Machine {
     pub tax: Figure,
     /// The fixed cost of each token.
     pub fixed_ms: Figure,
+    /// Whether the guest is emulated.
+    #[serde(skip)]
+    pub emulates_guest: bool,
     /// The model whose benchmark gave the measured figures.
     pub calibrated_with: Option<String>,
 }
@@ -95,6 +98,7 @@ impl Machine {
             efficiency: Source::Assumed.of(if is_cpu { CPU_EFFICIENCY } else { EFFICIENCY }),
             tax: Source::Assumed.of(0.0),
             fixed_ms: Source::Assumed.of(0.0),
+            emulates_guest: false,
             calibrated_with: None,
         }
     }
@@ -135,7 +139,7 @@ impl DriverKind {
         Source::Assumed.of(match self {
             Self::Native => 0.0,
             Self::Process => 0.5,
-            Self::Qemu if is_emulated => 4.0,
+            Self::Qemu if is_emulated => 1.5,
             Self::Qemu | Self::Lume => 1.2,
         })
     }

@@ -17,6 +17,12 @@ const OWN_WORK: f64 = 0.2;
 /// What each further token adds to a step of our GPU kernels, up to 8 tokens. From there on each adds twice that.
 const GPU_BATCH_TIME: f64 = 0.07;
 
+/// What each further slot adds to a step's fixed cost. Most of a guest's work for it overlaps with the device's.
+const SLOT_COST: f64 = 0.1;
+
+/// An emulated guest's own work for a token. A quick device waits for that, however much of it overlaps.
+const EMULATED_TOKEN_SECONDS: f64 = 1e-3;
+
 /// The cost of a layer's small ops and thread barriers. It shows in models under 1B.
 const LAYER_WORK: f64 = 2.5e6;
 
@@ -76,10 +82,18 @@ impl DecodeStep {
         let per_byte = (1.0 - cpu_share) / rate + cpu_share / Machine::cpu_layer_rate();
         self.bytes * per_byte * f64::from(vms) / (1.0 - machine.tax.value)
     }
+}
 
-    /// The seconds that the step spends outside the device.
-    pub fn fixed(&self, machine: &Machine) -> f64 {
-        self.streams * machine.fixed_ms.value / 1000.0
+/// The seconds that a step spends outside the device, for a guest that decodes in `slots` at once.
+pub(crate) fn fixed_seconds(machine: &Machine, slots: u16) -> f64 {
+    machine.fixed_ms.value / 1000.0 * (1.0 + SLOT_COST * (f64::from(slots) - 1.0))
+}
+
+/// The shortest step that such a guest keeps up with.
+pub(crate) fn guest_seconds(machine: &Machine, slots: u16) -> f64 {
+    match machine.emulates_guest {
+        true => EMULATED_TOKEN_SECONDS * f64::from(slots),
+        false => 0.0,
     }
 }
 

@@ -2,8 +2,8 @@
 
 use home::{Home, Settings};
 use plan::{
-    Calibrations, GpuMemory, HostMemory, Machine, ModelProfile, Processor, Setup, Source,
-    WorkingSet,
+    Calibrations, DriverKind, GpuMemory, HostMemory, Machine, ModelProfile, Processor, Setup,
+    Source, WorkingSet,
 };
 use vmm::accel;
 use vmm::gpu::{Effort, Hardware, free_memory};
@@ -66,6 +66,7 @@ pub fn describe(
     if machine.fixed_ms.source == Source::Assumed {
         machine.fixed_ms = setup.driver.usual_fixed_ms(is_emulated);
     }
+    machine.emulates_guest = is_emulated && setup.driver == DriverKind::Qemu;
     machine.working_set = unified.map(|it| WorkingSet::Reported(it.bytes));
     let is_ours = machine.has_card() && setup.runs_own_kernels(profile, true);
     if is_ours && machine.calibrated_with.is_none() {
