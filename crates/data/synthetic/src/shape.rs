@@ -30,13 +30,17 @@ pub struct ModelShape {
     context: u32,
     /// Whether the embeddings are the output matrix too.
     tied: bool,
+    /// The experts of a layer, half of which a token uses. A dense model has 1.
+    experts: u16,
 }
 
 #[derive(Debug)]
 pub struct Tensor {
     name: String,
     pub columns: u64,
+    /// The rows of all its experts.
     pub rows: u64,
+    experts: u16,
     pub encoding: Encoding,
     /// The root mean square of its values.
     pub spread: f32,
@@ -45,21 +49,23 @@ pub struct Tensor {
 }
 
 impl ModelShape {
-    /// A shape for tests, then Llama 3.2 1B and 3B, Llama 2 7B and Llama 3.1 70B.
+    /// A shape for tests, then Llama 3.2 1B and 3B, Llama 2 7B and Llama 3.1 70B, then Qwen3 30B-A3B's
+    /// depth and width with 16 of its 128 experts.
     #[rustfmt::skip]
-    pub const ALL: [Self; 5] = [
-        Self { name: "tiny", layers: 4, width: 256, feed_forward: 768, heads: 4, kv_heads: 2, vocabulary: 20_480, context: 32_768, tied: true },
-        Self { name: "1b", layers: 16, width: 2048, feed_forward: 8192, heads: 32, kv_heads: 8, vocabulary: 128_256, context: 131_072, tied: true },
-        Self { name: "3b", layers: 28, width: 3072, feed_forward: 8192, heads: 24, kv_heads: 8, vocabulary: 128_256, context: 131_072, tied: true },
-        Self { name: "7b", layers: 32, width: 4096, feed_forward: 11_008, heads: 32, kv_heads: 32, vocabulary: 32_000, context: 4096, tied: false },
-        Self { name: "70b", layers: 80, width: 8192, feed_forward: 28_672, heads: 64, kv_heads: 8, vocabulary: 128_256, context: 131_072, tied: false },
+    pub const ALL: [Self; 6] = [
+        Self { name: "tiny", layers: 4, width: 256, feed_forward: 768, heads: 4, kv_heads: 2, vocabulary: 20_480, context: 32_768, tied: true, experts: 1 },
+        Self { name: "1b", layers: 16, width: 2048, feed_forward: 8192, heads: 32, kv_heads: 8, vocabulary: 128_256, context: 131_072, tied: true, experts: 1 },
+        Self { name: "3b", layers: 28, width: 3072, feed_forward: 8192, heads: 24, kv_heads: 8, vocabulary: 128_256, context: 131_072, tied: true, experts: 1 },
+        Self { name: "7b", layers: 32, width: 4096, feed_forward: 11_008, heads: 32, kv_heads: 32, vocabulary: 32_000, context: 4096, tied: false, experts: 1 },
+        Self { name: "70b", layers: 80, width: 8192, feed_forward: 28_672, heads: 64, kv_heads: 8, vocabulary: 128_256, context: 131_072, tied: false, experts: 1 },
+        Self { name: "moe", layers: 48, width: 2048, feed_forward: 768, heads: 32, kv_heads: 4, vocabulary: 151_936, context: 32_768, tied: false, experts: 16 },
     ];
 
     /// The shape that checks kernels. It is not Q4_K_M: its feed-forward matrices have every type of
     /// weights, as an error there reaches the logits at full size.
     #[rustfmt::skip]
     pub const MIXED: Self =
-        Self { name: "mixed", layers: 8, width: 256, feed_forward: 256, heads: 4, kv_heads: 2, vocabulary: 1024, context: 4096, tied: true };
+        Self { name: "mixed", layers: 8, width: 256, feed_forward: 256, heads: 4, kv_heads: 2, vocabulary: 1024, context: 4096, tied: true, experts: 1 };
 
     /// The shape in [`Self::ALL`] of that name, in either case.
     pub fn named(name: &str) -> Option<Self> {
@@ -82,7 +88,12 @@ impl ModelShape {
             ("llama.attention.head_count_kv", count(self.kv_heads)),
             ("llama.attention.layer_norm_rms_epsilon", 1e-5_f32.into()),
         ];
-        let all = model.into_iter().chain(vocabulary::keys(self.vocabulary));
+        let mixture = [
+            ("llama.expert_count", count(self.experts)),
+            ("llama.expert_used_count", count(self.experts / 2)),
+        ];
+        let mixture = mixture.into_iter().filter(|_| self.experts > 1);
+        let all = (model.into_iter().chain(mixture)).chain(vocabulary::keys(self.vocabulary));
         all.map(|(key, value)| (key.into(), value)).collect()
     }
 
@@ -113,6 +124,9 @@ impl ModelShape {
                 let spread = gain / f32::from(columns).sqrt();
                 Tensor::new(&name(part), columns, rows.into(), encoding, spread)
             };
+            let feed_forward = |part, columns, rows, encoding| {
+                matrix(part, columns, rows, encoding, 1.0).for_each_of(self.experts)
+            };
             let [values, up, down] = self.encodings(layer);
             tensors.extend([
                 norm(&name("attn_norm"), 1.0),
@@ -121,10 +135,19 @@ impl ModelShape {
                 matrix("attn_v", width, kv, values, 1.0),
                 matrix("attn_output", width, width, Encoding::Q4K, ATTENTION_GAIN),
                 norm(&name("ffn_norm"), 1.0),
-                matrix("ffn_gate", width, hidden, up, 1.0),
-                matrix("ffn_up", width, hidden, up, 1.0),
-                matrix("ffn_down", hidden, width, down, 1.0),
+                feed_forward("ffn_gate", width, hidden, up),
+                feed_forward("ffn_up", width, hidden, up),
+                feed_forward("ffn_down", hidden, width, down),
             ]);
+            if self.experts > 1 {
+                tensors.push(matrix(
+                    "ffn_gate_inp",
+                    width,
+                    self.experts,
+                    Encoding::F32,
+                    1.0,
+                ));
+            }
         }
         tensors
     }
@@ -151,17 +174,32 @@ impl Tensor {
             name: format!("{name}.weight"),
             columns: columns.into(),
             rows: rows.into(),
+            experts: 1,
             encoding,
             spread,
             zero_rows: 0,
         }
     }
 
+    /// This matrix once for each expert, as one tensor.
+    fn for_each_of(self, experts: u16) -> Self {
+        if experts == 1 {
+            return self;
+        }
+        Self {
+            name: self.name.replace(".weight", "_exps.weight"),
+            rows: self.rows * u64::from(experts),
+            experts,
+            ..self
+        }
+    }
+
     pub fn spec(&self) -> TensorSpec {
-        let rows = Some(self.rows).filter(|&rows| rows > 1);
+        let experts = u64::from(self.experts);
+        let dims = [self.columns, self.rows / experts, experts];
         TensorSpec {
             name: self.name.clone(),
-            dims: [self.columns].into_iter().chain(rows).collect(),
+            dims: dims.into_iter().filter(|&size| size > 1).collect(),
             tensor_type: self.encoding.tensor_type(),
         }
     }
@@ -191,6 +229,21 @@ mod tests {
             assert!(is(parameters, |t| t.columns * t.rows), "{}", shape.name);
             assert!(is(bytes, Tensor::bytes), "{}", shape.name);
         }
+    }
+
+    #[test]
+    fn a_mixture_has_a_router_and_its_experts_in_a_third_dimension() {
+        let tensors = ModelShape::named("moe").unwrap().tensors();
+        let dims = |name| {
+            tensors
+                .iter()
+                .find(|it| it.name == name)
+                .unwrap()
+                .spec()
+                .dims
+        };
+        assert_eq!(dims("blk.47.ffn_gate_inp.weight"), [2048, 16]);
+        assert_eq!(dims("blk.47.ffn_down_exps.weight"), [768, 2048, 16]);
     }
 
     #[test]
