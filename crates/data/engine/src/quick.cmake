@@ -1,5 +1,9 @@
 # Shortens llama.cpp's build, and changes none of its source. It is included by the top CMakeLists.txt.
 
+if(CMAKE_VERSION VERSION_LESS 3.19)
+  message(FATAL_ERROR "nearmetal needs CMake 3.19 or later, and this is ${CMAKE_VERSION}; upgrade it")
+endif()
+
 # libggml is declared to depend on every CPU back end, though it only loads one at run time.
 # Without those dependencies, we can ask for just the back ends that this host needs.
 function(add_dependencies target)
