@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import struct
@@ -58,6 +59,16 @@ def home(new_home, saved):
 def expected(saved):
     assert saved[1][1] == 1
     return saved[1]
+
+
+def test_a_resume_leaves_the_weights_in_the_page_cache(home):
+    (model,) = [Path(it["path"]) for it in home.json("ls") if it["name"] == NAME]
+    with home.serve("a") as server:
+        assert server.status()["resumed"]
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        size = len(model.read_bytes())
+        from_disk = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before)
+    assert from_disk < size / 10
 
 
 def test_a_restored_vm_and_its_clones_go_on_where_it_was(home, expected):

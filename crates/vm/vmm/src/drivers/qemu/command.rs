@@ -124,8 +124,16 @@ impl QemuMachine<'_> {
 
 /// Adds a read-only disk. Init knows a disk by its serial number.
 fn add_disk(command: &mut jail::Command, number: usize, path: &Path) {
+    // On Linux, a resume would otherwise drop the whole file from the host's page cache.
+    let keep_cache = if cfg!(target_os = "linux") {
+        "drop-cache=off,"
+    } else {
+        ""
+    };
     // Named as a plain file, so that QEMU never looks in it for a disk image's header.
-    let drive = format!("driver=file,node-name=disk{number},read-only=on,locking=off,filename=");
+    let drive = format!(
+        "driver=file,node-name=disk{number},read-only=on,locking=off,{keep_cache}filename="
+    );
     command
         .read(path)
         .arg("-blockdev")
