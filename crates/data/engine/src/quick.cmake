@@ -34,6 +34,8 @@ endfunction()
 # optimisation. Code that sets up, describes a model's graph or is never called gets -Og, which takes 40% of the time.
 # Other units are apart because their private names would clash.
 function(shorten_build)
+  compile_together(ggml-base unused -Og "ggml-(backend-meta|opt)")
+
   compile_together(llama core "" "llama.*|unicode")
   compile_together(llama dsv4 "" "llama-kv-cache-dsv4|llama-mmap")
   compile_together(llama setup -Og "llama-(model.*|arch|quant|adapter|chat)|unicode-data")
@@ -60,6 +62,7 @@ function(shorten_build)
   # A guest needs this back end, but computes next to nothing on it.
   if(TARGET ggml-cpu-x64)
     target_compile_options(ggml-cpu-x64 PRIVATE -Og)
+    compile_together(ggml-cpu-x64 all "" "ggml-cpu/(ggml-cpu|traits|hbm|repack|vec|ops|binary-ops|unary-ops|amx/.*)")
   endif()
 endfunction()
 cmake_language(DEFER CALL shorten_build)

@@ -76,8 +76,11 @@ impl Toolchain {
         let make = |dir: &Path| {
             let size = recipe.download_megabytes;
             tracing::info!("Downloading a compiler and libraries for the {arch} guest ({size} MB)");
-            for package in recipe.packages.concat() {
-                package.unpack(cache, &dir.join("sysroot"))?;
+            let sysroot = dir.join("sysroot");
+            let unpack = |package: Package| package.unpack(cache, &sysroot);
+            let unpacked = platform::on_threads(recipe.packages.concat(), unpack);
+            for result in unpacked.at("unpack into", &sysroot)? {
+                result?;
             }
             if arch == Arch::Arm64 {
                 zig::install(dir)?;
