@@ -31,8 +31,8 @@ pub struct Agents {
 
 #[derive(Debug, Serialize)]
 pub struct Turns {
-    /// The median of the rounds' means, in which one miss shows. The first round, which computes the prompts, is
-    /// left out.
+    /// A round's mean, in which one miss shows. Of several rounds it is the median, without the one that computes
+    /// the prompts.
     pub first_token_ms: Sides<Option<f64>>,
     /// The VM's time over native's.
     pub ratio: Option<f64>,

@@ -18,8 +18,8 @@ use crate::{Error, Workload, system};
 /// The speeds: the whole report of `bench compare`, and the first part of the report of `bench`.
 #[derive(Debug, Serialize)]
 pub struct Speeds {
-    /// The speed from the first token to the last, with the server's default sampler, a fixed seed and no early
-    /// end. It is the total of all clients and VMs.
+    /// The speed from the first token to the last, as the total of all clients and VMs. `bench` measures it with
+    /// the server's default sampler, a fixed seed and no early end.
     pub decode: Option<Comparison>,
     /// The speed from the request to the first token, with the cache off.
     pub prompt: Option<Comparison>,

@@ -8,8 +8,10 @@ use serde_json::Value;
 
 #[derive(Debug, Serialize)]
 pub struct Step {
+    /// `step` or `driver`, with its name.
     #[serde(flatten)]
     pub name: Name,
+    /// `result`, which is `works` with `detail` and the step's figures, `failed` with `error`, or `absent` with `reason`.
     #[serde(flatten)]
     pub(crate) outcome: Outcome,
     /// What to do about a failure, or about something that is missing.
