@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Monitor;
+use crate::recent::FirstToken;
 use crate::visible::{self, Visible};
 
 /// The most groups on a page, which shows the groups with the most tokens.
@@ -63,19 +64,19 @@ fn live_state(monitor: &Monitor, caller: &Caller) -> Value {
         "vms": vms,
         "produced": produced,
         "recent": Vec::from_iter(recent.listed.iter().map(row)),
-        "first_tokens": Vec::from_iter(recent.timed.iter().filter_map(|record| first_token(record))),
+        "first_tokens": Vec::from_iter(recent.timed.iter().map(point)),
         "ledger": ledger,
     })
 }
 
 /// A point on the chart of first-token times.
-fn first_token(record: &Record) -> Option<Value> {
-    Some(json!({
-        "ms": ms(record.first_token?),
-        "client": record.client,
-        "vm": record.vm,
-        "remote": record.remote,
-    }))
+fn point(FirstToken { time, parties }: &FirstToken) -> Value {
+    json!({
+        "ms": ms(*time),
+        "client": parties.client,
+        "vm": parties.vm,
+        "remote": parties.remote,
+    })
 }
 
 #[derive(Deserialize)]
