@@ -124,7 +124,9 @@ class Client:
         except Refusal as refusal:
             status, error = refusal.args[0], refusal.args[1]["error"]
             assert error["message"], error
-            is_invalid = manner == "malformed" and status == 400
+            # A key is blamed if a VM is killed under its grammar, and only flaws have one.
+            is_blamed = error["code"] == "grammar_failed"
+            is_invalid = manner == "malformed" and (status == 400 or is_blamed)
             assert is_invalid or error["code"] in TROUBLES, (request, status, error)
             request.outcome = "invalid" if is_invalid else error["code"]
         except httpx.TimeoutException:
