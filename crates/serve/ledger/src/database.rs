@@ -71,6 +71,8 @@ impl Database {
         connection
             .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
             .and_then(|()| migrate(&mut connection, schema))
+            // A writer appends, so it needs only the last pages. The unit is KiB.
+            .and_then(|()| connection.pragma_update(None, "cache_size", -256))
             .map_err(Error::at(path))?;
         Self::new(connection, path)
     }

@@ -62,12 +62,17 @@ pub fn return_free_memory() {
 }
 
 /// Fixes glibc's thresholds. Otherwise freeing a large block raises how much it keeps at the top of
-/// every arena, up to 64 MiB, which [`return_free_memory`] does not reach. Call this before any
-/// thread is started.
+/// every arena, up to 64 MiB, which [`return_free_memory`] does not reach. It also keeps the arenas few:
+/// by default there are eight for each core, and each keeps pages that are mostly free. Call this
+/// before any thread is started.
 pub fn bound_free_memory() {
     #[cfg(target_env = "gnu")]
-    for bound in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-        // SAFETY: no safe wrapper exists. Both are hints, and any size is valid.
-        unsafe { libc::mallopt(bound, 256 << 10) };
+    for (option, value) in [
+        (libc::M_MMAP_THRESHOLD, 256 << 10),
+        (libc::M_TRIM_THRESHOLD, 256 << 10),
+        (libc::M_ARENA_MAX, 4),
+    ] {
+        // SAFETY: no safe wrapper exists. All are hints, and any value is valid.
+        unsafe { libc::mallopt(option, value) };
     }
 }
