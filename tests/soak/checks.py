@@ -87,7 +87,8 @@ def all_opens(site, client):
 def is_charged_fairly(site, request, row):
     if row is None:
         # A request may not have arrived, and its row dies with a gateway that is killed mid-way.
-        unseen = request.outcome in ("cancelled", "no gateway")
+        # A gateway that is still starting has read neither the keys nor the ledger.
+        unseen = request.outcome in ("cancelled", "no gateway", "starting")
         return unseen and (not request.pieces or request.epoch != site.epoch)
     cost = row["input_tokens"], row["output_tokens"]
     if request.outcome == "ok":
